@@ -1,0 +1,47 @@
+//! Finds a device by name. This is the one place that knows which fabrics exist.
+
+use super::Fabric;
+use crate::{
+    Error, ErrorKind, Result,
+    info::{DeviceList, FabricKind, PortState},
+};
+use std::{net::IpAddr, sync::Arc};
+
+/// The user's choices; each fabric picks for itself what is `None`.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct OpenOptions {
+    pub name: Option<String>,
+    pub port: Option<u8>,
+    pub gid_index: Option<u8>,
+    /// The local IP address: it picks the GID on RoCE, and is all that the net fabric binds.
+    pub address: Option<IpAddr>,
+}
+
+pub(crate) fn list() -> DeviceList {
+    DeviceList::default()
+}
+
+/// Opens the named device, else the one in `VERBLINE_DEVICE`, else the best one here.
+pub(crate) fn open(options: &OpenOptions) -> Result<Arc<dyn Fabric>> {
+    let from_environment = || std::env::var("VERBLINE_DEVICE").ok().filter(|name| !name.is_empty());
+    let name = options.name.clone().or_else(from_environment).unwrap_or_else(default_name);
+    Err(missing(&name))
+}
+
+fn default_name() -> String {
+    let card = list().devices.into_iter().find(|device| {
+        device.fabric == FabricKind::Verbs
+            && device.ports.iter().any(|port| port.state == PortState::Active)
+    });
+    card.map_or_else(|| "shm".into(), |card| card.name)
+}
+
+fn missing(name: &str) -> Error {
+    let DeviceList { devices, problems } = list();
+    let names: Vec<_> = devices.iter().map(|device| device.name.as_str()).collect();
+    let mut message = format!("there is no device named {name:?}. Present: {}", names.join(", "));
+    for problem in problems {
+        message += &format!(" ({problem})");
+    }
+    Error::new(ErrorKind::NotFound, message)
+}

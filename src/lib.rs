@@ -1,0 +1,10 @@
+//! Safe, async RDMA.
+
+pub mod address;
+mod error;
+mod fabric;
+pub mod info;
+mod random;
+mod sync;
+
+pub use error::{Error, ErrorKind, Failed, Result};
