@@ -10,6 +10,7 @@ mod mapping;
 mod open;
 mod request;
 mod selector;
+mod soft;
 mod spec;
 
 pub(crate) use completion::{Completion, Status};

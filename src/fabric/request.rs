@@ -97,3 +97,12 @@ pub(crate) struct ReceiveRequest {
     pub id: WorkId,
     pub sge: Sge,
 }
+
+#[cfg(test)]
+impl Sge {
+    /// Plain memory, which software fabrics reach without a key.
+    pub(crate) fn over(bytes: &mut [u8]) -> Self {
+        let address = bytes.as_mut_ptr().expose_provenance() as u64;
+        Self { address, len: bytes.len() as u32, key: LocalKey::default() }
+    }
+}
