@@ -14,6 +14,7 @@ struct Details {
     kind: ErrorKind,
     message: Cow<'static, str>,
     os_code: Option<i32>,
+    rejection: Option<Box<[u8]>>,
 }
 
 /// The causes that a program may want to tell apart.
@@ -81,7 +82,7 @@ pub enum ErrorKind {
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Into<Cow<'static, str>>) -> Self {
-        Self(Arc::new(Details { kind, message: message.into(), os_code: None }))
+        Self(Arc::new(Details { kind, message: message.into(), os_code: None, rejection: None }))
     }
 
     /// A failed system or library call. `attempt` completes the words "cannot …".
@@ -109,7 +110,7 @@ impl Error {
             _ => (ErrorKind::Other, ""),
         };
         let message = format!("cannot {attempt}: {cause}{remedy}").into();
-        Self(Arc::new(Details { kind, message, os_code }))
+        Self(Arc::new(Details { kind, message, os_code, rejection: None }))
     }
 
     #[cold]
@@ -120,6 +121,18 @@ impl Error {
     #[cold]
     pub(crate) fn unsupported(device: &str, feature: &str) -> Self {
         Self::new(ErrorKind::Unsupported, format!("{feature}: unsupported on {device}"))
+    }
+
+    /// The same error, carrying the private data of the peer's rejection.
+    pub(crate) fn with_rejection(&self, private_data: Vec<u8>) -> Self {
+        let Details { kind, ref message, os_code, .. } = *self.0;
+        let rejection = Some(private_data.into());
+        Self(Arc::new(Details { kind, message: message.clone(), os_code, rejection }))
+    }
+
+    /// The private data with which a peer rejected a connection. It may be padded with zeros.
+    pub fn rejection_data(&self) -> Option<&[u8]> {
+        self.0.rejection.as_deref()
     }
 
     /// The cause, for matching on.
@@ -178,11 +191,25 @@ impl From<Error> for io::Error {
 pub struct Failed<B> {
     error: Error,
     buffers: B,
+    completed: usize,
 }
 
 impl<B> Failed<B> {
     pub(crate) fn new(error: Error, buffers: B) -> Self {
-        Self { error, buffers }
+        Self { error, buffers, completed: 0 }
+    }
+
+    pub(crate) fn after(self, completed: usize) -> Self {
+        Self { completed, ..self }
+    }
+
+    pub(crate) fn map<C>(self, convert: impl FnOnce(B) -> C) -> Failed<C> {
+        Failed { error: self.error, buffers: convert(self.buffers), completed: self.completed }
+    }
+
+    /// How many requests at the front of a batch had succeeded; 0 for a single operation.
+    pub fn completed(&self) -> usize {
+        self.completed
     }
 
     /// Why the operation failed.

@@ -1,4 +1,4 @@
-use super::SharedQueueId;
+use super::{QueueId, SharedQueueId};
 use crate::address::{Mtu, PKey, Psn, QKey, QueuePairAddress};
 use std::{ops::BitOr, time::Duration};
 
@@ -53,6 +53,9 @@ pub(crate) struct QueueSpec {
     /// A wish: the grant may be lower.
     pub inline_limit: usize,
     pub shared_receives: Option<SharedQueueId>,
+    /// A connected queue pair whose peer this one will also connect to, by address. A fabric may
+    /// carry both over the one path that is known to work.
+    pub beside: Option<QueueId>,
     pub completion_queues: CompletionQueues,
     pub psn: Psn,
     pub qkey: QKey,
