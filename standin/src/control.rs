@@ -1,0 +1,203 @@
+//! The functions by which tests steer the stand-in and look into it. They find them with `dlsym`.
+
+use crate::{
+    abi::{Qp, event},
+    device::names_object,
+    handle::{Handle, Tailed},
+    profile::Port,
+    world::{Outcome, World, lock},
+};
+use std::{
+    ffi::{CStr, CString, c_char},
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+#[derive(Default)]
+pub struct Faults {
+    planned: Option<Planned>,
+    /// The function that the last planned fault hit.
+    hit: Option<&'static CStr>,
+    /// A fault has kept an object alive, so those that it depends on cannot be destroyed either.
+    pub refused_destruction: bool,
+    pub hold: Hold,
+}
+
+struct Planned {
+    /// Empty for any function.
+    function: CString,
+    calls_to_spare: u32,
+    errno: i32,
+}
+
+/// Whether the cards' work is held back.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Hold {
+    #[default]
+    No,
+    UntilReleased,
+    UntilArming,
+}
+
+impl Faults {
+    /// Counts a call of `function`, and fails it if it is the planned one.
+    pub fn check(&mut self, function: &'static CStr) -> Outcome {
+        // How often these are called depends on timing, so they fail only when named.
+        let is_getter =
+            [c"ibv_poll_cq", c"ibv_get_cq_event", c"ibv_get_async_event", c"rdma_get_cm_event"]
+                .contains(&function);
+        let Some(planned) = &mut self.planned else { return Ok(()) };
+        if *planned.function != *function && (is_getter || !planned.function.is_empty()) {
+            return Ok(());
+        }
+        if planned.calls_to_spare > 0 {
+            planned.calls_to_spare -= 1;
+            return Ok(());
+        }
+        let errno = planned.errno;
+        (self.planned, self.hit) = (None, Some(function));
+        Err(errno)
+    }
+}
+
+/// Calls of `ibv_post_send`, and the requests in them.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Traffic {
+    doorbells: u64,
+    messages: u64,
+}
+
+impl Traffic {
+    pub fn add(&mut self, counters: &Counters) {
+        self.doorbells += counters.doorbells.load(Relaxed);
+        self.messages += counters.messages.load(Relaxed);
+    }
+}
+
+/// One queue pair's traffic, counted by one thread at a time.
+#[derive(Default)]
+pub struct Counters {
+    doorbells: AtomicU64,
+    messages: AtomicU64,
+}
+
+impl Counters {
+    pub fn of(handle: Handle<Qp>) -> &'static Self {
+        // SAFETY: every queue pair is made with this tail, and never freed.
+        unsafe { &(*handle.as_ptr().cast::<Tailed<Qp, Self>>()).tail }
+    }
+
+    pub fn ring(&self, messages: u64) {
+        self.doorbells.store(self.doorbells.load(Relaxed) + 1, Relaxed);
+        self.messages.store(self.messages.load(Relaxed) + messages, Relaxed);
+    }
+}
+
+/// Spares `calls_to_spare` calls of `function`, then fails one. An empty name means any function.
+/// Each request of a chain counts as a call.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn standin_fail(function: *const c_char, calls_to_spare: u32, errno: i32) {
+    // SAFETY: the caller passes a C string.
+    let function = unsafe { CStr::from_ptr(function) }.to_owned();
+    let faults = &mut lock().faults;
+    (faults.planned, faults.hit) = (Some(Planned { function, calls_to_spare, errno }), None);
+}
+
+/// Ends the planned fault, and returns the name of the function that it hit, or null.
+#[unsafe(no_mangle)]
+extern "C" fn standin_end_fault() -> *const c_char {
+    let faults = &mut lock().faults;
+    faults.planned = None;
+    faults.hit.take().map_or(std::ptr::null(), CStr::as_ptr)
+}
+
+/// Keeps the cards from carrying out or flushing any request.
+#[unsafe(no_mangle)]
+extern "C" fn standin_hold() {
+    lock().faults.hold = Hold::UntilReleased;
+}
+
+/// Holds work until the next arming, and completes it just before that takes effect.
+#[unsafe(no_mangle)]
+extern "C" fn standin_hold_until_arming() {
+    lock().faults.hold = Hold::UntilArming;
+}
+
+/// Ends a hold, and does the work that is due.
+#[unsafe(no_mangle)]
+extern "C" fn standin_release() {
+    let mut world = lock();
+    world.faults.hold = Hold::No;
+    world.work();
+}
+
+/// Raises an `ibv_event_type`, known or not, with the effect that it reports.
+///
+/// `number` is a port's, or a queue pair's for an event of it, its send CQ or its SRQ.
+#[unsafe(no_mangle)]
+extern "C" fn standin_raise(card: usize, event_type: u32, number: u32) {
+    let mut world = lock();
+    if names_object(event_type) {
+        let handle = world.cards[card].numbers[&number];
+        return raise_on_queue(&mut world, handle, event_type);
+    }
+    let port = Port { card, number: number as u8 };
+    match event_type {
+        event::DEVICE_FATAL => world.cards[card].failed = true,
+        event::PORT_ERR => _ = world.ports_down.insert(port),
+        event::PORT_ACTIVE => _ = world.ports_down.remove(&port),
+        _ => {}
+    }
+    for context in world.contexts.select(|open| open.card == card) {
+        world.raise(context, event_type, number as usize);
+    }
+}
+
+fn raise_on_queue(world: &mut World, handle: Handle<Qp>, event_type: u32) {
+    let Qp { context, send_cq, srq, .. } = handle.read();
+    let (element, victims) = match event_type {
+        event::CQ_ERR => {
+            world.completion_queues[send_cq].failed = true;
+            (send_cq.0, world.queue_pairs.select(|queue| queue.completes_on(send_cq)))
+        }
+        event::SRQ_ERR => (srq.0, world.queue_pairs.select(|queue| queue.shared == srq)),
+        event::SRQ_LIMIT_REACHED => (srq.0, vec![]),
+        event::QP_FATAL..=event::QP_ACCESS_ERR => (handle.0, vec![handle]),
+        _ => (handle.0, vec![]),
+    };
+    world.raise(context, event_type, element);
+    victims.into_iter().for_each(|victim| world.stop(victim));
+}
+
+/// Unplugs a card: a fatal event, `DEVICE_REMOVAL` on its ids, and `EIO` from then on.
+#[unsafe(no_mangle)]
+extern "C" fn standin_remove(card: usize) {
+    standin_raise(card, event::DEVICE_FATAL, 0);
+    let mut world = lock();
+    world.cards[card].removed = true;
+    world.manager.announce_removal(card);
+}
+
+/// How many objects of all kinds are alive.
+#[unsafe(no_mangle)]
+extern "C" fn standin_live_objects() -> usize {
+    let world = lock();
+    world.contexts.len()
+        + world.domains.len()
+        + world.regions.len()
+        + world.routes.len()
+        + world.channels.len()
+        + world.completion_queues.len()
+        + world.shared_queues.len()
+        + world.queue_pairs.len()
+        + world.manager.live_objects()
+}
+
+/// What has been sent since the process began.
+#[unsafe(no_mangle)]
+extern "C" fn standin_traffic() -> Traffic {
+    let world = lock();
+    let mut traffic = world.past_traffic;
+    world.queue_pairs.keys().for_each(|&handle| traffic.add(Counters::of(handle)));
+    traffic
+}

@@ -1,0 +1,279 @@
+//! Queue pairs and shared receive queues: their making, and the slots that requests hold.
+
+use crate::{
+    abi::{Cq, Pd, Qp, QpAttr, QpCap, QpInitAttr, Srq, SrqInitAttr},
+    address::{Destination, Route},
+    completion::{Covers, Entry},
+    control::Counters,
+    handle::Handle,
+    null,
+    post::{Posted, Send},
+    profile::{PROFILE, Port},
+    rules::{Rule, require},
+    wire::Retries,
+    world::{Report, World, call, destroy, ensure},
+};
+use std::{collections::VecDeque, mem::MaybeUninit};
+
+pub struct QueuePair {
+    pub card: usize,
+    pub number: u32,
+    pub transport: u32,
+    pub domain: Handle<Pd>,
+    pub send_completions: Handle<Cq>,
+    pub receive_completions: Handle<Cq>,
+    pub shared: Handle<Srq>,
+    /// Exactly what was asked for, the least that a card may grant.
+    pub limits: QpCap,
+    pub signals_all: bool,
+    /// The state and all that was set on the way to it. The PSNs count messages.
+    pub attributes: QpAttr,
+    pub route: Option<Route>,
+    pub groups: Vec<Destination>,
+    /// Every send that holds a slot. The first has the sequence number `sends_retired`.
+    pub sends: VecDeque<Send>,
+    pub sends_retired: u64,
+    /// How many of `sends` are carried out or flushed.
+    pub sends_done: usize,
+    pub retries: Retries,
+    pub receives: Receives,
+    /// `LAST_WQE_REACHED` is still to be raised.
+    pub owes_last_event: bool,
+    /// A packet has arrived.
+    pub established: bool,
+}
+
+#[derive(Default)]
+pub struct Receives {
+    pub waiting: VecDeque<Posted>,
+    /// Those waiting, and those whose completions are not yet polled.
+    pub slots_held: usize,
+}
+
+pub struct SharedQueue {
+    pub depth: u32,
+    pub max_segments: u32,
+    pub receives: Receives,
+}
+
+impl QueuePair {
+    pub fn state(&self) -> u32 {
+        self.attributes.qp_state
+    }
+
+    pub fn port(&self) -> Port {
+        Port { card: self.card, number: self.attributes.port_num }
+    }
+
+    pub fn pkey(&self) -> u16 {
+        self.port().pkeys()[usize::from(self.attributes.pkey_index)]
+    }
+
+    pub fn completes_on(&self, completions: Handle<Cq>) -> bool {
+        self.send_completions == completions || self.receive_completions == completions
+    }
+}
+
+impl World {
+    /// Where a queue pair's receives come from.
+    pub fn receives_of(&mut self, handle: Handle<Qp>) -> &mut Receives {
+        let queue = &mut self.queue_pairs[handle];
+        if queue.shared.is_null() {
+            &mut queue.receives
+        } else {
+            &mut self.shared_queues[queue.shared].receives
+        }
+    }
+
+    /// Frees the slots that a polled completion covers.
+    pub fn retire(&mut self, entry: Entry) {
+        let queue = &mut self.queue_pairs[entry.queue];
+        match entry.covers {
+            Covers::Sends(last) => {
+                let count = (last + 1 - queue.sends_retired) as usize;
+                queue.sends.drain(..count).for_each(|send| send.posted.check_unchanged());
+                queue.sends_retired = last + 1;
+                queue.sends_done -= count;
+                self.completion_queues[queue.send_completions].owed -= count;
+            }
+            Covers::Receive(_) => {
+                self.completion_queues[queue.receive_completions].owed -= 1;
+                self.receives_of(entry.queue).slots_held -= 1;
+            }
+        }
+    }
+
+    /// Forgets a queue pair's requests, and deletes the completions that were not polled.
+    pub fn forget_requests(&mut self, handle: Handle<Qp>) {
+        self.busy.remove(&handle);
+        let queue = &mut self.queue_pairs[handle];
+        let (sending, receiving) = (queue.send_completions, queue.receive_completions);
+        self.completion_queues[sending].owed -= std::mem::take(&mut queue.sends).len();
+        self.completion_queues[receiving].owed -= std::mem::take(&mut queue.receives).slots_held;
+        queue.sends_done = 0;
+        queue.retries = Retries::default();
+        if !queue.shared.is_null() {
+            let completions = &mut self.completion_queues[receiving];
+            let own = completions.entries.iter().filter(|entry| entry.queue == handle);
+            let taken = own.filter(|entry| matches!(entry.covers, Covers::Receive(_))).count();
+            completions.owed -= taken;
+            self.shared_queues[queue.shared].receives.slots_held -= taken;
+        }
+        for completions in [sending, receiving] {
+            self.completion_queues[completions].entries.retain(|entry| entry.queue != handle);
+            if PROFILE.null {
+                // SAFETY: under the null profile, callers do not use a queue on two threads at once.
+                unsafe { null::delete_completions(completions, queue.number) };
+            }
+        }
+    }
+
+    /// Whether a request that still holds a slot names memory by `lkey`.
+    pub fn requests_use(&self, lkey: u32) -> bool {
+        let pairs = self.queue_pairs.values();
+        let sends = pairs.clone().flat_map(|queue| &queue.sends).map(|send| &send.posted);
+        let receives = pairs.flat_map(|queue| &queue.receives.waiting);
+        let shared = self.shared_queues.values().flat_map(|queue| &queue.receives.waiting);
+        let entries = self.completion_queues.values().flat_map(|queue| &queue.entries);
+        let unpolled = entries.filter_map(|entry| match &entry.covers {
+            Covers::Receive(posted) => Some(posted),
+            Covers::Sends(_) => None,
+        });
+        let all = sends.chain(receives).chain(shared).chain(unpolled);
+        all.flat_map(|posted| &posted.buffers).any(|buffers| buffers.uses(lkey))
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_create_qp(domain: Handle<Pd>, asked: &QpInitAttr) -> Handle<Qp> {
+    call(c"ibv_create_qp", |world| {
+        let context = world.domains[domain];
+        let card = world.working_card(context)?;
+        let QpInitAttr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all } = *asked;
+        ensure(PROFILE.transports.contains(&qp_type), libc::EOPNOTSUPP)?;
+        for completions in [send_cq, recv_cq] {
+            let usable = !world.completion_queues[completions].failed;
+            ensure(usable && completions.read().context == context, libc::EINVAL)?;
+        }
+        let fits = |depth, segments| depth <= PROFILE.max_depth && segments <= PROFILE.max_segments;
+        ensure(fits(cap.max_send_wr, cap.max_send_sge), libc::EINVAL)?;
+        ensure(!srq.is_null() || fits(cap.max_recv_wr, cap.max_recv_sge), libc::EINVAL)?;
+        ensure(cap.max_inline_data <= PROFILE.max_inline, libc::EINVAL)?;
+
+        // Both cards count from one start, so that a number alone does not name a peer.
+        let number = 0x100 + world.cards[card].numbers_made;
+        world.cards[card].numbers_made += 1;
+        let public = Qp {
+            context,
+            qp_context,
+            pd: domain,
+            send_cq,
+            recv_cq,
+            srq,
+            qp_num: number,
+            qp_type,
+            ..Qp::default()
+        };
+        let handle = Handle::with_tail(public, Counters::default());
+        world.cards[card].numbers.insert(number, handle);
+        let queue = QueuePair {
+            card,
+            number,
+            transport: qp_type,
+            domain,
+            send_completions: send_cq,
+            receive_completions: recv_cq,
+            shared: srq,
+            limits: cap,
+            signals_all: sq_sig_all != 0,
+            attributes: QpAttr::default(),
+            route: None,
+            groups: Vec::new(),
+            sends: VecDeque::new(),
+            sends_retired: 0,
+            sends_done: 0,
+            retries: Retries::default(),
+            receives: Receives::default(),
+            owes_last_event: false,
+            established: false,
+        };
+        world.queue_pairs.insert(handle, queue);
+        Ok(handle)
+    })
+    .or_value(Handle::NULL)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_query_qp(
+    handle: Handle<Qp>,
+    attributes: &mut MaybeUninit<QpAttr>,
+    _mask: u32,
+    asked: &mut MaybeUninit<QpInitAttr>,
+) -> i32 {
+    call(c"ibv_query_qp", |world| {
+        let Qp { context, qp_context, send_cq, recv_cq, srq, qp_type, .. } = handle.read();
+        world.working_card(context)?;
+        let queue = &world.queue_pairs[handle];
+        let (cap, sq_sig_all) = (queue.limits, queue.signals_all.into());
+        attributes.write(QpAttr { cur_qp_state: queue.state(), cap, ..queue.attributes });
+        asked.write(QpInitAttr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all });
+        Ok(())
+    })
+    .or_errno()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_destroy_qp(handle: Handle<Qp>) -> i32 {
+    destroy(c"ibv_destroy_qp", handle, |world| {
+        let attached = !world.queue_pairs[handle].groups.is_empty();
+        let excused = world.faults.refused_destruction;
+        require!(!attached || excused, Rule::DetachBeforeDestroy, "it is still in a group");
+        ensure(!attached, libc::EBUSY)?;
+        world.forget_requests(handle);
+        let queue = world.queue_pairs.take(handle);
+        world.cards[queue.card].numbers.remove(&queue.number);
+        world.past_traffic.add(Counters::of(handle));
+        let context = handle.read().context;
+        world.withdraw_events(context, handle.0);
+        world.destroyed(context)
+    })
+    .or_errno()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_create_srq(domain: Handle<Pd>, asked: &SrqInitAttr) -> Handle<Srq> {
+    call(c"ibv_create_srq", |world| {
+        let context = world.domains[domain];
+        world.working_card(context)?;
+        ensure(PROFILE.shared_queues, libc::EOPNOTSUPP)?;
+        let (depth, max_segments) = (asked.attr.max_wr, asked.attr.max_sge);
+        ensure(
+            (1..=PROFILE.max_depth).contains(&depth) && max_segments <= PROFILE.max_segments,
+            libc::EINVAL,
+        )?;
+        let handle = Handle::new(Srq {
+            context,
+            srq_context: asked.srq_context,
+            pd: domain,
+            ..Srq::default()
+        });
+        world
+            .shared_queues
+            .insert(handle, SharedQueue { depth, max_segments, receives: Receives::default() });
+        Ok(handle)
+    })
+    .or_value(Handle::NULL)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_destroy_srq(handle: Handle<Srq>) -> i32 {
+    destroy(c"ibv_destroy_srq", handle, |world| {
+        let in_use = world.queue_pairs.values().any(|queue| queue.shared == handle);
+        world.check_unused(in_use, "the shared receive queue")?;
+        world.shared_queues.take(handle);
+        let context = handle.read().context;
+        world.withdraw_events(context, handle.0);
+        world.destroyed(context)
+    })
+    .or_errno()
+}

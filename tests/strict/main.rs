@@ -1,0 +1,7 @@
+//! The verbs fabric on the stand-in device, under faults that no real card produces on demand.
+//!
+//! Each test runs again in a process of its own, which has the stand-in in place of rdma-core.
+
+mod raw;
+mod rules;
+mod standin;

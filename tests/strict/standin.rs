@@ -1,0 +1,132 @@
+//! Loading the stand-in device, and steering it.
+
+use std::{
+    ffi::{CStr, c_char, c_void},
+    io::ErrorKind,
+    os::unix::fs::symlink,
+    process::{Command, Output},
+};
+
+/// Tells a process that it was started to run on the stand-in.
+const INSIDE: &str = "VERBLINE_STANDIN_INSIDE";
+
+pub fn is_loaded() -> bool {
+    std::env::var_os(INSIDE).is_some()
+}
+
+/// This program again, with the stand-in's `profile` in place of rdma-core.
+pub fn command(profile: &str) -> Command {
+    let program = std::env::current_exe().unwrap();
+    // Cargo builds the stand-in beside the program, because it is a dev-dependency.
+    let (library, folder) =
+        (program.with_file_name("libverbline_standin.so"), program.with_file_name("standin"));
+    assert!(library.exists(), "{} is missing", library.display());
+    std::fs::create_dir_all(&folder).unwrap();
+    for name in ["libibverbs.so.1", "librdmacm.so.1"] {
+        let linked = symlink("../libverbline_standin.so", folder.join(name));
+        assert!(
+            linked.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::AlreadyExists),
+            "{linked:?}"
+        );
+    }
+    let mut command = Command::new(program);
+    command.env("LD_LIBRARY_PATH", folder).env("VERBLINE_STANDIN", profile).env(INSIDE, "1");
+    command
+}
+
+/// Runs the calling test on `profile`. Inside that run, it calls `body` and returns `None`.
+pub fn rerun(profile: &str, body: impl FnOnce()) -> Option<Output> {
+    if is_loaded() {
+        if std::env::var("VERBLINE_STANDIN").unwrap() == profile {
+            // SAFETY: it takes no pointer. A hang then ends in `SIGALRM`.
+            unsafe { libc::alarm(120) };
+            body();
+        }
+        return None;
+    }
+    let test = std::thread::current().name().unwrap().to_owned();
+    let output = command(profile).args(["--exact", &test, "--nocapture"]).output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stdout).contains("running 1 test"), "{output:?}");
+    Some(output)
+}
+
+/// Runs `body` on each of `profiles`, and fails if it fails or breaks a rule.
+pub fn on(profiles: &[&str], body: impl Fn()) {
+    for profile in profiles {
+        if let Some(Output { status, stderr, .. }) = rerun(profile, &body) {
+            assert!(
+                status.success(),
+                "on {profile}: {status}\n{}",
+                String::from_utf8_lossy(&stderr)
+            );
+        }
+    }
+}
+
+fn symbol(name: &CStr) -> *mut c_void {
+    // SAFETY: both names are C strings, and no library is loaded that was not already.
+    let symbol = unsafe {
+        let library =
+            libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        assert!(!library.is_null(), "the bindings have not loaded the stand-in");
+        libc::dlsym(library, name.as_ptr())
+    };
+    assert!(!symbol.is_null(), "the stand-in has no {name:?}");
+    symbol
+}
+
+/// Calls a function of `standin/src/control.rs`, where each is described.
+macro_rules! control {
+    ($name:literal($($argument:expr => $type:ty),*) -> $output:ty) => {{
+        // SAFETY: the signature is the one that the stand-in exports under this name.
+        let function = unsafe {
+            std::mem::transmute::<*mut c_void, extern "C" fn($($type),*) -> $output>(symbol($name))
+        };
+        function($($argument),*)
+    }};
+}
+
+pub fn fail(function: &CStr, calls_to_spare: u32, errno: i32) {
+    control!(c"standin_fail"(function.as_ptr() => *const c_char, calls_to_spare => u32, errno => i32) -> ())
+}
+
+pub fn end_fault() -> Option<&'static str> {
+    let name = control!(c"standin_end_fault"() -> *const c_char);
+    // SAFETY: the stand-in's names are static C strings.
+    (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) }.to_str().unwrap())
+}
+
+pub fn hold() {
+    control!(c"standin_hold"() -> ())
+}
+
+pub fn hold_until_arming() {
+    control!(c"standin_hold_until_arming"() -> ())
+}
+
+pub fn release() {
+    control!(c"standin_release"() -> ())
+}
+
+pub fn raise(card: usize, event_type: u32, number: u32) {
+    control!(c"standin_raise"(card => usize, event_type => u32, number => u32) -> ())
+}
+
+pub fn remove(card: usize) {
+    control!(c"standin_remove"(card => usize) -> ())
+}
+
+pub fn live_objects() -> usize {
+    control!(c"standin_live_objects"() -> usize)
+}
+
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Traffic {
+    pub doorbells: u64,
+    pub messages: u64,
+}
+
+pub fn traffic() -> Traffic {
+    control!(c"standin_traffic"() -> Traffic)
+}
