@@ -12,6 +12,8 @@ mod request;
 mod selector;
 mod soft;
 mod spec;
+#[cfg(feature = "verbs")]
+mod verbs;
 
 pub(crate) use completion::{Completion, Status};
 pub(crate) use driver::{CmId, Driver, Job, Polled, QueueId, ReceiveTarget, SharedQueueId};

@@ -18,13 +18,25 @@ pub(crate) struct OpenOptions {
 }
 
 pub(crate) fn list() -> DeviceList {
-    DeviceList::default()
+    let mut list = DeviceList::default();
+    #[cfg(feature = "verbs")]
+    super::verbs::list(&mut list);
+    #[cfg(not(feature = "verbs"))]
+    list.problems.push(Error::new(
+        ErrorKind::Unsupported,
+        "no RDMA card: this program was built without verbline's feature `verbs`",
+    ));
+    list
 }
 
 /// Opens the named device, else the one in `VERBLINE_DEVICE`, else the best one here.
 pub(crate) fn open(options: &OpenOptions) -> Result<Arc<dyn Fabric>> {
     let from_environment = || std::env::var("VERBLINE_DEVICE").ok().filter(|name| !name.is_empty());
     let name = options.name.clone().or_else(from_environment).unwrap_or_else(default_name);
+    #[cfg(feature = "verbs")]
+    if let Some(card) = super::verbs::open(&name, options) {
+        return card;
+    }
     Err(missing(&name))
 }
 

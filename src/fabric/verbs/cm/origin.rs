@@ -1,0 +1,129 @@
+//! Picks the source address that makes a route start at this device.
+
+use super::super::{
+    context::Context,
+    gids::{self, Family},
+    handle::check,
+    port::Port,
+};
+use crate::{Result, fabric::PortChoice, info::GidEntry};
+use rustix::net::{SocketAddrAny, netdevice::name_to_index};
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket},
+    os::unix::net::UnixDatagram,
+};
+
+/// Where the user opened the device.
+#[derive(Clone, Copy)]
+pub(in super::super) struct Origin {
+    pub port: PortChoice,
+    /// Set if the user chose it, by itself or by its GID.
+    pub address: Option<IpAddr>,
+}
+
+/// Whether an address stands for this host, and so for no device in particular.
+pub(in super::super) fn is_this_host(ip: IpAddr) -> bool {
+    ip.is_unspecified() || ip == Ipv4Addr::LOCALHOST || ip == Ipv6Addr::LOCALHOST
+}
+
+impl Origin {
+    /// The source to bind, if one is known, and the address to resolve. `binds_here` tells whether
+    /// a local address belongs to this device.
+    pub(super) fn ends(
+        &self,
+        context: &Context,
+        mut peer: SocketAddr,
+        mut binds_here: impl FnMut(SocketAddr) -> bool,
+    ) -> Result<(Option<SocketAddr>, SocketAddr)> {
+        peer.set_ip(peer.ip().to_canonical());
+        let port = Port::query(context, self.port.number)?.active()?;
+        let chosen = self.address.filter(|address| address.is_ipv4() == peer.is_ipv4());
+        let source = if port.is_roce() {
+            Some(roce_source(&port, chosen, &mut peer)?)
+        } else {
+            // Its GIDs say nothing about IP addresses, so the host's are tried in turn.
+            let candidates = || routed_source(peer).into_iter().chain(host_addresses());
+            let fits = |&ip: &IpAddr| Family::of(ip) == Family::of(peer.ip()) && !ip.is_loopback();
+            chosen.or_else(|| candidates().filter(fits).find(|&ip| binds_here(scoped(ip, peer))))
+        };
+        if let Some(source) = source.filter(|_| is_this_host(peer.ip())) {
+            // The loopback interface has no card, but a card reaches its own address.
+            peer.set_ip(source);
+        }
+        Ok((source.map(|source| scoped(source, peer)), peer))
+    }
+}
+
+/// Also gives `peer` the scope that a link-local source needs.
+fn roce_source(port: &Port<'_>, chosen: Option<IpAddr>, peer: &mut SocketAddr) -> Result<IpAddr> {
+    let table = port.gids()?;
+    let entry_of = |ip: IpAddr| table.iter().find(|entry| entry.gid.to_ip() == ip);
+    let entry = (chosen.or_else(|| routed_source(*peer)).and_then(entry_of))
+        .or_else(|| gids::best_towards(&table, peer.ip()))
+        .ok_or_else(|| {
+            gids::not_found(&format!("{port} has no address of the kind of {}", peer.ip()), &table)
+        })?;
+    let source = entry.gid.to_ip();
+    if let SocketAddr::V6(peer) = peer
+        && peer.scope_id() == 0
+        && Family::of(source) == Family::LinkLocal
+    {
+        peer.set_scope_id(interface_index(entry).unwrap_or(0));
+    }
+    Ok(source)
+}
+
+fn scoped(source: IpAddr, peer: SocketAddr) -> SocketAddr {
+    match (source, peer) {
+        (IpAddr::V6(source), SocketAddr::V6(peer)) => {
+            SocketAddrV6::new(source, 0, 0, peer.scope_id()).into()
+        }
+        _ => SocketAddr::new(source, 0),
+    }
+}
+
+/// The source that the kernel's routes give, which tells one VLAN of a port from another.
+/// Connecting a UDP socket sends nothing.
+fn routed_source(peer: SocketAddr) -> Option<IpAddr> {
+    let any: IpAddr =
+        if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, 0)).ok()?;
+    socket.connect(peer).ok()?;
+    Some(socket.local_addr().ok()?.ip())
+}
+
+fn interface_index(entry: &GidEntry) -> Option<u32> {
+    name_to_index(UnixDatagram::unbound().ok()?, entry.interface.as_deref()?).ok()
+}
+
+fn host_addresses() -> Vec<IpAddr> {
+    let (mut list, mut found) = (std::ptr::null_mut(), Vec::new());
+    // SAFETY: the list is read only between its making and its freeing, and each address in it is
+    // as long as its family's.
+    unsafe {
+        if check(libc::getifaddrs(&mut list)).is_err() {
+            return found;
+        }
+        for entry in std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref()) {
+            let len = match entry.ifa_addr.as_ref().map(|address| address.sa_family.into()) {
+                Some(libc::AF_INET) => size_of::<libc::sockaddr_in>(),
+                Some(libc::AF_INET6) => size_of::<libc::sockaddr_in6>(),
+                _ => continue,
+            };
+            let address = SocketAddrAny::read(entry.ifa_addr.cast(), len as _);
+            found.extend(SocketAddr::try_from(address).map(|address| address.ip()));
+        }
+        libc::freeifaddrs(list);
+    }
+    found
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_hosts_addresses_include_the_loopback_one() {
+        assert!(host_addresses().contains(&Ipv4Addr::LOCALHOST.into()));
+    }
+}

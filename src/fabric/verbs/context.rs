@@ -1,0 +1,142 @@
+//! An open card with its protection domain, which every other object keeps alive.
+
+use super::{
+    handle::{Owned, Plain, check, is_unsupported, set_nonblocking, text},
+    notices::Notices,
+};
+use crate::{Error, ErrorKind, Result, error::ByteSize, fabric::locked_memory_limit};
+use rdma_sys::*;
+use std::{
+    fmt::Display,
+    io,
+    os::fd::BorrowedFd,
+    ptr::NonNull,
+    sync::{Arc, Once},
+};
+
+pub(super) struct Context {
+    pub name: String,
+    pub attributes: ibv_device_attr,
+    pub is_iwarp: bool,
+    pub notices: Notices,
+    // Dropped in this order.
+    pub domain: Owned<ibv_pd>,
+    pub handle: Owned<ibv_context>,
+}
+
+impl Context {
+    /// # Safety
+    /// `device` is in a list that has not been freed.
+    pub unsafe fn open(device: NonNull<ibv_device>) -> Result<Arc<Self>> {
+        prepare_for_fork();
+        // SAFETY: the caller's promise; the library never changes these fields.
+        let (name, transport) =
+            unsafe { (text(&device.as_ref().name), device.as_ref().transport_type) };
+        let failed = |cause| Error::os(format_args!("open {name}"), cause);
+        // SAFETY: the device is live, and the context is new.
+        let handle = unsafe { Owned::new(ibv_open_device(device.as_ptr())) }.map_err(|cause| {
+            if cause.kind() != io::ErrorKind::PermissionDenied {
+                return failed(cause);
+            }
+            let message = format!(
+                "cannot open {name}: this user may not use /dev/infiniband/uverbs*. Install \
+                 rdma-core's udev rules, or in Docker pass `--device /dev/infiniband`"
+            );
+            Error::new(ErrorKind::PermissionDenied, message)
+        })?;
+        let mut attributes = ibv_device_attr::zeroed();
+        // SAFETY: the context is live.
+        check(unsafe { ibv_query_device(handle.as_ptr(), &mut attributes) }).map_err(failed)?;
+        // SAFETY: the context is live, and the domain is new.
+        let domain = unsafe { Owned::new(ibv_alloc_pd(handle.as_ptr())) }.map_err(failed)?;
+        let context = Self {
+            name: name.clone(),
+            attributes,
+            is_iwarp: transport == ibv_transport_type::IBV_TRANSPORT_IWARP,
+            notices: Notices::default(),
+            domain,
+            handle,
+        };
+        if let Some(fd) = context.event_fd() {
+            set_nonblocking(fd).map_err(failed)?;
+        }
+        Ok(Arc::new(context))
+    }
+
+    /// The descriptor of asynchronous events, which a few providers lack.
+    pub fn event_fd(&self) -> Option<BorrowedFd<'_>> {
+        // SAFETY: the context is live, and keeps the descriptor open.
+        unsafe {
+            let fd = (*self.handle.as_ptr()).async_fd;
+            (fd >= 0).then(|| BorrowedFd::borrow_raw(fd))
+        }
+    }
+
+    pub fn has_atomics(&self) -> bool {
+        self.attributes.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE
+    }
+
+    /// A failed call on this card. `attempt` completes the words "cannot …".
+    #[cold]
+    pub fn error(&self, attempt: impl Display, cause: io::Error) -> Error {
+        let attempt = format!("{attempt} on {}", self.name);
+        self.read_events();
+        match self.notices.failure() {
+            Some(failure) => Error::new(failure.kind(), format!("cannot {attempt}: {failure}")),
+            None if is_unsupported(&cause) => {
+                Error::os(attempt, io::Error::from_raw_os_error(libc::EOPNOTSUPP))
+            }
+            None => Error::os(attempt, cause),
+        }
+    }
+
+    /// The same for a call that pins memory, as registering and making queues do.
+    #[cold]
+    pub fn pinning_error(&self, attempt: impl Display, cause: io::Error) -> Error {
+        match (cause.raw_os_error(), locked_memory_limit()) {
+            (Some(libc::ENOMEM), Some(limit)) | (Some(libc::EPERM), Some(limit @ 0)) => {
+                let message = format!(
+                    "cannot {attempt} on {}: the locked-memory limit is {}. Raise it (`ulimit -l`, \
+                     or `--ulimit memlock=-1` in Docker), or lower the pool's limit",
+                    self.name,
+                    ByteSize(limit)
+                );
+                Error::new(ErrorKind::LockedMemoryLimit, message)
+            }
+            _ => self.error(attempt, cause),
+        }
+    }
+
+    /// Judges a destroying call. Removing a device destroys its objects, and such calls then
+    /// give EIO although the card can no longer reach any memory.
+    pub fn destroyed(&self, attempt: &str, outcome: io::Result<()>) -> Result<()> {
+        outcome.or_else(|cause| {
+            let after_removal = cause.raw_os_error() == Some(libc::EIO);
+            let error = self.error(attempt, cause);
+            if after_removal && error.kind() == ErrorKind::DeviceFailed {
+                Ok(())
+            } else {
+                Err(error)
+            }
+        })
+    }
+}
+
+/// Before Linux 5.12, a fork would move registered pages away from under the card.
+fn prepare_for_fork() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        // SAFETY: neither call has a precondition.
+        let outcome = unsafe {
+            if ibv_is_fork_initialized() == IBV_FORK_DISABLED { ibv_fork_init() } else { 0 }
+        };
+        if let Err(cause) = check(outcome) {
+            tracing::warn!(%cause, "ibv_fork_init failed, so this process must not fork");
+        }
+    });
+}
+
+/// A limit as the card reports it.
+pub(super) fn limit(value: i32) -> usize {
+    usize::try_from(value).unwrap_or(0)
+}

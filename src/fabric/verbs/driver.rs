@@ -1,0 +1,385 @@
+//! One poller's side of a card.
+
+use super::{
+    chain::{self, Chain, Refused},
+    cm::Manager,
+    completions::Completions,
+    context::Context,
+    notices::{Notice, Subscription, Tag},
+    queues::Queues,
+    watch::{Source, Watch},
+};
+use crate::{
+    Error, ErrorKind, Result,
+    address::{Gid, Lid, Psn, QueuePairAddress},
+    fabric::{
+        CmAddresses, CmId, Completion, Driver, Event, Job, Polled, QueueGrant, QueueId, QueueSpec,
+        Ready, ReceiveRequest, ReceiveTarget, Selector, SendRequest, Service, Sge, SharedQueueId,
+        WorkId, driver::PartlyPosted,
+    },
+    info::DeviceEvent,
+};
+use rdma_sys::{ibv_post_recv, ibv_post_srq_recv, ibv_recv_wr, ibv_send_wr};
+use std::{
+    ffi::c_void,
+    net::{IpAddr, SocketAddr},
+    ptr::NonNull,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+pub(super) struct CardDriver {
+    sends: Chain<ibv_send_wr>,
+    receives: Chain<ibv_recv_wr>,
+    /// The next poll has more to do than ask the hot completion queues.
+    needs_care: bool,
+    /// Held back until the completions that came before them are out.
+    events: Vec<Event>,
+    /// How many of `events` have had those completions taken from the card.
+    events_in_order: usize,
+    // Dropped in this order: the context, which `queues` holds, owns the watched descriptor.
+    device_events: Option<Watch>,
+    manager: Manager,
+    queues: Queues,
+}
+
+impl CardDriver {
+    pub fn new(
+        context: &Arc<Context>,
+        selector: &Arc<Selector>,
+        manager: Manager,
+        signals_all: bool,
+    ) -> Result<Self> {
+        let queues = Queues {
+            pairs: Default::default(),
+            shared: Default::default(),
+            mail: Subscription::new(context, Arc::clone(selector))?,
+            completions: Completions::new(context, selector)?,
+            by_tag: Default::default(),
+            signals_all,
+            context: Arc::clone(context),
+        };
+        // SAFETY: the driver drops the watch before the context.
+        let watch = |fd| unsafe { Watch::new(selector, fd, Source::DeviceEvents) };
+        Ok(Self {
+            sends: Chain::new(),
+            receives: Chain::new(),
+            needs_care: false,
+            events: Vec::new(),
+            events_in_order: 0,
+            device_events: context.event_fd().map(watch).transpose()?,
+            manager,
+            queues,
+        })
+    }
+
+    /// Begins a call that changes a queue. A forked child may only let go of its parent's.
+    fn begin_change(&mut self) -> Result<()> {
+        self.needs_care = true;
+        if !self.queues.context.handle.is_inherited() {
+            return Ok(());
+        }
+        self.queues.completions.disown();
+        let message = "this device belongs to the process that forked this one: open it anew";
+        Err(Error::new(ErrorKind::Closed, message))
+    }
+
+    #[cold]
+    fn poll_with_care(&mut self, into: &mut [Completion], events: &mut Vec<Event>) -> Polled {
+        self.report_failed_polls();
+        let completions = &mut self.queues.completions;
+        if self.events.len() > self.events_in_order {
+            completions.take_all_early();
+            self.events_in_order = self.events.len();
+        }
+        if !completions.has_early() && self.events.is_empty() {
+            let count = completions.poll_all(into);
+            self.needs_care = self.report_failed_polls();
+            return Polled { completions: count, busy: self.needs_care };
+        }
+        let count = completions.give_early(into);
+        if !completions.has_early() {
+            events.append(&mut self.events);
+            self.events_in_order = 0;
+        }
+        Polled { completions: count, busy: true }
+    }
+
+    /// Returns whether there were any.
+    #[cold]
+    fn report_failed_polls(&mut self) -> bool {
+        let failed = std::mem::take(&mut self.queues.completions.failed);
+        for &tag in &failed {
+            self.fail_users(tag, "its completion queue cannot be polled");
+        }
+        !failed.is_empty()
+    }
+
+    fn handle(&mut self, notice: Notice) {
+        match notice {
+            Notice::Device(event) => {
+                if let DeviceEvent::DeviceFailed(error) = &event {
+                    // A removed device's descriptor is readable for ever.
+                    self.device_events = None;
+                    self.manager.fail_all(error, &mut self.events);
+                }
+                self.events.push(Event::Device(event));
+            }
+            Notice::QueuePairFailed(tag, kind, reason) => {
+                if let Some(&id) = self.queues.by_tag.get(&tag) {
+                    self.fail_queue(id, kind, reason);
+                }
+            }
+            Notice::SupportFailed(tag, reason) => self.fail_users(tag, reason),
+            Notice::LastReceiveTaken(tag) => {
+                if let Some(&id) = self.queues.by_tag.get(&tag) {
+                    self.queues.pairs[id.0].ending.took_last_receive = true;
+                    self.report_last_receive(id);
+                }
+            }
+        }
+    }
+
+    /// The card says so when the queue pair fails, which can be before it is stopped.
+    fn report_last_receive(&mut self, id: QueueId) {
+        let ending = &self.queues.pairs[id.0].ending;
+        if ending.is_stopped && ending.took_last_receive {
+            self.events.push(Event::LastReceiveTaken(id));
+        }
+    }
+
+    /// Fails the queue pairs that use a completion queue or a shared receive queue.
+    fn fail_users(&mut self, tag: Tag, reason: &str) {
+        let users = self.queues.pairs.iter().filter(|(_, queue)| {
+            queue.shared_receives == Some(tag)
+                || queue.completions.iter().any(|room| room.tag == tag)
+        });
+        for id in users.map(|(index, _)| QueueId(index)).collect::<Vec<_>>() {
+            self.fail_queue(id, ErrorKind::DeviceFailed, reason);
+        }
+    }
+
+    fn fail_queue(&mut self, id: QueueId, kind: ErrorKind, reason: &str) {
+        let queue = &mut self.queues.pairs[id.0];
+        if !std::mem::replace(&mut queue.ending.has_failed, true) {
+            let (number, device) = (queue.pair.number, &self.queues.context.name);
+            let error =
+                Error::new(kind, format!("queue pair {number} on {device} failed: {reason}"));
+            self.events.push(Event::QueueFailed(id, error.clone()));
+            self.events.push(Event::Device(DeviceEvent::QueuePairFailed(number, error)));
+            self.needs_care = true;
+        }
+    }
+
+    /// Drops the held events of a queue pair whose id is about to mean another, or a new life.
+    fn forget_events(&mut self, id: QueueId) {
+        self.events.retain(|event| {
+            !matches!(event, Event::QueueFailed(of, _) | Event::LastReceiveTaken(of) if *of == id)
+        });
+        self.events_in_order = 0;
+    }
+
+    #[cold]
+    fn refused(
+        &mut self,
+        target: ReceiveTarget,
+        what: &str,
+        refused: Refused,
+    ) -> Result<(), PartlyPosted> {
+        let error = self.queues.context.error(format_args!("post {what}"), refused.cause);
+        if let Some(posted) = refused.posted {
+            return Err((posted, error));
+        }
+        // The card may hold any part of the chain, so all of it has to end with the queue.
+        let reason = error.to_string();
+        match target {
+            ReceiveTarget::Queue(id) => self.fail_queue(id, ErrorKind::DeviceFailed, &reason),
+            ReceiveTarget::Shared(id) => self.fail_users(self.queues.shared[id.0].tag, &reason),
+        }
+        Ok(())
+    }
+}
+
+impl Driver for CardDriver {
+    fn create_queue(&mut self, spec: &QueueSpec) -> Result<(QueueId, QueueGrant)> {
+        self.begin_change()?;
+        let created = self.queues.create(spec)?;
+        self.sends.reserve(spec.send_depth);
+        self.receives.reserve(spec.receive_depth);
+        Ok(created)
+    }
+
+    fn connect(&mut self, queue: QueueId, peer: &QueuePairAddress) -> Result<Option<Job>> {
+        self.begin_change()?;
+        self.queues.pairs[queue.0].pair.connect(peer)
+    }
+
+    fn stop_queue(&mut self, id: QueueId) -> Result<()> {
+        self.begin_change()?;
+        let queue = &mut self.queues.pairs[id.0];
+        queue.pair.stop()?;
+        queue.ending.is_stopped = true;
+        self.report_last_receive(id);
+        Ok(())
+    }
+
+    fn reset_queue(&mut self, queue: QueueId, psn: Psn) -> Result<QueuePairAddress> {
+        self.begin_change()?;
+        self.forget_events(queue);
+        self.queues.reset(queue, psn)
+    }
+
+    fn destroy_queue(&mut self, queue: QueueId) -> Result<()> {
+        // A forked child goes on, and destroys nothing of its parent's.
+        let _ = self.begin_change();
+        self.forget_events(queue);
+        self.queues.destroy(queue)
+    }
+
+    unsafe fn post_sends(
+        &mut self,
+        queue: QueueId,
+        first: WorkId,
+        requests: &[SendRequest],
+        sges: &[Sge],
+    ) -> Result<(), PartlyPosted> {
+        let raw = self.queues.pairs[queue.0].raw.as_ptr();
+        // SAFETY: the queue pair is live; the rest is the caller's promise.
+        unsafe { self.sends.post_sends(raw, first, requests, sges) }
+            .or_else(|refused| self.refused(ReceiveTarget::Queue(queue), "a request", refused))
+    }
+
+    unsafe fn post_receives(
+        &mut self,
+        target: ReceiveTarget,
+        requests: &[ReceiveRequest],
+    ) -> Result<(), PartlyPosted> {
+        let Queues { pairs, shared, .. } = &self.queues;
+        // SAFETY: the queue is live; the rest is the caller's promise.
+        let post = |chain, refused| unsafe {
+            match target {
+                ReceiveTarget::Queue(id) => ibv_post_recv(pairs[id.0].raw.as_ptr(), chain, refused),
+                ReceiveTarget::Shared(id) => {
+                    ibv_post_srq_recv(shared[id.0].handle.as_ptr(), chain, refused)
+                }
+            }
+        };
+        self.receives
+            .post_receives(requests, post)
+            .or_else(|refused| self.refused(target, "a receive", refused))
+    }
+
+    unsafe fn post_scatter(&mut self, queue: QueueId, id: WorkId, sges: &[Sge]) -> Result<()> {
+        // SAFETY: the queue pair is live; the rest is the caller's promise.
+        unsafe { chain::post_scatter(self.queues.pairs[queue.0].raw.as_ptr(), id, sges) }
+            .map_err(|cause| self.queues.context.error("post a receive", cause))
+    }
+
+    fn poll(&mut self, completions: &mut [Completion], events: &mut Vec<Event>) -> Polled {
+        if self.needs_care {
+            return self.poll_with_care(completions, events);
+        }
+        let count = self.queues.completions.poll(completions);
+        self.needs_care = !self.queues.completions.failed.is_empty();
+        Polled { completions: count, busy: self.needs_care }
+    }
+
+    fn arm(&mut self) -> Result<()> {
+        self.needs_care = true;
+        self.queues.completions.arm()
+    }
+
+    fn service(&mut self, ready: &[Ready], now: Instant, _: &mut Vec<Event>) {
+        if !ready.is_empty() && self.begin_change().is_ok() {
+            if Source::Completions.is_in(ready) {
+                self.queues.completions.take_notifications();
+            }
+            if Source::ConnectionManager.is_in(ready) {
+                self.manager.read_events(&mut self.events);
+            }
+            if Source::DeviceEvents.is_in(ready) {
+                self.queues.context.read_events();
+            }
+        }
+        for notice in self.queues.mail.take() {
+            self.needs_care = true;
+            self.handle(notice);
+        }
+        self.queues.completions.note_time(now);
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.queues.completions.deadline()
+    }
+
+    fn create_shared_queue(&mut self, depth: usize, _size: usize) -> Result<SharedQueueId> {
+        self.begin_change()?;
+        self.queues.create_shared(depth).inspect(|_| self.receives.reserve(depth))
+    }
+
+    fn destroy_shared_queue(&mut self, shared: SharedQueueId) -> Result<()> {
+        // As in `destroy_queue`.
+        let _ = self.begin_change();
+        self.queues.destroy_shared(shared)
+    }
+
+    fn attach(&mut self, queue: QueueId, group: Gid, lid: Lid) -> Result<()> {
+        self.begin_change()?;
+        self.queues.pairs[queue.0].pair.attach(group, lid)
+    }
+
+    fn detach(&mut self, queue: QueueId, group: Gid, lid: Lid) -> Result<()> {
+        self.begin_change()?;
+        self.queues.pairs[queue.0].pair.detach(group, lid)
+    }
+
+    fn cm_listen(&mut self, address: SocketAddr, service: Service, backlog: usize) -> Result<CmId> {
+        self.begin_change()?;
+        self.manager.listen(address, service, backlog)
+    }
+
+    fn cm_resolve(
+        &mut self,
+        peer: SocketAddr,
+        service: Service,
+        timeout: Duration,
+    ) -> Result<CmId> {
+        self.begin_change()?;
+        self.manager.resolve(peer, service, timeout)
+    }
+
+    fn cm_connect(&mut self, id: CmId, queue: Option<QueueId>, private_data: &[u8]) -> Result<()> {
+        self.begin_change()?;
+        self.manager.connect(id, queue.map(|queue| &self.queues.pairs[queue.0].pair), private_data)
+    }
+
+    fn cm_accept(&mut self, id: CmId, queue: QueueId, private_data: &[u8]) -> Result<()> {
+        self.begin_change()?;
+        self.manager.accept(id, &self.queues.pairs[queue.0].pair, private_data)
+    }
+
+    fn cm_reject(&mut self, id: CmId, private_data: &[u8]) -> Result<()> {
+        self.begin_change()?;
+        self.manager.reject(id, private_data)
+    }
+
+    fn cm_join(&mut self, group: IpAddr, send_only: bool, timeout: Duration) -> Result<CmId> {
+        self.begin_change()?;
+        self.manager.join(group, send_only, timeout)
+    }
+
+    fn cm_addresses(&self, id: CmId) -> CmAddresses {
+        self.manager.addresses(id)
+    }
+
+    fn cm_close(&mut self, id: CmId) {
+        self.manager.close(id, &mut self.events);
+        self.events_in_order = 0;
+    }
+
+    fn raw_handles(&self, queue: QueueId) -> Option<[NonNull<c_void>; 3]> {
+        let queue = self.queues.pairs.get(queue.0)?;
+        let [sends, receives] = queue.completions.map(|room| room.raw.cast());
+        Some([queue.raw.cast(), sends, receives])
+    }
+}

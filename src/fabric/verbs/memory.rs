@@ -1,0 +1,154 @@
+//! Memory regions: arenas and the user's memory for local use, and one more for each window.
+
+use super::{context::Context, handle::Owned};
+use crate::{
+    Error, Result,
+    address::{LocalKey, RemoteAddress, RemoteKey},
+    error::ByteSize,
+    fabric::{Access, Exposure, HUGE_PAGE, Mapping, Region},
+};
+use rdma_sys::{ibv_access_flags as Rights, ibv_mr, ibv_reg_dmabuf_mr, ibv_reg_mr};
+use std::{
+    ffi::c_void,
+    io,
+    num::NonZero,
+    os::fd::{AsRawFd, BorrowedFd},
+    ptr::NonNull,
+    sync::Arc,
+};
+
+pub(super) const READ_ONLY: Rights = Rights(0);
+pub(super) const WRITABLE: Rights = Rights::IBV_ACCESS_LOCAL_WRITE;
+
+pub(super) struct Registration {
+    handle: Option<Owned<ibv_mr>>,
+    /// Why deregistering failed, after which the card may still reach the memory.
+    stuck: Option<Error>,
+    /// Its provenance is exposed.
+    start: NonZero<usize>,
+    local_key: LocalKey,
+    remote_key: RemoteKey,
+    mapping: Option<Mapping>,
+    context: Arc<Context>,
+}
+
+impl Registration {
+    pub fn allocate(context: &Arc<Context>, len: usize) -> Result<Self> {
+        let mapping = Mapping::new(len)?;
+        // SAFETY: the registration keeps the mapping.
+        let mut arena = unsafe { Self::new(context, mapping.start(), len, WRITABLE) }?;
+        arena.mapping = Some(mapping);
+        Ok(arena)
+    }
+
+    /// # Safety
+    /// The memory stays mapped, and fit for `rights`, as long as it is registered.
+    pub unsafe fn new(
+        context: &Arc<Context>,
+        start: NonNull<u8>,
+        len: usize,
+        rights: Rights,
+    ) -> Result<Self> {
+        let (domain, address) = (context.domain.as_ptr(), start.as_ptr().cast::<c_void>());
+        // SAFETY: the caller's promise; the domain is live, and the region is new.
+        let handle = unsafe { Owned::new(ibv_reg_mr(domain, address, len, rights.0 as i32)) };
+        address.expose_provenance();
+        Self::wrap(context, handle, start.addr(), format_args!("{}", ByteSize(len)))
+    }
+
+    pub fn of_dmabuf(
+        context: &Arc<Context>,
+        fd: BorrowedFd<'_>,
+        offset: u64,
+        len: usize,
+        access: Access,
+    ) -> Result<Self> {
+        // Any address will do that is not 0 and lies at the same place in its page as `offset`.
+        let start = const { NonZero::new(HUGE_PAGE).unwrap() } | offset as usize;
+        let (domain, address) = (context.domain.as_ptr(), start.get() as u64);
+        let rights = (remote_rights(access) | WRITABLE).0 as i32;
+        // SAFETY: the domain is live, the region is new, and the kernel keeps the dma-buf.
+        let handle = unsafe {
+            Owned::new(ibv_reg_dmabuf_mr(domain, offset, len, address, fd.as_raw_fd(), rights))
+        };
+        Self::wrap(context, handle, start, format_args!("{} of a dma-buf", ByteSize(len)))
+    }
+
+    fn wrap(
+        context: &Arc<Context>,
+        handle: io::Result<Owned<ibv_mr>>,
+        start: NonZero<usize>,
+        what: std::fmt::Arguments<'_>,
+    ) -> Result<Self> {
+        let handle = handle
+            .map_err(|cause| context.pinning_error(format_args!("register {what}"), cause))?;
+        // SAFETY: the region is live, and the library no longer writes to it.
+        let ibv_mr { lkey, rkey, .. } = unsafe { *handle.as_ptr() };
+        Ok(Self {
+            handle: Some(handle),
+            stuck: None,
+            start,
+            local_key: LocalKey::new(lkey),
+            remote_key: RemoteKey::new(rkey),
+            mapping: None,
+            context: Arc::clone(context),
+        })
+    }
+
+    /// Once this has succeeded the card has finished with the memory.
+    fn deregister(&mut self) -> Result<()> {
+        if let Some(handle) = self.handle.take() {
+            self.stuck = self.context.destroyed("deregister memory", handle.destroy()).err();
+        }
+        self.stuck.clone().map_or(Ok(()), Err)
+    }
+}
+
+/// What a region or a queue pair needs in order to grant `access` to peers.
+pub(super) fn remote_rights(access: Access) -> Rights {
+    let rights = [
+        (Access::READ, Rights::IBV_ACCESS_REMOTE_READ),
+        (Access::WRITE, Rights::IBV_ACCESS_REMOTE_WRITE),
+        (Access::ATOMIC, Rights::IBV_ACCESS_REMOTE_ATOMIC),
+    ];
+    let granted = rights.into_iter().filter(|&(right, _)| access.contains(right));
+    granted.fold(READ_ONLY, |all, (_, right)| all | right)
+}
+
+impl Region for Registration {
+    fn start(&self) -> NonNull<u8> {
+        self.local()
+    }
+
+    fn key(&self) -> LocalKey {
+        self.local_key
+    }
+}
+
+impl Exposure for Registration {
+    fn key(&self) -> RemoteKey {
+        self.remote_key
+    }
+
+    fn address(&self) -> RemoteAddress {
+        RemoteAddress::new(self.start.get() as u64)
+    }
+
+    fn local(&self) -> NonNull<u8> {
+        let start = std::ptr::with_exposed_provenance_mut(self.start.get());
+        NonNull::new(start).expect("an address that is not 0")
+    }
+
+    fn try_revoke(&mut self) -> Result<bool> {
+        self.deregister().map(|()| true)
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        if let Err(error) = self.deregister() {
+            tracing::error!(%error, "registered memory is leaked");
+            std::mem::forget(self.mapping.take());
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! InfiniBand, RoCE and iWARP cards, through libibverbs and librdmacm.
+
+mod chain;
+mod cm;
+mod completions;
+mod context;
+mod discovery;
+mod driver;
+mod gids;
+mod handle;
+mod memory;
+mod notices;
+mod port;
+mod probe;
+mod queue_pair;
+mod queues;
+mod route;
+mod timers;
+mod watch;
+
+use super::{
+    Access, Driver, Exposure, Fabric, OpenOptions, PortChoice, Region, Route, RouteTarget,
+    Selector, Sge,
+};
+use crate::{
+    Error, ErrorKind, Result,
+    address::RemoteKey,
+    info::{DeviceInfo, DeviceList, LinkLayer, PortInfo},
+};
+use context::Context;
+use discovery::Cards;
+use memory::{READ_ONLY, Registration, WRITABLE, remote_rights};
+use port::Port;
+use std::{ffi::c_void, net::IpAddr, os::fd::BorrowedFd, ptr::NonNull, sync::Arc};
+
+/// Adds the cards to `list`, and what keeps any from being used.
+pub(super) fn list(list: &mut DeviceList) {
+    let contexts =
+        Cards::find().map_or_else(|problem| vec![Err(problem)], |cards| cards.open(|_| true));
+    for context in contexts {
+        match context.and_then(|context| probe::describe(&context)) {
+            Ok(device) => list.devices.push(device),
+            Err(problem) => list.problems.push(problem),
+        }
+    }
+}
+
+/// Opens the card called `name`, if there is one.
+pub(super) fn open(name: &str, options: &OpenOptions) -> Option<Result<Arc<dyn Fabric>>> {
+    let context = Cards::find().ok()?.open(|present| present == name).pop()?;
+    Some(context.and_then(|context| Ok(Arc::new(Card::new(context, options)?) as _)))
+}
+
+struct Card {
+    context: Arc<Context>,
+    info: DeviceInfo,
+    origin: cm::Origin,
+}
+
+impl Card {
+    fn new(context: Arc<Context>, options: &OpenOptions) -> Result<Self> {
+        let info = probe::describe(&context)?;
+        let address =
+            options.address.map(|ip| ip.to_canonical()).filter(|ip| !cm::is_this_host(*ip));
+        let numbers = options.port.map_or(1..=context.attributes.phys_port_cnt, |port| port..=port);
+        // Of several ports that will not do, an active one has the most telling error.
+        let outcomes = numbers.map(|number| choose(&context, number, options.gid_index, address));
+        let (port, ip) = outcomes
+            .min_by_key(|outcome| {
+                outcome.as_ref().err().map(|error| error.kind() == ErrorKind::PortDown)
+            })
+            .unwrap_or_else(|| {
+                Err(Error::new(ErrorKind::NotFound, format!("{} has no port", context.name)))
+            })?;
+        let address = ip.filter(|_| options.gid_index.is_some()).or(address);
+        Ok(Self { context, info, origin: cm::Origin { port, address } })
+    }
+}
+
+/// Checks a port and picks its GID, which on RoCE is also an IP address.
+fn choose(
+    context: &Context,
+    number: u8,
+    gid_index: Option<u8>,
+    address: Option<IpAddr>,
+) -> Result<(PortChoice, Option<IpAddr>)> {
+    let port = Port::query(context, number)?.active()?;
+    let entry = if let Some(index) = gid_index {
+        port.gid(index)?
+    } else {
+        let (table, address) = (port.gids()?, address.filter(|_| port.is_roce()));
+        let best = gids::best(&table, |ip| address.is_none_or(|address| address == ip));
+        best.cloned().ok_or_else(|| {
+            let wanted = address.map_or(String::new(), |address| format!(" for {address}"));
+            gids::not_found(&format!("{port} has no GID{wanted}"), &table)
+        })?
+    };
+    Ok((PortChoice { number, gid_index: entry.index }, port.is_roce().then(|| entry.gid.to_ip())))
+}
+
+impl Fabric for Card {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn default_port(&self) -> PortChoice {
+        self.origin.port
+    }
+
+    fn choose_port(&self, number: u8, gid_index: Option<u8>) -> Result<PortChoice> {
+        let address = self.origin.address.filter(|_| number == self.origin.port.number);
+        Ok(choose(&self.context, number, gid_index, address)?.0)
+    }
+
+    fn ports(&self) -> Result<Vec<PortInfo>> {
+        Port::all(&self.context)?.iter().map(Port::info).collect()
+    }
+
+    fn allocate(&self, len: usize) -> Result<Box<dyn Region>> {
+        Ok(Box::new(Registration::allocate(&self.context, len)?))
+    }
+
+    unsafe fn register(
+        &self,
+        start: NonNull<u8>,
+        len: usize,
+        writable: bool,
+    ) -> Result<Box<dyn Region>> {
+        let rights = if writable { WRITABLE } else { READ_ONLY };
+        // SAFETY: the caller's promise.
+        Ok(Box::new(unsafe { Registration::new(&self.context, start, len, rights) }?))
+    }
+
+    fn register_dmabuf(
+        &self,
+        fd: BorrowedFd<'_>,
+        offset: u64,
+        len: usize,
+        access: Access,
+    ) -> Result<(Box<dyn Region>, RemoteKey)> {
+        let region = Registration::of_dmabuf(&self.context, fd, offset, len, access)?;
+        let key = Exposure::key(&region);
+        Ok((Box::new(region), key))
+    }
+
+    unsafe fn expose(&self, span: Sge, access: Access) -> Result<Box<dyn Exposure>> {
+        if access.contains(Access::ATOMIC) && !self.info.capabilities.atomics {
+            return Err(Error::unsupported(&self.info.name, "atomics"));
+        }
+        let start = NonNull::new(span.as_ptr())
+            .ok_or_else(|| Error::invalid("a window cannot be empty"))?;
+        // Verbs grants remote writing only together with local writing.
+        let rights = remote_rights(access) | WRITABLE;
+        // SAFETY: the caller's promise.
+        Ok(Box::new(unsafe { Registration::new(&self.context, start, span.len as usize, rights) }?))
+    }
+
+    fn route(&self, target: &RouteTarget) -> Result<Route> {
+        route::route(&self.context, target)
+    }
+
+    fn routes_block(&self) -> bool {
+        self.info.ports.iter().any(|port| port.link_layer != LinkLayer::InfiniBand)
+    }
+
+    fn driver(&self, selector: Arc<Selector>) -> Result<Box<dyn Driver>> {
+        let manager = cm::Manager::new(&self.context, &selector, self.origin);
+        let signals_all = !self.info.capabilities.selective_signalling;
+        Ok(Box::new(driver::CardDriver::new(&self.context, &selector, manager, signals_all)?))
+    }
+
+    fn raw_handles(&self) -> Option<[NonNull<c_void>; 2]> {
+        Some([self.context.handle.raw().cast(), self.context.domain.raw().cast()])
+    }
+}

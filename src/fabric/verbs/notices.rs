@@ -1,0 +1,272 @@
+//! Asynchronous events. They belong to the context, which several drivers share, so whichever
+//! reads one acknowledges it and mails it to those concerned.
+
+use super::{
+    context::Context,
+    handle::{check, is_empty},
+};
+use crate::{Error, ErrorKind, fabric::Selector, info::DeviceEvent, sync::Mutex};
+use rdma_sys::{ibv_ack_async_event, ibv_async_event, ibv_event_type as Type, ibv_get_async_event};
+use slab::Slab;
+use std::{
+    ffi::c_void,
+    mem::MaybeUninit,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering},
+    },
+};
+
+/// The most port events that wait for a driver that is not serviced.
+const MAX_UNREAD: usize = 256;
+
+/// Names a queue in its events: a serial number, and below it the mailbox of its driver.
+///
+/// It is a number and not a pointer, because mail can outlive its queue, and because queues that a
+/// user makes through the raw handles carry anything in this place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Tag(usize);
+
+impl Tag {
+    const MAILBOX_BITS: u32 = 16;
+
+    pub fn as_context(self) -> *mut c_void {
+        std::ptr::without_provenance_mut(self.0)
+    }
+
+    fn mailbox(self) -> usize {
+        self.0 % (1 << Self::MAILBOX_BITS)
+    }
+}
+
+pub(super) enum Notice {
+    Device(DeviceEvent),
+    QueuePairFailed(Tag, ErrorKind, &'static str),
+    /// A completion queue or a shared receive queue, which takes its queue pairs with it.
+    SupportFailed(Tag, &'static str),
+    LastReceiveTaken(Tag),
+}
+
+#[derive(Default)]
+pub(super) struct Notices(Mutex<Office>);
+
+#[derive(Default)]
+struct Office {
+    mailboxes: Slab<Mailbox>,
+    failure: Option<Error>,
+}
+
+struct Mailbox {
+    notices: Vec<Notice>,
+    missed: u64,
+    has_mail: Arc<AtomicBool>,
+    selector: Arc<Selector>,
+}
+
+impl Notices {
+    /// Why the device is gone for good, if it is.
+    pub fn failure(&self) -> Option<Error> {
+        self.0.lock().failure.clone()
+    }
+}
+
+impl Mailbox {
+    fn deliver(&mut self, notice: Notice) {
+        self.notices.push(notice);
+        if !self.has_mail.swap(true, Ordering::AcqRel) {
+            self.selector.ring();
+        }
+    }
+}
+
+impl Office {
+    fn deliver(&mut self, notice: Notice) {
+        match notice {
+            Notice::Device(event) => {
+                for (_, mailbox) in &mut self.mailboxes {
+                    if mailbox.notices.len() < MAX_UNREAD {
+                        mailbox.deliver(Notice::Device(event.clone()));
+                    } else {
+                        mailbox.missed += 1;
+                    }
+                }
+            }
+            Notice::QueuePairFailed(tag, ..)
+            | Notice::SupportFailed(tag, _)
+            | Notice::LastReceiveTaken(tag) => {
+                if let Some(mailbox) = self.mailboxes.get_mut(tag.mailbox()) {
+                    mailbox.deliver(notice);
+                }
+            }
+        }
+    }
+
+    fn fail(&mut self, device: &str, reason: &str) {
+        if self.failure.is_none() {
+            let message =
+                format!("{device} {reason}. Drop what was made from it, and open it anew");
+            let error = self.failure.insert(Error::new(ErrorKind::DeviceFailed, message));
+            for (_, mailbox) in &mut self.mailboxes {
+                mailbox.deliver(Notice::Device(DeviceEvent::DeviceFailed(error.clone())));
+            }
+        }
+    }
+}
+
+impl Context {
+    /// Tells every driver, once, that the device is gone. `reason` follows its name.
+    pub fn fail(&self, reason: &str) {
+        self.notices.0.lock().fail(&self.name, reason);
+    }
+
+    /// Mails the events that are waiting. When it returns, so are those that others were reading.
+    pub fn read_events(&self) {
+        if self.event_fd().is_none() || self.handle.is_inherited() {
+            return;
+        }
+        let mut office = self.notices.0.lock();
+        loop {
+            let mut space = MaybeUninit::<ibv_async_event>::zeroed();
+            let event = space.as_mut_ptr();
+            // SAFETY: the context is live.
+            match check(unsafe { ibv_get_async_event(self.handle.as_ptr(), event) }) {
+                Ok(()) => {}
+                Err(cause) if is_empty(&cause) => return,
+                Err(cause) => return office.fail(&self.name, &format!("was removed ({cause})")),
+            }
+            // SAFETY: the event has just been read, and is acknowledged after its last use.
+            unsafe {
+                match interpret(event) {
+                    Meaning::Notice(notice) => office.deliver(notice),
+                    Meaning::Fatal => office.fail(&self.name, "has failed, or was removed"),
+                    Meaning::Nothing => {}
+                }
+                ibv_ack_async_event(event);
+            }
+        }
+    }
+}
+
+enum Meaning {
+    Notice(Notice),
+    Fatal,
+    Nothing,
+}
+
+/// # Safety
+/// `event` has been read and not yet acknowledged, which keeps the object that it names alive.
+unsafe fn interpret(event: *const ibv_async_event) -> Meaning {
+    // SAFETY: the type is read as an integer, because newer libraries have more than the enum.
+    let (code, element) =
+        unsafe { (*(&raw const (*event).event_type).cast::<u32>(), &(*event).element) };
+    let is = |known: Type| code == known as u32;
+    // SAFETY: each of these is called only for the types whose element is of that kind.
+    let (port, queue_pair, completions, shared) = unsafe {
+        (
+            || element.port_num as u8,
+            || Tag((*element.qp).qp_context.addr()),
+            || Tag((*element.cq).cq_context.addr()),
+            || Tag((*element.srq).srq_context.addr()),
+        )
+    };
+    let changes = [
+        Type::IBV_EVENT_LID_CHANGE,
+        Type::IBV_EVENT_PKEY_CHANGE,
+        Type::IBV_EVENT_GID_CHANGE,
+        Type::IBV_EVENT_SM_CHANGE,
+        Type::IBV_EVENT_CLIENT_REREGISTER,
+    ];
+    Meaning::Notice(if is(Type::IBV_EVENT_PORT_ACTIVE) {
+        Notice::Device(DeviceEvent::PortActive(port()))
+    } else if is(Type::IBV_EVENT_PORT_ERR) {
+        Notice::Device(DeviceEvent::PortDown(port()))
+    } else if changes.into_iter().any(is) {
+        Notice::Device(DeviceEvent::PortChanged(port()))
+    } else if is(Type::IBV_EVENT_QP_LAST_WQE_REACHED) {
+        Notice::LastReceiveTaken(queue_pair())
+    } else if is(Type::IBV_EVENT_QP_FATAL) {
+        let reason = "the device reported a fatal error on it";
+        Notice::QueuePairFailed(queue_pair(), ErrorKind::DeviceFailed, reason)
+    } else if is(Type::IBV_EVENT_QP_REQ_ERR) {
+        let reason = "the peer made an invalid request, such as a misaligned atomic";
+        Notice::QueuePairFailed(queue_pair(), ErrorKind::Protocol, reason)
+    } else if is(Type::IBV_EVENT_QP_ACCESS_ERR) {
+        let reason = "the peer tried an access that no window's key, bounds and rights allow";
+        Notice::QueuePairFailed(queue_pair(), ErrorKind::RemoteAccess, reason)
+    } else if is(Type::IBV_EVENT_CQ_ERR) {
+        Notice::SupportFailed(completions(), "its completion queue failed")
+    } else if is(Type::IBV_EVENT_SRQ_ERR) {
+        Notice::SupportFailed(shared(), "its shared receive queue failed")
+    } else if is(Type::IBV_EVENT_DEVICE_FATAL) {
+        return Meaning::Fatal;
+    } else {
+        return Meaning::Nothing;
+    })
+}
+
+/// A driver's mailbox.
+pub(super) struct Subscription {
+    context: Arc<Context>,
+    index: usize,
+    /// Spares a driver with no mail the lock that all of them share.
+    has_mail: Arc<AtomicBool>,
+}
+
+impl Subscription {
+    pub fn new(context: &Arc<Context>, selector: Arc<Selector>) -> Result<Self, Error> {
+        let mut office = context.notices.0.lock();
+        if let Some(failure) = &office.failure {
+            return Err(failure.clone());
+        }
+        if office.mailboxes.len() >> Tag::MAILBOX_BITS != 0 {
+            let message = format!("{} has too many pollers: use one for each core", context.name);
+            return Err(Error::new(ErrorKind::OutOfResources, message));
+        }
+        let has_mail = Arc::<AtomicBool>::default();
+        let mailbox =
+            Mailbox { notices: Vec::new(), missed: 0, has_mail: has_mail.clone(), selector };
+        Ok(Self { context: Arc::clone(context), index: office.mailboxes.insert(mailbox), has_mail })
+    }
+
+    /// A small number that no other live driver of the context has.
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    pub fn new_tag(&self) -> Tag {
+        static SERIAL: AtomicUsize = AtomicUsize::new(1);
+        Tag(SERIAL.fetch_add(1, Ordering::Relaxed) << Tag::MAILBOX_BITS | self.index)
+    }
+
+    pub fn take(&self) -> Vec<Notice> {
+        if !self.has_mail.load(Ordering::Acquire) {
+            return Vec::new();
+        }
+        let mut office = self.context.notices.0.lock();
+        self.has_mail.store(false, Ordering::Release);
+        let mailbox = &mut office.mailboxes[self.index];
+        let mut notices = std::mem::take(&mut mailbox.notices);
+        if mailbox.missed > 0 {
+            notices.push(Notice::Device(DeviceEvent::Missed(std::mem::take(&mut mailbox.missed))));
+        }
+        notices
+    }
+
+    /// Drops what has been said so far about a queue pair, as it begins a new life.
+    pub fn forget(&self, queue_pair: Tag) {
+        self.context.read_events();
+        self.context.notices.0.lock().mailboxes[self.index].notices.retain(|notice| {
+            !matches!(notice, Notice::QueuePairFailed(tag, ..) | Notice::LastReceiveTaken(tag)
+                if *tag == queue_pair)
+        });
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        // In a forked child, a thread that no longer exists may hold the lock.
+        if !self.context.handle.is_inherited() {
+            self.context.notices.0.lock().mailboxes.remove(self.index);
+        }
+    }
+}

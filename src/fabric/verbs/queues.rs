@@ -1,0 +1,187 @@
+//! A driver's queue pairs and shared receive queues, from their making to their end.
+
+use super::{
+    completions::{Completions, Room},
+    context::Context,
+    handle::{Owned, Plain},
+    notices::{Subscription, Tag},
+    port::Port,
+    queue_pair::QueuePair,
+};
+use crate::{
+    Result,
+    address::{Psn, QueuePairAddress},
+    fabric::{CompletionQueues, QueueGrant, QueueId, QueueSpec, SharedQueueId},
+};
+use rdma_sys::{
+    ibv_create_srq, ibv_qp, ibv_qp_init_attr, ibv_srq, ibv_srq_attr, ibv_srq_init_attr,
+};
+use slab::Slab;
+use smallvec::SmallVec;
+use std::{collections::HashMap, ptr::NonNull, sync::Arc};
+
+pub(super) struct Queue {
+    /// Live as long as this is: only dropping it destroys the queue pair.
+    pub raw: NonNull<ibv_qp>,
+    pub pair: Arc<QueuePair>,
+    pub tag: Tag,
+    /// Its send and its receive completion queue, which may be one.
+    pub completions: [Room; 2],
+    /// The room that is its own to give back.
+    reserved: Reserved,
+    pub shared_receives: Option<Tag>,
+    pub ending: Ending,
+}
+
+type Reserved = SmallVec<[Room; 2]>;
+
+/// What has happened to a queue pair since it was made or reset.
+#[derive(Default)]
+pub(super) struct Ending {
+    pub has_failed: bool,
+    pub is_stopped: bool,
+    pub took_last_receive: bool,
+}
+
+// SAFETY: the pointer is only handed to libibverbs, which is thread-safe.
+unsafe impl Send for Queue {}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        if let Err(error) = self.pair.destroy() {
+            tracing::error!(%error, "a queue pair is leaked");
+        }
+    }
+}
+
+pub(super) struct SharedQueue {
+    pub handle: Owned<ibv_srq>,
+    pub tag: Tag,
+    /// Sized for this queue, however many queue pairs draw on it.
+    completions: Room,
+}
+
+/// Dropped in this order, so that each object goes before those that it uses.
+pub(super) struct Queues {
+    pub pairs: Slab<Queue>,
+    pub shared: Slab<SharedQueue>,
+    pub completions: Completions,
+    pub by_tag: HashMap<Tag, QueueId>,
+    pub mail: Subscription,
+    pub signals_all: bool,
+    pub context: Arc<Context>,
+}
+
+impl Queues {
+    pub fn create(&mut self, spec: &QueueSpec) -> Result<(QueueId, QueueGrant)> {
+        let mut reserved = Reserved::new();
+        let (mut queue, grant) = self.build(spec, &mut reserved).inspect_err(|_| {
+            reserved.drain(..).for_each(|room| self.completions.release(room));
+        })?;
+        queue.reserved = reserved;
+        let id = QueueId(self.pairs.vacant_key());
+        self.by_tag.insert(queue.tag, id);
+        self.pairs.insert(queue);
+        Ok((id, grant))
+    }
+
+    fn build(&mut self, spec: &QueueSpec, reserved: &mut Reserved) -> Result<(Queue, QueueGrant)> {
+        let port = Port::query(&self.context, spec.port.number)?.active()?;
+        let shared = spec.shared_receives.map(|id| &self.shared[id.0]);
+        let mut reserve = |entries| {
+            let room = match spec.completion_queues {
+                CompletionQueues::Shared => self.completions.share(entries, &self.mail),
+                _ => self.completions.dedicate(entries, &self.mail),
+            };
+            room.inspect(|&room| reserved.push(room))
+        };
+        // Every send needs room, since an unsignalled one completes too when it fails.
+        let completions = match (shared, spec.completion_queues) {
+            (Some(shared), _) => [reserve(spec.send_depth)?, shared.completions],
+            (None, CompletionQueues::Separate) => {
+                [reserve(spec.send_depth)?, reserve(spec.receive_depth)?]
+            }
+            (None, _) => [reserve(spec.send_depth + spec.receive_depth)?; 2],
+        };
+        let tag = self.mail.new_tag();
+        let wish = ibv_qp_init_attr {
+            qp_context: tag.as_context(),
+            send_cq: completions[0].raw.as_ptr(),
+            recv_cq: completions[1].raw.as_ptr(),
+            srq: shared.map_or(std::ptr::null_mut(), |shared| shared.handle.as_ptr()),
+            sq_sig_all: self.signals_all.into(),
+            ..Plain::zeroed()
+        };
+        // SAFETY: room is given back, and a shared queue destroyed, only after the queue pair is.
+        let (pair, raw, inline_limit) = unsafe { QueuePair::create(&self.context, spec, wish) }?;
+        let queue = Queue {
+            raw,
+            pair,
+            tag,
+            completions,
+            reserved: Reserved::new(),
+            shared_receives: shared.map(|shared| shared.tag),
+            ending: Ending::default(),
+        };
+        let address = queue.pair.initialize(&port, spec.psn)?;
+        Ok((queue, QueueGrant { address, inline_limit }))
+    }
+
+    pub fn reset(&mut self, id: QueueId, psn: Psn) -> Result<QueuePairAddress> {
+        let port = self.pairs[id.0].pair.spec.port.number;
+        // Before, because some providers delete its completions, among them a shared queue's
+        // buffers. After, because others keep them, in room that the new life needs.
+        self.take_completions(id);
+        self.pairs[id.0].pair.reset()?;
+        self.take_completions(id);
+        let queue = &mut self.pairs[id.0];
+        self.mail.forget(queue.tag);
+        queue.ending = Ending::default();
+        queue.pair.initialize(&Port::query(&self.context, port)?.active()?, psn)
+    }
+
+    pub fn destroy(&mut self, id: QueueId) -> Result<()> {
+        // As for a reset; `release` does the second half.
+        self.take_completions(id);
+        let queue = self.pairs.remove(id.0);
+        self.by_tag.remove(&queue.tag);
+        // If it lives on, so does its claim to the room.
+        queue.pair.destroy()?;
+        queue.reserved.iter().for_each(|&room| self.completions.release(room));
+        Ok(())
+    }
+
+    fn take_completions(&mut self, id: QueueId) {
+        for room in self.pairs[id.0].completions {
+            self.completions.take_early(room.tag);
+        }
+    }
+
+    pub fn create_shared(&mut self, depth: usize) -> Result<SharedQueueId> {
+        let completions = self.completions.dedicate(depth, &self.mail)?;
+        let tag = self.mail.new_tag();
+        let max_wr = depth.try_into().unwrap_or(u32::MAX);
+        let mut wish = ibv_srq_init_attr {
+            srq_context: tag.as_context(),
+            attr: ibv_srq_attr { max_wr, max_sge: 1, srq_limit: 0 },
+        };
+        // SAFETY: the domain is live, and the queue is new.
+        match unsafe { Owned::new(ibv_create_srq(self.context.domain.as_ptr(), &mut wish)) } {
+            Ok(handle) => {
+                Ok(SharedQueueId(self.shared.insert(SharedQueue { handle, tag, completions })))
+            }
+            Err(cause) => {
+                self.completions.release(completions);
+                let attempt = format_args!("create a shared receive queue of depth {depth}");
+                Err(self.context.pinning_error(attempt, cause))
+            }
+        }
+    }
+
+    pub fn destroy_shared(&mut self, id: SharedQueueId) -> Result<()> {
+        let SharedQueue { handle, completions, .. } = self.shared.remove(id.0);
+        self.context.destroyed("destroy a shared receive queue", handle.destroy())?;
+        self.completions.release(completions);
+        Ok(())
+    }
+}
