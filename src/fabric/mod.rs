@@ -10,6 +10,7 @@ mod mapping;
 mod open;
 mod request;
 mod selector;
+mod shm;
 mod soft;
 mod spec;
 #[cfg(feature = "verbs")]

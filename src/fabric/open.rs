@@ -26,6 +26,7 @@ pub(crate) fn list() -> DeviceList {
         ErrorKind::Unsupported,
         "no RDMA card: this program was built without verbline's feature `verbs`",
     ));
+    list.devices.push(super::shm::info());
     list
 }
 
@@ -33,6 +34,9 @@ pub(crate) fn list() -> DeviceList {
 pub(crate) fn open(options: &OpenOptions) -> Result<Arc<dyn Fabric>> {
     let from_environment = || std::env::var("VERBLINE_DEVICE").ok().filter(|name| !name.is_empty());
     let name = options.name.clone().or_else(from_environment).unwrap_or_else(default_name);
+    if name == super::shm::NAME {
+        return super::shm::open(options);
+    }
     #[cfg(feature = "verbs")]
     if let Some(card) = super::verbs::open(&name, options) {
         return card;

@@ -63,8 +63,12 @@ impl<M: Medium> Meeting<M> {
 
     /// As `cm_accept`.
     pub fn accept(&mut self, id: CmId, queue: QueueId, private_data: &[u8]) -> Result<()> {
-        let mut answer = Frame::new(Purpose::Accept, None).with_private_data(private_data)?;
-        let caller = self.request(id)?.sender.map(|(address, _)| address);
+        let hello = self.request(id)?;
+        let (purpose, caller) = match hello.purpose {
+            Purpose::LookUp => (Purpose::Found, None),
+            _ => (Purpose::Accept, hello.sender.map(|(address, _)| address)),
+        };
+        let mut answer = Frame::new(purpose, None).with_private_data(private_data)?;
         let enrolled = self.unconnected(queue)?;
         answer.sender = Some((enrolled.address, enrolled.transport));
         enrolled.id = caller.map(|_| id);

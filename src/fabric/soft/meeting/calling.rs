@@ -128,7 +128,10 @@ impl<M: Medium> Meeting<M> {
         match (answer, call.line) {
             (
                 Ok(Frame {
-                    purpose: Purpose::Accept, sender: Some((peer, _)), private_data, ..
+                    purpose: Purpose::Accept | Purpose::Found,
+                    sender: Some((peer, _)),
+                    private_data,
+                    ..
                 }),
                 Some(line),
             ) => {

@@ -24,15 +24,20 @@ pub(super) enum Purpose {
     Direct = 3,
     Accept = 4,
     Reject = 5,
+    /// Answers a look-up.
+    Found = 6,
 }
 
 impl Purpose {
-    const ALL: [Self; 5] = [Self::Connect, Self::LookUp, Self::Direct, Self::Accept, Self::Reject];
+    const ALL: [Self; 6] =
+        [Self::Connect, Self::LookUp, Self::Direct, Self::Accept, Self::Reject, Self::Found];
 
     /// The limits of rdma_cm, so that a program moves to a card unchanged.
     fn private_data_limit(self) -> usize {
         match self {
-            Self::Connect | Self::LookUp | Self::Direct => 56,
+            Self::Connect | Self::Direct => 56,
+            Self::LookUp => 180,
+            Self::Found => 136,
             Self::Accept => 196,
             Self::Reject => 148,
         }

@@ -1,0 +1,71 @@
+use crate::{
+    address::QueuePairNumber,
+    fabric::{SendRequest, Sge, Status, WorkId, soft::Outbox},
+};
+use std::collections::VecDeque;
+
+/// Requests that are posted and not carried out yet. Their memory is valid until they are popped.
+#[derive(Default)]
+pub(super) struct Backlog {
+    requests: VecDeque<(WorkId, SendRequest)>,
+    sges: Vec<Sge>,
+    /// Where the oldest request's SGEs start.
+    first_sge: usize,
+}
+
+impl Backlog {
+    /// # Safety
+    /// As for [`Driver::post_sends`](crate::fabric::Driver::post_sends).
+    pub unsafe fn extend(&mut self, first: WorkId, requests: &[SendRequest], sges: &[Sge]) {
+        if self.first_sge > self.sges.len() / 2 {
+            self.sges.drain(..std::mem::take(&mut self.first_sge));
+        }
+        let segments = requests.iter().map(|request| usize::from(request.segments)).sum();
+        self.sges.extend_from_slice(&sges[..segments]);
+        self.requests.extend(requests.iter().enumerate().map(|(i, each)| (first.after(i), *each)));
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.requests.is_empty()
+    }
+
+    #[inline]
+    pub fn front(&self) -> Option<(WorkId, &SendRequest, &[Sge])> {
+        let (id, request) = self.requests.front()?;
+        Some((*id, request, &self.sges[self.first_sge..][..request.segments.into()]))
+    }
+
+    #[inline]
+    pub fn pop(&mut self) -> Option<WorkId> {
+        let (id, request) = self.requests.pop_front()?;
+        self.first_sge += usize::from(request.segments);
+        Some(id)
+    }
+
+    pub fn flush(&mut self, number: QueuePairNumber, outbox: &mut Outbox) {
+        while let Some(id) = self.pop() {
+            outbox.end(number, id, Status::FLUSHED);
+        }
+    }
+}
+
+/// Merges a run of successes into one completion: that of the last which asked for one.
+#[derive(Default)]
+pub(super) struct Successes(Option<WorkId>);
+
+impl Successes {
+    #[inline]
+    pub fn add(&mut self, id: WorkId, flags: u8) {
+        if flags & SendRequest::SIGNALLED != 0 {
+            self.0 = Some(id);
+        }
+    }
+
+    #[inline]
+    pub fn report(&mut self, number: QueuePairNumber, outbox: &mut Outbox) {
+        if let Some(id) = self.0.take() {
+            outbox.end(number, id, Status::SUCCESS);
+        }
+    }
+}

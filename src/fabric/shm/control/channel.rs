@@ -1,0 +1,145 @@
+use super::{
+    super::{
+        ring::{WORD, Words},
+        segment::Segment,
+    },
+    Message,
+};
+use crate::{
+    Result,
+    address::{LocalKey, RemoteKey},
+    fabric::{Interest, Selector},
+    sync::Mutex,
+};
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    io::Errno,
+};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    os::fd::{AsFd, OwnedFd},
+    sync::{Arc, atomic::Ordering},
+};
+
+/// The size of the word in which a peer shows the key of the window that it is inside.
+pub(in super::super) const VISITOR_LEN: usize = WORD;
+
+/// The way to one peer driver. Any thread may send; what the socket has no room for waits here.
+pub(in super::super) struct Channel {
+    socket: OwnedFd,
+    selector: Arc<Selector>,
+    token: u64,
+    visitor: Segment,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    waiting: VecDeque<(Message, Option<Arc<OwnedFd>>)>,
+    lent: BTreeSet<LocalKey>,
+    retired: bool,
+}
+
+impl Channel {
+    /// Takes a socket that has said hello. `token` is ready on a hang-up, or when a flush is due.
+    pub fn new(
+        socket: OwnedFd,
+        visitor: Segment,
+        selector: Arc<Selector>,
+        token: u64,
+    ) -> Result<Self> {
+        // The kernel caps it. More room means less that waits for this process to run.
+        let _ = rustix::net::sockopt::set_socket_send_buffer_size(&socket, 1 << 20);
+        selector.add(&socket, token, Interest::empty())?;
+        Ok(Self { socket, selector, token, visitor, state: Mutex::default() })
+    }
+
+    pub fn send(&self, message: Message, descriptor: Option<Arc<OwnedFd>>) {
+        self.send_locked(&mut self.state.lock(), message, descriptor);
+    }
+
+    fn send_locked(&self, state: &mut State, message: Message, descriptor: Option<Arc<OwnedFd>>) {
+        if state.retired
+            || (state.waiting.is_empty() && self.try_send(message, &descriptor).is_ok())
+        {
+            return;
+        }
+        state.waiting.push_back((message, descriptor));
+        self.wait_for(Interest::OUT | Interest::ET);
+    }
+
+    fn try_send(&self, message: Message, descriptor: &Option<Arc<OwnedFd>>) -> Result<(), Errno> {
+        message.send(&self.socket, descriptor.as_ref().map(|fd| fd.as_fd()).as_slice())
+    }
+
+    fn wait_for(&self, interest: Interest) {
+        // Changing the interest of a descriptor that is in the set takes no memory.
+        let _ = self.selector.modify(&self.socket, self.token, interest);
+    }
+
+    /// Sends what waits. False if it must be called again although the token may not get ready.
+    pub fn flush(&self) -> bool {
+        let mut state = self.state.lock();
+        while let Some((message, descriptor)) = state.waiting.front() {
+            match self.try_send(*message, descriptor) {
+                Ok(()) => state.waiting.pop_front(),
+                // Others are the user's limit on descriptors in flight, and want of memory.
+                Err(cause) => return matches!(cause, Errno::AGAIN | Errno::PIPE),
+            };
+        }
+        self.wait_for(Interest::empty());
+        true
+    }
+
+    pub fn wake(&self) {
+        // A socket that is full wakes the peer as it is.
+        let _ = Message::Wake.send(&self.socket, &[]);
+    }
+
+    /// Whether the peer has the arena, or will find it in its socket.
+    pub fn has_lent(&self, key: LocalKey) -> bool {
+        let state = self.state.lock();
+        state.waiting.is_empty() && state.lent.contains(&key)
+    }
+
+    pub fn lend(&self, key: LocalKey, address: u64, len: u64, arena: &Arc<OwnedFd>) {
+        let mut state = self.state.lock();
+        if state.lent.insert(key) {
+            self.send_locked(&mut state, Message::Lend { key, address, len }, Some(arena.clone()));
+        }
+    }
+
+    pub fn recall(&self, arena: LocalKey) {
+        let mut state = self.state.lock();
+        if !state.lent.remove(&arena) {
+            return;
+        }
+        let lends = |message| matches!(message, Message::Lend { key, .. } if key == arena);
+        match state.waiting.iter().position(|&(message, _)| lends(message)) {
+            Some(unsent) => drop(state.waiting.remove(unsent)),
+            None => self.send_locked(&mut state, Message::Recall(arena), None),
+        }
+    }
+
+    /// Ends sending.
+    pub fn retire(&self) {
+        *self.state.lock() = State { retired: true, ..State::default() };
+        self.selector.remove(&self.socket);
+    }
+
+    pub fn is_retired(&self) -> bool {
+        self.state.lock().retired
+    }
+
+    /// Whether the peer is alive and inside this window, or inside any. A full fence comes first.
+    pub fn is_visiting(&self, window: Option<RemoteKey>) -> bool {
+        let inside = self.visitor.load(0, Ordering::Acquire);
+        window.map_or(inside != 0, |key| inside == u64::from(key.get())) && !self.has_hung_up()
+    }
+
+    pub fn has_hung_up(&self) -> bool {
+        let mut socket = [PollFd::new(&self.socket, PollFlags::empty())];
+        poll(&mut socket, Some(&Timespec::default())).is_ok()
+            && socket[0].revents().contains(PollFlags::HUP)
+    }
+}

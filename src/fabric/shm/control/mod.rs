@@ -1,0 +1,9 @@
+//! What two drivers tell each other outside their rings, over abstract Unix sockets.
+
+mod channel;
+mod message;
+mod socket;
+
+pub(super) use channel::{Channel, VISITOR_LEN};
+pub(super) use message::{End, Heard, Message, Pairing, Role, hear};
+pub(super) use socket::{Names, accept, bind, dial};

@@ -1,0 +1,349 @@
+//! One poller's queue pairs, and their links to peers.
+
+mod datagrams;
+mod peers;
+mod progress;
+mod queues;
+#[cfg(test)]
+mod tests;
+
+use super::{
+    NAME,
+    control::Names,
+    exports::Exports,
+    groups::{self, Directory, Membership},
+    link::{Batch, Link, Surroundings},
+    receives::Receives,
+    ring::{bell, news},
+    segment::{Segment, Sharing},
+};
+use crate::{
+    Error, ErrorKind, Result,
+    address::{Gid, Lid, Mtu, Psn, QKey, QueuePairAddress, QueuePairNumber},
+    fabric::{
+        CmAddresses, CmEvent, CmId, Completion, Driver, Event, Job, Polled, QueueGrant, QueueId,
+        QueueSpec, Ready, ReceiveRequest, ReceiveTarget, Selector, SendRequest, Service, Sge,
+        SharedQueueId, WorkId,
+        driver::PartlyPosted,
+        soft::{Meeting, Outbox},
+    },
+    info::FabricKind,
+    random,
+};
+use peers::Peers;
+use queues::{Ending, Queue};
+use slab::Slab;
+use std::{
+    collections::{BTreeSet, HashMap},
+    net::{IpAddr, SocketAddr},
+    os::fd::OwnedFd,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+const GROUP_NUMBER: QueuePairNumber = QueuePairNumber::new(0xff_ffff);
+/// The Q_Key that rdma_cm gives to groups.
+const GROUP_QKEY: QKey = QKey::new(0x0123_4567);
+
+pub(super) struct ShmDriver {
+    gid: Gid,
+    names: Names,
+    exports: Arc<Exports>,
+    selector: Arc<Selector>,
+    meeting: Meeting<Names>,
+    peers: Peers,
+    queues: Slab<Queue>,
+    by_number: HashMap<QueuePairNumber, usize>,
+    receives: Slab<Receives>,
+    links: Slab<Link>,
+    /// The links that polls look at, and which of them is next.
+    hot: Vec<usize>,
+    next_hot: usize,
+    /// When to look at links that are not hot.
+    timers: BTreeSet<(Instant, usize)>,
+    bell: Segment,
+    bell_descriptor: OwnedFd,
+    asleep: bool,
+    outbox: Outbox,
+    directory: Directory,
+    /// The last serial number of a datagram link.
+    serial: u32,
+}
+
+impl ShmDriver {
+    pub fn new(exports: Arc<Exports>, selector: Arc<Selector>) -> Result<Self> {
+        let mut gid = random::bytes::<16>()?;
+        // A unique local address, so that it never reads as a group.
+        gid[0] = 0xfd;
+        let (gid, names) = (Gid::from_bytes(gid), Names::new());
+        let (bell, bell_descriptor) =
+            Segment::create("verbline-bell", bell::LEN, Sharing::Writable)?;
+        Ok(Self {
+            gid,
+            peers: Peers::new(&names.driver(gid), &selector)?,
+            meeting: Meeting::new(names.clone(), selector.clone()),
+            names,
+            exports,
+            selector,
+            queues: Slab::new(),
+            by_number: HashMap::new(),
+            receives: Slab::new(),
+            links: Slab::new(),
+            hot: Vec::new(),
+            next_hot: 0,
+            timers: BTreeSet::new(),
+            bell,
+            bell_descriptor,
+            asleep: false,
+            outbox: Outbox::default(),
+            directory: Directory::default(),
+            serial: 0,
+        })
+    }
+
+    /// Tells senders of `count` new receives, and lets starved links go on.
+    #[inline]
+    fn receives_posted(&mut self, target: ReceiveTarget, count: usize, smallest: u32) {
+        let index = self.receives_of(target);
+        let receives = &mut self.receives[index];
+        if let ReceiveTarget::Queue(queue) = target {
+            let queue = &self.queues[queue.0];
+            if queue.stopped {
+                return receives.queue.flush(queue.address.number, &mut self.outbox);
+            }
+            let link = queue.link.map(|link| &self.links[link]);
+            receives.count(count, smallest, link.map_or(0, Link::accepted));
+            if let Some(link) = link {
+                link.grant(receives.credit());
+                link.halves.announce(&self.peers[link.peer], news::PROGRESS);
+            }
+        }
+        while let Some(starved) = self.receives[index].starved.pop() {
+            self.links[starved].set_starved(false);
+            self.heat(starved);
+        }
+    }
+
+    #[inline]
+    fn receives_of(&self, target: ReceiveTarget) -> usize {
+        match target {
+            ReceiveTarget::Queue(queue) => self.queues[queue.0].receives,
+            ReceiveTarget::Shared(shared) => shared.0,
+        }
+    }
+
+    /// Links the queue pairs that the connection manager has brought together.
+    fn link_those_met(&mut self) {
+        while let Some(met) = self.meeting.next_met() {
+            if let Err(error) = self.link_queue(met.queue, &met.peer) {
+                self.outbox.report(Event::QueueFailed(met.queue, error));
+            }
+        }
+    }
+
+    fn set_asleep(&mut self, asleep: bool) {
+        self.asleep = asleep;
+        bell::set_asleep(&self.bell, asleep);
+    }
+}
+
+impl Driver for ShmDriver {
+    fn create_queue(&mut self, spec: &QueueSpec) -> Result<(QueueId, QueueGrant)> {
+        let queue = self.add_queue(spec);
+        let address = self.queues[queue.0].address;
+        Ok((queue, QueueGrant { address, inline_limit: spec.inline_limit }))
+    }
+
+    fn connect(&mut self, queue: QueueId, peer: &QueuePairAddress) -> Result<Option<Job>> {
+        peer.expect_fabric(FabricKind::Shm)?;
+        self.link_queue(queue, peer).map(|()| None)
+    }
+
+    fn stop_queue(&mut self, queue: QueueId) -> Result<()> {
+        self.stop(queue.0, Ending::Orderly);
+        if self.receives[self.queues[queue.0].receives].is_shared() {
+            self.outbox.report(Event::LastReceiveTaken(queue));
+        }
+        Ok(())
+    }
+
+    fn reset_queue(&mut self, queue: QueueId, psn: Psn) -> Result<QueuePairAddress> {
+        Ok(self.reset(queue, psn))
+    }
+
+    fn destroy_queue(&mut self, queue: QueueId) -> Result<()> {
+        self.remove_queue(queue);
+        Ok(())
+    }
+
+    unsafe fn post_sends(
+        &mut self,
+        queue: QueueId,
+        first: WorkId,
+        requests: &[SendRequest],
+        sges: &[Sge],
+    ) -> Result<(), PartlyPosted> {
+        let Some(index) = self.queues[queue.0].link else {
+            // SAFETY: the caller's promise is the same.
+            return unsafe { self.post_unlinked(queue.0, first, requests, sges) };
+        };
+        let link = &mut self.links[index];
+        let peer = &self.peers[link.peer];
+        let around = &mut Surroundings { peer, exports: &self.exports, outbox: &mut self.outbox };
+        // SAFETY: the caller's promise is the same.
+        match unsafe { link.post(around, first, requests, sges) } {
+            Ok(()) => self.heat(index),
+            Err(trouble) => self.give_up(index, trouble),
+        }
+        Ok(())
+    }
+
+    unsafe fn post_receives(
+        &mut self,
+        target: ReceiveTarget,
+        requests: &[ReceiveRequest],
+    ) -> Result<(), PartlyPosted> {
+        let index = self.receives_of(target);
+        self.receives[index].queue.post(requests);
+        let smallest = requests.iter().fold(u32::MAX, |least, request| least.min(request.sge.len));
+        self.receives_posted(target, requests.len(), smallest);
+        Ok(())
+    }
+
+    unsafe fn post_scatter(&mut self, queue: QueueId, id: WorkId, sges: &[Sge]) -> Result<()> {
+        let capacity = self.receives[self.queues[queue.0].receives].queue.post_scatter(id, sges);
+        self.receives_posted(ReceiveTarget::Queue(queue), 1, capacity);
+        Ok(())
+    }
+
+    fn poll(&mut self, completions: &mut [Completion], events: &mut Vec<Event>) -> Polled {
+        let known_events = events.len();
+        let mut batch = Batch { slots: completions, len: 0 };
+        // Receives complete straight into the batch, so what is older must go first.
+        if !self.outbox.is_empty() {
+            batch.len = self.outbox.drain(batch.slots, events);
+        }
+        let mut busy = self.look_at_links(&mut batch);
+        if !self.outbox.is_empty() {
+            batch.len += self.outbox.drain(&mut batch.slots[batch.len..], events);
+            busy |= !self.outbox.is_empty();
+        }
+        if self.meeting.has_news() {
+            self.link_those_met();
+            self.meeting.take_events(events);
+            busy = true;
+        }
+        busy |= events.len() > known_events;
+        if self.asleep && (busy || batch.len > 0) {
+            self.set_asleep(false);
+        }
+        Polled { completions: batch.len, busy }
+    }
+
+    fn arm(&mut self) -> Result<()> {
+        for &index in &self.hot {
+            self.links[index].watch();
+        }
+        self.set_asleep(true);
+        Ok(())
+    }
+
+    fn service(&mut self, ready: &[Ready], now: Instant, _: &mut Vec<Event>) {
+        if self.asleep {
+            self.set_asleep(false);
+        }
+        self.service_peers(ready, now);
+        self.meeting.service(ready, now);
+        while let Some(&(due, link)) = self.timers.first()
+            && due <= now
+        {
+            self.timers.pop_first();
+            if self.links.contains(link) {
+                self.heat(link);
+            }
+        }
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        let link = self.timers.first().map(|&(due, _)| due);
+        [link, self.peers.retry_at, self.meeting.deadline()].into_iter().flatten().min()
+    }
+
+    fn create_shared_queue(&mut self, _depth: usize, size: usize) -> Result<SharedQueueId> {
+        Ok(SharedQueueId(self.receives.insert(Receives::new(Some(size)))))
+    }
+
+    fn destroy_shared_queue(&mut self, shared: SharedQueueId) -> Result<()> {
+        self.receives.remove(shared.0);
+        Ok(())
+    }
+
+    fn attach(&mut self, queue: QueueId, group: Gid, _: Lid) -> Result<()> {
+        let queue = &mut self.queues[queue.0];
+        queue.groups.push(Membership::join(&self.names, group, (self.gid, queue.address.number))?);
+        Ok(())
+    }
+
+    fn detach(&mut self, queue: QueueId, group: Gid, _: Lid) -> Result<()> {
+        self.queues[queue.0].groups.retain(|member| member.group != group);
+        // A sender that is not told only writes datagrams that are dropped here.
+        let _ = groups::tell_senders(&self.names);
+        Ok(())
+    }
+
+    fn cm_listen(&mut self, address: SocketAddr, service: Service, backlog: usize) -> Result<CmId> {
+        self.meeting.listen(address, service, backlog)
+    }
+
+    fn cm_resolve(&mut self, peer: SocketAddr, service: Service, _: Duration) -> Result<CmId> {
+        Ok(self.meeting.resolve(peer, service))
+    }
+
+    fn cm_connect(&mut self, id: CmId, queue: Option<QueueId>, private_data: &[u8]) -> Result<()> {
+        self.meeting.connect(id, queue, private_data)
+    }
+
+    fn cm_accept(&mut self, id: CmId, queue: QueueId, private_data: &[u8]) -> Result<()> {
+        self.meeting.accept(id, queue, private_data)?;
+        self.link_those_met();
+        Ok(())
+    }
+
+    fn cm_reject(&mut self, id: CmId, private_data: &[u8]) -> Result<()> {
+        self.meeting.reject(id, private_data)
+    }
+
+    fn cm_join(&mut self, group: IpAddr, _send_only: bool, _: Duration) -> Result<CmId> {
+        if !group.is_multicast() {
+            let message = format!("cannot join {group} on {NAME}: it is not a multicast address");
+            return Err(Error::new(ErrorKind::InvalidAddress, message));
+        }
+        let address = QueuePairAddress::new(Lid::default(), group.into(), GROUP_NUMBER);
+        let group = QueuePairAddress {
+            fabric: FabricKind::Shm,
+            qkey: GROUP_QKEY,
+            mtu: Mtu::MAX,
+            ..address
+        };
+        Ok(self.meeting.announce(CmEvent::Joined { group }))
+    }
+
+    fn cm_addresses(&self, id: CmId) -> CmAddresses {
+        self.meeting.addresses(id)
+    }
+
+    fn cm_close(&mut self, id: CmId) {
+        self.meeting.close(id);
+    }
+}
+
+impl Drop for ShmDriver {
+    fn drop(&mut self) {
+        if self.exports.is_inherited() {
+            return;
+        }
+        let queues: Vec<_> = self.queues.iter().map(|(index, _)| QueueId(index)).collect();
+        queues.into_iter().for_each(|queue| self.remove_queue(queue));
+        self.hang_up_on_all();
+    }
+}

@@ -1,0 +1,346 @@
+//! The sockets to other drivers, and what arrives on them.
+//!
+//! Nothing here removes a link or stops a queue pair: links are only marked, and heated.
+
+use super::{
+    super::{
+        broken_protocol,
+        control::{self, Channel, Heard, Message, VISITOR_LEN},
+        peer::{Pages, Peer},
+        ring::HALF_LEN,
+        segment::{Segment, Sharing},
+    },
+    ShmDriver,
+    queues::Offer,
+};
+use crate::{
+    Error, ErrorKind, Result,
+    address::Gid,
+    fabric::{Interest, Ready, Selector},
+};
+use rustix::{io::Errno, net::SocketType};
+use slab::Slab;
+use std::{
+    collections::{BTreeMap, HashMap},
+    ops::{Index, IndexMut},
+    os::fd::{AsFd, OwnedFd},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+// A selector token is one of these over an index.
+const LISTENER: u64 = 1 << 56;
+const STRANGER: u64 = 2 << 56;
+const INBOUND: u64 = 3 << 56;
+const OUTBOUND: u64 = 4 << 56;
+const INDEX: u64 = (1 << 56) - 1;
+
+/// A driver says hello as it dials, so callers that have not are few, or not drivers.
+const MOST_STRANGERS: usize = 64;
+/// More than a socket can hold, and a bound on what a peer that never pauses gets in one turn.
+const MESSAGES_A_TURN: usize = 4096;
+/// The pause when descriptors have run out.
+const RETRY: Duration = Duration::from_millis(20);
+
+pub(super) struct Peers {
+    listener: OwnedFd,
+    /// Callers that have not said hello, oldest first.
+    strangers: BTreeMap<u64, OwnedFd>,
+    callers: u64,
+    known: Slab<Peer>,
+    /// Those that are not lost.
+    by_gid: HashMap<Gid, usize>,
+    pub retry_at: Option<Instant>,
+}
+
+impl Peers {
+    pub fn new(name: &str, selector: &Selector) -> Result<Self> {
+        let listener = control::bind(name, SocketType::SEQPACKET)
+            .map_err(|cause| Error::os("listen for shm peers", cause))?;
+        selector.add(&listener, LISTENER, Interest::IN)?;
+        let (strangers, known, by_gid) = Default::default();
+        Ok(Self { listener, strangers, callers: 0, known, by_gid, retry_at: None })
+    }
+
+    fn find_or_add(&mut self, gid: Gid) -> usize {
+        *self.by_gid.entry(gid).or_insert_with(|| self.known.insert(Peer::new(gid)))
+    }
+}
+
+impl Index<usize> for Peers {
+    type Output = Peer;
+
+    #[inline]
+    fn index(&self, index: usize) -> &Peer {
+        &self.known[index]
+    }
+}
+
+impl IndexMut<usize> for Peers {
+    #[inline]
+    fn index_mut(&mut self, index: usize) -> &mut Peer {
+        &mut self.known[index]
+    }
+}
+
+fn gone() -> Error {
+    Error::new(ErrorKind::PeerLost, "the peer is gone: its process has ended, or closed its device")
+}
+
+impl ShmDriver {
+    /// The peer with this GID, with a channel to it. `PeerLost` says that there is none.
+    pub(super) fn reach_peer(&mut self, gid: Gid) -> Result<usize> {
+        let peer = self.peers.find_or_add(gid);
+        if let Err(error) = self.open_channel(peer) {
+            if self.peers[peer].inbound.is_none() {
+                self.lose_peer(peer, &error);
+            }
+            return Err(error);
+        }
+        Ok(peer)
+    }
+
+    pub(super) fn open_channel(&mut self, index: usize) -> Result<Arc<Channel>> {
+        let peer = &mut self.peers[index];
+        if let Some(channel) = &peer.channel {
+            return Ok(channel.clone());
+        }
+        let failed = |cause| match cause {
+            Errno::CONNREFUSED | Errno::PIPE => {
+                let message = format!(
+                    "cannot reach the peer {}: it has ended, or is of another user, network \
+                     namespace or host. shm works within one host only",
+                    peer.gid
+                );
+                Error::new(ErrorKind::PeerLost, message)
+            }
+            _ => Error::os(format_args!("reach the peer {}", peer.gid), cause),
+        };
+        if peer.lost {
+            return Err(gone());
+        }
+        let socket =
+            control::dial(&self.names.driver(peer.gid), SocketType::SEQPACKET).map_err(failed)?;
+        let (visitor, shared) =
+            Segment::create("verbline-visitor", VISITOR_LEN, Sharing::Writable)?;
+        let pages =
+            [self.bell_descriptor.as_fd(), self.exports.table_descriptor.as_fd(), shared.as_fd()];
+        Message::Hello(self.gid).send(&socket, &pages).map_err(failed)?;
+        let channel =
+            Channel::new(socket, visitor, self.selector.clone(), OUTBOUND | index as u64)?;
+        Ok(peer.channel.insert(Arc::new(channel)).clone())
+    }
+
+    /// Lets a peer reach the device's windows.
+    pub(super) fn admit(&mut self, index: usize) {
+        let peer = &mut self.peers[index];
+        if let Some(channel) = &peer.channel
+            && !std::mem::replace(&mut peer.admitted, true)
+        {
+            self.exports.admit(channel);
+        }
+    }
+
+    pub(super) fn service_peers(&mut self, ready: &[Ready], now: Instant) {
+        for &Ready { token, flags } in ready {
+            let index = (token & INDEX) as usize;
+            // An earlier token may have ended this one's peer.
+            let known = self.peers.known.get(index).is_some_and(|peer| !peer.lost);
+            match token & !INDEX {
+                LISTENER => self.take_callers(),
+                STRANGER => self.hear_stranger(token),
+                INBOUND if known => drop(self.hear_peer(index)),
+                OUTBOUND if known && flags.intersects(Interest::HUP | Interest::ERR) => {
+                    self.notice_hang_up(index);
+                }
+                OUTBOUND if known => self.flush_channel(index),
+                _ => {}
+            }
+        }
+        if self.peers.retry_at.take_if(|due| *due <= now).is_some() {
+            // Changing the interest of a descriptor that is in the set takes no memory.
+            let _ = self.selector.modify(&self.peers.listener, LISTENER, Interest::IN);
+            let peers: Vec<_> = self.peers.by_gid.values().copied().collect();
+            peers.into_iter().for_each(|peer| self.flush_channel(peer));
+        }
+    }
+
+    fn notice_hang_up(&mut self, index: usize) {
+        let Some(channel) = self.peers[index].channel.clone().filter(|to| to.has_hung_up()) else {
+            return;
+        };
+        // What it said before it went still counts.
+        self.catch_up(index);
+        if !channel.is_retired() {
+            self.lose_peer(index, &gone());
+        }
+    }
+
+    fn flush_channel(&mut self, peer: usize) {
+        if self.peers[peer].channel.as_ref().is_some_and(|channel| !channel.flush()) {
+            self.peers.retry_at.get_or_insert_with(|| Instant::now() + RETRY);
+        }
+    }
+
+    /// Reads all that a peer has said by now, and returns whether that was anything.
+    pub(super) fn catch_up(&mut self, index: usize) -> bool {
+        if self.peers[index].inbound.is_some() || self.peers[index].lost {
+            return self.hear_peer(index);
+        }
+        let strangers: Vec<_> = self.peers.strangers.keys().copied().collect();
+        strangers.into_iter().for_each(|token| self.hear_stranger(token));
+        self.take_callers();
+        self.peers.known.get(index).is_none_or(|peer| peer.pages.is_some())
+    }
+
+    fn take_callers(&mut self) {
+        for _ in 0..MESSAGES_A_TURN {
+            let socket = match control::accept(&self.peers.listener) {
+                Ok(Some(socket)) => socket,
+                Ok(None) | Err(Errno::INTR | Errno::CONNABORTED) => continue,
+                Err(Errno::AGAIN) => return,
+                Err(_) => {
+                    // Out of descriptors. The listener stays readable, so it is not watched.
+                    let _ = self.selector.modify(&self.peers.listener, LISTENER, Interest::empty());
+                    self.peers.retry_at.get_or_insert_with(|| Instant::now() + RETRY);
+                    return;
+                }
+            };
+            self.peers.callers += 1;
+            let token = STRANGER | self.peers.callers;
+            if self.selector.add(&socket, token, Interest::IN).is_ok() {
+                self.peers.strangers.insert(token, socket);
+                self.hear_stranger(token);
+            }
+            if self.peers.strangers.len() > MOST_STRANGERS
+                && let Some((_, oldest)) = self.peers.strangers.pop_first()
+            {
+                self.selector.remove(oldest);
+            }
+        }
+    }
+
+    fn hear_stranger(&mut self, token: u64) {
+        let Some(socket) = self.peers.strangers.remove(&token) else { return };
+        let hello = match control::hear(&socket) {
+            Ok(Heard::Nothing) => return drop(self.peers.strangers.insert(token, socket)),
+            Ok(Heard::Message(Message::Hello(gid), pages)) => {
+                Pages::open(&pages).map(|pages| (gid, pages))
+            }
+            Ok(_) => Err(broken_protocol("it did not say hello")),
+            Err(error) => Err(error),
+        };
+        let (gid, pages) = match hello {
+            Ok(hello) => hello,
+            Err(error) => {
+                tracing::warn!(%error, "an shm peer is turned away");
+                return self.selector.remove(socket);
+            }
+        };
+        // A peer dials again only when it has given up its earlier sockets.
+        if let Some(&old) = self.peers.by_gid.get(&gid)
+            && self.peers[old].inbound.is_some()
+        {
+            self.lose_peer(old, &gone());
+        }
+        let index = self.peers.find_or_add(gid);
+        let _ = self.selector.modify(&socket, INBOUND | index as u64, Interest::IN);
+        (self.peers[index].inbound, self.peers[index].pages) = (Some(socket), Some(pages));
+        self.hear_peer(index);
+    }
+
+    fn hear_peer(&mut self, index: usize) -> bool {
+        for count in 0..MESSAGES_A_TURN {
+            let Some(socket) = &self.peers[index].inbound else { return false };
+            let outcome = control::hear(socket).and_then(|heard| match heard {
+                Heard::Message(message, descriptors) => {
+                    self.obey(index, message, &descriptors).map(|()| true)
+                }
+                Heard::Nothing => Ok(false),
+                Heard::HangUp => Err(gone()),
+            });
+            match outcome {
+                Ok(true) => {}
+                Ok(false) => return count > 0,
+                Err(error) => {
+                    self.lose_peer(index, &error);
+                    break;
+                }
+            }
+        }
+        true
+    }
+
+    fn obey(&mut self, peer: usize, message: Message, descriptors: &[OwnedFd]) -> Result<()> {
+        match (message, descriptors) {
+            (Message::Wake, []) => {}
+            (Message::Offer { pairing, slot, rnr_delay }, [half]) => {
+                let half = Segment::open(half, HALF_LEN, Sharing::ReadOnly)?;
+                self.take_offer(Offer { peer, pairing: pairing.mirrored(), half, slot, rnr_delay });
+            }
+            (Message::Refuse(pairing), []) => {
+                if let Some(link) = self.unanswered_link(peer, pairing.mirrored()) {
+                    let message = "the peer's queue pair does not answer: it is closed, reset, \
+                                   of another transport or connected elsewhere";
+                    self.links[link].lost = Some(Error::new(ErrorKind::PeerLost, message));
+                    self.heat(link);
+                }
+            }
+            (Message::Lend { key, address, len }, [arena]) => {
+                let segment =
+                    Segment::open(arena, usize::try_from(len).unwrap_or(0), Sharing::Writable)?;
+                self.peers[peer].borrow_arena(key, address, segment);
+                // An access to a window may be waiting for it.
+                for link in self.links_to(peer) {
+                    if self.links[link].has_sends() {
+                        self.heat(link);
+                    }
+                }
+            }
+            (Message::Recall(key), []) => self.peers[peer].return_arena(key),
+            _ => return Err(broken_protocol("a control message is out of place")),
+        }
+        Ok(())
+    }
+
+    fn links_to(&self, peer: usize) -> Vec<usize> {
+        self.links.iter().filter(|(_, link)| link.peer == peer).map(|(index, _)| index).collect()
+    }
+
+    /// Stops hearing a peer. Its links deliver what they hold, and then end with `error`.
+    fn lose_peer(&mut self, index: usize, error: &Error) {
+        for link in self.links_to(index) {
+            self.links[link].lost.get_or_insert_with(|| error.clone());
+            self.heat(link);
+        }
+        for (_, queue) in &mut self.queues {
+            queue.offers.retain(|offer| offer.peer != index);
+        }
+        let peer = &mut self.peers.known[index];
+        self.peers.by_gid.remove(&peer.gid);
+        peer.lost = true;
+        peer.inbound.take().inspect(|socket| self.selector.remove(socket));
+        peer.channel.as_ref().inspect(|channel| channel.retire());
+        self.remove_peer_if_unused(index);
+    }
+
+    /// Notes that one of a peer's links has gone.
+    pub(super) fn release_peer(&mut self, index: usize) {
+        self.peers[index].links -= 1;
+        self.remove_peer_if_unused(index);
+    }
+
+    fn remove_peer_if_unused(&mut self, index: usize) {
+        if self.peers[index].lost && self.peers[index].links == 0 {
+            // Only now is it sure that the peer enters no window again.
+            if let Some(channel) = self.peers.known.remove(index).channel {
+                self.exports.dismiss(&channel);
+            }
+        }
+    }
+
+    pub(super) fn hang_up_on_all(&mut self) {
+        let peers: Vec<_> = self.peers.by_gid.values().copied().collect();
+        peers.into_iter().for_each(|peer| self.lose_peer(peer, &gone()));
+    }
+}

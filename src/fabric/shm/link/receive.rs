@@ -1,0 +1,406 @@
+//! Taking messages from the peer's ring into posted receives.
+
+use super::{
+    super::{
+        control::Role,
+        groups::Membership,
+        peer::{Peer, Unreachable},
+        record::{DATAGRAM_PREFIX, GROUP_PREFIX, Header, Kind, LARGEST_MESSAGE, State, precedes},
+        ring::{ACCEPTED, LAP, Reader, WORD, Words, news},
+        segment::Segment,
+    },
+    COPY_BUDGET, Link, Trouble, copy,
+};
+use crate::{
+    address::{Gid, LocalKey, QueuePairAddress, QueuePairNumber},
+    fabric::{
+        Completion, GRH_LEN, Status, WorkId,
+        soft::{Landing, Outbox, ReceiveQueue, synthetic_grh},
+    },
+};
+use std::{
+    sync::atomic::Ordering::{Acquire, Relaxed, Release},
+    time::{Duration, Instant},
+};
+
+/// How long an unreliable message may wait for a receive while it holds something up.
+const STALE: Duration = Duration::from_millis(250);
+/// A sender that waits for room has filled far more of the ring than this.
+const ROOM_WORTH_ANNOUNCING: u64 = LAP as u64 / 8;
+
+/// The completions of one poll.
+pub(in super::super) struct Batch<'a> {
+    pub slots: &'a mut [Completion],
+    pub len: usize,
+}
+
+impl Batch<'_> {
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.len >= self.slots.len()
+    }
+
+    #[inline]
+    fn push(&mut self, completion: Completion) {
+        self.slots[self.len] = completion;
+        self.len += 1;
+    }
+}
+
+/// The queue pair that messages arrive at.
+pub(in super::super) struct Inbox<'a> {
+    pub address: &'a QueuePairAddress,
+    pub groups: &'a [Membership],
+    pub receives: &'a mut ReceiveQueue,
+}
+
+/// Why receiving has paused.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in super::super) enum Pause {
+    /// Nothing is there that can ever be delivered.
+    Drained,
+    /// A message has no receive.
+    Starved,
+    /// More can be done at once.
+    Busy,
+}
+
+/// A message whose parts are arriving.
+struct Assembly {
+    first: Header,
+    len: usize,
+    left: usize,
+    /// The bytes already copied of the reference that is next in the ring.
+    copied: usize,
+    /// The peer's socket has been read in search of that reference's arena.
+    searched: bool,
+    /// False if it is being dropped.
+    lands: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Receiving {
+    pub reader: Reader,
+    /// How many messages have been taken.
+    accepted: u32,
+    assembly: Option<Assembly>,
+    landing: Landing,
+    /// The link is on its receive queue's list of those that starve, and since when it has.
+    starved: bool,
+    starved_since: Option<Instant>,
+    /// The peer may be waiting to hear of a message that was taken.
+    awaited: bool,
+    announced: u64,
+}
+
+impl Receiving {
+    pub fn flush(&mut self, number: QueuePairNumber, outbox: &mut Outbox) {
+        if self.assembly.take().is_some_and(|assembly| assembly.lands) {
+            outbox.end(number, self.landing.id, Status::FLUSHED);
+        }
+    }
+}
+
+/// What became of one record.
+enum Step {
+    /// It is used up.
+    Next,
+    Pause(Pause),
+}
+
+impl Link {
+    /// How many receives it has used up.
+    #[inline]
+    pub fn accepted(&self) -> u32 {
+        self.receiving.accepted
+    }
+
+    /// Notes whether it is listed as starved, and returns whether it was.
+    pub fn set_starved(&mut self, starved: bool) -> bool {
+        std::mem::replace(&mut self.receiving.starved, starved)
+    }
+
+    /// Delivers messages, given the peer's state as it was read before. Returns whether it got
+    /// anywhere, and why it paused. The peer hears of it in [`Self::report_progress`].
+    #[inline]
+    pub fn receive(
+        &mut self,
+        state: State,
+        peer: &Peer,
+        inbox: &mut Inbox<'_>,
+        batch: &mut Batch<'_>,
+    ) -> Result<(bool, Pause), Trouble> {
+        let connected = matches!(self.pairing.role, Role::Reliable | Role::Unreliable);
+        let plain = connected && state == State::Open;
+        let (mut worked, mut budget) = (false, COPY_BUDGET);
+        let pause = loop {
+            if plain && self.receiving.assembly.is_none() {
+                worked |= self.receive_small(inbox.receives, batch);
+            }
+            let Some((at, room)) = self.receiving.reader.peek(&self.halves.other)? else {
+                break Pause::Drained;
+            };
+            if batch.is_full() || budget == 0 {
+                break Pause::Busy;
+            }
+            let header = Header::decode(self.halves.other.load(at, Relaxed), room)?;
+            let body = at + WORD;
+            let step = match (header.kind, self.receiving.assembly.is_some(), self.pairing.role) {
+                (Kind::Whole | Kind::Written | Kind::Begin, false, _) if connected => {
+                    self.begin_message(header, body, state, inbox.receives, batch)?
+                }
+                (Kind::Piece | Kind::Reference, true, _) => {
+                    self.continue_message(header, body, peer, &mut budget, batch)?
+                }
+                (Kind::Datagram | Kind::GroupDatagram, _, Role::DatagramReceiver) => {
+                    self.receive_datagram(header, body, state, peer.gid, inbox, batch)?
+                }
+                _ => return Err("a record is out of place".into()),
+            };
+            if let Step::Pause(pause) = step {
+                break pause;
+            }
+            self.receiving.reader.advance(header.size());
+            (worked, budget) = (true, budget.saturating_sub(header.size()));
+        };
+        Ok((worked, pause))
+    }
+
+    /// The fast path: a run of small messages, each into one buffer that holds it.
+    #[inline]
+    fn receive_small(&mut self, receives: &mut ReceiveQueue, batch: &mut Batch<'_>) -> bool {
+        let (other, number) = (&self.halves.other, self.pairing.local.number);
+        let mut reader = self.receiving.reader;
+        let (mut count, mut unawaited) = (0, Header::UNAWAITED);
+        for slot in &mut batch.slots[batch.len..] {
+            // A fault ends the run, and shows again on the general path.
+            let Ok(Some((at, room))) = reader.peek(other) else { break };
+            let Ok(header @ Header { kind: Kind::Whole, len, .. }) =
+                Header::decode(other.load(at, Relaxed), room)
+            else {
+                break;
+            };
+            let Some(receive) = receives.take_plain(len) else { break };
+            // SAFETY: a posted receive is writable, and this one holds `len` bytes.
+            unsafe { copy(other.bytes(at + WORD, len), receive.sge.as_ptr(), len) };
+            *slot = completion(receive.id, number, header, len);
+            reader.advance(header.size());
+            (count, unawaited) = (count + 1, unawaited & header.flags);
+        }
+        batch.len += count;
+        self.receiving.reader = reader;
+        self.receiving.accepted = self.receiving.accepted.wrapping_add(count as u32);
+        self.receiving.awaited |= unawaited == 0;
+        if count > 0 {
+            self.receiving.starved_since = None;
+        }
+        count > 0
+    }
+
+    /// Takes a receive. `Ok(false)` says to drop the message, which only one that `expires` does.
+    fn take_receive(&mut self, receives: &mut ReceiveQueue, expires: bool) -> Result<bool, Pause> {
+        if receives.take(&mut self.receiving.landing) {
+            self.receiving.starved_since = None;
+            return Ok(true);
+        }
+        if expires {
+            let now = Instant::now();
+            let end = *self.receiving.starved_since.get_or_insert(now) + STALE;
+            if end <= now {
+                return Ok(false);
+            }
+            self.deadline = Some(end);
+        }
+        Err(Pause::Starved)
+    }
+
+    /// Fails the receive that was just taken unless it holds `len` bytes.
+    fn expect_room(&self, len: usize, batch: &mut Batch<'_>) -> Result<(), Trouble> {
+        let Landing { id, capacity, .. } = self.receiving.landing;
+        if len <= capacity {
+            return Ok(());
+        }
+        let (status, queue_number) = (Status::LOCAL_LENGTH, self.pairing.local.number);
+        batch.push(Completion { id, status, queue_number, ..Completion::default() });
+        Err(Trouble::Refused)
+    }
+
+    fn begin_message(
+        &mut self,
+        header: Header,
+        body: usize,
+        state: State,
+        receives: &mut ReceiveQueue,
+        batch: &mut Batch<'_>,
+    ) -> Result<Step, Trouble> {
+        let withdrawn = match state {
+            State::Closed { completed, .. } => !precedes(self.receiving.accepted, completed),
+            _ => state == State::Closing && header.kind == Kind::Begin,
+        };
+        if withdrawn {
+            return Ok(Step::Pause(Pause::Drained));
+        }
+        let len = match header.kind {
+            Kind::Whole => header.len as u64,
+            _ => self.halves.other.load(body, Relaxed),
+        };
+        if len > LARGEST_MESSAGE as u64 || (len == 0 && header.kind == Kind::Begin) {
+            return Err("a message has an impossible length".into());
+        }
+        let len = len as usize;
+        let lands = match self.take_receive(receives, self.pairing.role == Role::Unreliable) {
+            Ok(lands) => lands,
+            Err(pause) => return Ok(Step::Pause(pause)),
+        };
+        if lands && header.kind != Kind::Written {
+            self.expect_room(len, batch)?;
+        }
+        if header.kind == Kind::Begin {
+            self.receiving.assembly =
+                Some(Assembly { first: header, len, left: len, copied: 0, searched: false, lands });
+            return Ok(Step::Next);
+        }
+        if lands && header.kind == Kind::Whole {
+            // SAFETY: the receive was just taken, and the body lies in the segment.
+            unsafe { self.receiving.landing.write(self.halves.other.bytes(body, len), len) };
+        }
+        self.end_message(header, len, lands, batch);
+        Ok(Step::Next)
+    }
+
+    fn continue_message(
+        &mut self,
+        header: Header,
+        body: usize,
+        peer: &Peer,
+        budget: &mut usize,
+        batch: &mut Batch<'_>,
+    ) -> Result<Step, Trouble> {
+        let Receiving { assembly: Some(assembly), landing, .. } = &mut self.receiving else {
+            return Ok(Step::Next);
+        };
+        let other = &self.halves.other;
+        let (from, len) = if header.kind == Kind::Piece {
+            (other.bytes(body, header.len), header.len)
+        } else {
+            let (name, address) = (other.load(body, Relaxed), other.load(body + WORD, Relaxed));
+            let len = (name >> 32) as usize;
+            match peer.reach(LocalKey::new(name as u32), address, len) {
+                _ if !self.halves.peer_is_open() => return Ok(Step::Pause(Pause::Drained)),
+                Ok(from) => (from, len),
+                Err(Unreachable::Unknown) if peer.lost => return Ok(Step::Pause(Pause::Drained)),
+                // The arena was in the socket before the record was in the ring.
+                Err(Unreachable::Unknown) if !std::mem::replace(&mut assembly.searched, true) => {
+                    self.lacks_arena = true;
+                    return Ok(Step::Pause(Pause::Busy));
+                }
+                Err(_) => return Err("a message lies outside its shared memory".into()),
+            }
+        };
+        assembly.searched = false;
+        let Some(rest) = len.checked_sub(assembly.copied).filter(|&rest| rest <= assembly.left)
+        else {
+            return Err("a message is longer than it said".into());
+        };
+        let step = rest.min(*budget);
+        if assembly.lands {
+            // SAFETY: the receive has not completed, and `from` is mapped for `len` bytes.
+            unsafe { landing.write(from.add(assembly.copied), step) };
+        }
+        // A sender that has begun to close may have reused its buffer during the copy.
+        Segment::fence(Acquire);
+        if header.kind == Kind::Reference && !self.halves.peer_is_open() {
+            return Ok(Step::Pause(Pause::Drained));
+        }
+        (*budget, assembly.left) = (*budget - step, assembly.left - step);
+        if step < rest {
+            assembly.copied += step;
+            return Ok(Step::Pause(Pause::Busy));
+        }
+        assembly.copied = 0;
+        if let Some(whole) = self.receiving.assembly.take_if(|assembly| assembly.left == 0) {
+            self.end_message(whole.first, whole.len, whole.lands, batch);
+        }
+        Ok(Step::Next)
+    }
+
+    fn end_message(&mut self, header: Header, len: usize, lands: bool, batch: &mut Batch<'_>) {
+        let receiving = &mut self.receiving;
+        if lands {
+            batch.push(completion(receiving.landing.id, self.pairing.local.number, header, len));
+        }
+        receiving.accepted = receiving.accepted.wrapping_add(1);
+        receiving.awaited |= header.flags & Header::UNAWAITED == 0;
+    }
+
+    fn receive_datagram(
+        &mut self,
+        header: Header,
+        body: usize,
+        state: State,
+        source: Gid,
+        inbox: &mut Inbox<'_>,
+        batch: &mut Batch<'_>,
+    ) -> Result<Step, Trouble> {
+        let word = |index: usize| self.halves.other.load(body + index * WORD, Relaxed);
+        let (prefix, destination, wanted) = if header.kind == Kind::Datagram {
+            (DATAGRAM_PREFIX, inbox.address.gid, true)
+        } else {
+            let group = Gid::from_bytes(zerocopy::transmute!([word(1), word(2)]));
+            (GROUP_PREFIX, group, inbox.groups.iter().any(|member| member.group == group))
+        };
+        let len = header.len - prefix;
+        if !wanted || word(0) as u32 != inbox.address.qkey.get() || len > inbox.address.mtu.bytes()
+        {
+            return Ok(Step::Next);
+        }
+        // What a sender left behind must not be kept for ever.
+        match self.take_receive(inbox.receives, state != State::Open || self.lost.is_some()) {
+            Ok(true) => self.expect_room(GRH_LEN + len, batch)?,
+            Ok(false) => return Ok(Step::Next),
+            Err(pause) => return Ok(Step::Pause(pause)),
+        }
+        let (landing, grh) = (&mut self.receiving.landing, synthetic_grh(source, destination, len));
+        // SAFETY: the receive was just taken, and the payload lies in the segment.
+        unsafe {
+            landing.write(grh.as_ptr(), GRH_LEN);
+            landing.write(self.halves.other.bytes(body + prefix, len), len);
+        }
+        let mut done = completion(landing.id, self.pairing.local.number, header, GRH_LEN + len);
+        done.flags |= Completion::HAS_GRH;
+        done.source_number = self.pairing.remote.number;
+        batch.push(done);
+        Ok(Step::Next)
+    }
+
+    #[inline]
+    pub(super) fn acknowledge(&self) {
+        self.halves.own.store(ACCEPTED, self.receiving.accepted.into(), Release);
+    }
+
+    /// Acknowledges messages and frees their room. The fence is spared if nobody can be waiting.
+    #[inline]
+    pub fn report_progress(&mut self, peer: &Peer) {
+        self.acknowledge();
+        let receiving = &mut self.receiving;
+        let position = receiving.reader.release(&self.halves.own);
+        if receiving.awaited || position - receiving.announced >= ROOM_WORTH_ANNOUNCING {
+            (receiving.awaited, receiving.announced) = (false, position);
+            self.halves.announce(peer, news::PROGRESS);
+        }
+    }
+}
+
+#[inline]
+fn completion(id: WorkId, queue_number: QueuePairNumber, header: Header, len: usize) -> Completion {
+    const RECEIVED: u32 = 128;
+    Completion {
+        id,
+        opcode: if header.kind == Kind::Written { Completion::WRITTEN } else { RECEIVED },
+        len: len as u32,
+        immediate: header.immediate.to_be(),
+        queue_number,
+        flags: if header.flags & Header::IMMEDIATE != 0 { Completion::HAS_IMMEDIATE } else { 0 },
+        ..Completion::default()
+    }
+}
