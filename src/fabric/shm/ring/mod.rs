@@ -3,6 +3,9 @@
 //! Each end owns a *half*: control words and a ring, which only it writes. A driver also owns a
 //! *bell*, which its peers ring. Memory is reached through [`Words`], so that loom can stand in.
 
+#[cfg(all(test, verbline_loom))]
+mod loom_tests;
+
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 
 /// Shared memory as atomic words, named by their offset in bytes.
