@@ -7,6 +7,7 @@ mod completion;
 mod driver;
 mod event;
 mod mapping;
+mod net;
 mod open;
 mod request;
 mod selector;

@@ -27,6 +27,7 @@ pub(crate) fn list() -> DeviceList {
         "no RDMA card: this program was built without verbline's feature `verbs`",
     ));
     list.devices.push(super::shm::info());
+    list.devices.push(super::net::describe());
     list
 }
 
@@ -36,6 +37,9 @@ pub(crate) fn open(options: &OpenOptions) -> Result<Arc<dyn Fabric>> {
     let name = options.name.clone().or_else(from_environment).unwrap_or_else(default_name);
     if name == super::shm::NAME {
         return super::shm::open(options);
+    }
+    if name == super::net::NAME {
+        return super::net::open(options);
     }
     #[cfg(feature = "verbs")]
     if let Some(card) = super::verbs::open(&name, options) {
@@ -49,7 +53,7 @@ fn default_name() -> String {
         device.fabric == FabricKind::Verbs
             && device.ports.iter().any(|port| port.state == PortState::Active)
     });
-    card.map_or_else(|| "shm".into(), |card| card.name)
+    card.map_or_else(|| super::net::NAME.into(), |card| card.name)
 }
 
 fn missing(name: &str) -> Error {

@@ -31,6 +31,11 @@ impl ReceiveQueue {
     }
 
     #[inline]
+    pub fn len(&self) -> usize {
+        self.posted.len()
+    }
+
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.posted.is_empty()
     }

@@ -1,0 +1,381 @@
+//! One poller's queues on the net fabric.
+
+use super::{
+    Net,
+    datagram::{Datagrams, group},
+    engine::Notice,
+    interface::Interface,
+    medium::Tcp,
+    numbers::{Numbers, Slot},
+    receives::{Common, Posting, SharedQueue},
+    sockets::{Owner, Sockets},
+    stream::{Streams, frame::MAX_READS},
+};
+use crate::{
+    Error, Result,
+    address::{Gid, Lid, Psn, QueuePairAddress},
+    fabric::{
+        CmAddresses, CmEvent, CmId, Completion, Driver, Event, Job, Polled, QueueGrant, QueueId,
+        QueueSpec, Ready, ReceiveRequest, ReceiveTarget, Selector, SendRequest, Service, Sge,
+        SharedQueueId, TransportKind, WorkId,
+        driver::PartlyPosted,
+        soft::{Medium, Meeting, Outbox, ReceiveQueue},
+    },
+    info::FabricKind,
+};
+use slab::Slab;
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+pub(super) struct NetDriver {
+    interface: Interface,
+    sockets: Sockets,
+    common: Common,
+    streams: Streams,
+    datagrams: Datagrams,
+    meeting: Meeting<Tcp>,
+    numbers: Numbers,
+    /// Where peers connect by address, from the first queue pair that they could want.
+    direct_port: Option<Lid>,
+    process: u32,
+}
+
+impl NetDriver {
+    pub fn new(net: &Net, selector: Arc<Selector>) -> Result<Self> {
+        let (interface, windows) = (net.interface.clone(), net.windows.clone());
+        Ok(Self {
+            sockets: Sockets::new(&net.engine, selector.clone())?,
+            common: Common { outbox: Outbox::default(), shared: Slab::new(), windows },
+            streams: Streams::default(),
+            datagrams: Datagrams::new(interface.clone()),
+            meeting: Meeting::new(Tcp(interface.clone()), selector),
+            numbers: Numbers::new()?,
+            direct_port: None,
+            process: std::process::id(),
+            interface,
+        })
+    }
+
+    fn direct_port(&mut self) -> Result<Lid> {
+        if let Some(port) = self.direct_port {
+            return Ok(port);
+        }
+        let own = &self.interface;
+        if own.name.is_none() && !own.chosen {
+            // Loopback is down, which leaves the connection manager.
+            return Ok(Lid::default());
+        }
+        let (socket, local) = Tcp(own.clone()).listen(own.scoped(own.ip, 0), Service::Connected)?;
+        self.meeting.listen_direct(socket)?;
+        Ok(*self.direct_port.insert(Lid::new(local.port())))
+    }
+
+    /// Takes in what the sockets have. Returns whether there was anything.
+    fn read(&mut self) -> bool {
+        let mut busy = self.sockets.gather();
+        while let Some((socket, owner, notice)) = self.sockets.next_notice() {
+            busy = true;
+            match (notice, owner) {
+                (Notice::Readable, _) => drop(self.read_socket(owner)),
+                (Notice::Released, _) => self.sockets.released(socket),
+                (Notice::Bytes(bytes), Owner::Link(link)) => {
+                    let outcome = self.streams.feed(link, bytes, &mut self.common);
+                    self.streams.fed(link, outcome, &mut self.sockets, &mut self.common);
+                }
+                (Notice::Ended(cause), Owner::Link(link)) => {
+                    self.streams.ended(link, cause, &mut self.sockets, &mut self.common);
+                }
+                // The engine has failed. Read directly, the socket still works.
+                (Notice::Bytes(_) | Notice::Ended(_), Owner::Inbox(_)) => {
+                    self.sockets.pause(socket);
+                    self.sockets.resume(socket);
+                }
+            }
+        }
+        let mut index = 0;
+        while let Some(owner) = self.sockets.hot(index) {
+            busy |= self.read_socket(owner);
+            index += 1;
+        }
+        busy
+    }
+
+    fn read_socket(&mut self, owner: Owner) -> bool {
+        match owner {
+            Owner::Link(link) => self.streams.read(link, &mut self.sockets, &mut self.common),
+            Owner::Inbox(inbox) => self.datagrams.read(inbox, &mut self.sockets, &mut self.common),
+        }
+    }
+
+    fn write(&mut self) -> bool {
+        self.streams.write(&mut self.sockets, &mut self.common)
+            | self.datagrams.write(&mut self.sockets, &mut self.common)
+    }
+
+    #[cold]
+    fn hear_meeting(&mut self) {
+        self.streams.lost.drain(..).for_each(|queue| self.meeting.peer_left(queue));
+        while let Some(met) = self.meeting.next_met() {
+            if let Slot::Connected(key) = Slot::of(met.queue) {
+                self.streams.adopt(key, met, &mut self.sockets, &mut self.common);
+            }
+        }
+    }
+
+    fn has_news(&self) -> bool {
+        self.meeting.has_news() || !self.streams.lost.is_empty()
+    }
+
+    fn post_to_queue(&mut self, queue: QueueId, posting: Posting<'_>) {
+        match Slot::of(queue) {
+            Slot::Connected(key) => self.streams.post_receives(key, posting, &mut self.common),
+            Slot::Datagram(key) => {
+                self.datagrams.post_receives(key, posting, &mut self.sockets, &mut self.common);
+            }
+        }
+    }
+
+    fn post_to_shared(&mut self, shared: usize, posting: Posting<'_>) {
+        posting.add_to(&mut self.common.shared[shared].posted);
+        for _ in 0..self.common.shared[shared].waiting.len() {
+            let SharedQueue { posted, waiting, .. } = &mut self.common.shared[shared];
+            let Some(queue) = waiting.front().copied().filter(|_| !posted.is_empty()) else {
+                break;
+            };
+            waiting.pop_front();
+            match Slot::of(queue) {
+                Slot::Connected(key) => self.streams.refilled(key, &mut self.common),
+                Slot::Datagram(key) => self.datagrams.refilled(key, &mut self.sockets),
+            }
+        }
+    }
+
+    /// Stops a queue pair, and drops the events that would reach its successor.
+    fn retire(&mut self, queue: QueueId) -> Result<()> {
+        self.stop_queue(queue)?;
+        self.common.outbox.forget(queue);
+        self.streams.lost.retain(|&lost| lost != queue);
+        Ok(())
+    }
+}
+
+fn datagram_key(queue: QueueId) -> Result<usize> {
+    match Slot::of(queue) {
+        Slot::Datagram(key) => Ok(key),
+        Slot::Connected(_) => Err(Error::invalid("only a datagram queue pair can hear a group")),
+    }
+}
+
+impl Driver for NetDriver {
+    fn create_queue(&mut self, spec: &QueueSpec) -> Result<(QueueId, QueueGrant)> {
+        let is_datagram = spec.transport == TransportKind::UnreliableDatagram;
+        let slot =
+            if is_datagram { self.datagrams.vacant_slot() } else { self.streams.vacant_slot() };
+        let (id, number) = self.numbers.next(slot)?;
+        let mut address = QueuePairAddress {
+            fabric: FabricKind::Net,
+            gid: self.interface.ip.into(),
+            lid: Lid::default(),
+            number,
+            psn: spec.psn,
+            mtu: spec.mtu.min(self.interface.mtu),
+            qkey: spec.qkey,
+            max_reads: spec.max_reads.min(MAX_READS),
+        };
+        if is_datagram {
+            address = self.datagrams.create(id, address, spec, &mut self.sockets)?;
+        } else {
+            address.lid = self.direct_port()?;
+            self.streams.create(id, address, spec);
+        }
+        self.meeting.enrol(id, address, spec.transport);
+        // A payload is read when it is written to the socket, not when it is posted.
+        Ok((id, QueueGrant { address, inline_limit: 0 }))
+    }
+
+    fn connect(&mut self, queue: QueueId, peer: &QueuePairAddress) -> Result<Option<Job>> {
+        match Slot::of(queue) {
+            Slot::Connected(key) if self.streams.is_sibling(key) => {
+                self.streams.connect_sibling(key, peer, &mut self.common)?;
+            }
+            Slot::Connected(_) => self.meeting.connect_direct(queue, peer)?,
+            Slot::Datagram(_) => return Err(Error::invalid("a datagram queue pair has no peer")),
+        }
+        Ok(None)
+    }
+
+    fn stop_queue(&mut self, queue: QueueId) -> Result<()> {
+        match Slot::of(queue) {
+            Slot::Connected(key) => self.streams.stop_flushed(key, &mut self.common),
+            Slot::Datagram(key) => self.datagrams.stop(key, &mut self.common),
+        }
+        self.meeting.withdraw(queue);
+        // The peer is told now, as no poll need follow.
+        self.streams.write(&mut self.sockets, &mut self.common);
+        Ok(())
+    }
+
+    fn reset_queue(&mut self, queue: QueueId, psn: Psn) -> Result<QueuePairAddress> {
+        self.retire(queue)?;
+        let (address, transport) = match Slot::of(queue) {
+            Slot::Connected(key) => {
+                (self.streams.reset(key, psn), self.streams.spec(key).transport)
+            }
+            Slot::Datagram(key) => {
+                let address = self.datagrams.reset(key, psn, &mut self.sockets);
+                (address, TransportKind::UnreliableDatagram)
+            }
+        };
+        self.meeting.enrol(queue, address, transport);
+        Ok(address)
+    }
+
+    fn destroy_queue(&mut self, queue: QueueId) -> Result<()> {
+        self.retire(queue)?;
+        match Slot::of(queue) {
+            Slot::Connected(key) => self.streams.remove(key),
+            Slot::Datagram(key) => self.datagrams.remove(key, &mut self.sockets),
+        }
+        Ok(())
+    }
+
+    unsafe fn post_sends(
+        &mut self,
+        queue: QueueId,
+        first: WorkId,
+        requests: &[SendRequest],
+        sges: &[Sge],
+    ) -> Result<(), PartlyPosted> {
+        let common = &mut self.common;
+        match Slot::of(queue) {
+            Slot::Connected(key) => self.streams.post_sends(key, first, requests, sges, common),
+            Slot::Datagram(key) => self.datagrams.post_sends(key, first, requests, sges, common),
+        }
+        Ok(())
+    }
+
+    unsafe fn post_receives(
+        &mut self,
+        target: ReceiveTarget,
+        requests: &[ReceiveRequest],
+    ) -> Result<(), PartlyPosted> {
+        match target {
+            ReceiveTarget::Queue(queue) => self.post_to_queue(queue, Posting::Plain(requests)),
+            ReceiveTarget::Shared(id) => self.post_to_shared(id.0, Posting::Plain(requests)),
+        }
+        Ok(())
+    }
+
+    unsafe fn post_scatter(&mut self, queue: QueueId, id: WorkId, sges: &[Sge]) -> Result<()> {
+        self.post_to_queue(queue, Posting::Scatter(id, sges));
+        Ok(())
+    }
+
+    fn poll(&mut self, completions: &mut [Completion], events: &mut Vec<Event>) -> Polled {
+        // What is ready already is handed out before more is read, so that receives are reposted.
+        let backlog = !self.common.outbox.is_empty() || self.has_news();
+        if self.has_news() {
+            self.hear_meeting();
+        }
+        let mut busy = self.write() | backlog;
+        if !backlog && self.read() {
+            // Acknowledgements go now: the program may not poll again for a long time.
+            self.write();
+            busy = true;
+        }
+        let completions = self.common.outbox.drain(completions, events);
+        if self.has_news() && self.common.outbox.is_empty() {
+            self.hear_meeting();
+            self.meeting.take_events(events);
+        }
+        Polled { completions, busy: busy | self.sockets.settle() }
+    }
+
+    fn arm(&mut self) -> Result<()> {
+        self.sockets.arm()
+    }
+
+    fn service(&mut self, ready: &[Ready], now: Instant, _: &mut Vec<Event>) {
+        for ready in ready {
+            match self.sockets.has_room(ready.token) {
+                Some(Owner::Link(link)) => self.streams.mark_dirty(link),
+                Some(Owner::Inbox(inbox)) => self.datagrams.has_room(inbox),
+                None => {}
+            }
+        }
+        self.meeting.service(ready, now);
+        self.streams.run_timers(now, &mut self.sockets, &mut self.common);
+        self.sockets.tick();
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.meeting.deadline().into_iter().chain(self.streams.deadline()).min()
+    }
+
+    fn create_shared_queue(&mut self, _depth: usize, size: usize) -> Result<SharedQueueId> {
+        let size = size.try_into().unwrap_or(u32::MAX);
+        let queue = SharedQueue { posted: ReceiveQueue::default(), size, waiting: [].into() };
+        Ok(SharedQueueId(self.common.shared.insert(queue)))
+    }
+
+    fn destroy_shared_queue(&mut self, shared: SharedQueueId) -> Result<()> {
+        self.common.shared.remove(shared.0);
+        Ok(())
+    }
+
+    fn attach(&mut self, queue: QueueId, group: Gid, lid: Lid) -> Result<()> {
+        self.datagrams.attach(datagram_key(queue)?, group, lid, &mut self.sockets)
+    }
+
+    fn detach(&mut self, queue: QueueId, group: Gid, _: Lid) -> Result<()> {
+        self.datagrams.detach(datagram_key(queue)?, group, &mut self.sockets)
+    }
+
+    fn cm_listen(&mut self, address: SocketAddr, service: Service, backlog: usize) -> Result<CmId> {
+        self.meeting.listen(address, service, backlog)
+    }
+
+    fn cm_resolve(&mut self, peer: SocketAddr, service: Service, _: Duration) -> Result<CmId> {
+        Ok(self.meeting.resolve(peer, service))
+    }
+
+    fn cm_connect(&mut self, id: CmId, queue: Option<QueueId>, private_data: &[u8]) -> Result<()> {
+        self.meeting.connect(id, queue, private_data)
+    }
+
+    fn cm_accept(&mut self, id: CmId, queue: QueueId, private_data: &[u8]) -> Result<()> {
+        self.meeting.accept(id, queue, private_data)
+    }
+
+    fn cm_reject(&mut self, id: CmId, private_data: &[u8]) -> Result<()> {
+        self.meeting.reject(id, private_data)
+    }
+
+    fn cm_join(&mut self, ip: IpAddr, _send_only: bool, _: Duration) -> Result<CmId> {
+        if !ip.to_canonical().is_multicast() {
+            return Err(Error::invalid(format!("{ip} is not a multicast group's address")));
+        }
+        // The kernel joins when a queue pair is attached, and a sender needs no membership.
+        Ok(self.meeting.announce(CmEvent::Joined { group: group::address(ip, &self.interface) }))
+    }
+
+    fn cm_addresses(&self, id: CmId) -> CmAddresses {
+        self.meeting.addresses(id)
+    }
+
+    fn cm_close(&mut self, id: CmId) {
+        self.meeting.close(id);
+    }
+}
+
+impl Drop for NetDriver {
+    fn drop(&mut self) {
+        // A forked child shares the sockets, and must not speak on them.
+        if self.process == std::process::id() {
+            self.streams.close_all(&mut self.sockets, &mut self.common);
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! Telling a peer that is cut off from one that only does not poll.
+//!
+//! The kernel of a live peer answers TCP segments, whatever its process does. `TCP_USER_TIMEOUT`
+//! would also give up on a peer whose window stays closed, so the socket is asked directly.
+
+use super::Streams;
+use crate::{
+    Error, ErrorKind,
+    fabric::{
+        QueueSpec,
+        net::{
+            options::{self, set_option},
+            receives::Common,
+            sockets::Sockets,
+        },
+    },
+};
+use rustix::net::{getpeername, getsockname, sockopt};
+use std::{
+    net::SocketAddr,
+    os::fd::{AsRawFd, BorrowedFd},
+    time::{Duration, Instant},
+};
+
+const CHECK_PERIOD: Duration = Duration::from_millis(200);
+/// TCP may delay an acknowledgement, and its first retransmission, by 200 ms each.
+const SHORTEST_TIMEOUT: Duration = Duration::from_millis(500);
+/// How long a link without channels waits for a peer that does not read.
+const LINGER: Duration = Duration::from_secs(60);
+/// Linux 6.15 and later. Without it, probes of a closed window grow two minutes apart.
+const TCP_RTO_MAX_MS: i32 = 44;
+
+pub(super) struct Health {
+    timeout: Duration,
+    /// On this host, what has been sent has arrived.
+    local: bool,
+    checked: bool,
+    ping: bool,
+    unanswered_since: Option<Instant>,
+    abandoned_at: Option<Instant>,
+    /// A channel left with sends that may have completed without having arrived.
+    pub owes_delivery: bool,
+}
+
+/// The start of the kernel's `tcp_info`, as of Linux 4.6.
+#[derive(Default)]
+#[repr(C)]
+struct TcpInfo {
+    _states: [u8; 3],
+    probes: u8,
+    _timers: [u32; 5],
+    unacknowledged: u32,
+    _losses: [u32; 4],
+    data_sent_ms_ago: u32,
+    _other_times: [u32; 2],
+    acknowledged_ms_ago: u32,
+    _counters: [u32; 21],
+    unsent_bytes: u32,
+}
+
+impl TcpInfo {
+    /// All zeros for the Unix socket of a queue pair that is connected to itself.
+    fn of(socket: BorrowedFd<'_>) -> Self {
+        let (mut info, mut len) = (Self::default(), size_of::<Self>() as libc::socklen_t);
+        let to = (&raw mut info).cast();
+        // SAFETY: the kernel writes at most `len` bytes, and any bytes are valid.
+        unsafe {
+            libc::getsockopt(socket.as_raw_fd(), libc::SOL_TCP, libc::TCP_INFO, to, &mut len)
+        };
+        info
+    }
+
+    fn is_unanswered(&self) -> bool {
+        // A peer's kernel may limit its answers to probes, so one missed does not count.
+        self.probes >= 2
+            || (self.unacknowledged > 0 && self.data_sent_ms_ago <= self.acknowledged_ms_ago)
+    }
+
+    fn is_drained(&self) -> bool {
+        self.unacknowledged == 0 && self.unsent_bytes == 0
+    }
+}
+
+impl Health {
+    /// Sets up a connected socket. The link works without any option that is refused.
+    pub fn tune(socket: BorrowedFd<'_>, spec: &QueueSpec) -> Self {
+        let _ = sockopt::set_tcp_nodelay(socket, true);
+        let _ = sockopt::set_socket_keepalive(socket, true);
+        let _ = sockopt::set_tcp_keepidle(socket, Duration::from_secs(10));
+        let _ = sockopt::set_tcp_keepintvl(socket, Duration::from_secs(3));
+        let _ = sockopt::set_tcp_keepcnt(socket, 5);
+        let _ = set_option(socket, libc::SOL_TCP, TCP_RTO_MAX_MS, 2000i32);
+        options::set_traffic_class(socket, spec.path.traffic_class);
+        let ip = |address| SocketAddr::try_from(address).ok().map(|address| address.ip());
+        let own = getsockname(socket).ok().and_then(ip);
+        let peer = getpeername(socket).ok().flatten().and_then(ip);
+        let timeout = spec.ack_timeout.saturating_mul(u32::from(spec.retries) + 1);
+        Self {
+            timeout: timeout.max(SHORTEST_TIMEOUT),
+            local: own == peer || peer.is_some_and(|ip| ip.to_canonical().is_loopback()),
+            checked: false,
+            ping: false,
+            unanswered_since: None,
+            abandoned_at: None,
+            owes_delivery: false,
+        }
+    }
+
+    #[inline]
+    pub fn take_ping(&mut self) -> bool {
+        std::mem::take(&mut self.ping)
+    }
+
+    pub fn abandon(&mut self) {
+        self.abandoned_at = Some(Instant::now());
+    }
+
+    #[inline]
+    pub fn is_abandoned(&self) -> bool {
+        self.abandoned_at.is_some()
+    }
+
+    /// Whether the peer's kernel has all that was written.
+    pub fn has_delivered(&self, socket: BorrowedFd<'_>) -> bool {
+        let info = TcpInfo::of(socket);
+        info.is_drained() || (self.local && info.unsent_bytes == 0)
+    }
+
+    fn has_given_up(&mut self, info: &TcpInfo, now: Instant) -> bool {
+        let heard = Duration::from_millis(info.acknowledged_ms_ago.into());
+        let since = self.unanswered_since.filter(|&since| now - since <= heard).unwrap_or(now);
+        self.unanswered_since = info.is_unanswered().then_some(since);
+        self.unanswered_since.is_some_and(|since| now - since >= self.timeout)
+            || self.abandoned_at.is_some_and(|since| now - since >= LINGER)
+    }
+}
+
+impl Streams {
+    /// Has a link checked for as long as anything on it is outstanding.
+    #[inline]
+    pub(super) fn keep_an_eye_on(&mut self, key: usize) {
+        if !std::mem::replace(&mut self.links[key].health.checked, true) {
+            self.checked.push(key);
+            self.next_check.get_or_insert_with(|| Instant::now() + CHECK_PERIOD);
+        }
+    }
+
+    pub(super) fn check_links(&mut self, now: Instant, sockets: &mut Sockets, common: &mut Common) {
+        for index in (0..self.checked.len()).rev() {
+            let key = self.checked[index];
+            let link = &mut self.links[key];
+            let info = TcpInfo::of(sockets.fd(link.socket));
+            if link.health.has_given_up(&info, now) {
+                let message = format!(
+                    "the peer has not answered for {:.1?}: its host is down or out of reach",
+                    link.health.timeout
+                );
+                self.end_link(key, &Error::new(ErrorKind::PeerLost, message), sockets, common);
+            } else if link.health.is_abandoned() {
+                self.mark_dirty(key);
+            } else if !info.is_drained() {
+                // The kernel is retrying, which shows whether anybody answers.
+            } else if link.channels.iter().all(|&key| self.channels[key].requester.is_idle()) {
+                link.health.checked = false;
+                self.checked.swap_remove(index);
+            } else {
+                link.health.ping = true;
+                self.mark_dirty(key);
+            }
+        }
+        self.next_check = (!self.checked.is_empty()).then_some(now + CHECK_PERIOD);
+    }
+}

@@ -1,0 +1,314 @@
+//! Connected queue pairs. Each is a *channel* on a *link*, which is one TCP connection.
+
+mod answers;
+mod channel;
+mod credits;
+mod ending;
+pub(crate) mod frame;
+mod health;
+mod reading;
+mod requester;
+mod responder;
+mod serving;
+mod writing;
+
+use super::{
+    engine::Delivery,
+    message::Message,
+    numbers::{self, Slot},
+    output::Output,
+    receives::{Common, Posting, Receives},
+    sockets::{Owner, SocketId, Sockets},
+    windows::Visit,
+};
+use crate::{
+    Error, ErrorKind, Result,
+    address::{Psn, QueuePairAddress, QueuePairNumber},
+    fabric::{
+        Event, QueueId, QueueSpec, SendRequest, Sge, Status, WorkId,
+        soft::{Cursor, Met},
+    },
+    info::FabricKind,
+};
+use channel::{Channel, Farewell, Phase};
+use frame::Reason;
+use health::Health;
+use reading::Inbound;
+use slab::Slab;
+use std::{collections::VecDeque, os::fd::AsFd, time::Instant};
+
+/// One driver's connected queue pairs and their connections.
+#[derive(Default)]
+pub(super) struct Streams {
+    channels: Slab<Channel>,
+    links: Slab<Link>,
+    last_serial: u64,
+    /// Links that may have something to write.
+    dirty: Vec<usize>,
+    /// Links whose peer's kernel is being watched for signs of life, and when that is next done.
+    checked: Vec<usize>,
+    next_check: Option<Instant>,
+    /// Channels whose peer waits to hear that there is no receive.
+    refusing: Vec<usize>,
+    /// Queue pairs whose failure was reported since the driver last looked.
+    pub lost: Vec<QueueId>,
+    /// Room that links borrow while they are busy, so that an idle one holds none.
+    #[expect(clippy::vec_box, reason = "a link keeps only the pointer")]
+    spare_outputs: Vec<Box<Output>>,
+    staging: Vec<u8>,
+    writing: Vec<usize>,
+    messages: Vec<Message>,
+    revoked: Vec<usize>,
+}
+
+struct Link {
+    socket: SocketId,
+    /// Never reused. The two ends of a queue pair's connection to itself have the same.
+    serial: u64,
+    channels: Vec<usize>,
+    /// Channels with something to write, in turn.
+    queued: VecDeque<usize>,
+    /// Channels that had their turn in the current output.
+    in_output: Vec<usize>,
+    farewells: VecDeque<Farewell>,
+    output: Option<Box<Output>>,
+    dirty: bool,
+    /// Writes in a row that the socket refused.
+    refused_writes: u8,
+    /// Nothing more can be written. What has arrived is still read.
+    mute: bool,
+    inbound: Inbound,
+    health: Health,
+}
+
+/// Where a payload's next bytes go.
+enum Sink<'a> {
+    Memory {
+        sges: &'a [Sge],
+        cursor: &'a mut Cursor,
+        _visit: Option<Visit>,
+    },
+    Stash(&'a mut Vec<u8>),
+    Nowhere,
+    /// A window that has been closed since the WRITE began.
+    Revoked,
+}
+
+impl Streams {
+    pub fn vacant_slot(&self) -> Slot {
+        Slot::Connected(self.channels.vacant_key())
+    }
+
+    pub fn create(&mut self, id: QueueId, address: QueuePairAddress, spec: &QueueSpec) {
+        let beside = match spec.beside.map(Slot::of) {
+            Some(Slot::Connected(key)) => self.channels.get(key).map(|first| first.address.number),
+            _ => None,
+        };
+        self.channels.insert(Channel { beside, ..Channel::new(id, address, spec.clone()) });
+    }
+
+    pub fn spec(&self, key: usize) -> &QueueSpec {
+        &self.channels[key].spec
+    }
+
+    pub fn reset(&mut self, key: usize, psn: Psn) -> QueuePairAddress {
+        let old = &mut self.channels[key];
+        let address = old.address.with_psn(psn);
+        *old = Channel { beside: old.beside, ..Channel::new(old.id, address, old.spec.clone()) };
+        address
+    }
+
+    /// Forgets a channel that has been stopped.
+    pub fn remove(&mut self, key: usize) {
+        self.channels.remove(key);
+    }
+
+    fn find(&self, number: QueuePairNumber) -> Option<usize> {
+        let Slot::Connected(key) = numbers::slot_of(number) else { return None };
+        (self.channels.get(key)?.address.number == number).then_some(key)
+    }
+
+    pub fn is_sibling(&self, key: usize) -> bool {
+        self.channels[key].beside.is_some()
+    }
+
+    /// Connects a queue pair over the link of the one that it was made beside.
+    pub fn connect_sibling(
+        &mut self,
+        key: usize,
+        peer: &QueuePairAddress,
+        common: &mut Common,
+    ) -> Result<()> {
+        peer.expect_fabric(FabricKind::Net)?;
+        let channel = &mut self.channels[key];
+        if channel.peer.is_some() || !matches!(channel.phase, Phase::Unlinked) {
+            return Err(Error::invalid("the queue pair is connected or stopped: reset it first"));
+        }
+        channel.peer = Some(*peer);
+        let (number, beside) = (channel.address.number, channel.beside);
+        match beside.and_then(|first| self.find(first)).map(|first| &mut self.channels[first]) {
+            Some(&mut Channel { link: Some((link, _)), .. }) => self.join(key, link, common),
+            Some(Channel { phase: Phase::Unlinked, siblings, .. }) => siblings.push(number),
+            _ => self.fail(key, no_link_to_share(), None, common),
+        }
+        Ok(())
+    }
+
+    /// Makes a link of the socket over which a queue pair has met its peer.
+    pub fn adopt(&mut self, key: usize, met: Met, sockets: &mut Sockets, common: &mut Common) {
+        let channel = &mut self.channels[key];
+        if !matches!(channel.phase, Phase::Unlinked) {
+            return;
+        }
+        channel.peer = Some(met.peer);
+        self.last_serial += 1;
+        let mut add = |socket: std::os::fd::OwnedFd| -> Result<usize> {
+            let health = Health::tune(socket.as_fd(), &channel.spec);
+            let owner = Owner::Link(self.links.vacant_key());
+            let socket = sockets.add(socket, owner, Delivery::Bytes)?;
+            Ok(self.links.insert(Link::new(socket, self.last_serial, health)))
+        };
+        match met.far_end.map(&mut add).transpose().and_then(|_| add(met.socket)) {
+            Ok(link) => {
+                let siblings = std::mem::take(&mut channel.siblings);
+                self.join(key, link, common);
+                for number in siblings {
+                    if let Some(sibling) = self.find(number) {
+                        self.join(sibling, link, common);
+                    }
+                }
+            }
+            Err(error) => self.fail(key, error, None, common),
+        }
+    }
+
+    fn join(&mut self, key: usize, link: usize, common: &mut Common) {
+        let channel = &mut self.channels[key];
+        if let Phase::Unlinked = channel.phase {
+            channel.link = Some((link, self.links[link].serial));
+            (channel.phase, channel.hello) = (Phase::Greeting, Some(false));
+            self.links[link].channels.push(key);
+            self.review(key, common);
+        }
+    }
+
+    #[inline]
+    pub fn post_sends(
+        &mut self,
+        key: usize,
+        first: WorkId,
+        requests: &[SendRequest],
+        sges: &[Sge],
+        common: &mut Common,
+    ) {
+        let channel = &mut self.channels[key];
+        channel.requester.post(first, requests, sges);
+        if let Some((link, _)) = channel.link {
+            self.keep_an_eye_on(link);
+        }
+        self.after_posting(key, common);
+    }
+
+    #[inline]
+    pub fn post_receives(&mut self, key: usize, posting: Posting<'_>, common: &mut Common) {
+        self.channels[key].responder.post(posting);
+        self.after_posting(key, common);
+    }
+
+    #[inline]
+    fn after_posting(&mut self, key: usize, common: &mut Common) {
+        match self.channels[key].phase {
+            // A failed completion stopped it, and the poller has yet to see that.
+            Phase::Stopped => self.stop(key, Status::FLUSHED, Reason::Stopped, common),
+            _ => self.review(key, common),
+        }
+    }
+
+    /// A shared queue that the channel may have waited for has receives now.
+    pub fn refilled(&mut self, key: usize, common: &mut Common) {
+        if let Some(channel) = self.channels.get_mut(key) {
+            channel.responder.receives.end_wait();
+            channel.responder.deliver_stash(common);
+            self.review(key, common);
+        }
+    }
+
+    /// Draws the consequences of whatever has happened to a channel.
+    #[inline]
+    fn review(&mut self, key: usize, common: &mut Common) {
+        let channel = &mut self.channels[key];
+        let responder = &mut channel.responder;
+        if let Receives::Shared { key: shared, .. } = responder.receives
+            && common.shared[shared].posted.is_empty()
+            && (responder.has_stash() || responder.credits.outstanding() == 0)
+        {
+            responder.receives.wait(channel.id, &mut common.shared);
+        }
+        let Some((link_key, _)) = channel.link else {
+            if let Phase::Failed(error) = &mut channel.phase
+                && let Some(error) = error.take_if(|_| !responder.has_stash())
+            {
+                common.outbox.report(Event::QueueFailed(channel.id, error));
+                self.lost.push(channel.id);
+            }
+            return;
+        };
+        if channel.requester.retire(channel.address.number, &mut common.outbox) {
+            self.stop(key, Status::RNR_RETRIES_EXCEEDED, Reason::Stopped, common);
+        } else if !channel.queued && channel.wants_to_write(common) {
+            channel.queued = true;
+            self.links[link_key].queued.push_back(key);
+            self.mark_dirty(link_key);
+        }
+    }
+
+    #[inline]
+    pub fn mark_dirty(&mut self, key: usize) {
+        if !std::mem::replace(&mut self.links[key].dirty, true) {
+            self.dirty.push(key);
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        let refusals = self.refusing.iter().filter_map(|&key| self.channels.get(key)?.refusal_due);
+        refusals.map(|(due, _)| due).chain(self.next_check).min()
+    }
+
+    pub fn run_timers(&mut self, now: Instant, sockets: &mut Sockets, common: &mut Common) {
+        let mut refusing = std::mem::take(&mut self.refusing);
+        refusing.retain(|&key| {
+            let Some(channel) = self.channels.get_mut(key) else { return false };
+            channel.refuse_if_due(now);
+            self.review(key, common);
+            self.channels[key].refusal_due.is_some()
+        });
+        self.refusing = refusing;
+        if self.next_check.is_some_and(|due| due <= now) {
+            self.check_links(now, sockets, common);
+        }
+    }
+}
+
+impl Link {
+    fn new(socket: SocketId, serial: u64, health: Health) -> Self {
+        Self {
+            socket,
+            serial,
+            channels: Vec::new(),
+            queued: VecDeque::new(),
+            in_output: Vec::new(),
+            farewells: VecDeque::new(),
+            output: None,
+            dirty: false,
+            refused_writes: 0,
+            mute: false,
+            inbound: Inbound::new(),
+            health,
+        }
+    }
+}
+
+fn no_link_to_share() -> Error {
+    let message = "cannot connect the queue pair: the connection that it was to share has ended";
+    Error::new(ErrorKind::Disconnected, message)
+}
