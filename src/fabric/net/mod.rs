@@ -16,27 +16,29 @@ mod receives;
 mod sends;
 mod sockets;
 pub(crate) mod stream;
+#[cfg(test)]
+mod tests;
 mod windows;
 
 use super::{
     Access, Driver, Exposure, Fabric, Mapping, OpenOptions, PortChoice, Region, Route, RouteTarget,
     Selector, Sge,
+    soft::{PORT, PlainRegion, device_info, only_port},
 };
 use crate::{
-    Error, ErrorKind, Result,
-    address::{Lid, LocalKey, PKey},
-    info::{
-        Capabilities, DeviceInfo, FabricKind, GidEntry, GidKind, LinkLayer, PortInfo, PortState,
-    },
+    Result,
+    address::LocalKey,
+    info::{DeviceInfo, FabricKind, GidEntry, GidKind},
 };
 use engine::Choice;
 use interface::Interface;
 use std::{ptr::NonNull, sync::Arc};
-use stream::frame::{MAX_MESSAGE, MAX_READS};
+use stream::frame::MAX_MESSAGE;
 use windows::Windows;
 
 pub(super) const NAME: &str = "net";
-const PORT: PortChoice = PortChoice { number: 1, gid_index: 0 };
+/// The kernel copies to and from any memory, so there is nothing for a key to tell.
+const KEY: LocalKey = LocalKey::new(1);
 
 struct Net {
     info: DeviceInfo,
@@ -64,56 +66,7 @@ fn info(interface: &Interface, engine: &Choice) -> DeviceInfo {
         kind: GidKind::Other,
         interface: interface.name.clone(),
     };
-    let port = PortInfo {
-        number: PORT.number,
-        state: PortState::Active,
-        link_layer: LinkLayer::Other,
-        active_mtu: interface.mtu,
-        lid: Lid::default(),
-        subnet_manager_lid: Lid::default(),
-        gids: vec![gid],
-        pkeys: vec![PKey::new(0xffff)],
-    };
-    let capabilities = Capabilities {
-        reliable_connected: true,
-        unreliable_connected: true,
-        unreliable_datagram: true,
-        connect_by_address: true,
-        atomics: true,
-        multicast: true,
-        shared_receive_queues: true,
-        selective_signalling: true,
-        locks_memory: false,
-        max_message_size: MAX_MESSAGE,
-        max_queue_depth: 1 << 16,
-        max_shared_queue_depth: 1 << 20,
-        max_segments: 32,
-        max_read_segments: 32,
-        max_reads: MAX_READS,
-    };
-    let (name, description) = (NAME.into(), engine.description());
-    DeviceInfo { name, fabric: FabricKind::Net, description, ports: vec![port], capabilities }
-}
-
-/// The kernel copies to and from any memory, so registering is only bookkeeping.
-struct PlainRegion {
-    start: NonNull<u8>,
-    _mapping: Option<Mapping>,
-}
-
-// SAFETY: the region only tells the address, and never follows it.
-unsafe impl Send for PlainRegion {}
-// SAFETY: as above.
-unsafe impl Sync for PlainRegion {}
-
-impl Region for PlainRegion {
-    fn start(&self) -> NonNull<u8> {
-        self.start
-    }
-
-    fn key(&self) -> LocalKey {
-        LocalKey::new(1)
-    }
+    device_info(FabricKind::Net, engine.description(), (interface.mtu, Some(gid)), MAX_MESSAGE)
 }
 
 impl Fabric for Net {
@@ -126,24 +79,16 @@ impl Fabric for Net {
     }
 
     fn choose_port(&self, number: u8, gid_index: Option<u8>) -> Result<PortChoice> {
-        let gid_index = gid_index.unwrap_or(PORT.gid_index);
-        if (PortChoice { number, gid_index }) == PORT {
-            return Ok(PORT);
-        }
-        let message = format!(
-            "net has no port {number} with GID index {gid_index}, only port 1 with index 0. \
-             Choose its address with VERBLINE_ADDRESS"
-        );
-        Err(Error::new(ErrorKind::NotFound, message))
+        only_port(NAME, number, gid_index)
     }
 
     fn allocate(&self, len: usize) -> Result<Box<dyn Region>> {
         let mapping = Mapping::new(len)?;
-        Ok(Box::new(PlainRegion { start: mapping.start(), _mapping: Some(mapping) }))
+        Ok(Box::new(PlainRegion { start: mapping.start(), key: KEY, _owner: mapping }))
     }
 
     unsafe fn register(&self, start: NonNull<u8>, _: usize, _: bool) -> Result<Box<dyn Region>> {
-        Ok(Box::new(PlainRegion { start, _mapping: None }))
+        Ok(Box::new(PlainRegion { start, key: KEY, _owner: () }))
     }
 
     unsafe fn expose(&self, span: Sge, access: Access) -> Result<Box<dyn Exposure>> {

@@ -18,53 +18,23 @@ mod segment;
 
 mod windows;
 
+use super::soft::{PORT, PlainRegion, device_info, only_port};
 use super::{Access, Driver, Exposure, Fabric, OpenOptions, PortChoice, Region, Route};
 use super::{RouteTarget, Selector, Sge};
 use crate::{
     Error, ErrorKind, Result,
-    address::{Lid, LocalKey, Mtu, PKey},
-    info::{Capabilities, DeviceInfo, FabricKind, LinkLayer, PortInfo, PortState},
+    address::Mtu,
+    info::{DeviceInfo, FabricKind},
 };
 use exports::{Exports, UNSHARED};
 use std::{ptr::NonNull, sync::Arc};
 
 pub(super) const NAME: &str = "shm";
-const PORT: PortChoice = PortChoice { number: 1, gid_index: 0 };
 
 pub(super) fn info() -> DeviceInfo {
-    DeviceInfo {
-        name: NAME.into(),
-        fabric: FabricKind::Shm,
-        description: "shared memory between this user's processes on this host".into(),
-        ports: vec![PortInfo {
-            number: PORT.number,
-            state: PortState::Active,
-            link_layer: LinkLayer::Other,
-            active_mtu: Mtu::MAX,
-            lid: Lid::default(),
-            subnet_manager_lid: Lid::default(),
-            // Each poller draws a GID of its own.
-            gids: Vec::new(),
-            pkeys: vec![PKey::new(0xffff)],
-        }],
-        capabilities: Capabilities {
-            reliable_connected: true,
-            unreliable_connected: true,
-            unreliable_datagram: true,
-            connect_by_address: true,
-            atomics: true,
-            multicast: true,
-            shared_receive_queues: true,
-            selective_signalling: true,
-            locks_memory: false,
-            max_message_size: record::LARGEST_MESSAGE,
-            max_queue_depth: 1 << 16,
-            max_shared_queue_depth: 1 << 20,
-            max_segments: 32,
-            max_read_segments: 32,
-            max_reads: 128,
-        },
-    }
+    let description = "shared memory between this user's processes on this host".into();
+    // The port has no GID: each poller draws its own.
+    device_info(FabricKind::Shm, description, (Mtu::MAX, None), record::LARGEST_MESSAGE)
 }
 
 pub(super) fn open(options: &OpenOptions) -> Result<Arc<dyn Fabric>> {
@@ -92,12 +62,7 @@ impl Fabric for Shm {
     }
 
     fn choose_port(&self, number: u8, gid_index: Option<u8>) -> Result<PortChoice> {
-        let message = match (number, gid_index.unwrap_or(0)) {
-            (1, 0) => return Ok(PORT),
-            (1, index) => format!("shm has no GID index {index}: its only one is 0"),
-            _ => format!("shm has no port {number}: its only one is 1"),
-        };
-        Err(Error::new(ErrorKind::NotFound, message))
+        only_port(NAME, number, gid_index)
     }
 
     fn allocate(&self, len: usize) -> Result<Box<dyn Region>> {
@@ -105,7 +70,7 @@ impl Fabric for Shm {
     }
 
     unsafe fn register(&self, start: NonNull<u8>, _: usize, _: bool) -> Result<Box<dyn Region>> {
-        Ok(Box::new(Unshared(start)))
+        Ok(Box::new(PlainRegion { start, key: UNSHARED, _owner: () }))
     }
 
     unsafe fn expose(&self, span: Sge, access: Access) -> Result<Box<dyn Exposure>> {
@@ -119,23 +84,5 @@ impl Fabric for Shm {
 
     fn driver(&self, selector: Arc<Selector>) -> Result<Box<dyn Driver>> {
         Ok(Box::new(driver::ShmDriver::new(self.exports.clone(), selector)?))
-    }
-}
-
-/// The caller's own memory, which peers cannot map.
-struct Unshared(NonNull<u8>);
-
-// SAFETY: the pointer is only handed back.
-unsafe impl Send for Unshared {}
-// SAFETY: as above.
-unsafe impl Sync for Unshared {}
-
-impl Region for Unshared {
-    fn start(&self) -> NonNull<u8> {
-        self.0
-    }
-
-    fn key(&self) -> LocalKey {
-        UNSHARED
     }
 }

@@ -1,12 +1,16 @@
 //! What the software fabrics share: the parts of a card that do not depend on how bytes travel.
 
 mod cursor;
+mod device;
 mod grh;
 mod meeting;
 mod outbox;
 mod receives;
+#[cfg(test)]
+pub(crate) mod rig;
 
 pub(crate) use cursor::Cursor;
+pub(crate) use device::{MAX_READS, PORT, PlainRegion, device_info, only_port};
 pub(crate) use grh::synthetic_grh;
 pub(crate) use meeting::{Medium, Meeting, Met};
 pub(crate) use outbox::Outbox;

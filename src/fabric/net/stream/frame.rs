@@ -9,7 +9,7 @@ pub(crate) const MAX_PAYLOAD: usize = 1 << 20;
 pub(crate) const MAX_MESSAGE: usize = 1 << 31;
 pub(crate) const MAX_HEADER: usize = 36;
 /// READs and atomics that one queue pair may have unanswered.
-pub(crate) const MAX_READS: u8 = 128;
+pub(crate) const MAX_READS: u8 = crate::fabric::soft::MAX_READS;
 /// What a request adds to its channel's position, apart from the bytes that it carries.
 pub(crate) const REQUEST_COST: u64 = 16;
 const PREFIX: usize = 8;
