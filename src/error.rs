@@ -123,6 +123,12 @@ impl Error {
         Self::new(ErrorKind::Unsupported, format!("{feature}: unsupported on {device}"))
     }
 
+    #[cold]
+    pub(crate) fn foreign_buffer() -> Self {
+        let message = "a buffer is registered with another device: take it from this one's pool";
+        Self::new(ErrorKind::ForeignBuffer, message)
+    }
+
     /// The same error, carrying the private data of the peer's rejection.
     pub(crate) fn with_rejection(&self, private_data: Vec<u8>) -> Self {
         let Details { kind, ref message, os_code, .. } = *self.0;

@@ -4,6 +4,7 @@ pub mod address;
 mod error;
 mod fabric;
 pub mod info;
+pub mod memory;
 mod random;
 mod sync;
 

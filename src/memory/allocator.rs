@@ -1,0 +1,212 @@
+use super::{
+    Buffer, Domain, Notice, PoolUsage, Span,
+    arena::{ARENA_STEP, Arenas},
+    class::Class,
+    lock::BriefLock,
+    store::{FreeList, FreeLists, Store, Watch},
+};
+use crate::{
+    Error, ErrorKind, Result,
+    error::ByteSize,
+    fabric::{Fabric, locked_memory_limit},
+    sync::{Mutex, Process},
+};
+use std::{ptr::NonNull, sync::Arc};
+
+/// The side of a pool that never waits. When it has no room, it raises the poller's notice as soon
+/// as a buffer comes back.
+pub(crate) struct Allocator {
+    store: NonNull<Store>,
+    fabric: Arc<dyn Fabric>,
+    limit: usize,
+    largest: usize,
+}
+
+// SAFETY: the store is made of locks and of values that never change.
+unsafe impl Send for Allocator {}
+// SAFETY: as above.
+unsafe impl Sync for Allocator {}
+
+impl Allocator {
+    pub fn new(fabric: Arc<dyn Fabric>, limit: Option<usize>, notice: Arc<Notice>) -> Result<Self> {
+        if limit.is_some_and(|limit| limit < ARENA_STEP) {
+            return Err(Error::invalid("a pool's limit is at least 64 KiB"));
+        }
+        let limit = limit.unwrap_or_else(|| default_limit(&*fabric)) / ARENA_STEP * ARENA_STEP;
+        let store = Box::leak(Box::new(Store {
+            free: BriefLock::new(FreeLists {
+                watch: Watch::Nothing,
+                classes: [FreeList::default(); 256],
+            }),
+            arenas: Mutex::new(Arenas::new(fabric.clone(), limit)),
+            notice,
+            process: Process::current(),
+        }));
+        Ok(Self { store: store.into(), fabric, limit, largest: Class::within(limit).size() })
+    }
+
+    #[inline]
+    fn store(&self) -> &Store {
+        // SAFETY: the store outlives its allocator.
+        unsafe { self.store.as_ref() }
+    }
+
+    pub fn fabric(&self) -> &Arc<dyn Fabric> {
+        &self.fabric
+    }
+
+    #[inline]
+    pub fn domain(&self) -> Domain {
+        Domain::of(&self.fabric)
+    }
+
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
+    /// The largest buffer that an otherwise empty pool gives.
+    pub fn largest(&self) -> usize {
+        self.largest
+    }
+
+    /// How many buffers of `size` bytes the limit has room for.
+    pub fn room_for(&self, size: usize) -> usize {
+        if size > self.largest { 0 } else { self.limit / Class::of(size).size() }
+    }
+
+    /// An empty buffer with room for `size` bytes, or `None` if the pool is spent.
+    #[inline]
+    pub fn take(&self, size: usize) -> Result<Option<Buffer>> {
+        if size > self.largest {
+            return Err(self.never(size, 1));
+        }
+        let class = Class::of(size);
+        loop {
+            let slot = self.store().free.lock().of(class).pop();
+            if let Some(slot) = slot {
+                // SAFETY: a free slot has one count, and its class has `size` bytes.
+                return Ok(Some(Buffer(unsafe { Span::whole(slot, size as u32) })));
+            }
+            if !self.grow(class, 1)? {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// Hands `count` buffers to `each`, or none if the pool cannot give them all now.
+    ///
+    /// `each` runs under the pool's lock, so it must be brief and drop no buffer.
+    #[inline]
+    pub fn take_many(&self, size: usize, count: usize, mut each: impl FnMut(Buffer)) -> Result<bool> {
+        if size > self.largest {
+            return Err(self.never(size, count));
+        }
+        let class = Class::of(size);
+        loop {
+            let mut free = self.store().free.lock();
+            let list = free.of(class);
+            if list.len() >= count {
+                // A local copy stays in registers.
+                let mut rest = std::mem::take(list);
+                for slot in std::iter::from_fn(|| rest.pop()).take(count) {
+                    // SAFETY: a free slot has one count, and its class has `size` bytes.
+                    each(Buffer(unsafe { Span::whole(slot, size as u32) }));
+                }
+                *list = rest;
+                return Ok(true);
+            }
+            drop(free);
+            if !self.grow(class, count)? {
+                return Ok(false);
+            }
+        }
+    }
+
+    /// Frees buffers with one lock for each run of this pool's.
+    #[inline]
+    pub fn free_many(&self, spans: impl Iterator<Item = Span>) {
+        let mut free = self.store().free.lock();
+        for span in spans {
+            if span.slot().store != Some(self.store) {
+                drop(free);
+                drop(span);
+                free = self.store().free.lock();
+            } else if let Some(slot) = span.release() {
+                // SAFETY: the slot is of this store, and its last view is gone.
+                unsafe { free.put(slot) };
+            }
+        }
+        if free.watch != Watch::Nothing {
+            // SAFETY: the guard is this store's, and this is its allocator.
+            unsafe { Store::announce(self.store, free) };
+        }
+    }
+
+    /// Whether `count` slots of `class` are worth looking for again.
+    #[cold]
+    fn grow(&self, class: Class, count: usize) -> Result<bool> {
+        if count > self.room_for(class.size()) {
+            return Err(self.never(class.size(), count));
+        }
+        let store = self.store();
+        let mut arenas = store.arenas.lock();
+        let enough = || store.free.lock().of(class).len() >= count;
+        if enough() || arenas.grow(store, self.store, class)? {
+            return Ok(true);
+        }
+        // Whatever comes back from here on is announced; look once more for what came before.
+        let mut free = store.free.lock();
+        free.watch = Watch::Wanted;
+        let lists = free.classes;
+        drop(free);
+        let idle = count > 1 && lists[class.index()].len() < count && arenas.bytes_in_use(&lists) == 0;
+        if enough() || arenas.grow(store, self.store, class)? {
+            return Ok(true);
+        }
+        if idle {
+            // Nothing can come back, so waiting would be for ever: the arenas' ends waste too much.
+            return Err(self.never(class.size(), count));
+        }
+        Ok(false)
+    }
+
+    #[cold]
+    fn never(&self, size: usize, count: usize) -> Error {
+        let times = if count == 1 { String::new() } else { format!("{count} buffers of ") };
+        let reason = if size > super::class::MAX_SIZE {
+            "a buffer holds at most 2 GiB".into()
+        } else {
+            format!(
+                "the pool's limit is {}. Raise it (`DeviceBuilder::pool_limit`), \
+                 and on a card the locked-memory limit (`ulimit -l`) with it",
+                ByteSize(self.limit)
+            )
+        };
+        Error::new(ErrorKind::TooLarge, format!("cannot allocate {times}{}: {reason}", ByteSize(size)))
+    }
+
+    pub fn usage(&self) -> PoolUsage {
+        let arenas = self.store().arenas.lock();
+        let free = self.store().free.lock().classes;
+        PoolUsage {
+            limit: self.limit,
+            registered: arenas.registered(),
+            in_use: arenas.bytes_in_use(&free),
+        }
+    }
+}
+
+impl Drop for Allocator {
+    fn drop(&mut self) {
+        // SAFETY: the store came from a `Box`, and this is its one allocator.
+        unsafe { Store::close(self.store) };
+    }
+}
+
+/// Room for the largest buffer and as much again; under a locked-memory limit, three quarters of
+/// that, because the card's queues count against it too.
+fn default_limit(fabric: &dyn Fabric) -> usize {
+    let roomy = usize::try_from(4u64 << 30).unwrap_or(1 << 30);
+    let locked = locked_memory_limit().filter(|_| fabric.info().capabilities.locks_memory);
+    locked.map_or(roomy, |locked| (locked / 4 * 3).clamp(ARENA_STEP, roomy))
+}

@@ -1,0 +1,198 @@
+//! The slow side of a pool: registered arenas, cut into slabs of one size class each.
+
+use super::{
+    Domain,
+    class::Class,
+    slot::Slot,
+    store::{FreeList, Store},
+};
+use crate::{
+    Result,
+    fabric::{Fabric, HUGE_PAGE, Region},
+    sync::atomic::AtomicU32,
+};
+use std::{cell::Cell, ops::Range, ptr::NonNull, sync::Arc};
+
+/// Slabs are multiples of this.
+const CHUNK: usize = 16 << 10;
+/// Arenas are multiples of this, the largest base page that Linux has.
+pub(super) const ARENA_STEP: usize = 64 << 10;
+/// Arenas grow with the pool, to keep registrations few, but not past this unless one buffer must.
+const LARGEST_SHARED_ARENA: usize = 64 << 20;
+
+pub(super) struct Arenas {
+    slabs: slab::Slab<Slab>,
+    arenas: slab::Slab<Arena>,
+    fabric: Arc<dyn Fabric>,
+    limit: usize,
+    registered: usize,
+}
+
+struct Arena {
+    region: Box<dyn Region>,
+    len: usize,
+    /// The stretches that no slab uses, in order and never adjacent.
+    gaps: Vec<Range<usize>>,
+}
+
+struct Slab {
+    arena: usize,
+    bytes: Range<usize>,
+    class: Class,
+    /// A `Vec` rather than a `Box`, because moving it must not invalidate pointers into it.
+    slots: Vec<Slot>,
+}
+
+// SAFETY: the slots' pointers are to memory that is not tied to a thread.
+unsafe impl Send for Slab {}
+
+impl Arenas {
+    pub fn new(fabric: Arc<dyn Fabric>, limit: usize) -> Self {
+        Self { slabs: slab::Slab::new(), arenas: slab::Slab::new(), fabric, limit, registered: 0 }
+    }
+
+    pub fn registered(&self) -> usize {
+        self.registered
+    }
+
+    pub fn slot_count(&self) -> usize {
+        self.slabs.iter().map(|(_, slab)| slab.slots.len()).sum()
+    }
+
+    /// The bytes of all slots in use, given how many of each class are free.
+    pub fn bytes_in_use(&self, free: &[FreeList; 256]) -> usize {
+        let mut uncounted = free.map(|list| list.len());
+        let in_use = |(_, slab): (usize, &Slab)| {
+            let free = slab.slots.len().min(uncounted[slab.class.index()]);
+            uncounted[slab.class.index()] -= free;
+            (slab.slots.len() - free) * slab.class.size()
+        };
+        self.slabs.iter().map(in_use).sum()
+    }
+
+    /// Adds a slab of `class` to the store's free list. False means that the limit is reached.
+    pub fn grow(&mut self, store: &Store, home: NonNull<Store>, class: Class) -> Result<bool> {
+        let least = class.size().next_multiple_of(CHUNK);
+        // The first length that slots fill with nothing left over.
+        let exact = (class.size() >> class.size().trailing_zeros().min(CHUNK.ilog2())) * CHUNK;
+        let mut place = self.find_gap(exact);
+        let mut failure = None;
+        if place.is_none() {
+            failure = self.add_arena(least).err();
+            place = self.find_gap(exact).or_else(|| self.find_gap(least));
+        }
+        if place.is_none() {
+            self.dissolve_free_slabs(store, class);
+            place = self.find_gap(least);
+        }
+        if place.is_none() && self.drop_empty_arenas() {
+            failure = self.add_arena(least).err();
+            place = self.find_gap(least);
+        }
+        let Some((arena, bytes)) = place else { return failure.map_or(Ok(false), Err) };
+
+        let (region, slab) = (&self.arenas[arena].region, self.slabs.vacant_key() as u32);
+        let slots = (0..bytes.len() / class.size()).map(|index| Slot {
+            spans: AtomicU32::new(1),
+            key: region.key(),
+            domain: Domain::of(&self.fabric),
+            // SAFETY: the slab lies within the arena.
+            start: unsafe { region.start().add(bytes.start + index * class.size()) },
+            store: Some(home),
+            next: Cell::new(None),
+            slab,
+            class,
+            writable: true,
+        });
+        let slots: Vec<_> = slots.collect();
+        let mut free = store.free.lock();
+        for slot in slots.iter().rev() {
+            // SAFETY: the slot is new, and its slab goes only after it is taken off the list.
+            unsafe { free.put(slot.into()) };
+        }
+        drop(free);
+        self.slabs.insert(Slab { arena, bytes, class, slots });
+        Ok(true)
+    }
+
+    /// Takes `len` bytes from the first gap that has them, which keeps later arenas empty.
+    fn find_gap(&mut self, len: usize) -> Option<(usize, Range<usize>)> {
+        self.arenas.iter_mut().find_map(|(key, arena)| {
+            let index = arena.gaps.iter().position(|gap| gap.len() >= len)?;
+            let start = arena.gaps[index].start;
+            arena.gaps[index].start += len;
+            arena.gaps.retain(|gap| !gap.is_empty());
+            Some((key, start..start + len))
+        })
+    }
+
+    /// Registers an arena of at least `least` bytes, if the limit leaves room for one.
+    fn add_arena(&mut self, least: usize) -> Result<()> {
+        let least = least.next_multiple_of(ARENA_STEP);
+        let room = self.limit - self.registered;
+        if least > room {
+            return Ok(());
+        }
+        let usual = (self.registered / 2).clamp(HUGE_PAGE, LARGEST_SHARED_ARENA);
+        let wanted = usual.max(least).next_multiple_of(HUGE_PAGE).min(room);
+        let (region, len) = match self.fabric.allocate(wanted) {
+            Ok(region) => (region, wanted),
+            Err(_) if least < wanted => (self.fabric.allocate(least)?, least),
+            Err(error) => return Err(error),
+        };
+        tracing::debug!(bytes = len, total = self.registered + len, "registered an arena");
+        self.registered += len;
+        self.arenas.insert(Arena { region, len, gaps: std::iter::once(0..len).collect() });
+        Ok(())
+    }
+
+    /// Turns the slabs of other classes that have no slot in use back into gaps.
+    fn dissolve_free_slabs(&mut self, store: &Store, keep: Class) {
+        let mut free_slots = Vec::new();
+        let mut free = store.free.lock();
+        for (_, list) in free.classes.iter_mut().enumerate().filter(|(i, _)| *i != keep.index()) {
+            free_slots.extend(std::iter::from_fn(|| list.pop()));
+        }
+        drop(free);
+
+        // SAFETY: the slots were free, and their slabs are alive until they are removed below.
+        let slab_of = |slot: &NonNull<Slot>| unsafe { slot.as_ref() }.slab as usize;
+        free_slots.sort_unstable_by_key(slab_of);
+        let mut unused = Vec::new();
+        for slots in free_slots.chunk_by(|a, b| slab_of(a) == slab_of(b)) {
+            let key = slab_of(&slots[0]);
+            if slots.len() == self.slabs[key].slots.len() {
+                unused.push(key);
+            } else {
+                let mut free = store.free.lock();
+                // SAFETY: they came off these lists, and their slab stays.
+                slots.iter().for_each(|&slot| unsafe { free.put(slot) });
+            }
+        }
+        for key in unused {
+            let slab = self.slabs.remove(key);
+            self.arenas[slab.arena].add_gap(slab.bytes);
+        }
+    }
+
+    fn drop_empty_arenas(&mut self) -> bool {
+        let before = self.registered;
+        self.arenas.retain(|_, arena| arena.gaps.first() != Some(&(0..arena.len)));
+        self.registered = self.arenas.iter().map(|(_, arena)| arena.len).sum();
+        self.registered < before
+    }
+}
+
+impl Arena {
+    fn add_gap(&mut self, gap: Range<usize>) {
+        let index = self.gaps.partition_point(|other| other.start < gap.start);
+        self.gaps.insert(index, gap);
+        self.gaps.dedup_by(|next, earlier| {
+            let adjacent = earlier.end == next.start;
+            if adjacent {
+                earlier.end = next.end;
+            }
+            adjacent
+        });
+    }
+}

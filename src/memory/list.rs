@@ -1,0 +1,211 @@
+//! Scatter-gather lists: several buffers that travel as one message.
+
+use super::{Buffer, SharedBuffer, Span};
+use sealed::{Gathered, Scattered};
+use smallvec::SmallVec;
+use std::ops::{Deref, DerefMut};
+
+/// Buffers to send as one message: a [`Buffer`], a [`SharedBuffer`], a [`BufferList`], a tuple or
+/// an array of these, or `()` for an empty message.
+pub trait Gather: Gathered {}
+
+/// Buffers to receive one message into, each filled to its capacity before the next: a [`Buffer`],
+/// a [`BufferList`] of them, or a tuple or an array of these.
+pub trait Scatter: Gather + Scattered {}
+
+impl<T: Gathered> Gather for T {}
+impl<T: Scattered> Scatter for T {}
+
+pub(super) mod sealed {
+    use super::*;
+
+    pub trait Gathered: Send + Sized + 'static {
+        fn each_span(&self, visit: &mut impl FnMut(&Span));
+
+        fn into_each(self, take: &mut impl FnMut(SharedBuffer));
+
+        #[inline]
+        fn byte_len(&self) -> usize {
+            let mut len = 0;
+            self.each_span(&mut |span| len += span.len());
+            len
+        }
+    }
+
+    pub trait Scattered: Gathered {
+        fn each_buffer(&mut self, visit: &mut impl FnMut(&mut Buffer));
+
+        #[inline]
+        fn byte_capacity(&self) -> usize {
+            let mut capacity = 0;
+            self.each_span(&mut |span| capacity += span.capacity());
+            capacity
+        }
+
+        /// Says that a device wrote the first `len` bytes.
+        #[inline]
+        fn set_filled(&mut self, mut len: usize) {
+            self.each_buffer(&mut |buffer| {
+                buffer.set_received(len);
+                len -= buffer.len();
+            });
+        }
+    }
+}
+
+/// A list of buffers whose length is known only at run time. Up to four need no heap allocation.
+///
+/// ```
+/// # futures::executor::block_on(async {
+/// # let device = verbline::Device::open_default()?;
+/// let mut list = verbline::memory::BufferList::new();
+/// for word in ["one", "message"] {
+///     list.push(device.pool().copy_from_slice(word.as_bytes()).await?);
+/// }
+/// assert_eq!((list.len(), list.total_len()), (2, 10));
+/// # Ok::<(), verbline::Error>(()) }).unwrap();
+/// ```
+#[derive(Clone, Debug)]
+pub struct BufferList<B = Buffer>(SmallVec<[B; 4]>);
+
+impl<B> BufferList<B> {
+    /// An empty list.
+    pub const fn new() -> Self {
+        Self(SmallVec::new_const())
+    }
+
+    /// Appends a buffer.
+    #[inline]
+    pub fn push(&mut self, buffer: B) {
+        self.0.push(buffer);
+    }
+
+    /// Takes off the last buffer.
+    #[inline]
+    pub fn pop(&mut self) -> Option<B> {
+        self.0.pop()
+    }
+
+    /// Takes out all buffers, in order.
+    pub fn drain(&mut self) -> impl Iterator<Item = B> {
+        self.0.drain(..)
+    }
+
+    /// The bytes in all buffers together.
+    pub fn total_len(&self) -> usize
+    where
+        B: Gather,
+    {
+        self.byte_len()
+    }
+}
+
+impl<B> Default for BufferList<B> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<B> Deref for BufferList<B> {
+    type Target = [B];
+
+    #[inline]
+    fn deref(&self) -> &[B] {
+        &self.0
+    }
+}
+
+impl<B> DerefMut for BufferList<B> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [B] {
+        &mut self.0
+    }
+}
+
+impl<B> FromIterator<B> for BufferList<B> {
+    fn from_iter<I: IntoIterator<Item = B>>(buffers: I) -> Self {
+        Self(buffers.into_iter().collect())
+    }
+}
+
+impl<B> Extend<B> for BufferList<B> {
+    fn extend<I: IntoIterator<Item = B>>(&mut self, buffers: I) {
+        self.0.extend(buffers);
+    }
+}
+
+macro_rules! single {
+    ($($type:ty),*) => {$(
+        impl Gathered for $type {
+            #[inline]
+            fn each_span(&self, visit: &mut impl FnMut(&Span)) {
+                visit(&self.0);
+            }
+
+            #[inline]
+            fn into_each(self, take: &mut impl FnMut(SharedBuffer)) {
+                take(SharedBuffer(self.0));
+            }
+        }
+    )*};
+}
+single!(Buffer, SharedBuffer);
+
+impl Scattered for Buffer {
+    #[inline]
+    fn each_buffer(&mut self, visit: &mut impl FnMut(&mut Buffer)) {
+        visit(self);
+    }
+}
+
+macro_rules! sequence {
+    ($type:ty $(, const $count:ident)? => $($field:tt)?) => {
+        impl<B: Gathered $(, const $count: usize)?> Gathered for $type {
+            #[inline]
+            fn each_span(&self, visit: &mut impl FnMut(&Span)) {
+                self.iter().for_each(|part| part.each_span(visit));
+            }
+
+            #[inline]
+            fn into_each(self, take: &mut impl FnMut(SharedBuffer)) {
+                self$(.$field)?.into_iter().for_each(|part| part.into_each(take));
+            }
+        }
+
+        impl<B: Scattered $(, const $count: usize)?> Scattered for $type {
+            #[inline]
+            fn each_buffer(&mut self, visit: &mut impl FnMut(&mut Buffer)) {
+                self.iter_mut().for_each(|part| part.each_buffer(visit));
+            }
+        }
+    };
+}
+sequence!(BufferList<B> => 0);
+sequence!([B; N], const N =>);
+
+macro_rules! tuple {
+    ($($part:ident $index:tt),*) => {
+        impl<$($part: Gathered),*> Gathered for ($($part,)*) {
+            #[inline]
+            fn each_span(&self, _visit: &mut impl FnMut(&Span)) {
+                $(self.$index.each_span(_visit);)*
+            }
+
+            #[inline]
+            fn into_each(self, _take: &mut impl FnMut(SharedBuffer)) {
+                $(self.$index.into_each(_take);)*
+            }
+        }
+
+        impl<$($part: Scattered),*> Scattered for ($($part,)*) {
+            #[inline]
+            fn each_buffer(&mut self, _visit: &mut impl FnMut(&mut Buffer)) {
+                $(self.$index.each_buffer(_visit);)*
+            }
+        }
+    };
+}
+tuple!();
+tuple!(A 0, B 1);
+tuple!(A 0, B 1, C 2);
+tuple!(A 0, B 1, C 2, D 3);

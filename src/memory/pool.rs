@@ -1,0 +1,179 @@
+use super::{Allocator, Buffer, Progress, Until};
+use crate::{Error, ErrorKind, Result, error::ByteSize};
+use std::{fmt, sync::Arc};
+
+/// A device's registered memory, handed out as [`Buffer`]s with no system call.
+///
+/// The pool registers arenas as it needs them, up to its limit, and keeps them. Growing pins pages
+/// on the calling thread, so allocate once ahead of time what must not wait for that.
+#[derive(Clone)]
+pub struct Pool {
+    pub(crate) allocator: Arc<Allocator>,
+    pub(super) progress: Arc<dyn Progress>,
+}
+
+/// A pool's memory, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolUsage {
+    /// The most that it will register.
+    pub limit: usize,
+    /// What it has registered.
+    pub registered: usize,
+    /// What buffers hold, each rounded up to its size class. Posted receives count too.
+    pub in_use: usize,
+}
+
+impl Pool {
+    pub(crate) fn new(allocator: Arc<Allocator>, progress: Arc<dyn Progress>) -> Self {
+        Self { allocator, progress }
+    }
+
+    /// An empty buffer with a capacity of `size` bytes, on a cache line of its own. When the pool
+    /// is spent, this waits for buffers to come back, and drives the poller meanwhile.
+    ///
+    /// ```
+    /// # futures::executor::block_on(async {
+    /// let device = verbline::Device::open_default()?;
+    /// let buffer = device.pool().alloc(4096).await?;
+    /// assert_eq!((buffer.len(), buffer.capacity()), (0, 4096));
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// `TooLarge`, at once, if the limit can never allow it. `LockedMemoryLimit` or
+    /// `OutOfResources` if the system refuses memory that the limit allows.
+    ///
+    /// # Cancel safety
+    /// Cancelling takes nothing from the pool.
+    #[inline]
+    pub async fn alloc(&self, size: usize) -> Result<Buffer> {
+        let attempt = || self.allocator.take(size).transpose();
+        match attempt() {
+            Some(outcome) => outcome,
+            None => self.progress.wait(Until::Noticed, attempt).await,
+        }
+    }
+
+    /// Like [`alloc`](Self::alloc), without waiting.
+    ///
+    /// # Errors
+    /// Also `PoolExhausted` if there is no room now.
+    #[inline]
+    pub fn try_alloc(&self, size: usize) -> Result<Buffer> {
+        self.allocator.take(size)?.ok_or_else(|| self.exhausted(size))
+    }
+
+    /// Appends `count` buffers of `size` bytes to `buffers`, under one lock. It takes all or none,
+    /// so two callers cannot each hold half and wait for the other.
+    ///
+    /// ```
+    /// # futures::executor::block_on(async {
+    /// # let device = verbline::Device::open_default()?;
+    /// let mut batch = Vec::new();
+    /// device.pool().alloc_batch(64, 32, &mut batch).await?;
+    /// assert_eq!(batch.len(), 32);
+    /// device.pool().free_batch(&mut batch);
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`alloc`](Self::alloc).
+    ///
+    /// # Cancel safety
+    /// Cancelling takes nothing from the pool.
+    #[inline]
+    pub async fn alloc_batch(
+        &self,
+        size: usize,
+        count: usize,
+        buffers: &mut Vec<Buffer>,
+    ) -> Result<()> {
+        let mut attempt = || self.fill(size, count, buffers).map(|all| all.then_some(())).transpose();
+        match attempt() {
+            Some(outcome) => outcome,
+            None => self.progress.wait(Until::Noticed, attempt).await,
+        }
+    }
+
+    /// Like [`alloc_batch`](Self::alloc_batch), without waiting.
+    ///
+    /// # Errors
+    /// Also `PoolExhausted` if there is no room for all of them now.
+    #[inline]
+    pub fn try_alloc_batch(&self, size: usize, count: usize, buffers: &mut Vec<Buffer>) -> Result<()> {
+        if self.fill(size, count, buffers)? { Ok(()) } else { Err(self.exhausted(size)) }
+    }
+
+    /// Empties `buffers` under one lock, where dropping them takes it for each.
+    #[inline]
+    pub fn free_batch(&self, buffers: &mut Vec<Buffer>) {
+        self.allocator.free_many(buffers.drain(..).map(|buffer| buffer.0));
+    }
+
+    /// A buffer that holds a copy of `bytes`.
+    ///
+    /// ```
+    /// # futures::executor::block_on(async {
+    /// # let device = verbline::Device::open_default()?;
+    /// assert_eq!(device.pool().copy_from_slice(b"hello").await?, b"hello");
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`alloc`](Self::alloc).
+    ///
+    /// # Cancel safety
+    /// Cancelling takes nothing from the pool.
+    #[inline]
+    pub async fn copy_from_slice(&self, bytes: &[u8]) -> Result<Buffer> {
+        let mut buffer = self.alloc(bytes.len()).await?;
+        buffer.extend_from_slice(bytes);
+        Ok(buffer)
+    }
+
+    /// The largest buffer that the limit allows.
+    pub fn max_alloc(&self) -> usize {
+        self.allocator.largest()
+    }
+
+    /// How much is registered and in use now.
+    pub fn usage(&self) -> PoolUsage {
+        self.allocator.usage()
+    }
+
+    #[inline]
+    fn fill(&self, size: usize, count: usize, buffers: &mut Vec<Buffer>) -> Result<bool> {
+        if buffers.capacity() - buffers.len() < count {
+            buffers.reserve(count.min(self.allocator.room_for(size)));
+        }
+        let len = buffers.len();
+        let mut spare = buffers.spare_capacity_mut().iter_mut();
+        let all = self.allocator.take_many(size, count, |buffer| {
+            // SAFETY: there is room for `count`, unless the pool cannot have that many and so
+            // gives none.
+            unsafe { spare.next().unwrap_unchecked() }.write(buffer);
+        })?;
+        if all {
+            // SAFETY: `count` buffers were written after the first `len`.
+            unsafe { buffers.set_len(len + count) };
+        }
+        Ok(all)
+    }
+
+    #[cold]
+    fn exhausted(&self, size: usize) -> Error {
+        let (size, limit) = (ByteSize(size), ByteSize(self.allocator.limit()));
+        let message = format!(
+            "cannot allocate {size} now: the pool's {limit} are in use. \
+             Await `alloc`, drop buffers, or raise the pool's limit"
+        );
+        Error::new(ErrorKind::PoolExhausted, message)
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Pool").field(&self.usage()).finish()
+    }
+}
