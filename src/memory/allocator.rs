@@ -97,7 +97,12 @@ impl Allocator {
     ///
     /// `each` runs under the pool's lock, so it must be brief and drop no buffer.
     #[inline]
-    pub fn take_many(&self, size: usize, count: usize, mut each: impl FnMut(Buffer)) -> Result<bool> {
+    pub fn take_many(
+        &self,
+        size: usize,
+        count: usize,
+        mut each: impl FnMut(Buffer),
+    ) -> Result<bool> {
         if size > self.largest {
             return Err(self.never(size, count));
         }
@@ -159,7 +164,8 @@ impl Allocator {
         free.watch = Watch::Wanted;
         let lists = free.classes;
         drop(free);
-        let idle = count > 1 && lists[class.index()].len() < count && arenas.bytes_in_use(&lists) == 0;
+        let idle =
+            count > 1 && lists[class.index()].len() < count && arenas.bytes_in_use(&lists) == 0;
         if enough() || arenas.grow(store, self.store, class)? {
             return Ok(true);
         }
@@ -182,7 +188,10 @@ impl Allocator {
                 ByteSize(self.limit)
             )
         };
-        Error::new(ErrorKind::TooLarge, format!("cannot allocate {times}{}: {reason}", ByteSize(size)))
+        Error::new(
+            ErrorKind::TooLarge,
+            format!("cannot allocate {times}{}: {reason}", ByteSize(size)),
+        )
     }
 
     pub fn usage(&self) -> PoolUsage {

@@ -39,7 +39,8 @@ mod tests {
     #[test]
     fn every_size_gets_the_smallest_class_that_holds_it() {
         let edges = (6..31).flat_map(|bit| (4..8).map(move |step| step << bit >> 2));
-        for size in (0..5000).chain(edges.flat_map(|n: usize| [n - 1, n, n + 1])).chain([MAX_SIZE]) {
+        for size in (0..5000).chain(edges.flat_map(|n: usize| [n - 1, n, n + 1])).chain([MAX_SIZE])
+        {
             let class = Class::of(size);
             assert!(class.size() >= size && class.size().is_multiple_of(64), "{size}");
             assert!(class.0 == 0 || Class(class.0 - 1).size() < size, "{size}");

@@ -42,6 +42,32 @@ pub(super) mod sealed {
             capacity
         }
 
+        fn into_list(self) -> BufferList {
+            let mut list = BufferList::new();
+            // Every part of a `Scattered` was a `Buffer`.
+            self.into_each(&mut |part| list.push(Buffer(part.0)));
+            list
+        }
+
+        /// Overwrites the buffers with the bytes of `source`, as far as they fit.
+        fn copy_from(&mut self, source: &[Buffer]) {
+            let mut parts = source.iter().map(|part| &part[..]);
+            let mut part: &[u8] = &[];
+            self.each_buffer(&mut |buffer| {
+                buffer.clear();
+                while buffer.len() < buffer.capacity() {
+                    if part.is_empty() {
+                        let Some(next) = parts.next() else { return };
+                        part = next;
+                    }
+                    let (now, later) =
+                        part.split_at(part.len().min(buffer.capacity() - buffer.len()));
+                    buffer.extend_from_slice(now);
+                    part = later;
+                }
+            });
+        }
+
         /// Says that a device wrote the first `len` bytes.
         #[inline]
         fn set_filled(&mut self, mut len: usize) {

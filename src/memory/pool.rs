@@ -89,7 +89,8 @@ impl Pool {
         count: usize,
         buffers: &mut Vec<Buffer>,
     ) -> Result<()> {
-        let mut attempt = || self.fill(size, count, buffers).map(|all| all.then_some(())).transpose();
+        let mut attempt =
+            || self.fill(size, count, buffers).map(|all| all.then_some(())).transpose();
         match attempt() {
             Some(outcome) => outcome,
             None => self.progress.wait(Until::Noticed, attempt).await,
@@ -101,7 +102,12 @@ impl Pool {
     /// # Errors
     /// Also `PoolExhausted` if there is no room for all of them now.
     #[inline]
-    pub fn try_alloc_batch(&self, size: usize, count: usize, buffers: &mut Vec<Buffer>) -> Result<()> {
+    pub fn try_alloc_batch(
+        &self,
+        size: usize,
+        count: usize,
+        buffers: &mut Vec<Buffer>,
+    ) -> Result<()> {
         if self.fill(size, count, buffers)? { Ok(()) } else { Err(self.exhausted(size)) }
     }
 

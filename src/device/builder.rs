@@ -1,0 +1,140 @@
+use super::Device;
+use crate::{
+    Error, Poller, Result, Wait,
+    fabric::{self, Fabric, OpenOptions},
+    poller::{Driving, PollerSettings},
+    reactor::{AsyncIo, Reactor},
+};
+use std::{fmt, net::IpAddr, sync::Arc};
+
+/// The settings of a [`Device`]. Each has a default that suits most programs.
+///
+/// ```
+/// use verbline::{Device, Wait};
+/// let device = Device::builder().pool_limit(4 << 20).wait(Wait::Sleep).open()?;
+/// assert_eq!(device.pool().usage().limit, 4 << 20);
+/// # Ok::<(), verbline::Error>(())
+/// ```
+#[must_use]
+pub struct DeviceBuilder {
+    options: OpenOptions,
+    poller: PollerSettings,
+}
+
+impl Default for DeviceBuilder {
+    fn default() -> Self {
+        let driving = Driving::Reactor(Box::new(AsyncIo::new()));
+        let poller =
+            PollerSettings { wait: Wait::default(), driving, poll_batch: 64, pool_limit: None };
+        Self { options: OpenOptions::default(), poller }
+    }
+}
+
+impl DeviceBuilder {
+    /// The device to open. It wins over `VERBLINE_DEVICE`.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.options.name = Some(name.into());
+        self
+    }
+
+    /// The port, from 1. By default, the first active one.
+    pub fn port(mut self, number: u8) -> Self {
+        self.options.port = Some(number);
+        self
+    }
+
+    /// The entry of the port's GID table. By default on RoCE, a v2 one, IPv4 before IPv6.
+    pub fn gid_index(mut self, index: u8) -> Self {
+        self.options.gid_index = Some(index);
+        self
+    }
+
+    /// The local IP address. It picks the GID on RoCE, and is where `net`'s queue pairs listen.
+    pub fn address(mut self, address: IpAddr) -> Self {
+        self.options.address = Some(address);
+        self
+    }
+
+    /// The most memory that the pool registers, from 64 KiB. By default 4 GiB, or on a card three
+    /// quarters of the locked-memory limit if that is less.
+    pub fn pool_limit(mut self, bytes: usize) -> Self {
+        self.poller.pool_limit = Some(bytes);
+        self
+    }
+
+    /// Whether futures spin or sleep.
+    pub fn wait(mut self, wait: Wait) -> Self {
+        self.poller.wait = wait;
+        self
+    }
+
+    /// The most completions taken from the device at once, from 1 to 65,536. By default 64.
+    pub fn poll_batch(mut self, completions: usize) -> Self {
+        self.poller.poll_batch = completions;
+        self
+    }
+
+    /// What wakes the poller when no future spins on it. By default [`AsyncIo`].
+    pub fn reactor(mut self, reactor: impl Reactor) -> Self {
+        self.poller.driving = Driving::Reactor(Box::new(reactor));
+        self
+    }
+
+    /// Starts no thread and uses no reactor: your loop drives the poller, with [`Poller::turn`] or
+    /// [`Poller::block_on`]. Resolving a host name or a RoCE neighbour then blocks its caller.
+    ///
+    /// Futures still spin as the [`wait`](Self::wait) policy says; [`Wait::Sleep`] leaves all
+    /// spinning to your loop.
+    pub fn hosted(mut self) -> Self {
+        self.poller.driving = Driving::Host;
+        self
+    }
+
+    /// Opens the device.
+    ///
+    /// # Errors
+    /// `NotFound`, with the devices present, if the named one is missing; there is no fallback.
+    /// `PortDown` if its port is not active. `InvalidInput` for a setting out of range.
+    pub fn open(self) -> Result<Device> {
+        let fabric = fabric::open(&self.options)?;
+        let info = fabric.info();
+        tracing::info!(device = %info.name, fabric = %info.fabric, "opened a device");
+        self.start(fabric)
+    }
+
+    /// Opens `device` again for another core: a new pool and a new poller, which share nothing with
+    /// the first on the steady path. Buffers, windows and address handles work on both. The name,
+    /// port, GID and address are `device`'s.
+    ///
+    /// ```
+    /// use verbline::Device;
+    /// let first = Device::open_default()?;
+    /// let second = Device::builder().open_sibling(&first)?;
+    /// assert_eq!(second.name(), first.name());
+    /// # Ok::<(), verbline::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// `InvalidInput` for a setting out of range, or `OutOfResources`.
+    pub fn open_sibling(self, device: &Device) -> Result<Device> {
+        self.start(device.seam().clone())
+    }
+
+    fn start(self, fabric: Arc<dyn Fabric>) -> Result<Device> {
+        if !(1..=65536).contains(&self.poller.poll_batch) {
+            return Err(Error::invalid("a poll batch is from 1 to 65,536 completions"));
+        }
+        let (poller, pool) = Poller::new(fabric, self.poller)?;
+        Ok(Device { poller, pool })
+    }
+}
+
+impl fmt::Debug for DeviceBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("DeviceBuilder");
+        fields
+            .field("options", &self.options)
+            .field("wait", &self.poller.wait)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,168 @@
+//! All that is under the poller's lock, and its rhythm of turns, clock readings and sleep.
+
+use super::{Agent, Engine, Wait};
+use std::time::{Duration, Instant};
+
+/// The clock is read once in so many turns.
+const TURNS_A_TICK: u32 = 32;
+/// How often a spinning poller looks at its descriptors, for connection requests and the like.
+const SERVICE_INTERVAL: Duration = Duration::from_micros(500);
+
+pub(crate) struct Core {
+    pub engine: Engine,
+    pub(super) agents: Vec<Option<Box<dyn Agent>>>,
+    pub(super) wait: Wait,
+    pub(super) backing: Backing,
+    /// Loops that drive the poller by hand. While there is one, the reactor stands back.
+    pub(super) hosts: usize,
+    /// A host may be waiting on the descriptor, whose readiness nobody else may then consume.
+    pub(super) host_asleep: bool,
+    /// The driver is armed and was not touched since, so the descriptor announces what comes next.
+    pub(super) armed: bool,
+    /// The reactor must be told what to wait for.
+    pub(super) rewatch: bool,
+    pub(super) turns: u32,
+    /// Polls that may still be ready at once before one yields to other tasks.
+    pub(super) budget: u8,
+    last_active: Instant,
+    /// The time to spin ran out.
+    tired: bool,
+    next_service: Instant,
+}
+
+/// What drives the poller when no future does.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Backing {
+    Reactor,
+    Host,
+    /// Nothing, so every future spins.
+    Nothing,
+}
+
+impl Core {
+    pub(super) fn new(engine: Engine, wait: Wait, backing: Backing) -> Self {
+        let now = engine.now;
+        Self {
+            engine,
+            agents: Vec::new(),
+            wait,
+            backing,
+            hosts: usize::from(backing == Backing::Host),
+            host_asleep: false,
+            armed: true,
+            rewatch: false,
+            turns: 0,
+            budget: u8::MAX,
+            last_active: now,
+            tired: false,
+            next_service: now,
+        }
+    }
+
+    /// Does what can be done without blocking, and says whether anything happened.
+    #[inline]
+    pub fn turn(&mut self) -> bool {
+        self.turn_up_to(usize::MAX)
+    }
+
+    pub(super) fn turn_up_to(&mut self, completions: usize) -> bool {
+        self.turns = self.turns.wrapping_add(1);
+        if self.turns.is_multiple_of(TURNS_A_TICK) {
+            self.tick();
+        }
+        self.work(completions)
+    }
+
+    #[inline]
+    pub(super) fn work(&mut self, completions: usize) -> bool {
+        let mut progress = self.engine.turn(completions);
+        self.engine.active |= progress;
+        if !self.engine.agenda.is_empty() {
+            self.run_agents();
+            progress = true;
+        }
+        if progress && !self.engine.doorbells_due.is_empty() {
+            self.engine.ring_due_doorbells();
+        }
+        progress
+    }
+
+    #[cold]
+    fn tick(&mut self) {
+        let now = Instant::now();
+        self.engine.now = now;
+        if std::mem::take(&mut self.engine.active) {
+            self.last_active = now;
+        }
+        self.tired =
+            matches!(self.wait, Wait::SpinThenSleep(spin) if now - self.last_active >= spin);
+        if now >= self.next_service && !self.host_asleep {
+            self.service();
+        } else {
+            self.engine.fire_alarms();
+        }
+    }
+
+    /// Handles descriptors and timers, and says whether a descriptor was ready.
+    pub(super) fn service(&mut self) -> bool {
+        let any_ready = self.engine.service_driver();
+        self.next_service = self.engine.now + SERVICE_INTERVAL;
+        self.engine.fire_alarms();
+        any_ready
+    }
+
+    /// Whether the policy has a waiter spin now rather than sleep.
+    #[inline]
+    pub(super) fn may_spin(&self) -> bool {
+        match self.wait {
+            Wait::Spin => true,
+            Wait::Sleep => false,
+            Wait::SpinThenSleep(_) => self.engine.active || !self.tired,
+        }
+    }
+
+    /// Arms, then looks once more. True means that nothing came, and the descriptor or the deadline
+    /// announces whatever comes next.
+    pub(super) fn try_arm(&mut self) -> bool {
+        // An edge-triggered reactor would not hear again of what is ready already.
+        if (self.service() && self.service()) || self.engine.has_work() {
+            self.work(usize::MAX);
+            return false;
+        }
+        if let Err(error) = self.engine.driver.arm() {
+            // The timer keeps the poller going until arming works again.
+            tracing::warn!(%error, "cannot arm the completion queues");
+            self.engine.add_chore(Box::new(|| true));
+        }
+        self.engine.notice.fall_asleep();
+        if self.work(usize::MAX) || self.engine.has_work() {
+            self.engine.notice.wake_up();
+            return false;
+        }
+        self.engine.counters.sleeps += 1;
+        self.set_armed(true);
+        true
+    }
+
+    pub(super) fn set_armed(&mut self, armed: bool) {
+        self.armed = armed;
+        self.rewatch = true;
+        self.engine.waiters.chores_due = true;
+    }
+
+    /// The first touch after arming: from here on the descriptor cannot be relied on.
+    #[cold]
+    pub(super) fn disturb(&mut self) {
+        self.engine.notice.wake_up();
+        self.set_armed(false);
+        if self.host_asleep {
+            self.engine.selector.ring();
+        }
+    }
+
+    /// Whether the reactor is the one to drive the poller when no future does.
+    #[inline]
+    pub(super) fn is_watched(&self) -> bool {
+        self.backing == Backing::Reactor && self.hosts == 0
+    }
+}

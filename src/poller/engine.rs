@@ -1,0 +1,225 @@
+//! The driver, all that is posted to it, and one turn of the work between them.
+
+use super::{
+    QueueKey, RingOwner, WaitList,
+    agent::Agenda,
+    cm::Meeting,
+    events::EventLog,
+    operations::Operations,
+    queue::{Generations, Queues, Tag},
+    routes::Routes,
+    shared_receives::SharedQueues,
+    timers::Timers,
+    waiters::Waiters,
+};
+use crate::{
+    Error,
+    fabric::{CmId, Completion, Driver, Event, Ready, ReceiveRequest, Selector},
+    memory::{Allocator, Notice},
+};
+use std::{collections::HashMap, sync::Arc, time::Instant};
+
+/// What a poller has done since it was made.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Sends and one-sided requests posted.
+    pub requests: u64,
+    /// The chains in which they were posted.
+    pub doorbells: u64,
+    /// Receives that completed with a message.
+    pub receives: u64,
+    /// The chains in which receives were posted.
+    pub receive_doorbells: u64,
+    /// Completions polled, of sends and receives alike.
+    pub completions: u64,
+    /// Times that it armed its descriptor in order to sleep.
+    pub sleeps: u64,
+}
+
+pub(crate) struct Engine {
+    /// Dropped first, so that the device lets go of all memory before that is freed.
+    pub(super) driver: Box<dyn Driver>,
+    pub(super) queues: Queues,
+    pub(super) shared: SharedQueues,
+    pub(super) operations: Operations,
+    pub(super) waiters: Waiters,
+    pub(super) agenda: Agenda,
+    pub(super) allocator: Arc<Allocator>,
+    pub(super) counters: Counters,
+    /// Something was posted or completed since the clock was last read.
+    pub(super) active: bool,
+    pub(super) now: Instant,
+
+    pub(super) doorbells_due: Vec<QueueKey>,
+    pub(super) refills_due: Vec<RingOwner>,
+    /// Rings that wait for memory to come back.
+    pub(super) starved: Vec<RingOwner>,
+    /// Queues that wait for an offloaded step.
+    pub(super) connecting: Vec<QueueKey>,
+    pub(super) events: Vec<Event>,
+    pub(super) jobs: Vec<Box<dyn FnOnce() + Send>>,
+    pub(super) chores: Vec<Box<dyn FnMut() -> bool + Send>>,
+    pub(super) timers: Timers,
+
+    pub(super) notice: Arc<Notice>,
+    pub(super) notice_waiters: WaitList,
+    pub(super) selector: Arc<Selector>,
+    pub(super) meetings: HashMap<CmId, Meeting>,
+    pub(super) routes: Routes,
+    pub(super) log: EventLog,
+    pub(super) device_failure: Option<Error>,
+    pub(super) queue_generations: Generations,
+    pub(super) shared_generations: Generations,
+
+    completions: Box<[Completion]>,
+    ready: Vec<Ready>,
+    pub(super) receive_requests: Vec<ReceiveRequest>,
+}
+
+impl Engine {
+    pub(super) fn new(
+        driver: Box<dyn Driver>,
+        allocator: Arc<Allocator>,
+        selector: Arc<Selector>,
+        notice: Arc<Notice>,
+        poll_batch: usize,
+    ) -> Self {
+        Self {
+            driver,
+            queues: Queues::default(),
+            shared: SharedQueues::default(),
+            operations: Operations::default(),
+            waiters: Waiters::default(),
+            agenda: Agenda::default(),
+            allocator,
+            counters: Counters::default(),
+            active: false,
+            now: Instant::now(),
+            doorbells_due: Vec::new(),
+            refills_due: Vec::new(),
+            starved: Vec::new(),
+            connecting: Vec::new(),
+            events: Vec::new(),
+            jobs: Vec::new(),
+            chores: Vec::new(),
+            timers: Timers::new(),
+            notice,
+            notice_waiters: WaitList::default(),
+            selector,
+            meetings: HashMap::new(),
+            routes: Routes::default(),
+            log: EventLog::default(),
+            device_failure: None,
+            queue_generations: Generations::default(),
+            shared_generations: Generations::default(),
+            completions: vec![Completion::default(); poll_batch].into(),
+            ready: Vec::with_capacity(64),
+            receive_requests: Vec::new(),
+        }
+    }
+
+    /// The pool, for agents. When it is spent, see [`Self::wake_agent_on_notice`].
+    #[inline]
+    pub fn allocator(&self) -> &Allocator {
+        &self.allocator
+    }
+
+    /// In an attempt that finds nothing: has its future woken by the next [`Self::notify`] of
+    /// `list`. It does nothing while the future spins.
+    #[inline]
+    pub fn enlist(&mut self, list: &mut WaitList) {
+        self.waiters.enlist(list);
+    }
+
+    /// Wakes the futures on `list`, after the lock is left.
+    #[inline]
+    pub fn notify(&mut self, list: &mut WaitList) {
+        self.waiters.notify(list);
+    }
+
+    /// Whether a turn has work that no descriptor will announce.
+    #[inline]
+    pub(super) fn has_work(&self) -> bool {
+        !(self.doorbells_due.is_empty()
+            && self.refills_due.is_empty()
+            && self.events.is_empty()
+            && self.agenda.is_empty())
+    }
+
+    /// Posts what is due and handles up to `limit` completions. Says whether anything happened.
+    #[inline]
+    pub(super) fn turn(&mut self, limit: usize) -> bool {
+        let noticed = self.notice.take();
+        if noticed {
+            self.pass_on_notice();
+        }
+        if !self.doorbells_due.is_empty() {
+            self.ring_due_doorbells();
+        }
+        if !self.refills_due.is_empty() {
+            self.refill_due_rings();
+        }
+        let mut progress = self.reap(limit) | noticed;
+        if !self.events.is_empty() {
+            self.handle_events();
+            progress = true;
+        }
+        progress
+    }
+
+    #[cold]
+    fn pass_on_notice(&mut self) {
+        self.refills_due.append(&mut self.starved);
+        self.finish_connect_jobs();
+        self.waiters.notify(&mut self.notice_waiters);
+        self.agenda.pass_on_notice();
+    }
+
+    #[inline]
+    fn reap(&mut self, limit: usize) -> bool {
+        let room = self.completions.len().min(limit);
+        let polled = self.driver.poll(&mut self.completions[..room], &mut self.events);
+        if polled.completions > 0 {
+            self.dispatch(polled.completions);
+        }
+        polled.completions > 0 || polled.busy
+    }
+
+    /// Handles the completions that are there now. Traffic that never pauses cuts this short.
+    pub fn reap_backlog(&mut self) {
+        for _ in 0..1024 {
+            let before = self.counters.completions;
+            self.reap(usize::MAX);
+            if self.counters.completions == before {
+                break;
+            }
+        }
+    }
+
+    fn dispatch(&mut self, count: usize) {
+        self.counters.completions += count as u64;
+        let completions = std::mem::take(&mut self.completions);
+        let mut rest = &completions[..count];
+        while let Some(first) = rest.first() {
+            let mut handled = 1;
+            match Tag::split(first.id) {
+                (Tag::SEND, tag, place) => self.complete_send(tag, place, first),
+                (Tag::RECEIVE, tag, _) => handled = self.complete_receives(tag, rest),
+                (Tag::SHARED, tag, place) => self.complete_shared(tag, place, first),
+                // Posted by hand through the raw handles.
+                _ => {}
+            }
+            rest = &rest[handled..];
+        }
+        self.completions = completions;
+    }
+
+    /// Lets the driver handle its descriptors, and says whether any was ready.
+    pub(super) fn service_driver(&mut self) -> bool {
+        self.selector.collect(&mut self.ready);
+        self.now = Instant::now();
+        self.driver.service(&self.ready, self.now, &mut self.events);
+        !self.ready.is_empty()
+    }
+}

@@ -1,0 +1,99 @@
+//! What the driver reports apart from completions, and the log that event streams read.
+
+use super::{Engine, QueueKey, WaitList};
+use crate::{
+    Error, ErrorKind, Result,
+    fabric::{Event, QueueId},
+    info::DeviceEvent,
+};
+use std::collections::VecDeque;
+
+/// Older events are dropped, and a stream that had not read them is told so.
+const KEPT: usize = 256;
+
+#[derive(Default)]
+pub(super) struct EventLog {
+    events: VecDeque<DeviceEvent>,
+    dropped: u64,
+    waiters: WaitList,
+}
+
+impl Engine {
+    /// The place of the next event, where a new stream starts.
+    pub fn event_cursor(&self) -> u64 {
+        self.log.dropped + self.log.events.len() as u64
+    }
+
+    /// The event at `cursor`. If there is none yet, the future that is parking waits for it.
+    pub fn next_event(&mut self, cursor: &mut u64) -> Option<DeviceEvent> {
+        let log = &mut self.log;
+        if *cursor < log.dropped {
+            return Some(DeviceEvent::Missed(log.dropped - std::mem::replace(cursor, log.dropped)));
+        }
+        let event = log.events.get((*cursor - log.dropped) as usize).cloned();
+        match event {
+            Some(_) => *cursor += 1,
+            None => self.waiters.enlist(&mut log.waiters),
+        }
+        event
+    }
+
+    /// Fails if the device has.
+    pub fn check_device(&self) -> Result<()> {
+        self.device_failure.clone().map_or(Ok(()), Err)
+    }
+
+    #[cold]
+    pub(super) fn handle_events(&mut self) {
+        // The completions that came before an event are handled before it.
+        self.reap_backlog();
+        for event in std::mem::take(&mut self.events) {
+            match event {
+                Event::Device(event) => self.handle_device_event(event),
+                Event::QueueFailed(id, cause) => {
+                    self.queue_with(id).into_iter().for_each(|key| self.fail(key, cause.clone()));
+                }
+                Event::LastReceiveTaken(id) => {
+                    self.queue_with(id).into_iter().for_each(|key| self.note_last_receive(key));
+                }
+                Event::Cm(id, event) => self.handle_cm_event(id, event),
+            }
+        }
+    }
+
+    fn queue_with(&self, id: QueueId) -> Option<QueueKey> {
+        self.queues.0.iter().find(|(_, queue)| queue.id == Some(id)).map(|(_, queue)| queue.key())
+    }
+
+    fn handle_device_event(&mut self, event: DeviceEvent) {
+        tracing::info!(?event, "device event");
+        match &event {
+            DeviceEvent::DeviceFailed(_) if self.device_failure.is_some() => return,
+            DeviceEvent::DeviceFailed(cause) => {
+                self.device_failure = Some(cause.clone());
+                self.queues
+                    .keys_where(|_| true)
+                    .into_iter()
+                    .for_each(|key| self.fail(key, cause.clone()));
+                self.fail_meetings(cause);
+                self.wake_shared_readers();
+            }
+            // Left alone, a receive on a fallen port would wait for ever.
+            DeviceEvent::PortDown(port) => {
+                let device = &self.allocator.fabric().info().name;
+                let message = format!("port {port} of {device} went down");
+                let cause = Error::new(ErrorKind::PortDown, message);
+                let touched = self.queues.keys_where(|queue| queue.port == *port);
+                touched.into_iter().for_each(|key| self.fail(key, cause.clone()));
+            }
+            DeviceEvent::PortActive(_) | DeviceEvent::PortChanged(_) => self.routes.clear(),
+            DeviceEvent::QueuePairFailed(..) | DeviceEvent::Missed(_) => {}
+        }
+        if self.log.events.len() == KEPT {
+            self.log.events.pop_front();
+            self.log.dropped += 1;
+        }
+        self.log.events.push_back(event);
+        self.waiters.notify(&mut self.log.waiters);
+    }
+}

@@ -1,0 +1,47 @@
+//! The poller: operations in flight, doorbells, wakers, timers and the ways to wait.
+//!
+//! One lock guards a [`Core`]: the [`Engine`], which owns the driver and all posted memory, and the
+//! protocol [`Agent`]s that run on it. Whoever holds the lock may do a turn.
+
+mod agent;
+mod chain;
+mod cm;
+mod core;
+mod engine;
+mod events;
+mod handle;
+mod host;
+mod lifecycle;
+mod offload;
+mod operations;
+mod parcel;
+mod queue;
+mod receive_lists;
+mod receive_ring;
+mod routes;
+mod sends;
+mod shared_receives;
+mod timers;
+mod waiters;
+mod waiting;
+mod watch;
+
+pub use engine::Counters;
+pub use handle::Poller;
+pub use waiting::Wait;
+
+pub(crate) use self::core::Core;
+pub(crate) use agent::{Agent, AgentKey, Flow, Owner};
+pub(crate) use chain::{Chain, Refusal, Staged};
+pub(crate) use cm::Greeting;
+pub(crate) use engine::Engine;
+pub(crate) use handle::{Driving, PollerSettings};
+pub(crate) use offload::Offloaded;
+pub(crate) use operations::OperationKey;
+pub(crate) use queue::{QueueKey, QueueSettings, Receiving};
+pub(crate) use receive_lists::Landed;
+pub(crate) use receive_ring::{Arrival, Envelope, RingOwner, RingSettings};
+pub(crate) use routes::PendingRoute;
+pub(crate) use shared_receives::SharedKey;
+pub(crate) use waiters::WaitList;
+pub(crate) use waiting::Waiting;

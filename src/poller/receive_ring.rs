@@ -1,0 +1,366 @@
+//! Receives from the pool: a ring of posted buffers that is refilled in chains.
+
+use super::{
+    Engine, QueueKey, Receiving, SharedKey, WaitList,
+    queue::{State, Tag},
+};
+use crate::{
+    Error, Result,
+    address::{Lid, QueuePairNumber},
+    fabric::{Completion, ReceiveRequest, ReceiveTarget, Status},
+    memory::Buffer,
+};
+use std::collections::VecDeque;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct RingSettings {
+    /// Each buffer's capacity, with the GRH's room for datagrams.
+    pub size: usize,
+    /// The most buffers posted; with a `refill`, the most that are posted or unread.
+    pub depth: usize,
+    /// So many are posted together, as soon as they are missing. With `None` the owner posts them
+    /// itself, with [`Engine::post_receives`].
+    pub refill: Option<usize>,
+}
+
+/// A message in a pool buffer. A datagram's buffer still starts with its GRH.
+#[derive(Debug)]
+pub(crate) struct Arrival {
+    pub buffer: Buffer,
+    pub envelope: Envelope,
+}
+
+/// What a completion says about a message.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Envelope {
+    len: u32,
+    immediate: u32,
+    pub(crate) source_number: QueuePairNumber,
+    pub(crate) source_lid: Lid,
+    pub(crate) service_level: u8,
+    flags: u8,
+}
+
+impl Envelope {
+    const WRITTEN: u8 = 0x80;
+
+    #[inline]
+    pub(super) fn of(completion: &Completion) -> Self {
+        let written = if completion.opcode == Completion::WRITTEN { Self::WRITTEN } else { 0 };
+        let known = Completion::HAS_GRH | Completion::HAS_IMMEDIATE;
+        Self {
+            len: completion.len,
+            immediate: completion.immediate,
+            source_number: completion.source_number,
+            source_lid: completion.source_lid,
+            service_level: completion.service_level,
+            flags: (completion.flags & known) as u8 | written,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn immediate(&self) -> Option<u32> {
+        (u32::from(self.flags) & Completion::HAS_IMMEDIATE != 0)
+            .then(|| u32::from_be(self.immediate))
+    }
+
+    #[inline]
+    pub(crate) fn has_grh(&self) -> bool {
+        u32::from(self.flags) & Completion::HAS_GRH != 0
+    }
+
+    /// The length of the WRITE with immediate that used up this receive.
+    #[inline]
+    pub(crate) fn written(&self) -> Option<usize> {
+        (self.flags & Self::WRITTEN != 0).then_some(self.len as usize)
+    }
+
+    /// The bytes that the device put into the receive's buffers.
+    #[inline]
+    pub(crate) fn received_len(&self) -> usize {
+        if self.flags & Self::WRITTEN != 0 { 0 } else { self.len as usize }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum RingOwner {
+    Queue(QueueKey),
+    Shared(SharedKey),
+}
+
+/// When a ring needs buffers.
+pub(super) struct Ring {
+    pub settings: RingSettings,
+    /// It is on one of the engine's lists of rings to refill.
+    listed: bool,
+    /// Why the last refill got nothing, if waiting will not help.
+    pub error: Option<Error>,
+}
+
+impl Ring {
+    pub fn new(settings: RingSettings) -> Self {
+        Self { settings, listed: false, error: None }
+    }
+
+    /// Notes that `held` buffers are posted or unread. Refilling is left to the next turn, so that
+    /// the reader gets its message first, unless half of the ring is gone.
+    #[inline]
+    pub fn note_held(&mut self, held: usize, owner: RingOwner, due: &mut Vec<RingOwner>) -> bool {
+        let missing = self.settings.depth.saturating_sub(held);
+        if self.settings.refill.is_none_or(|batch| missing < batch) {
+            return false;
+        }
+        if !std::mem::replace(&mut self.listed, true) {
+            due.push(owner);
+        }
+        missing > self.settings.depth / 2
+    }
+}
+
+/// A queue pair's messages in pool buffers.
+pub(super) struct Inbox {
+    pub receiving: Receiving,
+    pub ring: Option<Ring>,
+    /// First the messages that have arrived, then the ring's buffers that the device still has.
+    pub entries: VecDeque<Arrival>,
+    pub arrived: usize,
+    pub waiters: WaitList,
+    /// It is on its shared queue's list of queue pairs with messages.
+    pub listed: bool,
+}
+
+impl Inbox {
+    pub fn new(receiving: Receiving) -> Self {
+        let ring = match receiving {
+            Receiving::Ring(settings) => Some(Ring::new(settings)),
+            _ => None,
+        };
+        let (entries, waiters) = Default::default();
+        Self { receiving, ring, entries, arrived: 0, waiters, listed: false }
+    }
+
+    #[inline]
+    pub fn posted(&self) -> usize {
+        self.entries.len() - self.arrived
+    }
+}
+
+impl Engine {
+    /// The next message of a queue pair with a ring or a shared queue.
+    #[inline]
+    pub fn next_arrival(&mut self, queue: QueueKey) -> Option<Arrival> {
+        let inbox = &mut self.queues[queue].inbox;
+        inbox.arrived = inbox.arrived.checked_sub(1)?;
+        let arrival = inbox.entries.pop_front();
+        self.note_taken(queue, 1);
+        arrival
+    }
+
+    /// Appends up to `limit` messages to `messages`, and says how many.
+    #[inline]
+    pub fn take_arrivals<T>(
+        &mut self,
+        queue: QueueKey,
+        limit: usize,
+        messages: &mut Vec<T>,
+        convert: impl FnMut(Arrival) -> T,
+    ) -> usize {
+        let inbox = &mut self.queues[queue].inbox;
+        let count = inbox.arrived.min(limit);
+        if count > 0 {
+            inbox.arrived -= count;
+            messages.extend(inbox.entries.drain(..count).map(convert));
+            self.note_taken(queue, count);
+        }
+        count
+    }
+
+    /// For a reader that found nothing: why nothing more will come. Otherwise the future that is
+    /// parking is woken by the next message.
+    #[inline]
+    pub fn end_of_arrivals(&mut self, queue: QueueKey) -> Option<Error> {
+        let queue = &mut self.queues[queue];
+        if let State::Stopped(cause) = &queue.state {
+            return Some(cause.clone());
+        }
+        self.waiters.enlist(&mut queue.inbox.waiters);
+        match (&mut queue.inbox.ring, queue.inbox.receiving) {
+            (Some(ring), _) if queue.inbox.entries.is_empty() => ring.error.clone(),
+            (None, Receiving::Lists) => Some(no_ring()),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn note_taken(&mut self, queue: QueueKey, count: usize) {
+        let inbox = &mut self.queues[queue].inbox;
+        let (owner, ring, held) = match (&mut inbox.ring, inbox.receiving) {
+            (Some(ring), _) => (RingOwner::Queue(queue), ring, inbox.entries.len()),
+            (None, Receiving::Shared(key)) => {
+                let shared = &mut self.shared[key];
+                shared.unread -= count;
+                (RingOwner::Shared(key), &mut shared.ring, shared.posted.len() + shared.unread)
+            }
+            (None, _) => return,
+        };
+        if ring.note_held(held, owner, &mut self.refills_due) {
+            self.refill(owner);
+        }
+    }
+
+    /// A ring and how many of its buffers are posted or unread, unless it takes no more.
+    fn ring_of(&mut self, owner: RingOwner) -> Option<(&mut Ring, usize)> {
+        match owner {
+            RingOwner::Queue(key) => {
+                let queue = self.queues.get(key)?;
+                let live = queue.failure().is_none();
+                let ring = queue.inbox.ring.as_mut()?;
+                ring.listed &= live;
+                live.then_some((ring, queue.inbox.entries.len()))
+            }
+            RingOwner::Shared(key) => {
+                let shared = self.shared.get(key)?;
+                Some((&mut shared.ring, shared.posted.len() + shared.unread))
+            }
+        }
+    }
+
+    pub(super) fn refill_due_rings(&mut self) {
+        while let Some(owner) = self.refills_due.pop() {
+            if let Some((ring, _)) = self.ring_of(owner) {
+                ring.listed = false;
+            }
+            self.refill(owner);
+        }
+    }
+
+    /// Tops up a ring that refills itself. If the pool is spent, it goes on when memory comes back.
+    pub(super) fn refill(&mut self, owner: RingOwner) {
+        let Some((ring, held)) = self.ring_of(owner) else { return };
+        let missing = ring.settings.depth.saturating_sub(held);
+        if missing == 0 || ring.settings.refill.is_none() {
+            return;
+        }
+        let posted = self.post_receives(owner, missing);
+        if !matches!(posted, Ok(count) if count == missing) {
+            self.note_starved(owner, posted.err());
+        } else if let Some((ring, _)) = self.ring_of(owner) {
+            ring.error = None;
+        }
+    }
+
+    #[cold]
+    fn note_starved(&mut self, owner: RingOwner, error: Option<Error>) {
+        let Some((ring, _)) = self.ring_of(owner) else { return };
+        ring.error = error;
+        if let (Some(_), RingOwner::Queue(key)) = (&ring.error, owner) {
+            self.waiters.notify(&mut self.queues[key].inbox.waiters);
+        }
+        if !self.starved.contains(&owner) {
+            self.starved.push(owner);
+        }
+    }
+
+    /// Posts up to `count` pool buffers with one doorbell, and says how many the pool had. The
+    /// caller keeps within the ring's depth.
+    pub fn post_receives(&mut self, owner: RingOwner, count: usize) -> Result<usize> {
+        let mut posted = 0;
+        let mut step = count;
+        while posted < count && step > 0 {
+            step = step.min(count - posted);
+            match self.post_chain(owner, step) {
+                Ok(true) => posted += step,
+                Err(error) if step == 1 && posted == 0 => return Err(error),
+                Ok(false) | Err(_) => step /= 2,
+            }
+        }
+        Ok(posted)
+    }
+
+    /// Posts `count` buffers, or none if the pool lacks them.
+    fn post_chain(&mut self, owner: RingOwner, count: usize) -> Result<bool> {
+        let key = match owner {
+            RingOwner::Queue(key) => key,
+            RingOwner::Shared(key) => return self.post_shared_chain(key, count),
+        };
+        let queue = &mut self.queues[key];
+        let (target, id) = (ReceiveTarget::Queue(queue.live_id()?), queue.tag.id(Tag::RECEIVE, 0));
+        let inbox = &mut queue.inbox;
+        let ring = inbox.ring.as_ref().expect("a queue pair with a ring");
+        assert!(inbox.posted() + count <= ring.settings.depth, "a ring keeps within its depth");
+        let requests = &mut self.receive_requests;
+        requests.clear();
+        requests.reserve(count);
+        inbox.entries.reserve(count);
+        let taken = self.allocator.take_many(ring.settings.size, count, |buffer| {
+            requests.push(ReceiveRequest { id, sge: buffer.span().room() });
+            inbox.entries.push_back(Arrival { buffer, envelope: Envelope::default() });
+        })?;
+        if !taken {
+            return Ok(false);
+        }
+        self.counters.receive_doorbells += 1;
+        // SAFETY: the inbox holds each buffer until it completes or the driver has let go.
+        if let Err((posted, error)) = unsafe { self.driver.post_receives(target, requests) } {
+            inbox.entries.truncate(inbox.entries.len() - (count - posted));
+            self.fail(key, error.clone());
+            return Err(error);
+        }
+        Ok(true)
+    }
+
+    /// Handles the run of one queue's receives at the front of `completions`, and says how long.
+    #[inline]
+    pub(super) fn complete_receives(&mut self, tag: Tag, completions: &[Completion]) -> usize {
+        let Some(queue) = self.queues.tagged(tag) else { return 1 };
+        let (key, inbox, first) = (queue.key(), &mut queue.inbox, &completions[0]);
+        if inbox.ring.is_none() {
+            self.complete_list(key, first);
+            return 1;
+        }
+        let mut count = 0;
+        for (entry, completion) in inbox.entries.range_mut(inbox.arrived..).zip(completions) {
+            if completion.id != first.id || completion.status != Status::SUCCESS {
+                break;
+            }
+            entry.envelope = Envelope::of(completion);
+            entry.buffer.set_received(entry.envelope.received_len());
+            count += 1;
+        }
+        inbox.arrived += count;
+        self.counters.receives += count as u64;
+        self.waiters.notify(&mut inbox.waiters);
+        self.agenda.tell(queue.owner);
+        if count == 0 || queue.failure().is_some() {
+            self.complete_receive_of_failed(key, (count == 0).then_some(first));
+        }
+        count.max(1)
+    }
+
+    #[cold]
+    fn complete_receive_of_failed(&mut self, key: QueueKey, failed: Option<&Completion>) {
+        if let Some(completion) = failed
+            && self.queues[key].inbox.posted() > 0
+        {
+            self.note_failure(key, completion, true);
+            let inbox = &mut self.queues[key].inbox;
+            inbox.entries.remove(inbox.arrived);
+        }
+        self.check_stopped(key);
+    }
+
+    /// Frees the messages that have arrived and were not read.
+    pub(super) fn discard_arrivals(&mut self, queue: QueueKey) {
+        let inbox = &mut self.queues[queue].inbox;
+        let count = std::mem::take(&mut inbox.arrived);
+        inbox.entries.drain(..count);
+        self.note_taken(queue, count);
+    }
+}
+
+#[cold]
+fn no_ring() -> Error {
+    Error::invalid(
+        "this queue pair has no receive ring: build it with `receive_ring`, or call `recv_into`",
+    )
+}

@@ -1,0 +1,244 @@
+//! How a future waits: it turns the poller, and then spins or parks.
+
+use super::{Core, Poller, core::Backing, handle::Shared, timers::RETRY_PAUSE};
+use crate::memory::{Progress, Ticket, Until};
+use std::{
+    task::{Context, Poll},
+    time::{Duration, Instant},
+};
+
+/// What a future does while its operation is not complete.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Wait {
+    /// Poll the device, yielding to the executor in between: the lowest latency, for a whole core.
+    Spin,
+    /// Sleep until the device raises an event: no CPU is spent, but each wake-up takes microseconds.
+    Sleep,
+    /// Spin until nothing has happened for this long, then sleep. The default, with 100 µs.
+    SpinThenSleep(Duration),
+}
+
+impl Default for Wait {
+    fn default() -> Self {
+        Self::SpinThenSleep(Duration::from_micros(100))
+    }
+}
+
+/// The turns between two yields of a future that spins alone on its poller.
+const BURST: usize = 16;
+
+impl Shared {
+    #[inline]
+    fn poll_until<T>(
+        &self,
+        cx: &mut Context<'_>,
+        ticket: &mut Ticket,
+        yield_first: impl FnOnce(&Core) -> bool,
+        mut attempt: impl FnMut(&mut Core) -> Option<T>,
+    ) -> Poll<T> {
+        let mut guard = self.lock();
+        let core = &mut *guard;
+        core.budget -= 1;
+        // A task whose operations are always ready must not keep its thread for ever.
+        if core.budget > 0 {
+            // The one call of `attempt` is in a loop, so that it is inlined only once.
+            let mut waiting = Attempts::First(yield_first);
+            loop {
+                let outcome = attempt(core);
+                if let Attempts::Parking = waiting {
+                    core.engine.waiters.end_parking();
+                }
+                if let Some(value) = outcome {
+                    if let Some(waiter) = ticket.0.take() {
+                        core.engine.waiters.leave(waiter);
+                    }
+                    return Poll::Ready(value);
+                }
+                waiting = match waiting {
+                    Attempts::First(yield_first) => match yield_first(core) {
+                        true => break,
+                        false => {
+                            core.turn();
+                            Attempts::Turned
+                        }
+                    },
+                    Attempts::Turned => match core.next_step(cx, ticket) {
+                        Some(next) => next,
+                        None => break,
+                    },
+                    Attempts::Last => break,
+                    Attempts::Parking => {
+                        core.budget = u8::MAX;
+                        return Poll::Pending;
+                    }
+                };
+            }
+        }
+        core.budget = u8::MAX;
+        drop(guard);
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    }
+}
+
+/// Which attempt of one poll is being made.
+enum Attempts<F> {
+    First(F),
+    Turned,
+    /// If it fails, the future wakes itself.
+    Last,
+    /// It says what the future waits for.
+    Parking,
+}
+
+impl Core {
+    /// Decides how a future goes on that a turn did not finish. `None` is to wake itself.
+    fn next_step<F>(&mut self, cx: &Context<'_>, ticket: &mut Ticket) -> Option<Attempts<F>> {
+        let waiters = &mut self.engine.waiters;
+        let me = *ticket.0.get_or_insert_with(|| waiters.join());
+        let keeps = *waiters.keeper.get_or_insert(me) == me;
+        let (newest, alone) = (waiters.newest == Some(me), waiters.len() == 1);
+        let unbacked = self.backing == Backing::Nothing && self.hosts == 0;
+        if unbacked || ((keeps || newest) && self.may_spin()) {
+            let turns = if alone { BURST } else { 0 };
+            return (0..turns).any(|_| self.turn()).then_some(Attempts::Last);
+        }
+        if keeps && self.is_watched() && !self.try_arm() {
+            return Some(Attempts::Last);
+        }
+        self.engine.waiters.begin_parking(me, cx.waker());
+        Some(Attempts::Parking)
+    }
+}
+
+impl Poller {
+    /// Drives the poller until `attempt` gives a value.
+    ///
+    /// An attempt that gives none [enlists](super::Engine::enlist) on all that could change its
+    /// mind. The caller gives the ticket back with [`Self::abandon`] if it stops polling early.
+    #[inline]
+    pub(crate) fn poll_until<T>(
+        &self,
+        cx: &mut Context<'_>,
+        ticket: &mut Ticket,
+        attempt: impl FnMut(&mut Core) -> Option<T>,
+    ) -> Poll<T> {
+        self.0.poll_until(cx, ticket, |_| false, attempt)
+    }
+
+    /// Like [`Self::poll_until`], but if the first attempt fails and `yield_first` says so, other
+    /// tasks run before the turn, so that what they send shares its doorbell.
+    #[inline]
+    pub(crate) fn poll_in_company<T>(
+        &self,
+        cx: &mut Context<'_>,
+        ticket: &mut Ticket,
+        yield_first: impl FnOnce(&Core) -> bool,
+        attempt: impl FnMut(&mut Core) -> Option<T>,
+    ) -> Poll<T> {
+        self.0.poll_until(cx, ticket, yield_first, attempt)
+    }
+
+    #[inline]
+    pub(crate) fn abandon(&self, ticket: &mut Ticket) {
+        self.0.abandon(ticket);
+    }
+
+    /// [`Self::poll_until`] as a future.
+    #[inline]
+    pub(crate) fn until<T, F>(
+        &self,
+        mut attempt: F,
+    ) -> std::future::PollFn<impl FnMut(&mut Context<'_>) -> Poll<T>>
+    where
+        F: FnMut(&mut Core) -> Option<T>,
+    {
+        let mut waiting = Waiting::new(self);
+        std::future::poll_fn(move |cx| waiting.poll(cx, &mut attempt))
+    }
+
+    /// Like [`Self::until`], but gives `None` at the deadline.
+    pub(crate) async fn until_deadline<T>(
+        &self,
+        deadline: Instant,
+        mut attempt: impl FnMut(&mut Core) -> Option<T>,
+    ) -> Option<T> {
+        self.until(|core| match attempt(core) {
+            None => core.engine.is_past(deadline).then_some(None),
+            found => Some(found),
+        })
+        .await
+    }
+
+    /// Runs a call that may block off the executor.
+    pub(crate) async fn unblock<T: Send + 'static>(
+        &self,
+        job: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
+        let job = self.lock().engine.offload(job);
+        self.until(|core| core.engine.take_offloaded(&job)).await
+    }
+}
+
+/// A ticket that gives itself back. `P` is a `Poller` or a reference to one.
+#[derive(Debug)]
+pub(crate) struct Waiting<P: std::borrow::Borrow<Poller>> {
+    pub poller: P,
+    pub ticket: Ticket,
+}
+
+impl<P: std::borrow::Borrow<Poller>> Waiting<P> {
+    #[inline]
+    pub fn new(poller: P) -> Self {
+        Self { poller, ticket: Ticket::default() }
+    }
+
+    #[inline]
+    pub fn poll<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        attempt: impl FnMut(&mut Core) -> Option<T>,
+    ) -> Poll<T> {
+        self.poller.borrow().poll_until(cx, &mut self.ticket, attempt)
+    }
+}
+
+impl<P: std::borrow::Borrow<Poller>> Drop for Waiting<P> {
+    #[inline]
+    fn drop(&mut self) {
+        self.poller.borrow().abandon(&mut self.ticket);
+    }
+}
+
+impl Progress for Shared {
+    fn poll_attempt(
+        &self,
+        cx: &mut Context<'_>,
+        ticket: &mut Ticket,
+        until: Until,
+        attempt: &mut dyn FnMut() -> bool,
+    ) -> Poll<()> {
+        let attempt = |core: &mut Core| {
+            match until {
+                Until::Noticed => core.engine.enlist_for_notice(),
+                Until::Later => _ = core.engine.is_past(core.engine.now() + RETRY_PAUSE),
+            }
+            attempt().then_some(())
+        };
+        self.poll_until(cx, ticket, |_| false, attempt)
+    }
+
+    #[inline]
+    fn abandon(&self, ticket: &mut Ticket) {
+        if let Some(waiter) = ticket.0.take()
+            && self.process.is_current()
+        {
+            self.lock().engine.waiters.leave(waiter);
+        }
+    }
+
+    fn finish_later(&self, chore: Box<dyn FnMut() -> bool + Send>) {
+        self.lock().engine.add_chore(chore);
+    }
+}

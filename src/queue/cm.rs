@@ -1,0 +1,231 @@
+//! Reaching a peer by IP address, through the connection manager (rdma_cm on a card).
+
+use super::{QueuePair, Rc, Ud};
+use crate::{
+    Error, ErrorKind, HostPort, Poller, Result,
+    address::QueuePairAddress,
+    device::resolve_host,
+    fabric::{CmEvent, CmId, Service},
+    poller::{Engine, Greeting, QueueKey},
+};
+use std::{
+    fmt::Display,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+/// How long the connection manager may take unless told otherwise.
+pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// What goes with a connection request or a look-up.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ConnectOptions {
+    private_data: Vec<u8>,
+    timeout: Duration,
+}
+
+impl Default for ConnectOptions {
+    fn default() -> Self {
+        Self { private_data: Vec::new(), timeout: DEFAULT_TIMEOUT }
+    }
+}
+
+impl ConnectOptions {
+    /// No private data, and a timeout of 10 s.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Up to 56 bytes for the listener, which may get them padded with zeros.
+    pub fn private_data(self, bytes: impl Into<Vec<u8>>) -> Self {
+        Self { private_data: bytes.into(), ..self }
+    }
+
+    /// How long the whole may take, once the host's name is resolved.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+}
+
+/// The instant at which `timeout` runs out, or one that is as good as never.
+pub(crate) fn deadline_after(timeout: Duration) -> Instant {
+    Instant::now() + timeout.min(Duration::from_secs(1 << 30))
+}
+
+#[cold]
+fn timed_out(attempt: impl Display) -> Error {
+    Error::new(ErrorKind::TimedOut, format!("cannot {attempt}: no answer came in time"))
+}
+
+/// An id of the connection manager, closed on drop unless a queue pair has taken it over.
+#[derive(Debug)]
+pub(crate) struct OwnedId {
+    pub poller: Poller,
+    pub id: CmId,
+    taken: bool,
+}
+
+impl OwnedId {
+    pub fn new(poller: &Poller, id: CmId) -> Self {
+        Self { poller: poller.clone(), id, taken: false }
+    }
+
+    /// Finds the route to the first of `host`'s addresses that has one. Gives the deadline too.
+    pub async fn resolve(
+        poller: &Poller,
+        host: impl HostPort,
+        service: Service,
+        timeout: Duration,
+    ) -> Result<(Self, SocketAddr, Instant)> {
+        let addresses = resolve_host(poller, host).await?;
+        let deadline = deadline_after(timeout);
+        let mut first_error = None;
+        for address in addresses {
+            let attempt = async {
+                let left = deadline.saturating_duration_since(Instant::now());
+                let id = poller.lock().engine.cm_resolve(address, service, left)?;
+                let id = Self::new(poller, id);
+                id.next(deadline, format!("find a route to {address}")).await.map(|_| id)
+            };
+            match attempt.await {
+                Ok(id) => return Ok((id, address, deadline)),
+                Err(error) => _ = first_error.get_or_insert(error),
+            }
+        }
+        Err(first_error.expect("a host has at least one address"))
+    }
+
+    /// The id's next step. `attempt` completes the words "cannot …" for a time-out.
+    pub async fn next(&self, deadline: Instant, attempt: String) -> Result<CmEvent> {
+        let event = self.poller.until_deadline(deadline, |core| core.engine.cm_next(self.id)).await;
+        event.unwrap_or_else(|| Err(timed_out(attempt)))
+    }
+
+    /// Has `start` give the id to `queue`, and waits until that is connected. If this fails or is
+    /// cancelled after the start, the queue pair is stopped.
+    pub async fn establish(
+        mut self,
+        queue: QueueKey,
+        deadline: Instant,
+        attempt: String,
+        start: impl FnOnce(&mut Engine, CmId) -> Result<()>,
+    ) -> Result<Greeting> {
+        struct Unfinished<'a>(&'a Poller, QueueKey, Option<Error>);
+        impl Drop for Unfinished<'_> {
+            fn drop(&mut self) {
+                if let Some(cause) = self.2.take()
+                    && let Some(mut core) = self.0.lock_to_drop()
+                {
+                    core.engine.fail(self.1, cause);
+                }
+            }
+        }
+
+        start(&mut self.poller.lock().engine, self.id)?;
+        self.taken = true;
+        let cancelled = Error::new(ErrorKind::Closed, "connecting was cancelled");
+        let mut unfinished = Unfinished(&self.poller, queue, Some(cancelled));
+        let outcome = self.poller.until_deadline(deadline, |core| {
+            Some(core.engine.connected(queue)?.map(|()| core.engine.take_greeting(queue)))
+        });
+        let outcome = outcome.await.unwrap_or_else(|| Err(timed_out(attempt)));
+        unfinished.2 = outcome.as_ref().err().cloned();
+        outcome
+    }
+}
+
+impl Drop for OwnedId {
+    fn drop(&mut self) {
+        if !self.taken
+            && let Some(mut core) = self.poller.lock_to_drop()
+        {
+            core.engine.cm_close(self.id);
+        }
+    }
+}
+
+impl QueuePair<Rc> {
+    /// Connects to a [`CmListener`](super::CmListener), or any rdma_cm server, and gives the private
+    /// data that it accepted with, which may be padded with zeros.
+    ///
+    /// See [`CmListener`](super::CmListener) for an example.
+    ///
+    /// # Errors
+    /// `Rejected`, with [`Error::rejection_data`], if the peer says no or nothing listens;
+    /// `TimedOut`; `NotFound` or `InvalidAddress` if the host has no route from this device.
+    ///
+    /// # Cancel safety
+    /// Cancelling or failing may leave the queue pair closed: [`reset`](Self::reset) it to try again.
+    pub async fn connect_to(
+        &self,
+        host: impl HostPort,
+        options: &ConnectOptions,
+    ) -> Result<Vec<u8>> {
+        let (id, address, deadline) =
+            OwnedId::resolve(self.poller(), host, Service::Connected, options.timeout).await?;
+        let start =
+            |engine: &mut Engine, id| engine.cm_connect(id, self.key(), &options.private_data);
+        let greeting = id.establish(self.key(), deadline, format!("connect to {address}"), start);
+        Ok(greeting.await?.private_data)
+    }
+
+    /// [Drains](Self::drain) and then [closes](Self::close) it. A peer that was connected by IP
+    /// address is told, and its calls fail with `Disconnected`.
+    ///
+    /// See [`CmListener`](super::CmListener) for an example.
+    ///
+    /// # Errors
+    /// If something queued could not be sent. It is closed all the same.
+    ///
+    /// # Cancel safety
+    /// Cancelling may leave it open.
+    pub async fn disconnect(&self) -> Result<()> {
+        let stopped = self.poller().inspect(|core| core.engine.failure(self.key()).is_some());
+        let drained = if stopped { Ok(()) } else { self.drain().await };
+        self.close().await;
+        drained
+    }
+}
+
+impl QueuePair<Ud> {
+    /// Asks a datagram [`CmListener`](super::CmListener) for its queue pair's address, and gives
+    /// that with the private data of the answer.
+    ///
+    /// ```
+    /// # futures::executor::block_on(async {
+    /// use verbline::{Device, queue::*};
+    /// let device = Device::open_default()?;
+    /// let server = device.queue_pair::<Ud>().receive_ring(4096).build()?;
+    /// let listener = CmListener::<Ud>::bind(&device, "127.0.0.1:0").await?;
+    /// let client = device.queue_pair::<Ud>().build()?;
+    /// let options = ConnectOptions::new();
+    /// let ((found, _), ()) = futures::try_join!(
+    ///     client.look_up(listener.local_addr(), &options),
+    ///     async { listener.accept().await?.answer(&server, b"") },
+    /// )?;
+    /// assert_eq!(found.number(), server.address().number());
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`connect_to`](QueuePair::connect_to).
+    ///
+    /// # Cancel safety
+    /// Cancelling changes nothing here.
+    pub async fn look_up(
+        &self,
+        host: impl HostPort,
+        options: &ConnectOptions,
+    ) -> Result<(QueuePairAddress, Vec<u8>)> {
+        let (id, address, deadline) =
+            OwnedId::resolve(self.poller(), host, Service::Datagram, options.timeout).await?;
+        self.poller().lock().engine.cm_look_up(id.id, &options.private_data)?;
+        loop {
+            let event = id.next(deadline, format!("look up {address}")).await?;
+            if let CmEvent::Established { peer, private_data } = event {
+                return Ok((peer, private_data));
+            }
+        }
+    }
+}

@@ -1,0 +1,147 @@
+use super::{
+    Managed, QueuePair, Rc, Transport, Ud,
+    cm::{DEFAULT_TIMEOUT, OwnedId, deadline_after},
+    transport::service,
+};
+use crate::{
+    Device, Error, HostPort, Result, device::resolve_host, fabric::CmEvent, poller::Engine,
+};
+use std::{marker::PhantomData, net::SocketAddr};
+
+/// The most requests that wait to be taken. More are rejected.
+pub(crate) const BACKLOG: usize = 1024;
+
+/// Listens by IP address for connections ([`Rc`]) or for look-ups ([`Ud`]), through rdma_cm on a
+/// card. Dropping it rejects the requests that were not taken.
+///
+/// ```
+/// # futures::executor::block_on(async {
+/// use verbline::{Device, queue::*};
+/// let device = Device::open_default()?;
+/// let listener = CmListener::<Rc>::bind(&device, "127.0.0.1:0").await?;
+/// let client = device.queue_pair::<Rc>().build()?;
+/// let server = device.queue_pair::<Rc>().receive_ring(4096).build()?;
+/// let options = ConnectOptions::new().private_data("hello");
+/// let (reply, ()) = futures::try_join!(client.connect_to(listener.local_addr(), &options), async {
+///     let request = listener.accept().await?;
+///     assert!(request.private_data().starts_with(b"hello"));
+///     request.accept(&server, b"welcome").await
+/// })?;
+/// assert!(reply.starts_with(b"welcome"));
+/// client.disconnect().await?;
+/// # Ok::<(), verbline::Error>(()) }).unwrap();
+/// ```
+#[derive(Debug)]
+pub struct CmListener<T: Managed> {
+    id: OwnedId,
+    local: SocketAddr,
+    transport: PhantomData<T>,
+}
+
+/// A peer's request to a [`CmListener`]. Dropping it rejects it.
+#[derive(Debug)]
+pub struct CmRequest<T: Managed> {
+    id: OwnedId,
+    peer: Option<SocketAddr>,
+    private_data: Vec<u8>,
+    transport: PhantomData<T>,
+}
+
+impl<T: Managed> CmListener<T> {
+    /// Listens on `address`. Port 0 picks a free one. See [`CmListener`] for an example.
+    ///
+    /// # Errors
+    /// `AddressInUse`, or `InvalidAddress` if the address is not this device's.
+    ///
+    /// # Cancel safety
+    /// Cancelling changes nothing.
+    pub async fn bind(device: &Device, address: impl HostPort) -> Result<Self> {
+        let poller = device.poller();
+        let address = resolve_host(poller, address).await?[0];
+        let mut core = poller.lock();
+        let id = core.engine.cm_listen(address, service::<T>(), BACKLOG)?;
+        let local = core.engine.cm_addresses(id).local.unwrap_or(address);
+        drop(core);
+        Ok(Self { id: OwnedId::new(poller, id), local, transport: PhantomData })
+    }
+
+    /// The address that it listens on.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.local
+    }
+
+    /// The next request. See [`CmListener`] for an example.
+    ///
+    /// # Errors
+    /// If the device has failed.
+    ///
+    /// # Cancel safety
+    /// Cancelling loses no request.
+    pub async fn accept(&self) -> Result<CmRequest<T>> {
+        let poller = &self.id.poller;
+        loop {
+            let event = poller.until(|core| core.engine.cm_next(self.id.id)).await?;
+            if let CmEvent::Request { id, private_data } = event {
+                let peer = poller.inspect(|core| core.engine.cm_addresses(id).peer);
+                let id = OwnedId::new(poller, id);
+                return Ok(CmRequest { id, peer, private_data, transport: PhantomData });
+            }
+        }
+    }
+}
+
+impl<T: Managed> CmRequest<T> {
+    /// What the peer sent along, perhaps padded with zeros.
+    pub fn private_data(&self) -> &[u8] {
+        &self.private_data
+    }
+
+    /// The peer's address, where the fabric tells it.
+    pub fn peer_addr(&self) -> Option<SocketAddr> {
+        self.peer
+    }
+
+    /// Says no, with up to 148 bytes of private data (136 to a look-up).
+    ///
+    /// # Errors
+    /// `InvalidInput` if there is more. The request is rejected all the same.
+    pub fn reject(self, private_data: &[u8]) -> Result<()> {
+        self.id.poller.lock().engine.cm_reject(self.id.id, private_data)
+    }
+
+    fn check_poller<U: Transport>(&self, pair: &QueuePair<U>) -> Result<()> {
+        if self.id.poller.is(pair.poller()) {
+            return Ok(());
+        }
+        Err(Error::invalid("the queue pair is on another device or sibling than the listener"))
+    }
+}
+
+impl CmRequest<Rc> {
+    /// Connects `pair`, a new queue pair, to the peer, with up to 196 bytes of private data.
+    /// See [`CmListener`] for an example.
+    ///
+    /// # Errors
+    /// `InvalidInput` if `pair` is not new, or is on another device. `Rejected`, `PeerLost`, or
+    /// `TimedOut` after 10 s, if the peer does not go through with it.
+    ///
+    /// # Cancel safety
+    /// Cancelling or failing rejects or ends the connection, and may leave `pair` closed.
+    pub async fn accept(self, pair: &QueuePair<Rc>, private_data: &[u8]) -> Result<()> {
+        self.check_poller(pair)?;
+        let start = |engine: &mut Engine, id| engine.cm_accept(id, pair.key(), private_data);
+        let deadline = deadline_after(DEFAULT_TIMEOUT);
+        self.id.establish(pair.key(), deadline, "accept a connection".into(), start).await.map(drop)
+    }
+}
+
+impl CmRequest<Ud> {
+    /// Tells the peer the address of `pair`, with up to 136 bytes of private data.
+    ///
+    /// # Errors
+    /// `InvalidInput` if `pair` is on another device, or on a card has another Q_Key than the default.
+    pub fn answer(self, pair: &QueuePair<Ud>, private_data: &[u8]) -> Result<()> {
+        self.check_poller(pair)?;
+        self.id.poller.lock().engine.cm_answer(self.id.id, pair.key(), private_data)
+    }
+}

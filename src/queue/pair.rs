@@ -1,0 +1,228 @@
+use super::{Connected, Transport};
+use crate::{
+    Device, Error, ErrorKind, Poller, Result,
+    address::QueuePairAddress,
+    fabric::{Path, PortChoice},
+    poller::{QueueKey, QueueSettings},
+};
+use std::{ffi::c_void, fmt, marker::PhantomData, ptr::NonNull, sync::Arc};
+
+/// A send queue and a receive queue of transport `T`. See the [module](super) for an example.
+///
+/// Clones share the queue pair, from any task or thread. Dropping the last one destroys it, and
+/// what it has not sent by then is lost: [`drain`](Self::drain) first.
+///
+/// The first failed request stops it. All that is outstanding, and each later call, then fails
+/// with that first cause, until it is [`reset`](Self::reset).
+pub struct QueuePair<T: Transport> {
+    pub(super) handle: Arc<Handle>,
+    transport: PhantomData<T>,
+}
+
+pub(super) struct Handle {
+    pub device: Device,
+    pub key: QueueKey,
+    pub port: PortChoice,
+    pub path: Path,
+    /// Its first address. All but the PSN, and on some fabrics the number, outlast a reset.
+    pub local: QueuePairAddress,
+}
+
+/// A queue pair's libibverbs objects, for what this crate does not wrap.
+///
+/// Using them is `unsafe`: they live only as long as the [`QueuePair`], and the poller goes on
+/// using them. It does not count requests posted by hand, and drops their completions; give those
+/// a `wr_id` with bits 30 and 31 set.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct RawQueuePair {
+    /// The `struct ibv_qp`.
+    pub queue_pair: NonNull<c_void>,
+    /// The `struct ibv_cq` of its sends.
+    pub send_completions: NonNull<c_void>,
+    /// The `struct ibv_cq` of its receives.
+    pub receive_completions: NonNull<c_void>,
+}
+
+impl<T: Transport> QueuePair<T> {
+    pub(super) fn new(device: Device, settings: QueueSettings) -> Result<Self> {
+        let (port, path) = (settings.spec.port, settings.spec.path);
+        let mut core = device.poller().lock();
+        let key = core.engine.create_queue(settings)?;
+        let local = core.engine.address(key);
+        drop(core);
+        Ok(Self {
+            handle: Arc::new(Handle { device, key, port, path, local }),
+            transport: PhantomData,
+        })
+    }
+
+    /// The device that it is on.
+    #[inline]
+    pub fn device(&self) -> &Device {
+        &self.handle.device
+    }
+
+    /// What a peer needs in order to reach it. A [`reset`](Self::reset) changes it.
+    pub fn address(&self) -> QueuePairAddress {
+        self.poller().inspect(|core| core.engine.address(self.key()))
+    }
+
+    /// The largest payload that goes inline.
+    pub fn inline_limit(&self) -> usize {
+        self.poller().inspect(|core| core.engine.inline_limit(self.key()))
+    }
+
+    /// Its libibverbs objects; `None` on a software fabric.
+    pub fn raw(&self) -> Option<RawQueuePair> {
+        let handles = self.poller().inspect(|core| core.engine.raw_handles(self.key()));
+        let [queue_pair, send_completions, receive_completions] = handles?;
+        Some(RawQueuePair { queue_pair, send_completions, receive_completions })
+    }
+
+    /// Waits until every request queued so far has completed, also those whose future was dropped.
+    ///
+    /// ```
+    #[doc = include_str!("example_pair.txt")]
+    /// drop(client.send(device.pool().copy_from_slice(b"last words").await?));
+    /// client.drain().await?;
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// The cause, if the queue pair has stopped or is not connected.
+    ///
+    /// # Cancel safety
+    /// Cancelling changes nothing.
+    pub async fn drain(&self) -> Result<()> {
+        Ok(self.barrier().await.map(drop)?)
+    }
+
+    /// Stops it, and waits until each outstanding operation has ended, with `Closed` unless it had
+    /// completed. Messages that had arrived can still be read.
+    ///
+    /// ```
+    #[doc = include_str!("example_pair.txt")]
+    /// let receive = client.recv_into(device.pool().alloc(64).await?);
+    /// client.close().await;
+    /// assert_eq!(receive.await.unwrap_err().into_buffers().capacity(), 64);
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Cancel safety
+    /// Once polled, it stops the queue pair whether or not it is cancelled.
+    pub async fn close(&self) {
+        let cause = Error::new(ErrorKind::Closed, "the queue pair was closed");
+        self.poller().lock().engine.fail(self.key(), cause);
+        self.poller().until(|core| core.engine.has_stopped(self.key()).then_some(())).await;
+    }
+
+    /// [Closes](Self::close) it, and frees the messages that were not read.
+    ///
+    /// ```
+    #[doc = include_str!("example_pair.txt")]
+    /// client.send(()).await?;
+    /// server.purge().await;
+    /// assert!(server.recv().await.is_err());
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Cancel safety
+    /// As for [`close`](Self::close).
+    pub async fn purge(&self) {
+        self.close().await;
+        self.poller().lock().engine.discard_unread(self.key());
+    }
+
+    /// [Purges](Self::purge) it and makes it as new, with a new [`address`](Self::address).
+    ///
+    /// ```
+    #[doc = include_str!("example_pair.txt")]
+    /// client.reset().await?;
+    /// let other = device.queue_pair::<Rc>().build()?;
+    /// client.connect(&other.address()).await?;
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// If the device has failed, or refuses.
+    ///
+    /// # Cancel safety
+    /// Cancelling leaves it closed.
+    pub async fn reset(&self) -> Result<()> {
+        self.close().await;
+        self.poller().lock().engine.reset(self.key())
+    }
+
+    /// Waits until it has stopped, and tells why: a failure, the peer's disconnecting, or a
+    /// [`close`](Self::close). On a card, a peer's death shows only when something is sent to it.
+    ///
+    /// ```
+    #[doc = include_str!("example_pair.txt")]
+    /// client.close().await;
+    /// assert_eq!(client.closed().await.kind(), verbline::ErrorKind::Closed);
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Cancel safety
+    /// Cancelling changes nothing.
+    pub async fn closed(&self) -> Error {
+        self.poller().until(|core| core.engine.stopped(self.key())).await
+    }
+
+    #[inline]
+    pub(crate) fn poller(&self) -> &Poller {
+        self.handle.device.poller()
+    }
+
+    #[inline]
+    pub(crate) fn key(&self) -> QueueKey {
+        self.handle.key
+    }
+}
+
+impl<T: Connected> QueuePair<T> {
+    /// Connects to the queue pair at `peer`, which must connect to this one's
+    /// [`address`](Self::address) in turn. This does not wait for that; on a card, what is sent
+    /// earlier is retried for half a second on [`Rc`](super::Rc), and lost on [`Uc`](super::Uc).
+    ///
+    /// See the [module](super) for an example.
+    ///
+    /// # Errors
+    /// `InvalidAddress` if the peer is on another fabric; `InvalidInput` if this one is connected
+    /// already; the device's error if it finds no path.
+    ///
+    /// # Cancel safety
+    /// Once polled, it goes on whether or not it is cancelled.
+    pub async fn connect(&self, peer: &QueuePairAddress) -> Result<()> {
+        self.poller().lock().engine.connect(self.key(), peer)?;
+        self.poller().until(|core| core.engine.connected(self.key())).await
+    }
+
+    /// The address that it is connected to.
+    pub fn peer(&self) -> Option<QueuePairAddress> {
+        self.poller().inspect(|core| core.engine.peer(self.key()))
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        if let Some(mut core) = self.device.poller().lock_to_drop() {
+            core.engine.close_queue(self.key);
+            // Most devices flush at once, and then the buffers are back before this returns.
+            core.engine.reap_backlog();
+        }
+    }
+}
+
+impl<T: Transport> Clone for QueuePair<T> {
+    fn clone(&self) -> Self {
+        Self { handle: self.handle.clone(), transport: PhantomData }
+    }
+}
+
+impl<T: Transport> fmt::Debug for QueuePair<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("QueuePair").field(&T::KIND).field(&self.address()).finish()
+    }
+}

@@ -1,0 +1,136 @@
+//! Receiving from a ring or a shared queue.
+
+use super::{QueuePair, Received, Transport, received::unwrap_arrival};
+use crate::{
+    Poller, Result,
+    memory::Buffer,
+    poller::{Core, Waiting},
+};
+use futures_core::{FusedStream, Stream};
+use std::{
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+impl<T: Transport> QueuePair<T> {
+    /// The next message, in the pool buffer that the device wrote into. It needs a
+    /// [`receive_ring`](super::QueuePairBuilder::receive_ring) or a shared queue.
+    ///
+    /// See the [module](super) for an example.
+    ///
+    /// # Errors
+    /// What stopped the queue pair, once all that arrived before has been read: `ReceiveTooSmall`,
+    /// `Disconnected`, `PeerLost`, `Closed` and so on.
+    ///
+    /// # Cancel safety
+    /// Cancelling loses no message.
+    #[inline]
+    pub fn recv(&self) -> impl Future<Output = Result<Received<Buffer, T::Source>>> + Send + Unpin {
+        self.poller().until(|core| self.attempt_recv(core))
+    }
+
+    /// Like [`recv`](Self::recv), but `None` if one turn of the poller brings no message.
+    ///
+    /// # Errors
+    /// As for [`recv`](Self::recv).
+    pub fn try_recv(&self) -> Result<Option<Received<Buffer, T::Source>>> {
+        let mut core = self.poller().lock();
+        let found = self.attempt_recv(&mut core).or_else(|| {
+            core.turn();
+            self.attempt_recv(&mut core)
+        });
+        found.transpose()
+    }
+
+    /// Waits for a message, then appends all that have arrived, up to `limit`, under one lock.
+    /// Returns how many.
+    ///
+    /// ```
+    #[doc = include_str!("example_pair.txt")]
+    /// client.post_batch(vec![(); 10]).await?;
+    /// let mut messages = Vec::new();
+    /// while messages.len() < 10 {
+    ///     server.recv_batch(&mut messages, 64).await?;
+    /// }
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`recv`](Self::recv).
+    ///
+    /// # Cancel safety
+    /// Cancelling loses no message.
+    #[inline]
+    pub fn recv_batch(
+        &self,
+        messages: &mut Vec<Received<Buffer, T::Source>>,
+        limit: usize,
+    ) -> impl Future<Output = Result<usize>> + Send + Unpin {
+        self.poller().until(move |core| {
+            let unwrap = |arrival| unwrap_arrival::<T>(arrival, &self.handle.local);
+            match core.engine.take_arrivals(self.key(), limit, messages, unwrap) {
+                0 if limit > 0 => core.engine.end_of_arrivals(self.key()).map(Err),
+                count => Some(Ok(count)),
+            }
+        })
+    }
+
+    /// The messages as a `Stream`.
+    ///
+    /// ```
+    #[doc = include_str!("example_pair.txt")]
+    /// use futures::TryStreamExt;
+    /// client.post_batch(vec![(); 2]).await?;
+    /// let mut messages = server.stream();
+    /// assert!(messages.try_next().await?.is_some());
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    pub fn stream(&self) -> RecvStream<T> {
+        RecvStream {
+            pair: self.clone(),
+            waiting: Waiting::new(self.poller().clone()),
+            ended: false,
+        }
+    }
+
+    #[inline]
+    fn attempt_recv(&self, core: &mut Core) -> Option<Result<Received<Buffer, T::Source>>> {
+        match core.engine.next_arrival(self.key()) {
+            Some(arrival) => Some(Ok(unwrap_arrival::<T>(arrival, &self.handle.local))),
+            None => core.engine.end_of_arrivals(self.key()).map(Err),
+        }
+    }
+}
+
+/// A queue pair's messages, from [`QueuePair::stream`]. It ends after the error that stopped it.
+///
+/// # Cancel safety
+/// Cancelling `next`, or dropping the stream, loses no message.
+#[derive(Debug)]
+#[must_use = "streams do nothing unless polled"]
+pub struct RecvStream<T: Transport> {
+    pair: QueuePair<T>,
+    waiting: Waiting<Poller>,
+    ended: bool,
+}
+
+impl<T: Transport> Stream for RecvStream<T> {
+    type Item = Result<Received<Buffer, T::Source>>;
+
+    #[inline]
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let Self { pair, waiting, ended } = self.get_mut();
+        if *ended {
+            return Poll::Ready(None);
+        }
+        let next = ready!(waiting.poll(cx, |core| pair.attempt_recv(core)));
+        *ended = next.is_err();
+        Poll::Ready(Some(next))
+    }
+}
+
+impl<T: Transport> FusedStream for RecvStream<T> {
+    fn is_terminated(&self) -> bool {
+        self.ended
+    }
+}

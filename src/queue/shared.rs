@@ -1,0 +1,99 @@
+use super::{
+    Received, Transport,
+    builder::{check_range, ring_settings},
+    received::unwrap_arrival,
+};
+use crate::{Device, Error, Result, address::QueuePairNumber, memory::Buffer, poller::SharedKey};
+use std::{marker::PhantomData, sync::Arc};
+
+/// One ring of pool buffers for many queue pairs, so that receive memory does not grow with their
+/// number. Give it to [`shared_receives`](super::QueuePairBuilder::shared_receives).
+///
+/// Read each queue pair's messages with its own `recv`, or all with [`recv`](Self::recv). Unread
+/// messages count against the depth, so a queue pair that nobody reads holds up the rest in the end.
+///
+/// ```
+/// # futures::executor::block_on(async {
+/// use verbline::{Device, queue::Rc};
+/// let device = Device::open_default()?;
+/// let shared = device.shared_receive_queue::<Rc>(1024, 256)?;
+/// let server = device.queue_pair().shared_receives(&shared).build()?;
+/// # let client = device.queue_pair::<Rc>().build()?;
+/// # client.connect(&server.address()).await?;
+/// # server.connect(&client.address()).await?;
+/// # client.send(()).await?;
+/// let (number, _message) = shared.recv().await?;
+/// assert_eq!(number, server.address().number());
+/// # Ok::<(), verbline::Error>(()) }).unwrap();
+/// ```
+#[derive(Debug)]
+pub struct SharedReceiveQueue<T: Transport> {
+    handle: Arc<Handle>,
+    transport: PhantomData<T>,
+}
+
+#[derive(Debug)]
+struct Handle {
+    device: Device,
+    key: SharedKey,
+}
+
+impl Device {
+    /// A shared receive queue of `depth` buffers of `size` bytes, for queue pairs of transport `T`.
+    ///
+    /// # Errors
+    /// `Unsupported`; `InvalidInput` for a depth out of range; `PoolExhausted` if it does not fit.
+    pub fn shared_receive_queue<T: Transport>(
+        &self,
+        size: usize,
+        depth: usize,
+    ) -> Result<SharedReceiveQueue<T>> {
+        let capabilities = self.capabilities();
+        if !capabilities.shared_receive_queues {
+            return Err(Error::unsupported(self.name(), "shared receive queues"));
+        }
+        check_range(self, "shared queue depth", depth, 1..=capabilities.max_shared_queue_depth)?;
+        let settings = ring_settings::<T>(self, size, depth, None)?;
+        let key = self.poller().lock().engine.create_shared(settings)?;
+        let handle = Arc::new(Handle { device: self.clone(), key });
+        Ok(SharedReceiveQueue { handle, transport: PhantomData })
+    }
+}
+
+impl<T: Transport> SharedReceiveQueue<T> {
+    /// The next message of any of its queue pairs, with that one's number. They take turns.
+    /// See [`SharedReceiveQueue`] for an example.
+    ///
+    /// # Errors
+    /// If the device has failed. One queue pair's failure shows only on that queue pair.
+    ///
+    /// # Cancel safety
+    /// Cancelling loses no message.
+    pub async fn recv(&self) -> Result<(QueuePairNumber, Received<Buffer, T::Source>)> {
+        let Handle { device, key } = &*self.handle;
+        let (local, arrival) =
+            device.poller().until(|core| core.engine.next_shared_arrival(*key)).await?;
+        Ok((local.number, unwrap_arrival::<T>(arrival, &local)))
+    }
+
+    pub(super) fn key_on(&self, device: &Device) -> Result<SharedKey> {
+        if self.handle.device.poller().is(device.poller()) {
+            return Ok(self.handle.key);
+        }
+        Err(Error::invalid("the shared receive queue belongs to another device or sibling"))
+    }
+}
+
+impl<T: Transport> Clone for SharedReceiveQueue<T> {
+    fn clone(&self) -> Self {
+        Self { handle: self.handle.clone(), transport: PhantomData }
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        if let Some(mut core) = self.device.poller().lock_to_drop() {
+            core.engine.close_shared(self.key);
+        }
+    }
+}
