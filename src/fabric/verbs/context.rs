@@ -1,7 +1,7 @@
 //! An open card with its protection domain, which every other object keeps alive.
 
 use super::{
-    handle::{Owned, Plain, check, is_unsupported, set_nonblocking, text},
+    handle::{Object, Owned, Plain, check, is_unsupported, set_nonblocking, text},
     notices::Notices,
 };
 use crate::{Error, ErrorKind, Result, error::ByteSize, fabric::locked_memory_limit};
@@ -107,18 +107,17 @@ impl Context {
         }
     }
 
-    /// Judges a destroying call. Removing a device destroys its objects, and such calls then
-    /// give EIO although the card can no longer reach any memory.
-    pub fn destroyed(&self, attempt: &str, outcome: io::Result<()>) -> Result<()> {
-        outcome.or_else(|cause| {
-            let after_removal = cause.raw_os_error() == Some(libc::EIO);
-            let error = self.error(attempt, cause);
-            if after_removal && error.kind() == ErrorKind::DeviceFailed {
-                Ok(())
-            } else {
-                Err(error)
-            }
-        })
+    /// Destroys the object in `slot`, or leaves it there for another try.
+    pub fn destroy<T: Object>(&self, slot: &mut Option<Owned<T>>, attempt: &str) -> Result<()> {
+        let Err(cause) = Owned::destroy(slot) else { return Ok(()) };
+        let may_be_gone = cause.raw_os_error() == Some(libc::EIO);
+        let error = self.error(attempt, cause);
+        if !may_be_gone || error.kind() != ErrorKind::DeviceFailed {
+            return Err(error);
+        }
+        // Removing the device destroyed it, and the card can no longer reach any memory.
+        std::mem::forget(slot.take());
+        Ok(())
     }
 }
 

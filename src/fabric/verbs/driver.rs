@@ -33,10 +33,8 @@ pub(super) struct CardDriver {
     receives: Chain<ibv_recv_wr>,
     /// The next poll has more to do than ask the hot completion queues.
     needs_care: bool,
-    /// Held back until the completions that came before them are out.
+    /// Not reported yet.
     events: Vec<Event>,
-    /// How many of `events` have had those completions taken from the card.
-    events_in_order: usize,
     // Dropped in this order: the context, which `queues` holds, owns the watched descriptor.
     device_events: Option<Watch>,
     manager: Manager,
@@ -66,7 +64,7 @@ impl CardDriver {
             receives: Chain::new(),
             needs_care: false,
             events: Vec::new(),
-            events_in_order: 0,
+
             device_events: context.event_fd().map(watch).transpose()?,
             manager,
             queues,
@@ -86,33 +84,27 @@ impl CardDriver {
 
     #[cold]
     fn poll_with_care(&mut self, into: &mut [Completion], events: &mut Vec<Event>) -> Polled {
-        self.report_failed_polls();
+        self.report(events);
         let completions = &mut self.queues.completions;
-        if self.events.len() > self.events_in_order {
-            completions.take_all_early();
-            self.events_in_order = self.events.len();
+        if completions.has_early() {
+            return Polled { completions: completions.give_early(into), busy: true };
         }
-        if !completions.has_early() && self.events.is_empty() {
-            let count = completions.poll_all(into);
-            self.needs_care = self.report_failed_polls();
-            return Polled { completions: count, busy: self.needs_care };
-        }
-        let count = completions.give_early(into);
-        if !completions.has_early() {
-            events.append(&mut self.events);
-            self.events_in_order = 0;
-        }
-        Polled { completions: count, busy: true }
+        let count = completions.poll_all(into);
+        self.needs_care = !completions.failed.is_empty();
+        Polled { completions: count, busy: self.needs_care }
     }
 
-    /// Returns whether there were any.
-    #[cold]
-    fn report_failed_polls(&mut self) -> bool {
-        let failed = std::mem::take(&mut self.queues.completions.failed);
-        for &tag in &failed {
+    /// Hands over the events. The poller polls until nothing comes before it handles one, so the
+    /// completions that came before them, in cold queues too, are lined up for the next polls.
+    fn report(&mut self, events: &mut Vec<Event>) {
+        for tag in std::mem::take(&mut self.queues.completions.failed) {
             self.fail_users(tag, "its completion queue cannot be polled");
         }
-        !failed.is_empty()
+        if !self.events.is_empty() {
+            self.queues.completions.take_all_early();
+            self.needs_care = true;
+            events.append(&mut self.events);
+        }
     }
 
     fn handle(&mut self, notice: Notice) {
@@ -171,12 +163,11 @@ impl CardDriver {
         }
     }
 
-    /// Drops the held events of a queue pair whose id is about to mean another, or a new life.
+    /// Drops the unreported events of a queue pair whose id is about to mean another, or a new life.
     fn forget_events(&mut self, id: QueueId) {
         self.events.retain(|event| {
             !matches!(event, Event::QueueFailed(of, _) | Event::LastReceiveTaken(of) if *of == id)
         });
-        self.events_in_order = 0;
     }
 
     #[cold]
@@ -260,7 +251,7 @@ impl Driver for CardDriver {
             match target {
                 ReceiveTarget::Queue(id) => ibv_post_recv(pairs[id.0].raw.as_ptr(), chain, refused),
                 ReceiveTarget::Shared(id) => {
-                    ibv_post_srq_recv(shared[id.0].handle.as_ptr(), chain, refused)
+                    ibv_post_srq_recv(shared[id.0].raw.as_ptr(), chain, refused)
                 }
             }
         };
@@ -289,7 +280,7 @@ impl Driver for CardDriver {
         self.queues.completions.arm()
     }
 
-    fn service(&mut self, ready: &[Ready], now: Instant, _: &mut Vec<Event>) {
+    fn service(&mut self, ready: &[Ready], now: Instant, events: &mut Vec<Event>) {
         if !ready.is_empty() && self.begin_change().is_ok() {
             if Source::Completions.is_in(ready) {
                 self.queues.completions.take_notifications();
@@ -302,9 +293,9 @@ impl Driver for CardDriver {
             }
         }
         for notice in self.queues.mail.take() {
-            self.needs_care = true;
             self.handle(notice);
         }
+        self.report(events);
         self.queues.completions.note_time(now);
     }
 
@@ -373,8 +364,7 @@ impl Driver for CardDriver {
     }
 
     fn cm_close(&mut self, id: CmId) {
-        self.manager.close(id, &mut self.events);
-        self.events_in_order = 0;
+        self.manager.close(id);
     }
 
     fn raw_handles(&self, queue: QueueId) -> Option<[NonNull<c_void>; 3]> {

@@ -50,8 +50,7 @@ impl Object for rdma_event_channel {
 /// Destroys its object when dropped. Its holder keeps the object's parents alive until then.
 pub(super) struct Owned<T: Object> {
     raw: NonNull<T>,
-    /// `None` once destroying has been tried.
-    maker: Option<Pid>,
+    maker: Pid,
 }
 
 // SAFETY: rdma-core's calls are thread-safe, and its objects are tied to no thread.
@@ -66,7 +65,7 @@ impl<T: Object> Owned<T> {
     /// `raw` is null, or a live object that nothing else destroys.
     pub unsafe fn new(raw: *mut T) -> io::Result<Self> {
         let raw = NonNull::new(raw).ok_or_else(io::Error::last_os_error)?;
-        Ok(Self { raw, maker: Some(getpid()) })
+        Ok(Self { raw, maker: getpid() })
     }
 
     #[inline]
@@ -81,26 +80,31 @@ impl<T: Object> Owned<T> {
 
     /// Whether this is a forked child, where the kernel's object is still the parent's.
     pub fn is_inherited(&self) -> bool {
-        self.maker != Some(getpid())
+        self.maker != getpid()
     }
 
-    /// Destroys the object now, to learn whether that worked. If not, it is leaked.
-    pub fn destroy(mut self) -> io::Result<()> {
-        self.release()
-    }
-
-    fn release(&mut self) -> io::Result<()> {
-        if self.maker.take().is_none_or(|maker| maker != getpid()) {
-            return Ok(());
+    /// Destroys the object in `slot` now, to learn whether that worked. If not, it stays there.
+    pub fn destroy(slot: &mut Option<Self>) -> io::Result<()> {
+        if let Some(owned) = slot {
+            // SAFETY: on success it is forgotten next.
+            unsafe { owned.release() }?;
         }
-        // SAFETY: the object is ours, and taking `maker` lets this happen only once.
-        unsafe { T::destroy(self.as_ptr()) }
+        std::mem::forget(slot.take());
+        Ok(())
+    }
+
+    /// # Safety
+    /// The object is not used again if this succeeds.
+    unsafe fn release(&mut self) -> io::Result<()> {
+        // SAFETY: the object is ours; the rest is the caller's promise.
+        if self.is_inherited() { Ok(()) } else { unsafe { T::destroy(self.as_ptr()) } }
     }
 }
 
 impl<T: Object> Drop for Owned<T> {
     fn drop(&mut self) {
-        if let Err(cause) = self.release() {
+        // SAFETY: this is its last use.
+        if let Err(cause) = unsafe { self.release() } {
             tracing::warn!(object = std::any::type_name::<T>(), %cause, "cannot destroy");
         }
     }

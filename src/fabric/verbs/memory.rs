@@ -2,7 +2,7 @@
 
 use super::{context::Context, handle::Owned};
 use crate::{
-    Error, Result,
+    Result,
     address::{LocalKey, RemoteAddress, RemoteKey},
     error::ByteSize,
     fabric::{Access, Exposure, HUGE_PAGE, Mapping, Region},
@@ -22,8 +22,7 @@ pub(super) const WRITABLE: Rights = Rights::IBV_ACCESS_LOCAL_WRITE;
 
 pub(super) struct Registration {
     handle: Option<Owned<ibv_mr>>,
-    /// Why deregistering failed, after which the card may still reach the memory.
-    stuck: Option<Error>,
+
     /// Its provenance is exposed.
     start: NonZero<usize>,
     local_key: LocalKey,
@@ -86,7 +85,7 @@ impl Registration {
         let ibv_mr { lkey, rkey, .. } = unsafe { *handle.as_ptr() };
         Ok(Self {
             handle: Some(handle),
-            stuck: None,
+
             start,
             local_key: LocalKey::new(lkey),
             remote_key: RemoteKey::new(rkey),
@@ -97,10 +96,7 @@ impl Registration {
 
     /// Once this has succeeded the card has finished with the memory.
     fn deregister(&mut self) -> Result<()> {
-        if let Some(handle) = self.handle.take() {
-            self.stuck = self.context.destroyed("deregister memory", handle.destroy()).err();
-        }
-        self.stuck.clone().map_or(Ok(()), Err)
+        self.context.destroy(&mut self.handle, "deregister memory")
     }
 }
 
@@ -148,7 +144,7 @@ impl Drop for Registration {
     fn drop(&mut self) {
         if let Err(error) = self.deregister() {
             tracing::error!(%error, "registered memory is leaked");
-            std::mem::forget(self.mapping.take());
+            std::mem::forget((self.handle.take(), self.mapping.take()));
         }
     }
 }

@@ -222,19 +222,19 @@ impl QueuePair {
         Ok(())
     }
 
-    /// Leaves the groups and destroys the card's object. A second call does nothing.
+    /// Leaves the groups and destroys the card's object. It can be called again.
     pub fn destroy(&self) -> Result<()> {
         if self.context.handle.is_inherited() {
             return Ok(());
         }
         let mut state = self.state.lock();
         state.life += 1;
-        for (group, lid) in std::mem::take(&mut state.groups) {
-            // A failure shows when destroying is refused.
-            let _ = state.change_membership(group, lid, ibv_detach_mcast);
-        }
-        let outcome = state.handle.take().map_or(Ok(()), Owned::destroy);
-        self.context.destroyed("destroy a queue pair", outcome)
+        // A failure to leave shows when destroying is refused.
+        let mut groups = std::mem::take(&mut state.groups);
+        groups
+            .retain(|&(group, lid)| state.change_membership(group, lid, ibv_detach_mcast).is_err());
+        state.groups = groups;
+        self.context.destroy(&mut state.handle, "destroy a queue pair")
     }
 
     fn enter(

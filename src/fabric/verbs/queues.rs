@@ -21,7 +21,7 @@ use smallvec::SmallVec;
 use std::{collections::HashMap, ptr::NonNull, sync::Arc};
 
 pub(super) struct Queue {
-    /// Live as long as this is: only dropping it destroys the queue pair.
+    /// Live as long as this is in the driver's table.
     pub raw: NonNull<ibv_qp>,
     pub pair: Arc<QueuePair>,
     pub tag: Tag,
@@ -55,11 +55,16 @@ impl Drop for Queue {
 }
 
 pub(super) struct SharedQueue {
-    pub handle: Owned<ibv_srq>,
+    /// Live as long as this is in the driver's table.
+    pub raw: NonNull<ibv_srq>,
+    handle: Option<Owned<ibv_srq>>,
     pub tag: Tag,
     /// Sized for this queue, however many queue pairs draw on it.
     completions: Room,
 }
+
+// SAFETY: as for `Queue`.
+unsafe impl Send for SharedQueue {}
 
 /// Dropped in this order, so that each object goes before those that it uses.
 pub(super) struct Queues {
@@ -108,7 +113,7 @@ impl Queues {
             qp_context: tag.as_context(),
             send_cq: completions[0].raw.as_ptr(),
             recv_cq: completions[1].raw.as_ptr(),
-            srq: shared.map_or(std::ptr::null_mut(), |shared| shared.handle.as_ptr()),
+            srq: shared.map_or(std::ptr::null_mut(), |shared| shared.raw.as_ptr()),
             sq_sig_all: self.signals_all.into(),
             ..Plain::zeroed()
         };
@@ -143,10 +148,9 @@ impl Queues {
     pub fn destroy(&mut self, id: QueueId) -> Result<()> {
         // As for a reset; `release` does the second half.
         self.take_completions(id);
+        self.pairs[id.0].pair.destroy()?;
         let queue = self.pairs.remove(id.0);
         self.by_tag.remove(&queue.tag);
-        // If it lives on, so does its claim to the room.
-        queue.pair.destroy()?;
         queue.reserved.iter().for_each(|&room| self.completions.release(room));
         Ok(())
     }
@@ -167,9 +171,12 @@ impl Queues {
         };
         // SAFETY: the domain is live, and the queue is new.
         match unsafe { Owned::new(ibv_create_srq(self.context.domain.as_ptr(), &mut wish)) } {
-            Ok(handle) => {
-                Ok(SharedQueueId(self.shared.insert(SharedQueue { handle, tag, completions })))
-            }
+            Ok(handle) => Ok(SharedQueueId(self.shared.insert(SharedQueue {
+                raw: handle.raw(),
+                handle: Some(handle),
+                tag,
+                completions,
+            }))),
             Err(cause) => {
                 self.completions.release(completions);
                 let attempt = format_args!("create a shared receive queue of depth {depth}");
@@ -179,9 +186,8 @@ impl Queues {
     }
 
     pub fn destroy_shared(&mut self, id: SharedQueueId) -> Result<()> {
-        let SharedQueue { handle, completions, .. } = self.shared.remove(id.0);
-        self.context.destroyed("destroy a shared receive queue", handle.destroy())?;
-        self.completions.release(completions);
+        self.context.destroy(&mut self.shared[id.0].handle, "destroy a shared receive queue")?;
+        self.completions.release(self.shared.remove(id.0).completions);
         Ok(())
     }
 }

@@ -221,15 +221,8 @@ impl Manager {
         }
     }
 
-    /// Frees an id, with its events in `unreported` and the requests that those announce.
-    pub fn close(&mut self, name: CmId, unreported: &mut Vec<Event>) {
+    pub fn close(&mut self, name: CmId) {
         self.entries.remove(&name);
-        let is_its = |event: &mut Event| matches!(event, Event::Cm(of, _) if *of == name);
-        for event in unreported.extract_if(.., is_its).collect::<Vec<_>>() {
-            if let Event::Cm(_, CmEvent::Request { id, .. }) = event {
-                self.close(id, unreported);
-            }
-        }
     }
 
     pub fn fail_all(&mut self, error: &Error, events: &mut Vec<Event>) {
