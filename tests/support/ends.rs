@@ -1,0 +1,115 @@
+//! The devices of a test's two ends, and the far one's IP addresses.
+
+use super::{eventually, require, skip};
+use std::{
+    env,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+};
+use verbline::{
+    Device, DeviceBuilder,
+    info::{Capabilities, FabricKind, GidKind},
+};
+
+/// Two devices, each with its own pool and poller. The near end calls and the far end listens.
+#[derive(Clone, Debug)]
+pub struct Ends {
+    pub near: Device,
+    pub far: Device,
+}
+
+fn standin_profile() -> Option<String> {
+    env::var("VERBLINE_STANDIN").ok()
+}
+
+/// An InfiniBand port's GIDs do not tell its IP address, and the stand-in's is on no interface.
+fn builder_for(card: u8) -> DeviceBuilder {
+    match standin_profile().as_deref() {
+        Some("infiniband") => Device::builder().address([127, 77, 0, card + 1].into()),
+        _ => Device::builder(),
+    }
+}
+
+pub fn near_builder() -> DeviceBuilder {
+    builder_for(0)
+}
+
+pub fn far_builder() -> DeviceBuilder {
+    match env::var("VERBLINE_TEST_PEER_DEVICE") {
+        Ok(name) => builder_for(1).name(name),
+        Err(_) => near_builder(),
+    }
+}
+
+/// The near end's device, for a test that needs only one.
+pub fn open_device() -> Device {
+    near_builder().open().expect("the near device opens")
+}
+
+impl Ends {
+    pub fn open() -> Self {
+        Self::with(|builder| builder)
+    }
+
+    /// Opens both with the same further settings.
+    pub fn with(set: impl Fn(DeviceBuilder) -> DeviceBuilder) -> Self {
+        Self {
+            near: set(near_builder()).open().expect("the near device opens"),
+            far: set(far_builder()).open().expect("the far device opens"),
+        }
+    }
+
+    /// Skips the test unless both devices have `feature`; see [`require`].
+    #[track_caller]
+    pub fn require(&self, feature: &str, present: impl Fn(&Capabilities) -> bool) -> &Self {
+        for device in [&self.near, &self.far] {
+            require(device, present(device.capabilities()), feature);
+        }
+        self
+    }
+
+    /// The address at which the near end reaches the far one. Skips the test if there is none.
+    pub fn far_ip(&self) -> IpAddr {
+        // The cards that lack RC have no connection manager either.
+        self.require("a connection manager", |has| has.reliable_connected);
+        if let Ok(text) = env::var("VERBLINE_TEST_PEER_ADDRESS") {
+            return text.parse().expect("VERBLINE_TEST_PEER_ADDRESS is an IP address");
+        }
+        let standin = Ipv4Addr::new(127, 77, 0, 2).into();
+        self.find_ip(Ipv4Addr::LOCALHOST.into(), standin, IpAddr::is_ipv4)
+    }
+
+    /// Like [`far_ip`](Self::far_ip), for IPv6.
+    pub fn far_ipv6(&self) -> IpAddr {
+        self.require("a connection manager", |has| has.reliable_connected);
+        if self.far.fabric() == FabricKind::Net && std::net::UdpSocket::bind("[::1]:0").is_err() {
+            skip("this machine has no IPv6 loopback address");
+        }
+        let standin = Ipv6Addr::new(0xfd77, 0, 0, 0, 0, 0, 0, 2).into();
+        let routable = |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if !ip.is_unicast_link_local());
+        self.find_ip(Ipv6Addr::LOCALHOST.into(), standin, routable)
+    }
+
+    /// Where the far end listens, on a free port. Dial the listener's `local_addr`.
+    pub fn listen_address(&self) -> SocketAddr {
+        (self.far_ip(), 0).into()
+    }
+
+    fn find_ip(&self, software: IpAddr, standin: IpAddr, fits: impl Fn(&IpAddr) -> bool) -> IpAddr {
+        if self.far.fabric() != FabricKind::Verbs {
+            return software;
+        } else if standin_profile().is_some() {
+            return standin;
+        }
+        let ports = self.far.info().ports.iter().filter(|port| port.number == self.far.port());
+        let gids = ports.flat_map(|port| &port.gids).filter(|gid| gid.kind == GidKind::RoceV2);
+        gids.map(|entry| entry.gid.to_ip()).find(fits).unwrap_or_else(|| {
+            skip("no GID gives the far end's address (VERBLINE_TEST_PEER_ADDRESS)")
+        })
+    }
+
+    /// Waits until both pools have all their buffers back.
+    pub async fn all_buffers_return(&self) {
+        let in_use = |device: &Device| device.pool().usage().in_use;
+        eventually("all buffers are back", || in_use(&self.near) + in_use(&self.far) == 0).await;
+    }
+}

@@ -1,0 +1,56 @@
+//! What the test binaries share: the two ends' devices, linked queue pairs, and a way to run.
+//!
+//! | variable | meaning | default |
+//! |---|---|---|
+//! | `VERBLINE_DEVICE` | the near end's device | the library's choice |
+//! | `VERBLINE_TEST_PEER_DEVICE` | the far end's device | the near one, opened again |
+//! | `VERBLINE_TEST_PEER_ADDRESS` | the far end's IP address | read from its GID |
+
+// Each test binary uses a part of this.
+#![allow(dead_code, unused_imports, unused_macros)]
+
+mod ends;
+mod link;
+mod payload;
+mod run;
+
+pub use ends::{Ends, far_builder, near_builder, open_device};
+pub use link::{End, Tested, link};
+pub use payload::{numbered, numbered_batch, pattern, patterned, serial_of};
+pub use run::{
+    Outcome, PATIENCE, block_on, eventually, is_emulated, pause, poll_once, require, run, scaled,
+    skip, skippable,
+};
+
+/// Makes a test of `async fn NAME<T: Tested>() -> Outcome` for each transport that is listed.
+macro_rules! on_transports {
+    ($($test:ident: $($name:ident $transport:ident),+;)+) => {$(
+        mod $test {$(
+            #[test]
+            fn $name() {
+                crate::support::run(super::$test::<verbline::queue::$transport>());
+            }
+        )+}
+    )+};
+}
+pub(crate) use on_transports;
+
+/// [`on_transports`] for RC, UC and UD.
+macro_rules! on_each_transport {
+    ($($test:ident),+ $(,)?) => {
+        crate::support::on_transports! { $($test: rc Rc, uc Uc, ud Ud;)+ }
+    };
+}
+pub(crate) use on_each_transport;
+
+/// Asserts that a `Result` failed with this `ErrorKind`, and perhaps that its message has these
+/// words. Gives the error.
+macro_rules! assert_fails {
+    ($result:expr, $kind:ident $(, $words:expr)* $(,)?) => {{
+        let Err(error) = $result else { panic!("{} succeeded", stringify!($result)) };
+        assert_eq!(error.kind(), verbline::ErrorKind::$kind, "{error}");
+        $(assert!(error.to_string().contains($words), "{:?} is not in: {error}", $words);)*
+        error
+    }};
+}
+pub(crate) use assert_fails;
