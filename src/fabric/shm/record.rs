@@ -49,7 +49,7 @@ impl Header {
     /// The bytes of the whole record.
     #[inline]
     pub fn size(&self) -> usize {
-        WORD + self.len.next_multiple_of(WORD)
+        (self.len + 2 * WORD - 1) & !(WORD - 1)
     }
 
     #[inline]
@@ -58,6 +58,23 @@ impl Header {
             | u64::from(self.flags) << 8
             | (self.len as u64) << 16
             | u64::from(self.immediate) << 32
+    }
+
+    /// As [`Self::decode`], but only for a sound record of a whole message.
+    #[inline]
+    pub fn decode_whole(word: u64, room: usize) -> Option<Self> {
+        let header = Self::with_fields(Kind::Whole, word);
+        (word as u8 == Kind::Whole as u8 && header.size() <= room).then_some(header)
+    }
+
+    #[inline]
+    fn with_fields(kind: Kind, word: u64) -> Self {
+        Self {
+            kind,
+            flags: (word >> 8) as u8,
+            len: usize::from((word >> 16) as u16),
+            immediate: (word >> 32) as u32,
+        }
     }
 
     /// Reads the header of a record that may take up to `room` bytes.
@@ -74,7 +91,7 @@ impl Header {
             7 => (Kind::GroupDatagram, len >= GROUP_PREFIX),
             _ => return Err("a record is of an unknown kind"),
         };
-        let header = Self { kind, flags: (word >> 8) as u8, len, immediate: (word >> 32) as u32 };
+        let header = Self::with_fields(kind, word);
         if !fits || header.size() > room {
             return Err("a record has an impossible length");
         }
@@ -148,6 +165,12 @@ impl Credit {
         let unlimited = word & Self::UNLIMITED != 0;
         let posted = if unlimited { sent.wrapping_add(1 << 30) } else { word as u32 };
         Self { posted, size: u32::from((word >> 32) as u16).min(SMALL as u32) }
+    }
+
+    /// How many messages from `index` on have a receive.
+    #[inline]
+    pub fn left(self, index: u32) -> usize {
+        (self.posted.wrapping_sub(index) as i32).max(0) as usize
     }
 
     /// Whether message `index` is sure to find a receive that holds `len` bytes.

@@ -43,11 +43,28 @@ impl ReceiveQueue {
     /// The fast path: takes the next receive if it is one buffer of at least `len` bytes.
     #[inline]
     pub fn take_plain(&mut self, len: usize) -> Option<ReceiveRequest> {
-        let next = *self.posted.front()?;
-        if next.sge.address == 0 || (next.sge.len as usize) < len {
-            return None;
+        Self::is_plain(self.posted.front()?, len).then(|| self.posted.pop_front())?
+    }
+
+    /// Whether a receive is one buffer of at least `len` bytes.
+    #[inline]
+    pub fn is_plain(receive: &ReceiveRequest, len: usize) -> bool {
+        receive.sge.address != 0 && receive.sge.len as usize >= len
+    }
+
+    /// The next receives, though maybe not all of them. Only those that are plain may be used.
+    #[inline]
+    pub fn next_few(&self) -> &[ReceiveRequest] {
+        self.posted.as_slices().0
+    }
+
+    /// Takes the next `count` receives, which are plain.
+    #[inline]
+    pub fn discard(&mut self, count: usize) {
+        match count {
+            1 => drop(self.posted.pop_front()),
+            _ => drop(self.posted.drain(..count)),
         }
-        self.posted.pop_front()
     }
 
     /// Takes the next receive into `landing`, which is kept for reuse. False if there is none.

@@ -57,6 +57,7 @@ impl ShmDriver {
     ///
     /// # Safety
     /// As for [`Driver::post_sends`](crate::fabric::Driver::post_sends).
+    #[inline(never)]
     pub(super) unsafe fn post_unlinked(
         &mut self,
         index: usize,

@@ -4,7 +4,7 @@ use super::{
     super::{
         broken_protocol,
         control::Role,
-        link::{Batch, Inbox, Pause, Surroundings, Trouble},
+        link::{Batch, Glance, Inbox, Pause, Surroundings, Trouble},
         record::State,
         ring::bell,
     },
@@ -47,31 +47,48 @@ impl ShmDriver {
             }
             let (place, index) = (self.next_hot, self.hot[self.next_hot]);
             (self.next_hot, left) = (place + 1, left - 1);
-            // A look may also remove links, and so move this one.
-            if !self.links[index].is_quiet()
-                && (self.look(index, batch) || self.hot.get(place) != Some(&index))
-            {
-                busy = true;
-                if let Some(link) = self.links.get_mut(index) {
+            let link = &mut self.links[index];
+            let worked = match link.glance() {
+                Glance::Quiet => false,
+                Glance::Messages
+                    if link.receive_small(&mut self.receives[link.receives].queue, batch) =>
+                {
+                    if link.owes_report() {
+                        link.report_progress(&self.peers[link.peer]);
+                    }
                     link.stir();
+                    true
                 }
+                _ => self.look(place, batch),
+            };
+            if worked {
+                busy = true;
                 continue;
             }
             let link = &mut self.links[index];
             link.idle += crowd;
-            if link.watching != 0 {
-                // This look came after the request to be rung, so nothing can be missed.
-                link.hot = false;
-                self.timers.extend(link.deadline.take().map(|due| (due, index)));
-                self.hot.remove(place);
-                self.next_hot = place;
-            } else if link.idle > PATIENCE {
-                link.watch();
+            if link.watching != 0 || link.idle > PATIENCE {
+                self.cool(place);
             }
         }
         busy
     }
 
+    /// Asks for the idle link at `place` to be rung for. After one more idle look, lets go of it.
+    #[cold]
+    fn cool(&mut self, place: usize) {
+        let index = self.hot[place];
+        let link = &mut self.links[index];
+        if link.watching == 0 {
+            return link.watch();
+        }
+        link.hot = false;
+        self.timers.extend(link.deadline.take().map(|due| (due, index)));
+        self.hot.remove(place);
+        self.next_hot = place;
+    }
+
+    #[inline(never)]
     fn answer_bell(&mut self) {
         let Self { bell, links, hot, .. } = self;
         bell::answer(bell, |slot| {
@@ -85,9 +102,10 @@ impl ShmDriver {
         });
     }
 
-    /// Does what a link can do now, and returns whether that was anything.
-    #[inline]
-    fn look(&mut self, index: usize, batch: &mut Batch<'_>) -> bool {
+    /// Does what the hot link at `place` can do now, and returns whether that was anything.
+    #[inline(never)]
+    fn look(&mut self, place: usize, batch: &mut Batch<'_>) -> bool {
+        let index = self.hot[place];
         let link = &mut self.links[index];
         if link.ended {
             return false;
@@ -97,13 +115,17 @@ impl ShmDriver {
             Role::DatagramSender => Ok(self.look_at_sender(index)),
             _ => self.exchange(index, batch),
         };
-        outcome.unwrap_or_else(|trouble| {
+        let worked = outcome.unwrap_or_else(|trouble| {
             self.give_up(index, trouble);
             true
-        })
+        });
+        if worked && let Some(link) = self.links.get_mut(index) {
+            link.stir();
+        }
+        // Removing another link may have moved this one.
+        worked || self.hot.get(place) != Some(&index)
     }
 
-    #[inline]
     fn exchange(&mut self, index: usize, batch: &mut Batch<'_>) -> Result<bool, Trouble> {
         let link = &mut self.links[index];
         let (peer, queue) = (&self.peers[link.peer], &self.queues[link.queue]);
@@ -116,7 +138,7 @@ impl ShmDriver {
             receives: &mut receives.queue,
         };
         let (received, pause) = link.receive(state, peer, inbox, batch)?;
-        if received {
+        if link.owes_report() {
             link.report_progress(peer);
         }
         if pause == Pause::Starved && !link.set_starved(true) {

@@ -3,6 +3,7 @@
 mod receive;
 mod remote;
 mod send;
+mod small;
 
 pub(super) use receive::{Batch, Inbox, Pause};
 
@@ -44,6 +45,14 @@ impl From<Fault> for Trouble {
     }
 }
 
+/// What a quick look at a link shows.
+pub(super) enum Glance {
+    Quiet,
+    /// There is nothing to do but receive, and [`Link::receive_small`] may try.
+    Messages,
+    Unusual,
+}
+
 /// The two halves, and the way to the peer's bell.
 pub(super) struct Halves {
     own: Segment,
@@ -80,7 +89,7 @@ impl Halves {
     }
 
     /// Publishes what was written.
-    #[inline]
+    #[inline(always)]
     pub fn finish(&mut self, peer: &Peer) {
         if self.writer.finish(&self.own) {
             self.announce(peer, news::MESSAGES);
@@ -239,13 +248,23 @@ impl Link {
         !self.sending.is_idle() || self.awaits_room
     }
 
-    /// Whether a closer look would find nothing to do.
+    #[inline(always)]
+    pub fn glance(&mut self) -> Glance {
+        if self.has_sends() || self.lost.is_some() || !self.halves.peer_is_open() {
+            return Glance::Unusual;
+        }
+        match self.receiving.reader.peek(&self.halves.other) {
+            Ok(None) => Glance::Quiet,
+            Ok(Some(_)) if self.is_connected() && self.receiving.is_between_messages() => {
+                Glance::Messages
+            }
+            _ => Glance::Unusual,
+        }
+    }
+
     #[inline]
-    pub fn is_quiet(&mut self) -> bool {
-        matches!(self.receiving.reader.peek(&self.halves.other), Ok(None))
-            && self.halves.peer_is_open()
-            && !self.has_sends()
-            && self.lost.is_none()
+    pub fn is_connected(&self) -> bool {
+        matches!(self.pairing.role, Role::Reliable | Role::Unreliable)
     }
 
     /// Asks the peer to ring for whatever would let this end go on.

@@ -9,7 +9,7 @@ use super::{
         ring::{ACCEPTED, LAP, Reader, WORD, Words, news},
         segment::Segment,
     },
-    COPY_BUDGET, Link, Trouble, copy,
+    COPY_BUDGET, Link, Trouble,
 };
 use crate::{
     address::{Gid, LocalKey, QueuePairAddress, QueuePairNumber},
@@ -94,6 +94,19 @@ pub(super) struct Receiving {
 }
 
 impl Receiving {
+    /// Notes that messages were delivered, all of which had `flags`.
+    #[inline]
+    pub fn count(&mut self, messages: usize, flags: u8) {
+        self.accepted = self.accepted.wrapping_add(messages as u32);
+        self.awaited |= flags & Header::UNAWAITED == 0;
+        self.starved_since = None;
+    }
+
+    #[inline]
+    pub fn is_between_messages(&self) -> bool {
+        self.assembly.is_none()
+    }
+
     pub fn flush(&mut self, number: QueuePairNumber, outbox: &mut Outbox) {
         if self.assembly.take().is_some_and(|assembly| assembly.lands) {
             outbox.end(number, self.landing.id, Status::FLUSHED);
@@ -122,7 +135,6 @@ impl Link {
 
     /// Delivers messages, given the peer's state as it was read before. Returns whether it got
     /// anywhere, and why it paused. The peer hears of it in [`Self::report_progress`].
-    #[inline]
     pub fn receive(
         &mut self,
         state: State,
@@ -130,7 +142,7 @@ impl Link {
         inbox: &mut Inbox<'_>,
         batch: &mut Batch<'_>,
     ) -> Result<(bool, Pause), Trouble> {
-        let connected = matches!(self.pairing.role, Role::Reliable | Role::Unreliable);
+        let connected = self.is_connected();
         let plain = connected && state == State::Open;
         let (mut worked, mut budget) = (false, COPY_BUDGET);
         let pause = loop {
@@ -164,37 +176,6 @@ impl Link {
             (worked, budget) = (true, budget.saturating_sub(header.size()));
         };
         Ok((worked, pause))
-    }
-
-    /// The fast path: a run of small messages, each into one buffer that holds it.
-    #[inline]
-    fn receive_small(&mut self, receives: &mut ReceiveQueue, batch: &mut Batch<'_>) -> bool {
-        let (other, number) = (&self.halves.other, self.pairing.local.number);
-        let mut reader = self.receiving.reader;
-        let (mut count, mut unawaited) = (0, Header::UNAWAITED);
-        for slot in &mut batch.slots[batch.len..] {
-            // A fault ends the run, and shows again on the general path.
-            let Ok(Some((at, room))) = reader.peek(other) else { break };
-            let Ok(header @ Header { kind: Kind::Whole, len, .. }) =
-                Header::decode(other.load(at, Relaxed), room)
-            else {
-                break;
-            };
-            let Some(receive) = receives.take_plain(len) else { break };
-            // SAFETY: a posted receive is writable, and this one holds `len` bytes.
-            unsafe { copy(other.bytes(at + WORD, len), receive.sge.as_ptr(), len) };
-            *slot = completion(receive.id, number, header, len);
-            reader.advance(header.size());
-            (count, unawaited) = (count + 1, unawaited & header.flags);
-        }
-        batch.len += count;
-        self.receiving.reader = reader;
-        self.receiving.accepted = self.receiving.accepted.wrapping_add(count as u32);
-        self.receiving.awaited |= unawaited == 0;
-        if count > 0 {
-            self.receiving.starved_since = None;
-        }
-        count > 0
     }
 
     /// Takes a receive. `Ok(false)` says to drop the message, which only one that `expires` does.
@@ -378,21 +359,30 @@ impl Link {
         self.halves.own.store(ACCEPTED, self.receiving.accepted.into(), Release);
     }
 
-    /// Acknowledges messages and frees their room. The fence is spared if nobody can be waiting.
+    /// Whether the peer can be waiting for an acknowledgement, or for room.
     #[inline]
+    pub fn owes_report(&self) -> bool {
+        let Receiving { awaited, reader, announced, .. } = self.receiving;
+        awaited || reader.position() - announced >= ROOM_WORTH_ANNOUNCING
+    }
+
+    /// Acknowledges messages and frees their room.
     pub fn report_progress(&mut self, peer: &Peer) {
-        self.acknowledge();
         let receiving = &mut self.receiving;
-        let position = receiving.reader.release(&self.halves.own);
-        if receiving.awaited || position - receiving.announced >= ROOM_WORTH_ANNOUNCING {
-            (receiving.awaited, receiving.announced) = (false, position);
-            self.halves.announce(peer, news::PROGRESS);
-        }
+        (receiving.awaited, receiving.announced) = (false, receiving.reader.position());
+        receiving.reader.release(&self.halves.own);
+        self.acknowledge();
+        self.halves.announce(peer, news::PROGRESS);
     }
 }
 
 #[inline]
-fn completion(id: WorkId, queue_number: QueuePairNumber, header: Header, len: usize) -> Completion {
+pub(super) fn completion(
+    id: WorkId,
+    queue_number: QueuePairNumber,
+    header: Header,
+    len: usize,
+) -> Completion {
     const RECEIVED: u32 = 128;
     Completion {
         id,

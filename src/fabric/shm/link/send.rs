@@ -30,7 +30,7 @@ const SMALLEST_REFERENCE: u32 = 1 << 10;
 /// A message that is in the ring, and not yet sure to be received.
 struct Unsure {
     id: WorkId,
-    /// The bytes that its receive must hold.
+    /// The bytes that its receive must hold; 0 if a credit has vouched for that already.
     len: u32,
     flags: u8,
 }
@@ -154,56 +154,78 @@ impl Sending {
 }
 
 impl Link {
-    /// Posts a chain. Small sends that have credit go straight into the ring, and complete.
+    /// Posts a chain. Small sends go straight into the ring, and complete if they have credit.
     ///
     /// # Safety
     /// As for [`Driver::post_sends`](crate::fabric::Driver::post_sends).
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post(
         &mut self,
         around: &mut Surroundings<'_>,
         first: WorkId,
         requests: &[SendRequest],
-        mut sges: &[Sge],
+        sges: &[Sge],
     ) -> Result<(), Trouble> {
         let (sending, halves) = (&mut self.sending, &mut self.halves);
-        let (mut count, mut successes) = (0, Successes::default());
+        let mut count = 0;
         if sending.is_idle() && self.lost.is_none() {
-            let credit = sending.credit;
-            for request in requests {
-                let index = sending.completed.wrapping_add(count as u32);
-                if !matches!(request.verb, Verb::Send) || !credit.covers(index, request.len) {
-                    break;
-                }
-                let header = Header {
-                    flags: Header::UNAWAITED,
-                    ..Header::new(Kind::Whole, request.len as usize)
-                };
-                let (own, rest) = sges.split_at(request.segments.into());
-                // SAFETY: the caller keeps the memory valid. A fault shows again below.
-                if unsafe { halves.write(with_immediate(header, request), &[], own) } != Ok(true) {
-                    break;
-                }
-                successes.add(first.after(count), request.flags);
-                (sges, count) = (rest, count + 1);
+            // A lone message does not wait for the credit's cache line: it goes into the ring first.
+            if requests.len() > sending.credit.left(sending.completed).max(1) {
+                sending.refresh_credit(halves);
             }
-        }
-        if count > 0 {
-            halves.finish(around.peer);
-            if halves.peer_is_open() {
-                sending.completed = sending.completed.wrapping_add(count as u32);
-                successes.report(self.pairing.local.number, around.outbox);
-                if count == requests.len() {
+            let covered = &requests[..requests.len().min(sending.credit.left(sending.completed))];
+            // SAFETY: the caller keeps the memory valid.
+            count = unsafe {
+                halves.write_small(covered, sges, sending.credit.size, Header::UNAWAITED)
+            };
+            if count == requests.len() {
+                halves.finish(around.peer);
+                if halves.peer_is_open() {
+                    sending.completed = sending.completed.wrapping_add(count as u32);
+                    let signalled =
+                        |request: &SendRequest| request.flags & SendRequest::SIGNALLED != 0;
+                    if let Some(last) = requests.iter().rposition(signalled) {
+                        around.outbox.end(
+                            self.pairing.local.number,
+                            first.after(last),
+                            Status::SUCCESS,
+                        );
+                    }
                     return Ok(());
                 }
-            } else {
-                sending.unsure.extend(requests[..count].iter().enumerate().map(|(i, request)| {
-                    Unsure { id: first.after(i), len: request.len, flags: request.flags }
-                }));
             }
         }
         // SAFETY: the caller's promise is the same.
-        unsafe { sending.backlog.extend(first.after(count), &requests[count..], sges) };
+        unsafe { self.post_rest(around, first, requests, sges, count) }
+    }
+
+    /// Goes on with a chain whose first `covered` requests are in the ring, and have credit.
+    ///
+    /// # Safety
+    /// As for [`Self::post`].
+    #[inline(never)]
+    unsafe fn post_rest(
+        &mut self,
+        around: &mut Surroundings<'_>,
+        first: WorkId,
+        requests: &[SendRequest],
+        sges: &[Sge],
+        covered: usize,
+    ) -> Result<(), Trouble> {
+        let (sending, mut count) = (&mut self.sending, covered);
+        if sending.backlog.is_empty() && self.lost.is_none() && self.halves.peer_is_open() {
+            // SAFETY: the caller keeps the memory valid.
+            count += unsafe {
+                self.halves.write_small(&requests[count..], &sges[count..], SMALL as u32, 0)
+            };
+        }
+        sending.unsure.extend(requests[..count].iter().enumerate().map(|(i, request)| Unsure {
+            id: first.after(i),
+            len: if i < covered { 0 } else { request.len },
+            flags: request.flags,
+        }));
+        // SAFETY: the caller's promise is the same.
+        unsafe { sending.backlog.extend(first.after(count), &requests[count..], &sges[count..]) };
         self.send(around).map(drop)
     }
 
@@ -215,7 +237,11 @@ impl Link {
         let number = self.pairing.local.number;
         let state = self.halves.peer_state()?;
         let open = state == State::Open && self.lost.is_none();
-        let wrote = if open { self.work_off_backlog(around) } else { Ok(false) };
+        let wrote = if open && !self.sending.backlog.is_empty() {
+            self.work_off_backlog(around)
+        } else {
+            Ok(false)
+        };
         self.halves.finish(around.peer);
         let worked = wrote? | self.sending.retire(&self.halves, self.lost.is_none())?;
         self.sending.successes.report(number, around.outbox);
@@ -258,8 +284,8 @@ impl Link {
             let Some((id, request, sges)) = sending.backlog.front() else { break };
             let (flags, progress) = (request.flags, &mut sending.progress);
             let before = progress.bytes;
-            let unawaited =
-                |len| if sending.credit.covers(index, len) { Header::UNAWAITED } else { 0 };
+            let credit = sending.credit;
+            let unawaited = |len| if credit.covers(index, len) { Header::UNAWAITED } else { 0 };
             let (outcome, receive_len) = if is_send {
                 let marks = unawaited(request.len);
                 // SAFETY: the memory of a request in the backlog is valid.
@@ -297,7 +323,10 @@ impl Link {
                 Outcome::Done | Outcome::Denied(_) => {}
             }
             match receive_len {
-                Some(len) => sending.unsure.push_back(Unsure { id, len, flags }),
+                Some(len) => {
+                    let len = if unawaited(len) == 0 { len } else { 0 };
+                    sending.unsure.push_back(Unsure { id, len, flags });
+                }
                 None => sending.successes.add(id, flags),
             }
             sending.backlog.pop();

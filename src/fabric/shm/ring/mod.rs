@@ -51,6 +51,12 @@ fn offset<W: Words>(position: u64) -> usize {
     RING + position as usize % W::LAP
 }
 
+/// The bytes that a batch with `len` bytes of records takes up.
+#[inline]
+fn lines(len: usize) -> u64 {
+    ((WORD + len + LINE - 1) & !(LINE - 1)) as u64
+}
+
 /// Packs records into batches. A batch starts on a cache line, with a header that publishes it.
 #[derive(Default)]
 pub(super) struct Writer {
@@ -76,9 +82,21 @@ impl Writer {
         if !self.has_room(own, other, len)? {
             return Ok(None);
         }
-        let at = offset::<W>(self.start) + WORD + self.filled;
-        self.filled += len;
+        let (at, _) = self.space::<W>();
+        self.fill(len);
         Ok(Some(at))
+    }
+
+    /// The offset and the length of the room that is left in the open batch.
+    #[inline]
+    pub fn space<W: Words>(&self) -> (usize, usize) {
+        (offset::<W>(self.start) + WORD + self.filled, self.room - self.filled)
+    }
+
+    /// Adds the first `len` bytes of that room to the batch.
+    #[inline]
+    pub fn fill(&mut self, len: usize) {
+        self.filled += len;
     }
 
     #[inline]
@@ -86,6 +104,7 @@ impl Writer {
         Ok(self.filled + len <= self.room || self.make_room(own, other, len)?)
     }
 
+    #[inline(never)]
     fn make_room<W: Words>(&mut self, own: &W, other: &W, len: usize) -> Result<bool, Fault> {
         self.publish(own);
         if self.free::<W>() < len {
@@ -112,7 +131,7 @@ impl Writer {
         if self.filled == 0 {
             return;
         }
-        let next = self.start + (WORD + self.filled).next_multiple_of(LINE) as u64;
+        let next = self.start + lines(self.filled);
         // The peer looks there next, and a payload of an earlier lap may resemble a header.
         if own.load(offset::<W>(next), Relaxed) >> 32 == tag(next) {
             own.store(offset::<W>(next), 0, Relaxed);
@@ -169,15 +188,20 @@ impl Reader {
     pub fn advance(&mut self, len: usize) {
         self.left -= len;
         if self.left == 0 {
-            self.start += (WORD + self.len).next_multiple_of(LINE) as u64;
+            self.start += lines(self.len);
         }
     }
 
-    /// Gives the batches that are read back to the peer, and returns the position reached.
+    /// Where the batches that are read end.
     #[inline]
-    pub fn release(&self, own: &impl Words) -> u64 {
-        own.store(CONSUMED, self.start, Release);
+    pub fn position(&self) -> u64 {
         self.start
+    }
+
+    /// Gives those batches back to the peer.
+    #[inline]
+    pub fn release(&self, own: &impl Words) {
+        own.store(CONSUMED, self.start, Release);
     }
 }
 

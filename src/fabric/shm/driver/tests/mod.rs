@@ -10,13 +10,24 @@ use rig::{End, pattern};
 #[test]
 fn a_small_send_completes_although_the_receiver_never_polls() {
     let (mut sender, mut receiver) = End::pair(ReliableConnected);
-    receiver.receive(0, 64);
     sender.fill(0, b"hello");
+    receiver.receive(0, 64);
     sender.post(Verb::Send, &[sender.span(0, 5)]);
     assert_eq!(sender.completion().status, Status::SUCCESS);
-    // A receiver that stops delivers it first.
-    receiver.driver.stop_queue(receiver.queue).unwrap();
     assert_eq!((receiver.completion().len, receiver.bytes(0, 5)), (5, b"hello".to_vec()));
+}
+
+#[test]
+fn a_receiver_that_stops_first_delivers_every_send_that_has_completed() {
+    let (mut sender, mut receiver) = End::pair(ReliableConnected);
+    receiver.turn();
+    for _ in 0..40 {
+        receiver.receive(0, 64);
+        sender.post(Verb::Send, &[sender.span(0, 5)]);
+        assert_eq!(sender.completion().status, Status::SUCCESS);
+    }
+    receiver.driver.stop_queue(receiver.queue).unwrap();
+    (0..40).for_each(|_| assert_eq!(receiver.completion().len, 5));
 }
 
 #[test]
