@@ -35,6 +35,7 @@ pub(super) struct Slot {
 }
 
 /// A counted view of part of a slot: `len` bytes in use out of `capacity`.
+#[derive(Debug)]
 pub struct Span {
     slot: NonNull<Slot>,
     start: NonNull<u8>,

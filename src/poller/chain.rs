@@ -47,6 +47,7 @@ pub(super) struct Limits {
 }
 
 /// Checked requests that are not posted yet, with their SGEs in one flat list.
+#[derive(Debug)]
 pub struct Chain {
     pub(super) requests: Vec<SendRequest>,
     pub(super) sges: Vec<Sge>,

@@ -37,7 +37,6 @@ pub struct Envelope {
     immediate: u32,
     pub(crate) source_number: QueuePairNumber,
     pub(crate) source_lid: Lid,
-    pub(crate) service_level: u8,
     flags: u8,
 }
 
@@ -53,7 +52,6 @@ impl Envelope {
             immediate: completion.immediate,
             source_number: completion.source_number,
             source_lid: completion.source_lid,
-            service_level: completion.service_level,
             flags: (completion.flags & known) as u8 | written,
         }
     }

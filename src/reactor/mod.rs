@@ -4,9 +4,18 @@
 //! drive the poller with [`DeviceBuilder::hosted`](crate::DeviceBuilder::hosted).
 
 mod async_io;
+mod io_uring;
+mod progress_thread;
 mod spin;
+#[cfg(feature = "tokio")]
+mod tokio;
+mod worker;
 
 pub use self::async_io::AsyncIo;
+pub use self::io_uring::IoUring;
+#[cfg(feature = "tokio")]
+pub use self::tokio::Tokio;
+pub use progress_thread::ProgressThread;
 pub use spin::Spin;
 
 use std::{
