@@ -13,7 +13,7 @@ use crate::{
     random,
     sync::Mutex,
 };
-use rustix::process::{Pid, getpid};
+
 use slab::Slab;
 use std::{
     os::fd::OwnedFd,
@@ -32,7 +32,7 @@ pub(super) fn arena_index(key: LocalKey) -> usize {
 pub(super) struct Exports {
     table: Segment,
     pub table_descriptor: OwnedFd,
-    process: Pid,
+
     state: Mutex<State>,
 }
 
@@ -70,12 +70,7 @@ impl Exports {
     pub fn new() -> Result<Self> {
         let (table, table_descriptor) =
             Segment::create("verbline-windows", windows::TABLE_LEN, Sharing::ReadOnly)?;
-        Ok(Self { table, table_descriptor, process: getpid(), state: Mutex::default() })
-    }
-
-    /// Whether this is a forked child, which must leave what its parent shares alone.
-    pub fn is_inherited(&self) -> bool {
-        getpid() != self.process
+        Ok(Self { table, table_descriptor, state: Mutex::default() })
     }
 
     pub fn allocate(self: &Arc<Self>, len: usize) -> Result<Arena> {
@@ -156,9 +151,6 @@ impl Exports {
 
     /// Refuses new accesses, and frees the entry if none is under way.
     pub fn try_close_window(&self, key: RemoteKey) -> bool {
-        if self.is_inherited() {
-            return true;
-        }
         let mut state = self.state.lock();
         windows::shut(&self.table, key);
         if state.visitors.iter().chain(&state.leaving).any(|channel| channel.is_visiting(Some(key)))
@@ -190,9 +182,6 @@ impl Region for Arena {
 
 impl Drop for Arena {
     fn drop(&mut self) {
-        if self.exports.is_inherited() {
-            return;
-        }
         // Under the lock, so that peers hear of this before the next arena of the same index.
         let mut state = self.exports.state.lock();
         for channel in state.arenas.remove(arena_index(self.key)).borrowers {

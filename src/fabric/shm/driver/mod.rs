@@ -339,9 +339,6 @@ impl Driver for ShmDriver {
 
 impl Drop for ShmDriver {
     fn drop(&mut self) {
-        if self.exports.is_inherited() {
-            return;
-        }
         let queues: Vec<_> = self.queues.iter().map(|(index, _)| QueueId(index)).collect();
         queues.into_iter().for_each(|queue| self.remove_queue(queue));
         self.hang_up_on_all();

@@ -230,23 +230,21 @@ impl ShmDriver {
     }
 
     pub(super) fn close_link(&mut self, index: usize, ending: Ending) {
-        if !self.exports.is_inherited() {
-            if ending != Ending::AfterFailure {
-                self.links[index].settle();
-            }
-            self.links[index].begin_closing();
-            let refused = match ending {
-                Ending::Orderly | Ending::AfterFailure => self.deliver_last_messages(index),
-                _ => ending == Ending::Refusing,
-            };
-            self.links[index].finish_closing(refused, &mut self.outbox);
-            if !self.links[index].is_attached() {
-                // The peer's half may be in the socket, and say that the peer must be rung.
-                self.catch_up(self.links[index].peer);
-            }
-            let link = &self.links[index];
-            link.halves.announce(&self.peers[link.peer], news::CLOSING);
+        if ending != Ending::AfterFailure {
+            self.links[index].settle();
         }
+        self.links[index].begin_closing();
+        let refused = match ending {
+            Ending::Orderly | Ending::AfterFailure => self.deliver_last_messages(index),
+            _ => ending == Ending::Refusing,
+        };
+        self.links[index].finish_closing(refused, &mut self.outbox);
+        if !self.links[index].is_attached() {
+            // The peer's half may be in the socket, and say that the peer must be rung.
+            self.catch_up(self.links[index].peer);
+        }
+        let link = &self.links[index];
+        link.halves.announce(&self.peers[link.peer], news::CLOSING);
         let mut link = self.links.remove(index);
         if link.hot {
             self.hot.retain(|&hot| hot != index);

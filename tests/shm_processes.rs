@@ -1,0 +1,316 @@
+//! shm between real processes: peers that sleep, stop and die.
+
+mod support;
+
+use futures::future::try_join;
+use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
+use std::{
+    fs,
+    io::{BufRead, BufReader, Write},
+    os::{
+        fd::{AsFd, OwnedFd},
+        linux::net::SocketAddrExt,
+        unix::net::{SocketAddr, UnixListener, UnixStream},
+    },
+    process::{Child, Command, Stdio},
+    str::FromStr,
+};
+use support::{Outcome, PATIENCE, assert_fails, eventually, pattern, patterned, poll_once, run};
+use verbline::{
+    Device, ErrorKind, Wait,
+    memory::{Access, RemoteWindow},
+    queue::{CmListener, ConnectOptions, QueuePair, Rc},
+};
+
+const IN_CHILD: &str = "VERBLINE_TEST_CHILD";
+const LARGE: usize = 3 << 20;
+
+/// The other process.
+struct Peer {
+    line: BufReader<UnixStream>,
+    child: Option<Child>,
+}
+
+/// Runs `parent` here, and `child` in a process that runs the same test again.
+fn in_two_processes(
+    parent: impl AsyncFnOnce(&mut Peer) -> Outcome,
+    child: impl AsyncFnOnce(&mut Peer) -> Outcome,
+) {
+    run(async {
+        if std::env::var_os(IN_CHILD).is_some() {
+            let line = std::io::stdin().as_fd().try_clone_to_owned()?;
+            return child(&mut Peer { line: BufReader::new(line.into()), child: None }).await;
+        }
+        let (near, far) = UnixStream::pair()?;
+        near.set_read_timeout(Some(PATIENCE))?;
+        let child = Command::new(std::env::current_exe()?)
+            .args(["--exact", "--nocapture", std::thread::current().name().ok_or("no name")?])
+            .env(IN_CHILD, "1")
+            .stdin(OwnedFd::from(far))
+            .stdout(Stdio::null())
+            .spawn()?;
+        parent(&mut Peer { line: BufReader::new(near), child: Some(child) }).await
+    });
+}
+
+impl Peer {
+    fn say(&mut self, word: impl std::fmt::Display) -> Outcome {
+        Ok(self.line.get_mut().write_all(format!("{word}\n").as_bytes())?)
+    }
+
+    /// Blocks the thread, so that no poller of this process runs meanwhile.
+    fn hear<T: FromStr<Err: std::error::Error + 'static>>(&mut self) -> Outcome<T> {
+        let mut word = String::new();
+        match self.line.read_line(&mut word)? {
+            0 => Err("the other process has ended".into()),
+            _ => Ok(word.trim().parse()?),
+        }
+    }
+
+    /// Returns when both have got here.
+    fn meet(&mut self) -> Outcome {
+        self.say('.')?;
+        self.hear::<char>().map(drop)
+    }
+
+    async fn link(&mut self, pair: QueuePair<Rc>) -> Outcome<QueuePair<Rc>> {
+        self.say(pair.address())?;
+        pair.connect(&self.hear()?).await?;
+        self.meet().map(|()| pair)
+    }
+
+    /// A queue pair that takes messages of any size used here, linked to the other's.
+    async fn connect(&mut self, wait: Wait) -> Outcome<(Device, QueuePair<Rc>)> {
+        let device = Device::builder().name("shm").wait(wait).open()?;
+        let pair = device.queue_pair().receive_ring(LARGE).receive_depth(4).build()?;
+        Ok((device, self.link(pair).await?))
+    }
+
+    fn pid(&self) -> Pid {
+        Pid::from_child(self.child.as_ref().expect("a child"))
+    }
+
+    fn stop(&self) -> Outcome {
+        process::kill_process(self.pid(), Signal::STOP)?;
+        let (_, status) =
+            process::waitpid(Some(self.pid()), WaitOptions::UNTRACED)?.ok_or("none")?;
+        assert!(status.stopped());
+        Ok(())
+    }
+
+    fn kill(&mut self) -> Outcome {
+        if let Some(mut child) = self.child.take() {
+            child.kill()?;
+            child.wait()?;
+        }
+        Ok(())
+    }
+
+    fn expect_success(&mut self) -> Outcome {
+        assert!(self.child.take().ok_or("no child")?.wait()?.success());
+        Ok(())
+    }
+}
+
+impl Drop for Peer {
+    fn drop(&mut self) {
+        let _ = self.kill();
+    }
+}
+
+#[test]
+fn a_stopped_process_is_read_written_and_added_to() {
+    in_two_processes(
+        async |target| {
+            let (device, pair) = target.connect(Wait::default()).await?;
+            let window: RemoteWindow = target.hear()?;
+            target.stop()?;
+            let read = pair.read(device.pool().alloc(LARGE).await?, window).await?;
+            assert!(read[..] == pattern(1, LARGE));
+            pair.write(device.pool().copy_from_slice(&40u64.to_ne_bytes()).await?, window).await?;
+            assert_eq!(pair.fetch_add(window.slice(0, 8)?, 2).await?, 40);
+            process::kill_process(target.pid(), Signal::CONT)?;
+            target.meet()?;
+            target.expect_success()
+        },
+        async |visitor| {
+            let (device, _pair) = visitor.connect(Wait::default()).await?;
+            let rights = Access::READ | Access::WRITE | Access::ATOMIC;
+            let window =
+                device.pool().open_window(patterned(device.pool(), 1, LARGE).await?, rights)?;
+            visitor.say(window.remote())?;
+            visitor.meet()?;
+            assert_eq!(window.revoke().await?[..8], 42u64.to_ne_bytes());
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn a_killed_peer_is_noticed_after_what_it_sent_and_leaves_nothing_behind() {
+    in_two_processes(
+        async |victim| {
+            let (device, pair) = victim.connect(Wait::Sleep).await?;
+            let listened: std::net::SocketAddr = victim.hear()?;
+            let maps = fs::read_to_string(format!("/proc/{}/maps", victim.pid().as_raw_nonzero()))?;
+            let shared: Vec<_> = maps.lines().filter(|line| line.contains("-s ")).collect();
+            assert!(
+                !shared.is_empty() && shared.iter().all(|line| line.contains("/memfd:")),
+                "{maps}"
+            );
+
+            let mut unread = pair.send(patterned(device.pool(), 2, LARGE).await?);
+            assert!(poll_once(&mut unread).is_pending());
+            victim.kill()?;
+            assert_eq!(assert_fails!(unread.await, PeerLost).into_buffers().len(), LARGE);
+            assert_eq!(&pair.recv().await?[..], b"last words");
+            assert_fails!(pair.recv().await, PeerLost);
+
+            let gid = pair.peer().ok_or("no peer")?.gid().to_string();
+            assert!(!String::from_utf8_lossy(&fs::read("/proc/net/unix")?).contains(&gid));
+            CmListener::<Rc>::bind(&device, listened).await?;
+            Ok(())
+        },
+        async |killer| {
+            let (device, pair) = killer.connect(Wait::Sleep).await?;
+            let listener = CmListener::<Rc>::bind(&device, "127.0.0.1:0").await?;
+            pair.send(device.pool().copy_from_slice(b"last words").await?).await?;
+            killer.say(listener.local_addr())?;
+            killer.hear::<char>().map(drop)
+        },
+    );
+}
+
+/// Writes ever new bytes all over the other's window, and gives the kind of error that ends that.
+async fn scribble(owner: &mut Peer) -> Outcome<ErrorKind> {
+    let (device, pair) = owner.connect(Wait::default()).await?;
+    let (window, mut buffer) = (owner.hear()?, patterned(device.pool(), 0, LARGE).await?);
+    for value in (1..=u8::MAX).cycle() {
+        buffer.fill(value);
+        match pair.write(buffer, window).await {
+            Ok(back) => buffer = back,
+            Err(failed) => return Ok(failed.kind()),
+        }
+    }
+    unreachable!("the cycle has no end")
+}
+
+async fn scribbled_window(
+    visitor: &mut Peer,
+) -> Outcome<(QueuePair<Rc>, verbline::memory::Window)> {
+    let (device, pair) = visitor.connect(Wait::default()).await?;
+    let window = device
+        .pool()
+        .open_window(device.pool().copy_from_slice(&vec![0; LARGE]).await?, Access::WRITE)?;
+    visitor.say(window.remote())?;
+    let mut last = [0];
+    eventually("it is written", || window.read(LARGE - 1, &mut last).is_ok() && last != [0]).await;
+    Ok((pair, window))
+}
+
+#[test]
+fn nothing_lands_in_a_window_once_it_is_revoked() {
+    in_two_processes(
+        async |visitor| {
+            let (_pair, window) = scribbled_window(visitor).await?;
+            let mut buffer = window.revoke().await?;
+            buffer.fill(0);
+            visitor.expect_success()?;
+            assert!(buffer.iter().all(|&byte| byte == 0));
+            Ok(())
+        },
+        async |owner| {
+            assert_eq!(scribble(owner).await?, ErrorKind::RemoteAccess);
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn a_visitor_that_is_killed_does_not_hold_up_revoking() {
+    in_two_processes(
+        async |visitor| {
+            let (_pair, window) = scribbled_window(visitor).await?;
+            visitor.kill()?;
+            assert_eq!(window.revoke().await?.len(), LARGE);
+            Ok(())
+        },
+        async |owner| scribble(owner).await.map(drop),
+    );
+}
+
+#[test]
+fn two_processes_that_sleep_at_once_miss_no_message() {
+    async fn exchange(peer: &mut Peer) -> Outcome {
+        let (device, pair) = peer.connect(Wait::Sleep).await?;
+        let size = |serial: u64| [8, 5000, 9000, 100][serial as usize % 4];
+        let send = async {
+            for serial in 0..5000 {
+                pair.send(patterned(device.pool(), serial, size(serial)).await?).await?;
+            }
+            Ok::<_, verbline::Error>(())
+        };
+        let receive = async {
+            for serial in 0..5000 {
+                assert!(pair.recv().await?[..] == pattern(serial, size(serial)));
+            }
+            Ok(())
+        };
+        try_join(send, receive).await?;
+        peer.meet()
+    }
+    let parent =
+        async |child: &mut Peer| exchange(child).await.and_then(|()| child.expect_success());
+    in_two_processes(parent, exchange);
+}
+
+#[test]
+fn a_thousand_queue_pairs_hold_no_descriptors() {
+    async fn link_many(peer: &mut Peer) -> Outcome<(Device, Vec<QueuePair<Rc>>)> {
+        let (device, mut pairs) = (Device::open("shm")?, Vec::new());
+        for _ in 0..1000 {
+            pairs.push(
+                peer.link(device.queue_pair().receive_ring(8).receive_depth(2).build()?).await?,
+            );
+        }
+        Ok((device, pairs))
+    }
+    in_two_processes(
+        async |child| {
+            let (device, pairs) = link_many(child).await?;
+            for (serial, pair) in pairs.iter().enumerate() {
+                pair.send(support::numbered(device.pool(), serial).await?).await?;
+            }
+            child.expect_success()
+        },
+        async |parent| {
+            process::setrlimit(Resource::Nofile, Rlimit { current: Some(64), maximum: Some(64) })?;
+            for (serial, pair) in link_many(parent).await?.1.iter().enumerate() {
+                assert_eq!(support::serial_of(&pair.recv().await?), serial);
+            }
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn a_listener_of_another_user_is_not_spoken_to() {
+    run(async {
+        let device = Device::open("shm")?;
+        let user = process::geteuid().as_raw();
+        let impostor = std::thread::spawn(move || {
+            rustix::thread::set_thread_uid(process::Uid::from_raw(user + 1)).ok()?;
+            (30_000..31_000).find_map(|port: u16| {
+                let name =
+                    SocketAddr::from_abstract_name(format!("verbline/{user}/rc/{port}")).ok()?;
+                Some((UnixListener::bind_addr(&name).ok()?, port))
+            })
+        });
+        let Ok(Some((_listener, port))) = impostor.join() else {
+            support::skip("it cannot listen as another user")
+        };
+        let (pair, options) = (device.queue_pair::<Rc>().build()?, ConnectOptions::new());
+        assert_fails!(pair.connect_to(("127.0.0.1", port), &options).await, PermissionDenied);
+        Ok(())
+    });
+}
