@@ -1,4 +1,4 @@
-use super::{CmId, QueueId};
+use super::{CmId, QueueId, SharedQueueId};
 use crate::{Error, address::QueuePairAddress, info::DeviceEvent};
 use std::net::SocketAddr;
 
@@ -11,6 +11,8 @@ pub(crate) enum Event {
     /// Software fabrics report a closed (`Disconnected`) or dead (`PeerLost`) peer so, once what
     /// it had sent is delivered.
     QueueFailed(QueueId, Error),
+    /// Nothing more arrives on the shared queue. Its queue pairs are reported by themselves.
+    SharedQueueFailed(SharedQueueId, Error),
     /// A stopped queue pair takes no more receives from its shared queue.
     LastReceiveTaken(QueueId),
     Cm(CmId, CmEvent),

@@ -53,6 +53,7 @@ impl Engine {
                 Event::QueueFailed(id, cause) => {
                     self.queue_with(id).into_iter().for_each(|key| self.fail(key, cause.clone()));
                 }
+                Event::SharedQueueFailed(id, cause) => self.fail_shared(id, cause),
                 Event::LastReceiveTaken(id) => {
                     self.queue_with(id).into_iter().for_each(|key| self.note_last_receive(key));
                 }

@@ -267,16 +267,16 @@ impl Engine {
         while posted < count && step > 0 {
             step = step.min(count - posted);
             match self.post_chain(owner, step) {
-                Ok(true) => posted += step,
+                Ok(taken @ 1..) => posted += taken,
                 Err(error) if step == 1 && posted == 0 => return Err(error),
-                Ok(false) | Err(_) => step /= 2,
+                Ok(0) | Err(_) => step /= 2,
             }
         }
         Ok(posted)
     }
 
-    /// Posts `count` buffers, or none if the pool lacks them.
-    fn post_chain(&mut self, owner: RingOwner, count: usize) -> Result<bool> {
+    /// Posts `count` buffers, or none if the pool lacks them, and says how many the device took.
+    fn post_chain(&mut self, owner: RingOwner, count: usize) -> Result<usize> {
         let key = match owner {
             RingOwner::Queue(key) => key,
             RingOwner::Shared(key) => return self.post_shared_chain(key, count),
@@ -295,7 +295,7 @@ impl Engine {
             inbox.entries.push_back(Arrival { buffer, envelope: Envelope::default() });
         })?;
         if !taken {
-            return Ok(false);
+            return Ok(0);
         }
         self.counters.receive_doorbells += 1;
         // SAFETY: the inbox holds each buffer until it completes or the driver has let go.
@@ -304,7 +304,7 @@ impl Engine {
             self.fail(key, error.clone());
             return Err(error);
         }
-        Ok(true)
+        Ok(count)
     }
 
     /// Handles the run of one queue's receives at the front of `completions`, and says how long.

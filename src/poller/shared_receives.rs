@@ -32,6 +32,7 @@ pub(super) struct Shared {
     /// Members that may have messages, each served in its turn.
     with_messages: VecDeque<QueueKey>,
     waiters: WaitList,
+    failure: Option<Error>,
     /// Its handles are gone: it is destroyed with its last member.
     closing: bool,
 }
@@ -77,6 +78,7 @@ impl Engine {
             members,
             with_messages,
             waiters,
+            failure: None,
             closing: false,
         }));
         self.fill_new_ring(RingOwner::Shared(key), settings)
@@ -136,14 +138,21 @@ impl Engine {
         let shared = &mut self.shared[key];
         self.waiters.enlist(&mut shared.waiters);
         let starved = shared.ring.error.clone().filter(|_| shared.posted.is_empty());
-        self.device_failure.clone().or(starved).map(Err)
+        self.device_failure.clone().or_else(|| shared.failure.clone()).or(starved).map(Err)
+    }
+
+    pub(super) fn fail_shared(&mut self, id: SharedQueueId, cause: Error) {
+        if let Some((_, shared)) = self.shared.0.iter_mut().find(|(_, shared)| shared.id == id) {
+            shared.failure.get_or_insert(cause);
+            self.waiters.notify(&mut shared.waiters);
+        }
     }
 
     pub(super) fn wake_shared_readers(&mut self) {
         self.shared.0.iter_mut().for_each(|(_, shared)| self.waiters.notify(&mut shared.waiters));
     }
 
-    pub(super) fn post_shared_chain(&mut self, key: SharedKey, count: usize) -> Result<bool> {
+    pub(super) fn post_shared_chain(&mut self, key: SharedKey, count: usize) -> Result<usize> {
         let shared = &mut self.shared[key];
         let RingSettings { size, depth, .. } = shared.ring.settings;
         assert!(shared.posted.len() + count <= depth, "a ring keeps within its depth");
@@ -157,17 +166,17 @@ impl Engine {
             requests.push(ReceiveRequest { id: shared.tag.id(Tag::SHARED, place), sge });
         })?;
         if !taken {
-            return Ok(false);
+            return Ok(0);
         }
         self.counters.receive_doorbells += 1;
         // SAFETY: the slab holds each buffer until it completes or the driver has let go.
         let posted =
             unsafe { self.driver.post_receives(ReceiveTarget::Shared(shared.id), requests) };
-        posted.map(|()| true).map_err(|(posted, error): (usize, Error)| {
+        posted.map(|()| count).or_else(|(posted, error): (usize, Error)| {
             for request in &requests[posted..] {
                 shared.posted.remove(Tag::split(request.id).2 as usize);
             }
-            error
+            if posted > 0 { Ok(posted) } else { Err(error) }
         })
     }
 

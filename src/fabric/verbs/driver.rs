@@ -149,6 +149,15 @@ impl CardDriver {
         for id in users.map(|(index, _)| QueueId(index)).collect::<Vec<_>>() {
             self.fail_queue(id, ErrorKind::DeviceFailed, reason);
         }
+        for (index, shared) in &self.queues.shared {
+            if [shared.tag, shared.completions.tag].contains(&tag) {
+                let device = &self.queues.context.name;
+                let message = format!("a shared receive queue on {device} failed: {reason}");
+                let error = Error::new(ErrorKind::DeviceFailed, message);
+                self.events.push(Event::SharedQueueFailed(SharedQueueId(index), error));
+                self.needs_care = true;
+            }
+        }
     }
 
     fn fail_queue(&mut self, id: QueueId, kind: ErrorKind, reason: &str) {
@@ -311,6 +320,8 @@ impl Driver for CardDriver {
     fn destroy_shared_queue(&mut self, shared: SharedQueueId) -> Result<()> {
         // As in `destroy_queue`.
         let _ = self.begin_change();
+        self.events
+            .retain(|event| !matches!(event, Event::SharedQueueFailed(of, _) if *of == shared));
         self.queues.destroy_shared(shared)
     }
 

@@ -47,7 +47,11 @@ pub(super) fn list(list: &mut DeviceList) {
 
 /// Opens the card called `name`, if there is one.
 pub(super) fn open(name: &str, options: &OpenOptions) -> Option<Result<Arc<dyn Fabric>>> {
-    let context = Cards::find().ok()?.open(|present| present == name).pop()?;
+    let context = match Cards::find() {
+        Ok(cards) => cards.open(|present| present == name).pop()?,
+        Err(absence) if absence.kind() == ErrorKind::NotFound => return None,
+        Err(error) => Err(error),
+    };
     Some(context.and_then(|context| Ok(Arc::new(Card::new(context, options)?) as _)))
 }
 

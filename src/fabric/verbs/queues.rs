@@ -60,7 +60,7 @@ pub(super) struct SharedQueue {
     handle: Option<Owned<ibv_srq>>,
     pub tag: Tag,
     /// Sized for this queue, however many queue pairs draw on it.
-    completions: Room,
+    pub completions: Room,
 }
 
 // SAFETY: as for `Queue`.

@@ -69,6 +69,8 @@ enum Stage {
     Member,
     /// Nothing more is reported.
     Ended,
+    /// Likewise, because the device or the channel has failed.
+    Lost(Error),
 }
 
 impl Manager {
@@ -163,10 +165,11 @@ impl Manager {
         queue_pair: Option<&Arc<QueuePair>>,
         data: &[u8],
     ) -> Result<()> {
-        let entry =
-            self.entries.get_mut(&name).filter(|entry| matches!(entry.stage, Stage::Resolved));
-        let entry =
-            entry.ok_or_else(|| Error::invalid("the route is not resolved, or is used up"))?;
+        let entry = match self.entries.get_mut(&name) {
+            Some(entry) if matches!(entry.stage, Stage::Resolved) => entry,
+            Some(Entry { stage: Stage::Lost(cause), .. }) => return Err(cause.clone()),
+            _ => return Err(Error::invalid("the route is not resolved, or is used up")),
+        };
         entry.check_private_data(data, "a request", [56, 180])?;
         let most = Reads { served: u8::MAX, issued: u8::MAX };
         let offer = queue_pair.map_or_else(Plain::zeroed, |queue_pair| offer(queue_pair, most));
@@ -227,7 +230,8 @@ impl Manager {
 
     pub fn fail_all(&mut self, error: &Error, events: &mut Vec<Event>) {
         for (&name, entry) in &mut self.entries {
-            if !matches!(std::mem::replace(&mut entry.stage, Stage::Ended), Stage::Ended) {
+            if !matches!(entry.stage, Stage::Ended | Stage::Lost(_)) {
+                entry.stage = Stage::Lost(error.clone());
                 events.push(Event::Cm(name, CmEvent::Failed(error.clone())));
             }
         }
@@ -236,12 +240,13 @@ impl Manager {
 }
 
 fn unanswered(entries: &mut HashMap<CmId, Entry>, name: CmId) -> Result<(&mut Entry, Reads)> {
-    if let Some(entry) = entries.get_mut(&name)
-        && let Stage::Requested(reads) = entry.stage
-    {
-        return Ok((entry, reads));
+    let withdrawn = || Error::new(ErrorKind::Disconnected, "the peer has withdrawn its request");
+    let entry = entries.get_mut(&name).ok_or_else(withdrawn)?;
+    match &entry.stage {
+        &Stage::Requested(reads) => Ok((entry, reads)),
+        Stage::Lost(cause) => Err(cause.clone()),
+        _ => Err(withdrawn()),
     }
-    Err(Error::new(ErrorKind::Disconnected, "the peer has withdrawn its request"))
 }
 
 /// This end's half of the handshake, within what the peer has asked for.

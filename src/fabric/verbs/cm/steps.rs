@@ -128,7 +128,7 @@ impl Entry {
             happening.datagram_address(id.path_mtu().map_or_else(port_mtu, Ok)?)
         };
         let (stage, event) = match (happening.kind, &self.stage) {
-            (_, Stage::Ended) => return Ok(None),
+            (_, Stage::Ended | Stage::Lost(_)) => return Ok(None),
             (RDMA_CM_EVENT_ADDR_RESOLVED, &Stage::Resolving { since, timeout, join }) => {
                 self.check_device(context)?;
                 if let Some(send_only) = join {
