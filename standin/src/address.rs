@@ -178,7 +178,7 @@ extern "C" fn ibv_attach_mcast(handle: Handle<Qp>, gid: &Gid, lid: u16) -> i32 {
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_detach_mcast(handle: Handle<Qp>, gid: &Gid, lid: u16) -> i32 {
-    destroy(c"ibv_detach_mcast", Handle::<Qp>::NULL, |world| {
+    destroy(c"ibv_detach_mcast", handle, |world| {
         let groups = &mut world.queue_pairs[handle].groups;
         let place = groups.iter().position(|&joined| joined == group(gid, lid));
         groups.remove(place.ok_or(libc::EINVAL)?);

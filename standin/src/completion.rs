@@ -44,6 +44,10 @@ pub enum Covers {
 }
 
 impl CompletionQueue {
+    pub fn is_armed(&self) -> bool {
+        self.armed.is_some()
+    }
+
     /// Counts a new request, which may complete even if it is not signalled.
     pub fn owe(&mut self) {
         self.owed += 1;
@@ -147,7 +151,7 @@ extern "C" fn ibv_create_comp_channel(context: Handle<Context>) -> Handle<CompCh
 extern "C" fn ibv_destroy_comp_channel(channel: Handle<CompChannel>) -> i32 {
     destroy(c"ibv_destroy_comp_channel", channel, |world| {
         let in_use = world.completion_queues.keys().any(|queue| queue.read().channel == channel);
-        world.check_unused(in_use, "the completion channel")?;
+        world.check_unused(in_use, channel.read().context, "the completion channel")?;
         world.channels.take(channel);
         Ok(())
     })
@@ -201,7 +205,7 @@ extern "C" fn ibv_resize_cq(handle: Handle<Cq>, cqe: u32) -> i32 {
 extern "C" fn ibv_destroy_cq(handle: Handle<Cq>) -> i32 {
     destroy(c"ibv_destroy_cq", handle, |world| {
         let in_use = world.queue_pairs.values().any(|queue| queue.completes_on(handle));
-        world.check_unused(in_use, "the completion queue")?;
+        world.check_unused(in_use, handle.read().context, "the completion queue")?;
         world.completion_queues.take(handle);
         let Cq { context, channel, .. } = handle.read();
         if !channel.is_null() {

@@ -1,7 +1,7 @@
 //! The functions by which tests steer the stand-in and look into it. They find them with `dlsym`.
 
 use crate::{
-    abi::{Qp, event},
+    abi::{Context, Qp, event},
     device::names_object,
     handle::{Handle, Tailed},
     profile::Port,
@@ -15,15 +15,16 @@ use std::{
 #[derive(Default)]
 pub struct Faults {
     planned: Option<Planned>,
-    /// The function that the last planned fault hit.
-    hit: Option<&'static CStr>,
-    /// A fault has kept an object alive, so those that it depends on cannot be destroyed either.
-    pub refused_destruction: bool,
+    /// Each function that can fail, from its first call on.
+    called: Vec<&'static CStr>,
+    /// The last planned fault hit a function that destroys.
+    refused_destruction: bool,
+    /// Contexts in which a fault has kept an object alive, and with it those that it depends on.
+    excused: Vec<Handle<Context>>,
     pub hold: Hold,
 }
 
 struct Planned {
-    /// Empty for any function.
     function: CString,
     calls_to_spare: u32,
     errno: i32,
@@ -39,22 +40,36 @@ pub enum Hold {
 }
 
 impl Faults {
+    pub fn excuses(&self, context: Handle<Context>) -> bool {
+        self.excused.contains(&context)
+    }
+
+    pub fn check_destruction(
+        &mut self,
+        function: &'static CStr,
+        context: Handle<Context>,
+    ) -> Outcome {
+        self.check(function).inspect_err(|_| {
+            self.refused_destruction = true;
+            self.excused.push(context);
+        })
+    }
+
     /// Counts a call of `function`, and fails it if it is the planned one.
     pub fn check(&mut self, function: &'static CStr) -> Outcome {
-        // How often these are called depends on timing, so they fail only when named.
-        let is_getter =
-            [c"ibv_poll_cq", c"ibv_get_cq_event", c"ibv_get_async_event", c"rdma_get_cm_event"]
-                .contains(&function);
-        let Some(planned) = &mut self.planned else { return Ok(()) };
-        if *planned.function != *function && (is_getter || !planned.function.is_empty()) {
-            return Ok(());
+        if !self.called.contains(&function) {
+            self.called.push(function);
         }
+        let Some(planned) = self.planned.as_mut().filter(|planned| *planned.function == *function)
+        else {
+            return Ok(());
+        };
         if planned.calls_to_spare > 0 {
             planned.calls_to_spare -= 1;
             return Ok(());
         }
         let errno = planned.errno;
-        (self.planned, self.hit) = (None, Some(function));
+        self.planned = None;
         Err(errno)
     }
 }
@@ -93,22 +108,33 @@ impl Counters {
     }
 }
 
-/// Spares `calls_to_spare` calls of `function`, then fails one. An empty name means any function.
-/// Each request of a chain counts as a call.
+/// Spares `calls_to_spare` calls of `function`, then fails one. Each request of a chain counts as
+/// a call.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn standin_fail(function: *const c_char, calls_to_spare: u32, errno: i32) {
     // SAFETY: the caller passes a C string.
     let function = unsafe { CStr::from_ptr(function) }.to_owned();
     let faults = &mut lock().faults;
-    (faults.planned, faults.hit) = (Some(Planned { function, calls_to_spare, errno }), None);
+    faults.planned = Some(Planned { function, calls_to_spare, errno });
+    faults.refused_destruction = false;
 }
 
-/// Ends the planned fault, and returns the name of the function that it hit, or null.
+/// Calls off the planned fault, and returns whether it was still to come.
 #[unsafe(no_mangle)]
-extern "C" fn standin_end_fault() -> *const c_char {
-    let faults = &mut lock().faults;
-    faults.planned = None;
-    faults.hit.take().map_or(std::ptr::null(), CStr::as_ptr)
+extern "C" fn standin_call_off() -> bool {
+    lock().faults.planned.take().is_some()
+}
+
+/// The name of the `index`th function that has been called and can fail, or null.
+#[unsafe(no_mangle)]
+extern "C" fn standin_called(index: usize) -> *const c_char {
+    lock().faults.called.get(index).map_or(std::ptr::null(), |name| name.as_ptr())
+}
+
+/// Whether the planned fault has kept an object from being destroyed.
+#[unsafe(no_mangle)]
+extern "C" fn standin_refused_destruction() -> bool {
+    lock().faults.refused_destruction
 }
 
 /// Keeps the cards from carrying out or flushing any request.
@@ -117,7 +143,8 @@ extern "C" fn standin_hold() {
     lock().faults.hold = Hold::UntilReleased;
 }
 
-/// Holds work until the next arming, and completes it just before that takes effect.
+/// Holds work until the next arming, and completes it just before that takes effect. If a
+/// queue is armed already, there is no such moment, and nothing is held.
 #[unsafe(no_mangle)]
 extern "C" fn standin_hold_until_arming() {
     lock().faults.hold = Hold::UntilArming;

@@ -166,7 +166,7 @@ extern "C" fn ibv_close_device(context: Handle<Context>) -> i32 {
         let in_use = world.domains.values().any(|&owner| owner == context)
             || world.channels.keys().any(|channel| channel.read().context == context)
             || world.completion_queues.keys().any(|queue| queue.read().context == context);
-        world.check_unused(in_use, "the device")?;
+        world.check_unused(in_use, context, "the device")?;
         world.contexts.take(context);
         Ok(())
     })

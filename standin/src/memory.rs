@@ -29,7 +29,7 @@ impl World {
     /// The memory of a request, if its keys open it.
     pub fn reach(&self, domain: Handle<Pd>, sges: &[Sge], rights: u32) -> Option<Buffers> {
         sges.iter().all(|&sge| self.opens(domain, sge, rights)).then(|| {
-            // SAFETY: it is registered. It stays so while requests name it, or a rule is broken.
+            // SAFETY: it is registered. Deregistering cuts requests off from it.
             unsafe { Buffers::new(sges) }
         })
     }
@@ -133,7 +133,7 @@ extern "C" fn ibv_dealloc_pd(domain: Handle<Pd>) -> i32 {
             || world.routes.values().any(|&(owner, _)| owner == domain)
             || world.queue_pairs.values().any(|queue| queue.domain == domain)
             || world.shared_queues.keys().any(|queue| queue.read().pd == domain);
-        world.check_unused(in_use, "the protection domain")?;
+        world.check_unused(in_use, domain.read().context, "the protection domain")?;
         let context = world.domains.take(domain);
         world.destroyed(context)
     })
@@ -174,8 +174,12 @@ extern "C" fn ibv_dereg_mr(region: Handle<Mr>) -> i32 {
         let Mr { context, lkey, .. } = region.read();
         world.keys.remove(&lkey);
         require!(is_mapped(start, len), RULE, "memory was unmapped while it was registered");
-        let in_use = world.working_card(context).is_ok() && world.requests_use(lkey);
-        require!(!in_use, RULE, "memory was deregistered under an outstanding request");
+        let excused = world.working_card(context).is_err() || world.faults.excuses(context);
+        require!(
+            world.cut_off(lkey) == 0 || excused,
+            RULE,
+            "memory was deregistered under an outstanding request"
+        );
         world.destroyed(context)
     })
     .or_errno()

@@ -15,10 +15,17 @@ const MESSAGE_LEN: u32 = 64;
 
 #[derive(Default)]
 pub struct Completions {
-    entries: Vec<Wc>,
+    entries: Vec<Success>,
     /// How many of `entries` have been polled.
     polled: usize,
     armed: bool,
+}
+
+struct Success {
+    wr_id: u64,
+    opcode: u32,
+    byte_len: u32,
+    qp_num: u32,
 }
 
 /// # Safety
@@ -53,7 +60,12 @@ pub unsafe extern "C" fn send(handle: Handle<Qp>, mut next: *const SendWr, _refu
         let mut messages = 0;
         while let Some(request) = next.as_ref() {
             if request.send_flags & send_flag::SIGNALED != 0 {
-                queue.entries.push(Wc { wr_id: request.wr_id, qp_num, ..Wc::default() });
+                queue.entries.push(Success {
+                    wr_id: request.wr_id,
+                    opcode: completed::SEND,
+                    byte_len: 0,
+                    qp_num,
+                });
             }
             messages += 1;
             next = request.next;
@@ -79,12 +91,11 @@ pub unsafe extern "C" fn receive(
         while let Some(request) = next.as_ref() {
             let byte_len =
                 if request.num_sge == 0 { 0 } else { len.min((*request.sg_list).length) };
-            queue.entries.push(Wc {
+            queue.entries.push(Success {
                 wr_id: request.wr_id,
                 opcode: completed::RECEIVE,
                 byte_len,
                 qp_num,
-                ..Wc::default()
             });
             next = request.next;
         }
@@ -117,8 +128,11 @@ pub unsafe extern "C" fn poll(handle: Handle<Cq>, room: i32, out: *mut Wc) -> i3
     if count == 0 {
         return 0;
     }
-    // SAFETY: the caller has room for `room` completions.
-    unsafe { out.copy_from_nonoverlapping(waiting.as_ptr(), count) };
+    for (index, &Success { wr_id, opcode, byte_len, qp_num }) in waiting[..count].iter().enumerate()
+    {
+        // SAFETY: the caller has room for `room` completions.
+        unsafe { out.add(index).write(Wc { wr_id, opcode, byte_len, qp_num, ..Wc::default() }) };
+    }
     queue.polled += count;
     if queue.polled == queue.entries.len() {
         queue.entries.clear();

@@ -20,7 +20,7 @@ pub struct Posted {
     /// `None` if the data is inline, or the keys do not open the memory.
     pub buffers: Option<Buffers>,
     /// How the buffers looked when the card last saw them.
-    sample: Option<Vec<u8>>,
+    sample: Vec<u8>,
     /// It was posted in the error state, on a card that ignores such requests.
     pub ignored: bool,
 }
@@ -40,12 +40,17 @@ pub struct Send {
 impl Posted {
     fn new(id: u64, buffers: Option<Buffers>, queue_state: u32) -> Self {
         let ignored = queue_state == state::ERR && !PROFILE.flushes_late_requests;
-        Self { id, sample: buffers.as_ref().map(Buffers::sample), buffers, ignored }
+        Self {
+            id,
+            sample: buffers.as_ref().map(Buffers::sample).unwrap_or_default(),
+            buffers,
+            ignored,
+        }
     }
 
     pub fn check_unchanged(&self) {
         require!(
-            self.buffers.as_ref().map(Buffers::sample) == self.sample,
+            self.buffers.as_ref().is_none_or(|buffers| buffers.sample() == self.sample),
             Rule::MemoryOutlivesRequest,
             "a buffer of request {:#x} changed before its completion was polled",
             self.id
@@ -57,7 +62,7 @@ impl Posted {
         self.check_unchanged();
         if let Some(buffers) = &self.buffers {
             buffers.scatter(bytes);
-            self.sample = Some(buffers.sample());
+            self.sample = buffers.sample();
         }
     }
 }

@@ -128,19 +128,19 @@ impl World {
         }
     }
 
-    /// Whether a request that still holds a slot names memory by `lkey`.
-    pub fn requests_use(&self, lkey: u32) -> bool {
-        let pairs = self.queue_pairs.values();
-        let sends = pairs.clone().flat_map(|queue| &queue.sends).map(|send| &send.posted);
-        let receives = pairs.flat_map(|queue| &queue.receives.waiting);
-        let shared = self.shared_queues.values().flat_map(|queue| &queue.receives.waiting);
-        let entries = self.completion_queues.values().flat_map(|queue| &queue.entries);
-        let unpolled = entries.filter_map(|entry| match &entry.covers {
+    /// Cuts the requests that still hold a slot off from the memory of `lkey`, and counts them.
+    pub fn cut_off(&mut self, lkey: u32) -> usize {
+        let own = self.queue_pairs.values_mut().flat_map(|queue| {
+            queue.sends.iter_mut().map(|send| &mut send.posted).chain(&mut queue.receives.waiting)
+        });
+        let shared = self.shared_queues.values_mut().flat_map(|queue| &mut queue.receives.waiting);
+        let entries = self.completion_queues.values_mut().flat_map(|queue| &mut queue.entries);
+        let unpolled = entries.filter_map(|entry| match &mut entry.covers {
             Covers::Receive(posted) => Some(posted),
             Covers::Sends(_) => None,
         });
-        let all = sends.chain(receives).chain(shared).chain(unpolled);
-        all.flat_map(|posted| &posted.buffers).any(|buffers| buffers.uses(lkey))
+        let all = own.chain(shared).chain(unpolled);
+        all.filter_map(|posted| posted.buffers.take_if(|buffers| buffers.uses(lkey))).count()
     }
 }
 
@@ -226,7 +226,7 @@ extern "C" fn ibv_query_qp(
 extern "C" fn ibv_destroy_qp(handle: Handle<Qp>) -> i32 {
     destroy(c"ibv_destroy_qp", handle, |world| {
         let attached = !world.queue_pairs[handle].groups.is_empty();
-        let excused = world.faults.refused_destruction;
+        let excused = world.faults.excuses(handle.read().context);
         require!(!attached || excused, Rule::DetachBeforeDestroy, "it is still in a group");
         ensure(!attached, libc::EBUSY)?;
         world.forget_requests(handle);
@@ -269,7 +269,7 @@ extern "C" fn ibv_create_srq(domain: Handle<Pd>, asked: &SrqInitAttr) -> Handle<
 extern "C" fn ibv_destroy_srq(handle: Handle<Srq>) -> i32 {
     destroy(c"ibv_destroy_srq", handle, |world| {
         let in_use = world.queue_pairs.values().any(|queue| queue.shared == handle);
-        world.check_unused(in_use, "the shared receive queue")?;
+        world.check_unused(in_use, handle.read().context, "the shared receive queue")?;
         world.shared_queues.take(handle);
         let context = handle.read().context;
         world.withdraw_events(context, handle.0);

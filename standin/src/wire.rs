@@ -8,7 +8,7 @@ use crate::{
         wc_flag,
     },
     address::{Destination, GRH_LEN, MULTICAST_NUMBER, Route},
-    completion::{Covers, Entry, bare},
+    completion::{CompletionQueue, Covers, Entry, bare},
     control::Hold,
     handle::Handle,
     memory::Buffers,
@@ -133,6 +133,11 @@ impl World {
     }
 
     pub fn work(&mut self) {
+        if self.faults.hold == Hold::UntilArming
+            && self.completion_queues.values().any(CompletionQueue::is_armed)
+        {
+            self.faults.hold = Hold::No;
+        }
         if self.faults.hold != Hold::No {
             return;
         }

@@ -1,7 +1,7 @@
 //! All the stand-in's state under one lock, and the way that calls enter and leave it.
 
 use crate::{
-    abi::{Ah, CompChannel, Context, Cq, Mr, Pd, Qp, Srq},
+    abi::{Ah, CmId, CompChannel, Context, Cq, Mr, Pd, Qp, Srq},
     address::Route,
     cm::Manager,
     completion::{CompletionQueue, Notifications},
@@ -64,8 +64,38 @@ pub fn call<T>(name: &'static CStr, body: impl FnOnce(&mut World) -> Outcome<T>)
     body(&mut world)
 }
 
+/// A C struct that a function destroys.
+pub trait Object: Copy {
+    /// The context that it belongs to, or null for the connection manager's.
+    fn context(handle: Handle<Self>) -> Handle<Context>;
+}
+
+macro_rules! objects {
+    ($($object:ty),*) => {$(
+        impl Object for $object {
+            fn context(handle: Handle<Self>) -> Handle<Context> {
+                handle.read().context
+            }
+        }
+    )*};
+}
+
+objects!(Pd, Mr, Ah, CompChannel, Cq, Srq, Qp);
+
+impl Object for Context {
+    fn context(handle: Handle<Self>) -> Handle<Context> {
+        handle
+    }
+}
+
+impl Object for CmId {
+    fn context(_: Handle<Self>) -> Handle<Context> {
+        Handle::NULL
+    }
+}
+
 /// Like [`call`], for a function that destroys `object` once its events are acknowledged.
-pub fn destroy<C>(
+pub fn destroy<C: Object>(
     name: &'static CStr,
     object: Handle<C>,
     body: impl FnOnce(&mut World) -> Outcome,
@@ -79,7 +109,7 @@ pub fn destroy<C>(
         std::thread::sleep(Duration::from_millis(1));
         world = lock();
     }
-    world.faults.check(name).inspect_err(|_| world.faults.refused_destruction = true)?;
+    world.faults.check_destruction(name, C::context(object))?;
     body(&mut world)
 }
 
@@ -98,8 +128,8 @@ impl World {
 
     /// Lets a destruction go ahead if nothing depends on the object. The caller is not to blame
     /// for dependants that it was not allowed to destroy.
-    pub fn check_unused(&self, in_use: bool, object: &str) -> Outcome {
-        let excused = self.faults.refused_destruction;
+    pub fn check_unused(&self, in_use: bool, context: Handle<Context>, object: &str) -> Outcome {
+        let excused = self.faults.excuses(context);
         require!(!in_use || excused, Rule::DestroyInOrder, "{object} is still in use");
         if in_use { Err(libc::EBUSY) } else { Ok(()) }
     }

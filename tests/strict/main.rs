@@ -2,6 +2,10 @@
 //!
 //! Each test runs again in a process of its own, which has the stand-in in place of rdma-core.
 
+mod cards;
+mod faults;
 mod raw;
+mod rig;
 mod rules;
 mod standin;
+mod sweep;

@@ -90,10 +90,18 @@ pub fn fail(function: &CStr, calls_to_spare: u32, errno: i32) {
     control!(c"standin_fail"(function.as_ptr() => *const c_char, calls_to_spare => u32, errno => i32) -> ())
 }
 
-pub fn end_fault() -> Option<&'static str> {
-    let name = control!(c"standin_end_fault"() -> *const c_char);
+pub fn call_off() -> bool {
+    control!(c"standin_call_off"() -> bool)
+}
+
+pub fn called() -> Vec<&'static CStr> {
+    let names = (0..).map(|index| control!(c"standin_called"(index => usize) -> *const c_char));
     // SAFETY: the stand-in's names are static C strings.
-    (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) }.to_str().unwrap())
+    names.take_while(|name| !name.is_null()).map(|name| unsafe { CStr::from_ptr(name) }).collect()
+}
+
+pub fn refused_destruction() -> bool {
+    control!(c"standin_refused_destruction"() -> bool)
 }
 
 pub fn hold() {

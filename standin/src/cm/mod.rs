@@ -190,7 +190,7 @@ extern "C" fn rdma_create_event_channel() -> Handle<EventChannel> {
 extern "C" fn rdma_destroy_event_channel(channel: Handle<EventChannel>) {
     let mut world = lock();
     let in_use = world.manager.ids.keys().any(|id| id.read().channel == channel);
-    if world.check_unused(in_use, "the event channel").is_ok() {
+    if world.check_unused(in_use, Handle::NULL, "the event channel").is_ok() {
         world.manager.channels.take(channel);
     }
 }

@@ -1,0 +1,194 @@
+//! Faults with work in flight: each operation ends once, with its cause and its buffers.
+
+use crate::{rig::*, standin};
+use futures::{StreamExt, future::join_all};
+use rdma_sys::ibv_event_type::{self, *};
+use verbline::{
+    Device, ErrorKind, Result,
+    info::DeviceEvent,
+    memory::Access,
+    queue::{CmListener, QueuePair, Rc},
+};
+
+fn raise_on(pair: &QueuePair<Rc>, event: ibv_event_type) {
+    standin::raise(0, event as u32, pair.address().number().get());
+}
+
+/// Strikes while a queue pair of `a` has sends and a receive outstanding, which must end as `kind`.
+async fn strike(
+    a: &Device,
+    b: &Device,
+    kind: ErrorKind,
+    fault: impl FnOnce(&QueuePair<Rc>),
+) -> Result<()> {
+    // The peer posts no receive, so the sends wait.
+    let [pair, _peer] = connect(a.queue_pair().send_depth(4), b.queue_pair()).await?;
+    let sends: Vec<_> = messages(a, 6)?.into_iter().map(|buffer| pair.send(buffer)).collect();
+    let receive = pair.recv_into(message(a, 0)?);
+    fault(&pair);
+    for (byte, outcome) in (0..).zip(join_all(sends).await) {
+        let (error, buffer) = outcome.unwrap_err().into_parts();
+        assert_eq!((error.kind(), buffer[0]), (kind, byte), "{error}");
+    }
+    assert_eq!(receive.await.unwrap_err().kind(), kind);
+    assert_eq!(pair.closed().await.kind(), kind);
+    Ok(())
+}
+
+#[test]
+fn a_fatal_queue_pair_event_fails_that_queue_pair_alone() {
+    on(WITH_RC, async |a, b| {
+        let [bystander, peer] = connect(a.queue_pair(), with_ring(b)).await?;
+        let mut events = a.events();
+        strike(a, b, ErrorKind::DeviceFailed, |pair| raise_on(pair, IBV_EVENT_QP_FATAL)).await?;
+        assert!(matches!(events.next().await, Some(DeviceEvent::QueuePairFailed(..))));
+        exchange(&bystander, &peer).await
+    });
+}
+
+#[test]
+fn a_dead_completion_queue_fails_its_users_and_is_replaced() {
+    on(&["roce"], async |a, b| {
+        strike(a, b, ErrorKind::DeviceFailed, |pair| raise_on(pair, IBV_EVENT_CQ_ERR)).await?;
+        let [pair, peer] = connect(a.queue_pair(), with_ring(b)).await?;
+        exchange(&pair, &peer).await
+    });
+}
+
+#[test]
+fn a_dead_shared_receive_queue_fails_its_readers() {
+    on(&["roce"], async |a, b| {
+        let shared = a.shared_receive_queue(LONG, 4)?;
+        let [pair, _peer] =
+            connect(a.queue_pair().shared_receives(&shared), b.queue_pair()).await?;
+        raise_on(&pair, IBV_EVENT_SRQ_ERR);
+        assert_eq!(pair.recv().await.unwrap_err().kind(), ErrorKind::DeviceFailed);
+        assert_eq!(shared.recv().await.unwrap_err().kind(), ErrorKind::DeviceFailed);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_fatal_device_event_fails_everything_although_nothing_is_flushed() {
+    on(&["roce"], async |a, b| {
+        let fault = |_: &_| standin::raise(0, IBV_EVENT_DEVICE_FATAL as u32, 0);
+        strike(a, b, ErrorKind::DeviceFailed, fault).await?;
+        assert_eq!(a.queue_pair::<Rc>().build().unwrap_err().kind(), ErrorKind::DeviceFailed);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_removed_device_fails_its_listeners_and_gives_its_windows_back() {
+    on(&["infiniband", "roce"], async |a, b| {
+        let listener = CmListener::<Rc>::bind(a, (address(0), 0)).await?;
+        let window = a.pool().open_window(message(a, 3)?, Access::READ)?;
+        strike(a, b, ErrorKind::DeviceFailed, |_| standin::remove(0)).await?;
+        assert_eq!(listener.accept().await.unwrap_err().kind(), ErrorKind::DeviceFailed);
+        assert_eq!(window.revoke().await?[..], [3; LONG]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_port_that_falls_fails_its_work_and_serves_again_when_it_is_up() {
+    on(&["infiniband", "roce"], async |a, b| {
+        let mut events = a.events();
+        strike(a, b, ErrorKind::PortDown, |_| standin::raise(0, IBV_EVENT_PORT_ERR as u32, 1))
+            .await?;
+        assert_eq!(a.queue_pair::<Rc>().build().unwrap_err().kind(), ErrorKind::PortDown);
+        standin::raise(0, IBV_EVENT_PORT_ACTIVE as u32, 1);
+        assert!(matches!(events.next().await, Some(DeviceEvent::PortDown(1))));
+        assert!(matches!(events.next().await, Some(DeviceEvent::PortActive(1))));
+        let [pair, peer] = connect(a.queue_pair(), with_ring(b)).await?;
+        exchange(&pair, &peer).await
+    });
+}
+
+#[test]
+fn events_that_are_unknown_or_harmless_are_passed_over() {
+    on(&["roce"], async |a, b| {
+        let ([pair, peer], mut events) = (connect(a.queue_pair(), with_ring(b)).await?, a.events());
+        standin::raise(0, 4711, 1);
+        raise_on(&pair, IBV_EVENT_PATH_MIG);
+        standin::raise(0, IBV_EVENT_GID_CHANGE as u32, 1);
+        assert!(matches!(events.next().await, Some(DeviceEvent::PortChanged(1))));
+        exchange(&pair, &peer).await
+    });
+}
+
+#[test]
+fn a_poll_that_fails_ends_the_work_on_its_queue() {
+    on(&["roce"], async |a, _| {
+        strike(a, a, ErrorKind::DeviceFailed, |_| standin::fail(c"ibv_poll_cq", 0, libc::EIO)).await
+    });
+}
+
+#[test]
+fn half_a_chain_keeps_its_buffers_until_the_device_is_done_with_them() {
+    on(WITH_RC, async |a, b| {
+        let [pair, _peer] = connect(a.queue_pair(), with_ring(b)).await?;
+        standin::hold();
+        standin::fail(c"ibv_post_send", 3, libc::ENOMEM);
+        let mut batch = pair.post_batch(messages(a, 8)?);
+        assert!(futures::poll!(&mut batch).is_pending());
+        standin::release();
+        let failed = batch.await.unwrap_err();
+        assert_eq!((failed.error().raw_os_error(), failed.completed()), (Some(libc::ENOMEM), 0));
+        assert_eq!(failed.into_buffers().len(), 8);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_completion_between_the_poll_and_the_arming_is_not_slept_through() {
+    on(WITH_RC, async |a, _| {
+        // One poller, so that no other's arming lets the completion out early.
+        let [pair, _peer] = connect(a.queue_pair(), with_ring(a)).await?;
+        for byte in 0..4 {
+            standin::hold_until_arming();
+            pair.send(message(a, byte)?).await?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn requests_that_are_never_flushed_end_at_a_deadline() {
+    on(&["roce"], async |a, b| {
+        let [pair, _peer] = connect(a.queue_pair::<Rc>(), b.queue_pair()).await?;
+        standin::hold();
+        let send = pair.send(message(a, 1)?);
+        pair.close().await;
+        assert_eq!(send.await.unwrap_err().kind(), ErrorKind::Closed);
+        standin::release();
+        Ok(())
+    });
+}
+
+#[test]
+fn a_shared_queue_does_not_wait_for_ever_for_the_last_receive() {
+    on(&["roce"], async |a, b| {
+        let shared = b.shared_receive_queue(LONG, 2)?;
+        let member = || b.queue_pair().shared_receives(&shared);
+        let [_first, closed] = connect(a.queue_pair(), member()).await?;
+        standin::hold();
+        closed.close().await;
+        standin::release();
+        let [pair, peer] = connect(a.queue_pair(), member()).await?;
+        exchange(&pair, &peer).await
+    });
+}
+
+#[test]
+fn a_dropped_send_keeps_its_buffer_until_the_card_has_read_it() {
+    on(WITH_RC, async |a, b| {
+        let [pair, peer] = connect(a.queue_pair(), with_ring(b)).await?;
+        standin::hold();
+        drop(pair.send(message(a, 1)?));
+        let _reusers = messages(a, 8)?;
+        standin::release();
+        assert_eq!(peer.recv().await?[..], [1; LONG]);
+        Ok(())
+    });
+}
