@@ -1,0 +1,79 @@
+//! What the library itself costs, on a verbs device that completes work at once.
+//!
+//! `cargo bench --bench null` prints the table; it needs valgrind. With `-- SCENARIO COUNT` it runs
+//! one scenario, and with `-- profile SCENARIO` it leaves a `callgrind.out.SCENARIO` behind.
+
+mod by_hand;
+mod library;
+mod report;
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../../tests/strict/standin.rs"]
+mod standin;
+
+use std::{process::ExitCode, time::Instant};
+
+/// Each message, on both sides of every comparison.
+const PAYLOAD: [u8; 64] = [7; 64];
+/// The library's default for a doorbell and for a poll.
+const BATCH: usize = 64;
+
+/// Handles about so many messages. What it does besides does not depend on their number.
+type Scenario = fn(usize) -> verbline::Result<()>;
+
+const SCENARIOS: &[(&str, Scenario)] = &[
+    ("send-batch", library::send_batches),
+    ("send-batch-by-hand", by_hand::send::<BATCH>),
+    ("recv-batch", library::receive_batches),
+    ("recv-batch-by-hand", by_hand::receive),
+    ("send-one", library::send_singly),
+    ("send-one-by-hand", by_hand::send::<1>),
+    ("sink", library::send_through_sink),
+    ("stream", library::receive_from_stream),
+    ("tasks", library::send_from_tasks),
+    ("tokio-tasks", library::send_from_tokio_tasks),
+    ("two-threads", library::send_on_two_threads),
+    ("two-threads-by-hand", by_hand::send_on_two_threads),
+    ("beside-idle", library::send_beside_idle_queue_pairs),
+    ("pool", library::allocate),
+    ("vec", by_hand::allocate),
+];
+
+fn main() -> ExitCode {
+    let mut arguments: Vec<_> = std::env::args().skip(1).collect();
+    let is_benchmark = arguments.extract_if(.., |argument| argument == "--bench").count() > 0;
+    let find = |name: &str| SCENARIOS.iter().find(|scenario| scenario.0 == name);
+    match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        [name, count] if find(name).is_some() && count.parse::<usize>().is_ok() => {
+            let count = count.parse().unwrap();
+            if standin::is_loaded() {
+                run(find(name).unwrap().1, count);
+            } else {
+                println!("{:?}", report::run(name, count));
+            }
+        }
+        // Under `cargo test`, it is enough that each one runs.
+        _ if !is_benchmark => SCENARIOS.iter().for_each(|(name, _)| _ = report::run(name, 1024)),
+        [] => {
+            report::instructions();
+            report::timings();
+        }
+        ["instructions"] => report::instructions(),
+        ["timings"] => report::timings(),
+        ["profile", name] if find(name).is_some() => report::profile(name),
+        _ => {
+            let names: Vec<_> = SCENARIOS.iter().map(|scenario| scenario.0).collect();
+            eprintln!("arguments: [instructions | timings | profile SCENARIO | SCENARIO COUNT]");
+            eprintln!("scenarios: {}", names.join(" "));
+            return ExitCode::FAILURE;
+        }
+    }
+    ExitCode::SUCCESS
+}
+
+/// Prints what [`report::run`] reads.
+fn run(scenario: Scenario, count: usize) {
+    let start = Instant::now();
+    scenario(count).unwrap();
+    let (seconds, traffic) = (start.elapsed().as_secs_f64(), standin::traffic());
+    println!("{seconds} {} {}", traffic.messages, traffic.doorbells);
+}
