@@ -128,7 +128,8 @@ impl World {
     pub fn schedule(&mut self, handle: Handle<Qp>) {
         self.busy.insert(handle);
         if !self.engine_runs {
-            self.engine_runs = std::thread::Builder::new().spawn(run_engine).is_ok();
+            self.engine_runs =
+                std::thread::Builder::new().name("standin".into()).spawn(run_engine).is_ok();
         }
     }
 
