@@ -79,8 +79,9 @@ impl Directory {
         }
     }
 
-    pub fn forget(&mut self, group: Gid) {
-        self.groups.remove(&group);
+    /// Forgets all members, as one may have gone without a word.
+    pub fn forget(&mut self) {
+        self.groups.clear();
     }
 
     pub fn members(&mut self, names: &Names, own: Gid, group: Gid) -> Result<Arc<[Destination]>> {

@@ -21,7 +21,7 @@ pub(super) enum Sharing {
 pub(super) struct Segment {
     start: NonNull<u8>,
     len: usize,
-    _map: Option<MmapRaw>,
+    map: Option<MmapRaw>,
 }
 
 // SAFETY: it hands out only atomics and raw pointers, and any thread may unmap it.
@@ -87,14 +87,22 @@ impl Segment {
             let _ = map.advise(Advice::HugePage);
         }
         let start = NonNull::new(map.as_mut_ptr()).expect("a mapping's address");
-        Ok(Self { start, len, _map: Some(map) })
+        Ok(Self { start, len, map: Some(map) })
     }
 
     /// Stands for the half of a peer that has not answered yet: it reads as empty.
     pub fn blank() -> Self {
         const LEN: usize = RING + LINE;
         static ZEROS: [AtomicU64; LEN / WORD] = [const { AtomicU64::new(0) }; LEN / WORD];
-        Self { start: NonNull::from(&ZEROS).cast(), len: LEN, _map: None }
+        Self { start: NonNull::from(&ZEROS).cast(), len: LEN, map: None }
+    }
+
+    /// Takes all the page faults now, if the kernel can do that.
+    #[cold]
+    pub fn populate(&self) {
+        if let Some(map) = &self.map {
+            let _ = map.advise(Advice::PopulateWrite);
+        }
     }
 
     pub fn start(&self) -> NonNull<u8> {

@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind,
+    address::Gid,
     fabric::{SendRequest, Sge, Status, TransportKind, Verb, WorkId, driver::PartlyPosted},
 };
 use std::{
@@ -33,8 +34,6 @@ pub(super) struct Datagrams {
     recent: Option<(Destination, usize)>,
     /// Links with records that are not published yet.
     written: Vec<usize>,
-    /// The link whose full ring holds up the backlog.
-    held_by: Option<usize>,
 }
 
 impl Datagrams {
@@ -52,6 +51,22 @@ impl Datagrams {
     }
 }
 
+/// One go at a send queue.
+#[derive(Default)]
+struct Pass {
+    successes: Successes,
+    /// It has checked for news of groups.
+    knows_groups: bool,
+}
+
+#[cold]
+fn note_drop(error: &Error) {
+    // Datagrams to nobody vanish without a word.
+    if error.kind() != ErrorKind::PeerLost {
+        tracing::warn!(%error, "a datagram is dropped");
+    }
+}
+
 impl ShmDriver {
     /// Posts to a queue pair that has no link of its own: a UD one, or one that cannot send.
     ///
@@ -63,7 +78,7 @@ impl ShmDriver {
         index: usize,
         first: WorkId,
         requests: &[SendRequest],
-        sges: &[Sge],
+        mut sges: &[Sge],
     ) -> Result<(), PartlyPosted> {
         let queue = &mut self.queues[index];
         if queue.stopped {
@@ -71,33 +86,72 @@ impl ShmDriver {
             (0..requests.len()).for_each(flush);
             return Ok(());
         }
-        // SAFETY: the caller's promise is the same.
-        unsafe { queue.datagrams.backlog.extend(first, requests, sges) };
-        // Otherwise its peer was gone before it connected, and it is about to be stopped.
-        if queue.transport == TransportKind::UnreliableDatagram {
-            self.send_datagrams(index);
+        let (mut pass, mut count) = (Pass::default(), 0);
+        // A connected queue pair gets here only if its peer was gone, and is about to be stopped.
+        if queue.transport == TransportKind::UnreliableDatagram
+            && queue.datagrams.backlog.is_empty()
+        {
+            for request in requests {
+                let (own, rest) = sges.split_at(request.segments.into());
+                // SAFETY: the caller keeps the memory and the route valid.
+                if !unsafe { self.dispose_of(index, first.after(count), request, own, &mut pass) } {
+                    break;
+                }
+                (sges, count) = (rest, count + 1);
+            }
+            self.end_pass(index, pass);
+        }
+        if count < requests.len() {
+            let backlog = &mut self.queues[index].datagrams.backlog;
+            // SAFETY: the caller's promise is the same.
+            unsafe { backlog.extend(first.after(count), &requests[count..], sges) };
         }
         Ok(())
     }
 
     /// Works off the backlog, and returns whether any request completed.
-    fn send_datagrams(&mut self, queue: usize) -> bool {
+    fn resume_datagrams(&mut self, queue: usize) -> bool {
         let mut backlog = std::mem::take(&mut self.queues[queue].datagrams.backlog);
-        self.queues[queue].datagrams.held_by = None;
-        let (mut successes, mut worked, mut refreshed) = (Successes::default(), false, false);
+        let (mut pass, mut worked) = (Pass::default(), false);
         while let Some((id, request, sges)) = backlog.front() {
             // SAFETY: the memory and the route of a request in the backlog are valid.
-            match unsafe { self.send_datagram(queue, request, sges, &mut refreshed) } {
-                Ok(false) => break,
-                Ok(true) => {}
-                Err(error) if error.kind() == ErrorKind::PeerLost => {}
-                Err(error) => tracing::warn!(%error, "a datagram is dropped"),
+            if !unsafe { self.dispose_of(queue, id, request, sges, &mut pass) } {
+                break;
             }
-            successes.add(id, request.flags);
             backlog.pop();
             worked = true;
         }
         self.queues[queue].datagrams.backlog = backlog;
+        self.end_pass(queue, pass);
+        worked
+    }
+
+    /// Sends or drops a datagram. False if it must wait.
+    ///
+    /// # Safety
+    /// The request's memory and route are valid.
+    #[inline(always)]
+    unsafe fn dispose_of(
+        &mut self,
+        queue: usize,
+        id: WorkId,
+        request: &SendRequest,
+        sges: &[Sge],
+        pass: &mut Pass,
+    ) -> bool {
+        // SAFETY: the caller's promise is the same.
+        match unsafe { self.send_datagram(queue, request, sges, pass) } {
+            Ok(false) => return false,
+            Ok(true) => {}
+            Err(error) => note_drop(&error),
+        }
+        pass.successes.add(id, request.flags);
+        true
+    }
+
+    /// Publishes what a pass wrote, and completes it.
+    #[inline]
+    fn end_pass(&mut self, queue: usize, mut pass: Pass) {
         while let Some(index) = self.queues[queue].datagrams.written.pop() {
             let link = &mut self.links[index];
             link.halves.finish(&self.peers[link.peer]);
@@ -107,21 +161,20 @@ impl ShmDriver {
                 self.catch_up(peer);
             }
         }
-        successes.report(self.queues[queue].address.number, &mut self.outbox);
-        worked
+        pass.successes.report(self.queues[queue].address.number, &mut self.outbox);
     }
 
     /// Writes a datagram to each of its destinations, unless one of them holds it up.
     ///
     /// # Safety
     /// The request's memory and route are valid.
-    #[inline]
+    #[inline(always)]
     unsafe fn send_datagram(
         &mut self,
         queue: usize,
         request: &SendRequest,
         sges: &[Sge],
-        refreshed: &mut bool,
+        pass: &mut Pass,
     ) -> Result<bool, Error> {
         let Verb::SendTo { route, number, qkey } = request.verb else {
             return Err(Error::unsupported("a UD queue pair", "a request that is no datagram"));
@@ -140,16 +193,32 @@ impl ShmDriver {
             unsafe { self.write_datagram(link, header, &[qkey], sges) };
             return Ok(true);
         }
-        if !std::mem::replace(refreshed, true) {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.send_to_group(queue, (gid, qkey), request, sges, pass) }
+    }
+
+    /// # Safety
+    /// The memory of `sges` is readable.
+    #[inline(never)]
+    unsafe fn send_to_group(
+        &mut self,
+        queue: usize,
+        (gid, qkey): (Gid, u64),
+        request: &SendRequest,
+        sges: &[Sge],
+        pass: &mut Pass,
+    ) -> Result<bool, Error> {
+        if !std::mem::replace(&mut pass.knows_groups, true) {
             self.directory.refresh();
         }
+        let len = request.len as usize;
         let header = with_immediate(Header::new(Kind::GroupDatagram, GROUP_PREFIX + len), request);
         let members = self.directory.members(&self.names, self.gid, gid)?;
         for &member in members.iter() {
             match self.link_to(queue, member) {
                 Ok(link) if self.holds_up(link, header) => return Ok(false),
                 Ok(_) => {}
-                Err(_) => self.directory.forget(gid),
+                Err(_) => self.directory.forget(),
             }
         }
         let [high, low]: [u64; 2] = zerocopy::transmute!(gid.to_bytes());
@@ -163,7 +232,7 @@ impl ShmDriver {
     }
 
     /// The link to a destination, made now if there is none that is still open.
-    #[inline]
+    #[inline(always)]
     fn link_to(&mut self, queue: usize, destination: Destination) -> Result<usize, Error> {
         let datagrams = &mut self.queues[queue].datagrams;
         if datagrams.recent.is_none_or(|(recent, _)| recent != destination) {
@@ -191,6 +260,7 @@ impl ShmDriver {
     ) -> Result<usize, Error> {
         if let Some(stale) = stale {
             self.close_link(stale, Ending::Abrupt);
+            self.directory.forget();
         }
         let peer = self.reach_peer(destination.0)?;
         self.serial = self.serial.wrapping_add(1);
@@ -203,7 +273,7 @@ impl ShmDriver {
     }
 
     /// Whether the send queue must wait for room in this link's ring.
-    #[inline]
+    #[inline(always)]
     fn holds_up(&mut self, index: usize, header: Header) -> bool {
         let link = &mut self.links[index];
         // Looking for room may publish a batch.
@@ -217,8 +287,7 @@ impl ShmDriver {
                 let now = Instant::now();
                 let end = *link.full_since.get_or_insert(now) + HOLD;
                 if now < end {
-                    (link.deadline, datagrams.held_by) = (Some(end), Some(index));
-                    link.awaits_room = true;
+                    (link.deadline, link.awaits_room) = (Some(end), true);
                     if link.watching & news::PROGRESS == 0 {
                         self.heat(index);
                     }
@@ -232,7 +301,7 @@ impl ShmDriver {
 
     /// # Safety
     /// The memory of `sges` is readable.
-    #[inline]
+    #[inline(always)]
     unsafe fn write_datagram(&mut self, link: usize, header: Header, prefix: &[u64], sges: &[Sge]) {
         // SAFETY: the caller's promise. A datagram that does not fit is dropped.
         let _ = unsafe { self.links[link].halves.write(header, prefix, sges) };
@@ -242,12 +311,12 @@ impl ShmDriver {
     pub(super) fn look_at_sender(&mut self, index: usize) -> bool {
         let link = &mut self.links[index];
         let queue = link.queue;
-        let holds = std::mem::take(&mut link.awaits_room)
-            && self.queues[queue].datagrams.held_by == Some(index);
+        let holds = std::mem::take(&mut link.awaits_room);
         let gone = !self.is_heard(index);
         if gone {
             self.close_link(index, Ending::Abrupt);
+            self.directory.forget();
         }
-        (holds && self.send_datagrams(queue)) | gone
+        (holds && self.resume_datagrams(queue)) | gone
     }
 }

@@ -170,7 +170,7 @@ impl ShmDriver {
     fn end_link(&mut self, index: usize, error: Error) {
         let link = &mut self.links[index];
         let queue = QueueId(link.queue);
-        if matches!(link.pairing.role, Role::DatagramSender | Role::DatagramReceiver) {
+        if !link.is_connected() {
             return self.close_link(index, Ending::Abrupt);
         }
         link.lost = Some(error.clone());

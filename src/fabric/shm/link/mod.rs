@@ -60,6 +60,8 @@ pub(super) struct Halves {
     writer: Writer,
     /// The link's slot in the peer's bell, once its half has come.
     slot: Option<u32>,
+    /// A link that gets this far is in real use, and takes its ring's page faults in one go.
+    populate_at: u64,
 }
 
 impl Halves {
@@ -93,6 +95,10 @@ impl Halves {
     pub fn finish(&mut self, peer: &Peer) {
         if self.writer.finish(&self.own) {
             self.announce(peer, news::MESSAGES);
+            if self.writer.position() > self.populate_at {
+                self.populate_at = u64::MAX;
+                self.own.populate();
+            }
         }
     }
 
@@ -217,7 +223,13 @@ impl Link {
             queue,
             peer,
             receives,
-            halves: Halves { own, other: Segment::blank(), writer: Writer::default(), slot: None },
+            halves: Halves {
+                own,
+                other: Segment::blank(),
+                writer: Writer::default(),
+                slot: None,
+                populate_at: 3 << 10,
+            },
             sending: Sending::new(pairing.role == Role::Reliable, rnr_retries),
             receiving: Receiving::default(),
             lost: None,

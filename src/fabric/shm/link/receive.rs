@@ -9,7 +9,7 @@ use super::{
         ring::{ACCEPTED, LAP, Reader, WORD, Words, news},
         segment::Segment,
     },
-    COPY_BUDGET, Link, Trouble,
+    COPY_BUDGET, Link, Trouble, copy,
 };
 use crate::{
     address::{Gid, LocalKey, QueuePairAddress, QueuePairNumber},
@@ -314,6 +314,7 @@ impl Link {
         receiving.awaited |= header.flags & Header::UNAWAITED == 0;
     }
 
+    #[inline(always)]
     fn receive_datagram(
         &mut self,
         header: Header,
@@ -335,19 +336,32 @@ impl Link {
         {
             return Ok(Step::Next);
         }
-        // What a sender left behind must not be kept for ever.
-        match self.take_receive(inbox.receives, state != State::Open || self.lost.is_some()) {
-            Ok(true) => self.expect_room(GRH_LEN + len, batch)?,
-            Ok(false) => return Ok(Step::Next),
-            Err(pause) => return Ok(Step::Pause(pause)),
-        }
-        let (landing, grh) = (&mut self.receiving.landing, synthetic_grh(source, destination, len));
-        // SAFETY: the receive was just taken, and the payload lies in the segment.
-        unsafe {
-            landing.write(grh.as_ptr(), GRH_LEN);
-            landing.write(self.halves.other.bytes(body + prefix, len), len);
-        }
-        let mut done = completion(landing.id, self.pairing.local.number, header, GRH_LEN + len);
+        let (payload, grh) =
+            (self.halves.other.bytes(body + prefix, len), synthetic_grh(source, destination, len));
+        let id = if let Some(receive) = inbox.receives.take_plain(GRH_LEN + len) {
+            // SAFETY: the receive holds both, and the payload lies in the segment.
+            unsafe {
+                receive.sge.as_ptr().cast::<[u8; GRH_LEN]>().write(grh);
+                copy(payload, receive.sge.as_ptr().add(GRH_LEN), len);
+            }
+            receive.id
+        } else {
+            // What a sender left behind must not be kept for ever.
+            match self.take_receive(inbox.receives, state != State::Open || self.lost.is_some()) {
+                Ok(true) => self.expect_room(GRH_LEN + len, batch)?,
+                Ok(false) => return Ok(Step::Next),
+                Err(pause) => return Ok(Step::Pause(pause)),
+            }
+            let landing = &mut self.receiving.landing;
+            // SAFETY: the receive was just taken, and the payload lies in the segment.
+            unsafe {
+                landing.write(grh.as_ptr(), GRH_LEN);
+                landing.write(payload, len);
+            }
+            landing.id
+        };
+        self.receiving.starved_since = None;
+        let mut done = completion(id, self.pairing.local.number, header, GRH_LEN + len);
         done.flags |= Completion::HAS_GRH;
         done.source_number = self.pairing.remote.number;
         batch.push(done);

@@ -141,6 +141,12 @@ impl Writer {
         self.room = self.free::<W>().min(USUAL_BATCH - WORD);
     }
 
+    /// Where the published batches end.
+    #[inline]
+    pub fn position(&self) -> u64 {
+        self.start
+    }
+
     #[inline]
     pub fn has_news(&self) -> bool {
         self.filled > 0 || self.unannounced
