@@ -23,8 +23,8 @@ use std::{
 };
 
 const CHECK_PERIOD: Duration = Duration::from_millis(200);
-/// TCP may delay an acknowledgement, and its first retransmission, by 200 ms each.
-const SHORTEST_TIMEOUT: Duration = Duration::from_millis(500);
+/// TCP may delay an acknowledgement, and a retransmission, by 200 ms each.
+const SHORTEST_ACK_TIMEOUT: Duration = Duration::from_millis(250);
 /// How long a link without channels waits for a peer that does not read.
 const LINGER: Duration = Duration::from_secs(60);
 /// Linux 6.15 and later. Without it, probes of a closed window grow two minutes apart.
@@ -94,9 +94,9 @@ impl Health {
         let ip = |address| SocketAddr::try_from(address).ok().map(|address| address.ip());
         let own = getsockname(socket).ok().and_then(ip);
         let peer = getpeername(socket).ok().flatten().and_then(ip);
-        let timeout = spec.ack_timeout.saturating_mul(u32::from(spec.retries) + 1);
+        let tries = u32::from(spec.retries.max(1)) + 1;
         Self {
-            timeout: timeout.max(SHORTEST_TIMEOUT),
+            timeout: spec.ack_timeout.max(SHORTEST_ACK_TIMEOUT).saturating_mul(tries),
             local: own == peer || peer.is_some_and(|ip| ip.to_canonical().is_loopback()),
             checked: false,
             ping: false,
