@@ -75,7 +75,8 @@ impl NetDriver {
 
     /// Takes in what the sockets have. Returns whether there was anything.
     fn read(&mut self) -> bool {
-        let mut busy = self.sockets.gather();
+        let mut busy = self.datagrams.deliver_held(&mut self.sockets, &mut self.common);
+        busy |= self.sockets.gather();
         while let Some((socket, owner, notice)) = self.sockets.next_notice() {
             busy = true;
             match (notice, owner) {
@@ -355,9 +356,6 @@ impl Driver for NetDriver {
     }
 
     fn cm_join(&mut self, ip: IpAddr, _send_only: bool, _: Duration) -> Result<CmId> {
-        if !ip.to_canonical().is_multicast() {
-            return Err(Error::invalid(format!("{ip} is not a multicast group's address")));
-        }
         // The kernel joins when a queue pair is attached, and a sender needs no membership.
         Ok(self.meeting.announce(CmEvent::Joined { group: group::address(ip, &self.interface) }))
     }

@@ -102,13 +102,19 @@ impl Sockets {
         }
     }
 
-    /// Has a paused socket read at the next poll.
+    /// Listens to a paused socket again.
     pub fn resume(&mut self, id: SocketId) {
-        let socket = &mut self.table[id.0];
-        if let State::Paused = socket.state {
-            (socket.state, socket.active_at) = (State::Hot, self.ticks);
-            self.hot.push(id);
+        if let State::Paused = self.table[id.0].state {
+            self.heat(id);
+            // One that cannot be watched stays hot, and is read all the same.
+            let _ = self.cool(self.hot.len() - 1);
         }
+    }
+
+    fn heat(&mut self, id: SocketId) {
+        let socket = &mut self.table[id.0];
+        (socket.state, socket.active_at) = (State::Hot, self.ticks);
+        self.hot.push(id);
     }
 
     /// The hot socket at `index`, while there are so many.
@@ -136,10 +142,8 @@ impl Sockets {
 
     /// Takes over a socket whose watch is gone.
     pub fn released(&mut self, id: SocketId) {
-        self.table[id.0].state = State::Paused;
-        self.resume(id);
+        self.heat(id);
         if self.hot.len() > MOST_HOT {
-            // One that cannot be watched stays hot, and is read all the same.
             let _ = self.cool(self.hot.len() - 1);
         }
     }

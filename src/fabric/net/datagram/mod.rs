@@ -47,6 +47,8 @@ pub(super) struct Datagrams {
     inboxes: Slab<Inbox>,
     /// Queue pairs with sends to make.
     dirty: Vec<usize>,
+    /// Inboxes that hold datagrams for which there are receives now.
+    holding: Vec<usize>,
     landing: Landing,
 }
 
@@ -65,8 +67,8 @@ struct Queue {
 
 impl Datagrams {
     pub fn new(interface: Interface) -> Self {
-        let (queues, inboxes, dirty, landing) = Default::default();
-        Self { interface, queues, inboxes, dirty, landing }
+        let (queues, inboxes, dirty, holding, landing) = Default::default();
+        Self { interface, queues, inboxes, dirty, holding, landing }
     }
 
     pub fn vacant_slot(&self) -> Slot {
@@ -122,9 +124,6 @@ impl Datagrams {
     }
 
     pub fn attach(&mut self, key: usize, gid: Gid, lid: Lid, sockets: &mut Sockets) -> Result<()> {
-        if !gid.is_multicast() {
-            return Err(Error::invalid(format!("{gid} is not a multicast group's address")));
-        }
         let address = group::socket_address(gid, lid, &self.interface);
         let socket = group::join(address, &self.interface)
             .map_err(|cause| Error::os(format_args!("join the group {address}"), cause))?;
@@ -211,10 +210,13 @@ impl Datagrams {
     }
 
     fn wake_inboxes(&mut self, key: usize, discard: bool, sockets: &mut Sockets) {
-        for &inbox in &self.queues[key].inboxes {
-            let inbox = &mut self.inboxes[inbox];
+        for &key in &self.queues[key].inboxes {
+            let inbox = &mut self.inboxes[key];
             if discard {
                 inbox.discard(sockets.fd(inbox.socket));
+            }
+            if !inbox.is_empty() {
+                self.holding.push(key);
             }
             sockets.resume(inbox.socket);
         }
@@ -242,6 +244,18 @@ impl Datagrams {
                 Left::NoRoom => !sockets.await_room(socket),
             }
         });
+        any
+    }
+
+    /// Delivers what was read while there was no receive. Returns whether there was any.
+    #[inline]
+    pub fn deliver_held(&mut self, sockets: &mut Sockets, common: &mut Common) -> bool {
+        let any = !self.holding.is_empty();
+        while let Some(key) = self.holding.pop() {
+            if self.inboxes.contains(key) {
+                self.read(key, sockets, common);
+            }
+        }
         any
     }
 
