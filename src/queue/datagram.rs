@@ -138,7 +138,9 @@ pub(crate) fn source_of(
     local: &QueuePairAddress,
 ) -> QueuePairAddress {
     let gid = grh.first_chunk().filter(|_| envelope.has_grh()).map_or(Gid::UNSPECIFIED, source_gid);
-    let (lid, number) = (envelope.source_lid, QueuePairNumber::new(envelope.source_number.get()));
+    // Where ports have no LID, as on RoCE, some cards leave junk in its place.
+    let lid = if local.lid.get() == 0 { local.lid } else { envelope.source_lid };
+    let number = QueuePairNumber::new(envelope.source_number.get());
     QueuePairAddress { gid, lid, number, psn: Psn::default(), ..*local }
 }
 

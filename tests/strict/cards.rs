@@ -19,6 +19,7 @@ async fn echo(client: &QueuePair<Ud>, server: &QueuePair<Ud>) -> Result<()> {
     let there = client.address_handle(&server.address()).await?;
     client.send_to(message(client.device(), 1)?, &there).await?;
     let request = server.recv().await?;
+    assert_eq!(request.source().lid(), client.address().lid());
     let back = server.address_handle(request.source()).await?;
     server.send_to(request.into_buffers(), &back).await?;
     assert_eq!(client.recv().await?[..], [1; LONG]);
@@ -184,6 +185,18 @@ fn a_member_hears_itself_and_leaves_before_it_is_destroyed() {
         let membership = pair.join(Ipv4Addr::new(239, 1, 1, 1).into()).await?;
         pair.send_to(message(a, 1)?, membership.handle()).await?;
         assert_eq!(pair.recv().await?[..], [1; LONG]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_group_that_could_not_be_left_is_left_when_its_queue_pair_goes() {
+    on(&["roce"], async |a, _| {
+        let pair = datagrams(a).build()?;
+        let membership = pair.join(Ipv4Addr::new(239, 1, 1, 1).into()).await?;
+        standin::fail(c"ibv_detach_mcast", 0, libc::EAGAIN);
+        drop(membership);
+        assert!(!standin::call_off());
         Ok(())
     });
 }

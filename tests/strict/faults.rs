@@ -192,3 +192,27 @@ fn a_dropped_send_keeps_its_buffer_until_the_card_has_read_it() {
         Ok(())
     });
 }
+
+#[test]
+fn a_failed_receive_is_known_by_its_id_alone() {
+    on(&["roce"], async |a, b| {
+        let [pair, peer] = connect(a.queue_pair::<Rc>(), b.queue_pair().receive_ring(8)).await?;
+        let refused = pair.send(message(a, 1)?).await.unwrap_err();
+        assert_eq!(refused.kind(), ErrorKind::RemoteOperation);
+        assert_eq!(peer.recv().await.unwrap_err().kind(), ErrorKind::ReceiveTooSmall);
+        Ok(())
+    });
+}
+
+#[test]
+fn closing_keeps_a_message_that_was_not_yet_polled() {
+    on(&["roce"], async |a, b| {
+        // Nothing polls for this device unless one of its futures is polled.
+        let b = Device::builder().reactor(verbline::reactor::Spin::new()).open_sibling(b)?;
+        let [pair, peer] = connect(a.queue_pair(), with_ring(&b)).await?;
+        pair.send(message(a, 1)?).await?;
+        peer.close().await;
+        assert_eq!(peer.recv().await?[..], [1; LONG]);
+        Ok(())
+    });
+}
