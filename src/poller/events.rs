@@ -66,6 +66,11 @@ impl Engine {
         self.queues.0.iter().find(|(_, queue)| queue.id == Some(id)).map(|(_, queue)| queue.key())
     }
 
+    pub(super) fn port_down(&self, port: u8) -> Error {
+        let device = &self.allocator.fabric().info().name;
+        Error::new(ErrorKind::PortDown, format!("port {port} of {device} went down"))
+    }
+
     fn handle_device_event(&mut self, event: DeviceEvent) {
         tracing::info!(?event, "device event");
         match &event {
@@ -81,9 +86,7 @@ impl Engine {
             }
             // Left alone, a receive on a fallen port would wait for ever.
             DeviceEvent::PortDown(port) => {
-                let device = &self.allocator.fabric().info().name;
-                let message = format!("port {port} of {device} went down");
-                let cause = Error::new(ErrorKind::PortDown, message);
+                let cause = self.port_down(*port);
                 let touched = self.queues.keys_where(|queue| queue.port == *port);
                 touched.into_iter().for_each(|key| self.fail(key, cause.clone()));
             }

@@ -14,7 +14,7 @@ use crate::{
     address::{Psn, QueuePairAddress},
     error::ByteSize,
     fabric::{Completion, Event, Status, TransportKind},
-    info::DeviceEvent,
+    info::{DeviceEvent, PortInfo, PortState},
 };
 use std::time::{Duration, Instant};
 
@@ -174,7 +174,8 @@ impl Engine {
         let flushes = self.driver.stop_queue(id).is_ok() && self.device_failure.is_none();
         let deadline = Instant::now() + if flushes { FLUSH_PATIENCE } else { Duration::ZERO };
         let takes_shared_receives = matches!(queue.inbox.receiving, Receiving::Shared(_));
-        queue.state = State::Stopping { cause, deadline, takes_shared_receives };
+        queue.state =
+            State::Stopping { cause, is_unexplained: false, deadline, takes_shared_receives };
         if let Some(cm) = queue.cm.take() {
             self.cm_close(cm);
         }
@@ -190,15 +191,35 @@ impl Engine {
         completion: &Completion,
         receiving: bool,
     ) -> Error {
+        let flushed = completion.status == Status::FLUSHED;
+        let reported = || completion.status.to_error(receiving, completion.vendor_error);
+        // With two completion queues, a flush can be polled before the failure that caused it.
+        if let State::Stopping { cause, is_unexplained: unexplained @ true, .. } =
+            &mut self.queues[key].state
+            && !flushed
+        {
+            (*cause, *unexplained) = (reported(), false);
+        }
         if let Some(cause) = self.queues[key].failure() {
             return cause.clone();
         }
-        let announced = (completion.status == Status::FLUSHED).then(|| self.announced_cause(key));
-        let cause = announced
-            .flatten()
-            .unwrap_or_else(|| completion.status.to_error(receiving, completion.vendor_error));
+        let is_vague = flushed || completion.status == Status::RETRIES_EXCEEDED;
+        let found = flushed.then(|| self.announced_cause(key)).flatten();
+        let found = found.or_else(|| is_vague.then(|| self.fallen_port(key))?);
+        let cause = found.clone().unwrap_or_else(reported);
         self.begin_stopping(key, cause.clone());
+        if let State::Stopping { is_unexplained, .. } = &mut self.queues[key].state {
+            *is_unexplained = flushed && found.is_none();
+        }
         cause
+    }
+
+    /// Requests can fail before the device announces that their port fell.
+    fn fallen_port(&self, key: QueueKey) -> Option<Error> {
+        let number = self.queues[key].port;
+        let ports = self.allocator.fabric().ports().ok()?;
+        let is_down = |port: &PortInfo| port.number == number && port.state != PortState::Active;
+        ports.iter().any(is_down).then(|| self.port_down(number))
     }
 
     /// A flush says nothing of its cause, but an event that is not handled yet may.

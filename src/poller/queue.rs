@@ -94,6 +94,8 @@ pub(super) enum State {
     /// Waits for the device to let go of what was posted, and at the deadline makes it.
     Stopping {
         cause: Error,
+        /// The cause is a bare flush, which a later completion may explain.
+        is_unexplained: bool,
         deadline: Instant,
         takes_shared_receives: bool,
     },

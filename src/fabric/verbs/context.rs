@@ -72,6 +72,10 @@ impl Context {
         }
     }
 
+    pub fn is_soft_roce(&self) -> bool {
+        self.attributes.vendor_id == 0xff_ffff
+    }
+
     pub fn has_atomics(&self) -> bool {
         self.attributes.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE
     }

@@ -117,6 +117,10 @@ impl Fabric for Card {
     }
 
     fn ports(&self) -> Result<Vec<PortInfo>> {
+        if self.context.is_soft_roce() {
+            // Its query reads the state and only then waits for a change of link that is under way.
+            Port::all(&self.context)?;
+        }
         Port::all(&self.context)?.iter().map(Port::info).collect()
     }
 

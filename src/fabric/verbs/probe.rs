@@ -51,7 +51,7 @@ pub(super) fn describe(context: &Context) -> Result<DeviceInfo> {
 fn description(context: &Context) -> String {
     let card = &context.attributes;
     let vendor = match card.vendor_id {
-        0xff_ffff => return "Soft-RoCE, emulated by the kernel".into(),
+        _ if context.is_soft_roce() => return "Soft-RoCE, emulated by the kernel".into(),
         0x02c9 | 0x15b3 => "NVIDIA (Mellanox)".into(),
         0x8086 | 0x1175 => "Intel".into(),
         0x14e4 => "Broadcom".into(),

@@ -334,6 +334,12 @@ impl Attempt {
             state.place = place;
             queue_pair.enter_init(&state)?;
         }
+        // Soft-RoCE takes 7 retries to mean for ever, and would never notice a lost peer. One
+        // fewer, each twice as patient, waits at least as long as was asked.
+        let (retries, ack_timeout) = match spec.retries {
+            7 if queue_pair.context.is_soft_roce() => (6, spec.ack_timeout.saturating_mul(2)),
+            retries => (retries, spec.ack_timeout),
+        };
         let attributes = || ibv_qp_attr {
             ah_attr: terms.vector,
             path_mtu: terms.mtu.code().into(),
@@ -343,8 +349,8 @@ impl Attempt {
             min_rnr_timer: rnr_delay_code(spec.rnr_delay),
             sq_psn: terms.send_psn.get(),
             max_rd_atomic: terms.reads_issued,
-            timeout: ack_timeout_code(spec.ack_timeout),
-            retry_cnt: spec.retries,
+            timeout: ack_timeout_code(ack_timeout),
+            retry_cnt: retries,
             rnr_retry: spec.rnr_retries,
             ..Plain::zeroed()
         };

@@ -274,6 +274,18 @@ impl Id {
     }
 }
 
+/// librdmacm keeps its own context of a removed device, for which the removal may be waiting,
+/// until it next lists the devices.
+pub(super) fn close_removed_devices() {
+    // SAFETY: the list is freed at once.
+    unsafe {
+        let list = rdma_get_devices(null_mut());
+        if !list.is_null() {
+            rdma_free_devices(list);
+        }
+    }
+}
+
 fn with_data(offer: rdma_conn_param, data: &[u8]) -> rdma_conn_param {
     rdma_conn_param {
         private_data: if data.is_empty() { ptr::null() } else { data.as_ptr().cast() },

@@ -239,6 +239,16 @@ impl Manager {
     }
 }
 
+impl Drop for Manager {
+    fn drop(&mut self) {
+        self.entries.clear();
+        let was_used = self.last_id > 0 && !self.context.handle.is_inherited();
+        if was_used && self.context.notices.failure().is_some() {
+            id::close_removed_devices();
+        }
+    }
+}
+
 fn unanswered(entries: &mut HashMap<CmId, Entry>, name: CmId) -> Result<(&mut Entry, Reads)> {
     let withdrawn = || Error::new(ErrorKind::Disconnected, "the peer has withdrawn its request");
     let entry = entries.get_mut(&name).ok_or_else(withdrawn)?;
