@@ -1,0 +1,13 @@
+//! The verbs fabric on the kernel's Soft-RoCE: against rdma-core's own programs, and under faults
+//! that take root to cause. These run only in `scripts/softroce-vm`, whose network they may break.
+
+#![deny(unsafe_code)]
+
+mod addresses;
+mod faults;
+mod fork;
+mod limits;
+mod machine;
+mod stock;
+#[path = "../support/mod.rs"]
+mod support;
