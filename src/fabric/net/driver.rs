@@ -172,6 +172,7 @@ fn datagram_key(queue: QueueId) -> Result<usize> {
 
 impl Driver for NetDriver {
     fn create_queue(&mut self, spec: &QueueSpec) -> Result<(QueueId, QueueGrant)> {
+        crate::fabric::soft::only_partition("net", spec.pkey)?;
         let is_datagram = spec.transport == TransportKind::UnreliableDatagram;
         let slot =
             if is_datagram { self.datagrams.vacant_slot() } else { self.streams.vacant_slot() };

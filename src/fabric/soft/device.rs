@@ -10,6 +10,7 @@ use std::ptr::NonNull;
 
 pub(crate) const PORT: PortChoice = PortChoice { number: 1, gid_index: 0 };
 pub(crate) const MAX_READS: u8 = 128;
+const PARTITION: PKey = PKey::new(0xffff);
 
 /// A device that is named after its fabric.
 pub(crate) fn device_info(
@@ -26,7 +27,7 @@ pub(crate) fn device_info(
         lid: Lid::default(),
         subnet_manager_lid: Lid::default(),
         gids: gid.into_iter().collect(),
-        pkeys: vec![PKey::new(0xffff)],
+        pkeys: vec![PARTITION],
     };
     let capabilities = Capabilities {
         reliable_connected: true,
@@ -55,6 +56,15 @@ pub(crate) fn only_port(name: &str, number: u8, gid_index: Option<u8>) -> Result
         (1, index) => format!("{name} has no GID index {index}: its only one is 0"),
         _ => format!("{name} has no port {number}: its only one is 1"),
     };
+    Err(Error::new(ErrorKind::NotFound, message))
+}
+
+/// Refuses any partition but the port's one.
+pub(crate) fn only_partition(name: &str, pkey: Option<PKey>) -> Result<()> {
+    let Some(other) = pkey.filter(|pkey| pkey.get() | 0x8000 != PARTITION.get()) else {
+        return Ok(());
+    };
+    let message = format!("{name} is not in partition {other}: its only one is {PARTITION}");
     Err(Error::new(ErrorKind::NotFound, message))
 }
 

@@ -149,6 +149,7 @@ impl ShmDriver {
 
 impl Driver for ShmDriver {
     fn create_queue(&mut self, spec: &QueueSpec) -> Result<(QueueId, QueueGrant)> {
+        crate::fabric::soft::only_partition("shm", spec.pkey)?;
         let queue = self.add_queue(spec);
         let address = self.queues[queue.0].address;
         Ok((queue, QueueGrant { address, inline_limit: spec.inline_limit }))

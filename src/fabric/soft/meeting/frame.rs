@@ -69,7 +69,7 @@ impl Frame {
         if len > limit {
             let message =
                 format!("{len} bytes of private data are too many: this step takes {limit}");
-            return Err(Error::new(ErrorKind::TooLarge, message));
+            return Err(Error::new(ErrorKind::InvalidInput, message));
         }
         Ok(Self { private_data: data.to_vec(), ..self })
     }

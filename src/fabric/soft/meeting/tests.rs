@@ -99,7 +99,7 @@ impl End {
         let id = self.meeting.resolve(server.listen(), Service::Connected);
         assert!(matches!(self.event(server), Event::Cm(_, CmEvent::Resolved)));
         let error = self.meeting.connect(id, Some(QUEUE), &[1; 57]).unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::TooLarge);
+        assert_eq!(error.kind(), ErrorKind::InvalidInput);
         self.meeting.connect(id, Some(QUEUE), &[1; 56]).unwrap();
         match server.event(self) {
             Event::Cm(_, CmEvent::Request { id, private_data }) if private_data == [1; 56] => id,
