@@ -199,8 +199,11 @@ impl Manager {
             )));
         };
         entry.id.accept(offer(queue_pair, wanted), data).map_err(|cause| {
-            self.context
-                .error(format_args!("accept {}, which may have given up,", entry.address), cause)
+            if cause.raw_os_error() != Some(libc::EINVAL) {
+                return self.context.error(format_args!("accept {}", entry.address), cause);
+            }
+            let message = format!("cannot accept {}: it has given up", entry.address);
+            Error::new(ErrorKind::Rejected, message)
         })?;
         entry.stage = stage;
         Ok(())
