@@ -121,7 +121,9 @@ impl World {
             listener.stage == Stage::Listening
                 && listener.datagram == id.datagram
                 && listener.local.is_some_and(|bound| {
-                    let wild = bound.ip().is_unspecified() && (bound.is_ipv6() || remote.is_ipv4());
+                    // The kernel takes a listener on the loopback address for one on any address.
+                    let wild = super::resolve::is_cardless(bound.ip())
+                        && (bound.is_ipv6() || remote.is_ipv4());
                     bound.port() == remote.port() && (wild || bound.ip() == remote.ip())
                 })
         });

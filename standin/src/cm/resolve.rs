@@ -50,7 +50,7 @@ fn write_address(storage: &mut sockaddr_storage, address: SocketAddr) {
 }
 
 /// The wildcard and the host's own loopback address belong to no card.
-fn is_cardless(ip: IpAddr) -> bool {
+pub(super) fn is_cardless(ip: IpAddr) -> bool {
     ip.is_unspecified() || ip == Ipv4Addr::LOCALHOST || ip == Ipv6Addr::LOCALHOST
 }
 
