@@ -257,5 +257,10 @@ fn a_hosted_poller_starts_no_thread() {
         near.tell(numbered(near.pool(), 7).await?).await?;
         Outcome::Ok(serial_of(&far.recv().await?))
     });
-    assert_eq!((outcome.unwrap(), threads()), (7, before));
+    // A new thread has its parent's name until it has run.
+    let settled = (0..3000).any(|_| {
+        thread::sleep(std::time::Duration::from_millis(1));
+        threads() == before
+    });
+    assert_eq!((outcome.unwrap(), settled), (7, true));
 }

@@ -3,6 +3,22 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod addresses;
+mod back_pressure;
+mod bad_input;
+mod buffers;
+mod cancellation;
+mod connection_manager;
+mod datagrams;
 mod embedding;
+mod executors;
 mod layers;
+mod lifecycle;
 mod messages;
+mod multicast;
+mod one_sided;
+mod placement;
+mod pool;
+mod settings;
+mod shared_receives;
+mod windows;

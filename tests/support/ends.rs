@@ -50,6 +50,17 @@ impl Ends {
         Self::with(|builder| builder)
     }
 
+    /// Opens both so that they can meet at [`far_ipv6`](Self::far_ipv6).
+    pub fn open_for_ipv6() -> Self {
+        if standin_profile().as_deref() != Some("infiniband") {
+            return Self::open();
+        }
+        let open = |builder: DeviceBuilder, host| {
+            builder.address([0xfd77, 0, 0, 0, 0, 0, 0, host].into()).open().expect("it opens")
+        };
+        Self { near: open(near_builder(), 1), far: open(far_builder(), 2) }
+    }
+
     /// Opens both with the same further settings.
     pub fn with(set: impl Fn(DeviceBuilder) -> DeviceBuilder) -> Self {
         Self {

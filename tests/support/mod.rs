@@ -18,8 +18,8 @@ pub use ends::{Ends, far_builder, near_builder, open_device};
 pub use link::{End, Tested, link};
 pub use payload::{numbered, numbered_batch, pattern, patterned, serial_of};
 pub use run::{
-    Outcome, PATIENCE, block_on, eventually, is_emulated, pause, poll_once, require, run, scaled,
-    skip, skippable,
+    Outcome, PATIENCE, WakeFlag, block_on, eventually, is_emulated, pause, poll_once, require, run,
+    scaled, skip, skippable,
 };
 
 /// Makes a test of `async fn NAME<T: Tested>() -> Outcome` for each transport that is listed.
