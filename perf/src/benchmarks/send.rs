@@ -1,0 +1,118 @@
+//! `send-lat` and `send-bw`.
+
+use super::{
+    largest,
+    messages::{Link, Messages},
+    pipeline::{Pipeline, Requests},
+    queue_pairs::{Lane, Wiring},
+};
+use crate::{
+    cli::TransportName,
+    measure::Leg,
+    payload::{Pattern, Payloads},
+    session::Session,
+};
+use anyhow::{Result, ensure};
+use futures_util::FutureExt;
+use std::cell::Cell;
+use verbline::{
+    Error,
+    memory::{Buffer, SharedBuffer},
+    queue::Received,
+};
+
+const RECEIVE_DEPTH: usize = 512;
+/// As much as the library gives a ring by default: more only pushes it out of the caches.
+const RING_BYTES: usize = 16 << 20;
+/// For a ring that serves several sizes, or that loses messages when it runs dry.
+const ROOMY_RING_BYTES: usize = 256 << 20;
+/// With `--verify` on UC and UD: few enough for a socket's buffer too.
+const CREDITS: usize = 32;
+
+pub async fn run<T: Wiring>(session: &mut Session<'_>, sizes: &[usize]) -> Result<()> {
+    let (settings, flags) = (session.settings, &session.settings.flags);
+    let (size, mtu) = (largest(sizes), session.control.mtu.bytes());
+    let fits = flags.connection != TransportName::Ud || size <= mtu;
+    ensure!(fits, "a datagram of {size} bytes is above the MTU of {mtu}: lower -s");
+
+    let roomy = settings.is_lossy() || sizes.len() > 1;
+    let bytes = if roomy { ROOMY_RING_BYTES } else { RING_BYTES };
+    let depth = flags.rx_depth.unwrap_or(session.affordable(RECEIVE_DEPTH, size, bytes));
+    let builder = session.queue_pair::<T>();
+    let (builder, depth_of_lane) = if !settings.peer_sends() {
+        // Only receipts come this way.
+        (builder.receive_ring(0).receive_depth(2), usize::MAX)
+    } else if flags.use_srq {
+        let shared = session.device.shared_receive_queue(size, depth)?;
+        (builder.shared_receives(&shared), depth / settings.lanes())
+    } else {
+        (builder.receive_ring(size).receive_depth(depth), depth)
+    };
+    let lanes = session.lanes(&builder).await?;
+    if settings.peer_sends() {
+        session.report.note("RX depth", depth);
+    }
+
+    let pipeline = Pipeline::new(session, if flags.verify { size } else { 0 });
+    let link = |lane| QueueLink { lane, pipeline, arrivals: Cell::default() };
+    let links: Vec<_> = lanes.into_iter().map(link).collect();
+    // Up to a quarter of a ring waits to be posted again.
+    let longest_leg = match flags.verify && settings.is_lossy() && !settings.is_latency() {
+        true => (depth_of_lane / 2).clamp(1, CREDITS) as u64,
+        false => u64::MAX,
+    };
+    for &size in sizes {
+        let payloads = Payloads::new(session.device.pool(), size, flags.verify).await?;
+        session.measure(size, &Messages { settings, links: &links, payloads, longest_leg }).await?;
+    }
+    session.conclude().await
+}
+
+struct QueueLink<T: Wiring> {
+    lane: Lane<T>,
+    pipeline: Pipeline,
+    arrivals: Cell<Vec<Received<Buffer, T::Source>>>,
+}
+
+impl<T: Wiring> Link for QueueLink<T> {
+    #[inline]
+    async fn send(
+        &self,
+        message: SharedBuffer,
+    ) -> Result<impl Future<Output = Result<()>> + Unpin> {
+        let sending = self.lane.pair.post(T::send(&self.lane.route, message));
+        Ok(sending.map(|outcome| outcome.map(drop).map_err(|failed| Error::from(failed).into())))
+    }
+
+    async fn send_all(&self, payloads: &Payloads, lane: usize, leg: &Leg<'_>) -> Result<()> {
+        let sends = Sends { route: &self.lane.route, payloads };
+        self.pipeline.stream(&self.lane.pair, &sends, lane, leg).await
+    }
+
+    #[inline]
+    async fn recv(&self) -> Result<Buffer> {
+        Ok(self.lane.pair.recv().await?.into_buffers())
+    }
+
+    #[inline]
+    async fn recv_batch(&self, messages: &mut Vec<Buffer>, limit: usize) -> Result<()> {
+        let mut arrivals = self.arrivals.take();
+        self.lane.pair.recv_batch(&mut arrivals, limit).await?;
+        messages.extend(arrivals.drain(..).map(Received::into_buffers));
+        self.arrivals.set(arrivals);
+        Ok(())
+    }
+}
+
+struct Sends<'a, T: Wiring> {
+    route: &'a T::Route,
+    payloads: &'a Payloads,
+}
+
+impl<T: Wiring> Requests<T> for Sends<'_, T> {
+    type Request = T::Send;
+
+    async fn make(&self, pattern: Pattern) -> Result<T::Send> {
+        Ok(T::send(self.route, self.payloads.message(pattern).await?))
+    }
+}

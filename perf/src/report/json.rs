@@ -1,0 +1,63 @@
+//! A result as one JSON object.
+
+use super::{
+    Report,
+    figures::{Microseconds, iterations},
+};
+use crate::{
+    cli::spelling,
+    measure::{Bandwidth, Outcome},
+};
+use serde_json::{Value, json};
+
+/// The version of every object that this program prints. A new field does not change it.
+pub const FORMAT: u32 = 1;
+const PERCENTILES: [f64; 10] = [1.0, 10.0, 25.0, 50.0, 75.0, 90.0, 95.0, 99.0, 99.9, 99.99];
+
+pub fn object(report: &Report<'_>, outcome: &Outcome) -> Value {
+    let (settings, flags) = (report.settings, &report.settings.flags);
+    let mut object = json!({
+        "format": FORMAT,
+        "test": settings.test.name,
+        "device": report.device.name(),
+        "fabric": report.device.fabric().to_string(),
+        "peer": report.peer,
+        "transport": spelling(flags.connection),
+        "queue_pairs": flags.queue_pairs,
+        "bidirectional": flags.bidirectional,
+        "runtime": spelling(flags.runtime),
+        "wait": spelling(settings.wait_name()),
+        "verified": flags.verify,
+    });
+    let mut set = |name: &str, value: Value| object[name] = value;
+    match outcome {
+        Outcome::Latency(latency) => {
+            let times = Microseconds::new(settings, latency);
+            set("size", json!(latency.size));
+            set("iterations", json!(latency.iterations));
+            times.summary().into_iter().for_each(|(name, time)| set(name, json!(round(time))));
+            let percentiles = PERCENTILES.map(|share| (share, round(times.percentile(share))));
+            set("percentiles_us", json!(percentiles));
+            if flags.report_histogram {
+                let steps = times.histogram().map(|(time, count)| json!([round(time), count]));
+                set("histogram_us", steps.collect());
+            }
+        }
+        Outcome::Bandwidth(bandwidth) => {
+            let (mebibyte, gigabit) = (Bandwidth::unit(false), Bandwidth::unit(true));
+            set("size", json!(bandwidth.size));
+            set("iterations", json!(iterations(settings, bandwidth)));
+            set("lost", json!(bandwidth.lost));
+            set("msg_rate_mpps", json!(round(bandwidth.rate / 1e6)));
+            set("bw_mib_s", json!(round(bandwidth.average_bytes() / mebibyte)));
+            set("bw_peak_mib_s", json!(round(bandwidth.peak_bytes() / mebibyte)));
+            set("bw_gbit_s", json!(round(bandwidth.average_bytes() / gigabit)));
+        }
+    }
+    object
+}
+
+/// Keeps six significant digits.
+fn round(figure: f64) -> f64 {
+    format!("{figure:.5e}").parse().unwrap_or(figure)
+}
