@@ -64,10 +64,7 @@ pub fn send<const CHAIN: usize>(count: usize) -> Result<()> {
 }
 
 pub fn send_on_two_threads(count: usize) -> Result<()> {
-    std::thread::scope(|scope| {
-        let other = scope.spawn(|| send::<BATCH>(count));
-        send::<BATCH>(count).and(other.join().unwrap())
-    })
+    crate::on_two_threads(|| send::<BATCH>(count))
 }
 
 /// Inline sends in chains, of which only the last is signalled.

@@ -111,20 +111,13 @@ pub fn send_from_tokio_tasks(count: usize) -> Result<()> {
     runtime.block_on(try_join_all(tasks)).unwrap().into_iter().collect()
 }
 
-/// Runs `work` on two threads, each with a poller of its own on one device.
-pub fn on_two_threads(work: impl Fn(QueuePair<Rc>) -> Result<()> + Sync) -> Result<()> {
-    let device = open()?;
-    let work = || work(connected(Device::builder().open_sibling(&device)?.queue_pair())?);
-    std::thread::scope(|scope| {
-        [scope.spawn(work), scope.spawn(work)]
-            .into_iter()
-            .try_for_each(|thread| thread.join().unwrap())
-    })
-}
-
-/// Each thread sends `count`.
+/// Each thread sends `count`, through a poller of its own on one device.
 pub fn send_on_two_threads(count: usize) -> Result<()> {
-    on_two_threads(|pair| block_on(in_batches(&pair, count)))
+    let device = open()?;
+    crate::on_two_threads(|| {
+        let pair = connected(Device::builder().open_sibling(&device)?.queue_pair())?;
+        block_on(in_batches(&pair, count))
+    })
 }
 
 /// Single sends, since they turn the poller most often.

@@ -70,6 +70,13 @@ fn main() -> ExitCode {
     ExitCode::SUCCESS
 }
 
+fn on_two_threads(work: impl Fn() -> verbline::Result<()> + Sync) -> verbline::Result<()> {
+    std::thread::scope(|scope| {
+        let other = scope.spawn(&work);
+        work().and(other.join().unwrap())
+    })
+}
+
 /// Prints what [`report::run`] reads.
 fn run(scenario: Scenario, count: usize) {
     let start = Instant::now();

@@ -4,34 +4,57 @@ use crate::{
     abi::{Context, Mr, Pd, Sge, access},
     handle::Handle,
     rules::{Rule, require},
-    world::{Report, World, call, destroy, ensure},
+    world::{Outcome, Report, World, call, destroy, ensure, errno},
 };
-use std::ptr;
+use std::{fs, ptr};
 
 pub struct Region {
     domain: Handle<Pd>,
     start: u64,
     len: u64,
     rights: u32,
+    /// Where a dma-buf is mapped. Its `start` is only a name.
+    mapping: Option<u64>,
 }
 
 impl World {
-    /// Whether the lkey of `sge` opens all of it, in `domain`, with `rights`.
-    pub fn opens(&self, domain: Handle<Pd>, sge: Sge, rights: u32) -> bool {
-        self.keys.get(&sge.lkey).map(|&region| &self.regions[region]).is_some_and(|region| {
-            let offset = sge.addr.wrapping_sub(region.start);
-            region.domain == domain
-                && region.rights & rights == rights
-                && offset.checked_add(sge.length.into()).is_some_and(|end| end <= region.len)
-        })
+    /// `sge` with its address in this process, if its lkey opens all of it with `rights`.
+    fn translate(&self, domain: Handle<Pd>, sge: Sge, rights: u32) -> Option<Sge> {
+        let region = &self.regions[*self.keys.get(&sge.lkey)?];
+        let offset = sge.addr.checked_sub(region.start)?;
+        let opens = region.domain == domain
+            && region.rights & rights == rights
+            && offset.checked_add(sge.length.into())? <= region.len;
+        opens.then(|| Sge { addr: region.mapping.unwrap_or(region.start) + offset, ..sge })
     }
 
-    /// The memory of a request, if its keys open it.
+    /// The memory of a request, if its keys open it. Deregistering cuts requests off from it.
     pub fn reach(&self, domain: Handle<Pd>, sges: &[Sge], rights: u32) -> Option<Buffers> {
-        sges.iter().all(|&sge| self.opens(domain, sge, rights)).then(|| {
-            // SAFETY: it is registered. Deregistering cuts requests off from it.
-            unsafe { Buffers::new(sges) }
-        })
+        let translated = sges.iter().map(|&sge| self.translate(domain, sge, rights));
+        translated.collect::<Option<_>>().map(Buffers)
+    }
+
+    fn register(&mut self, region: Region) -> Outcome<Handle<Mr>> {
+        let Region { domain, start, len, rights, .. } = region;
+        let context = self.domains[domain];
+        self.working_card(context)?;
+        let changed_remotely = rights & (access::REMOTE_WRITE | access::REMOTE_ATOMIC) != 0;
+        ensure(len > 0 && (!changed_remotely || rights & access::LOCAL_WRITE != 0), libc::EINVAL)?;
+        ensure(region.is_mapped(), libc::EFAULT)?;
+        self.keys_made += 1;
+        let lkey = self.keys_made << 8;
+        let handle = Handle::new(Mr {
+            context,
+            pd: domain,
+            addr: start,
+            length: len,
+            handle: 0,
+            lkey,
+            rkey: lkey + 1,
+        });
+        self.keys.insert(lkey, handle);
+        self.regions.insert(handle, region);
+        Ok(handle)
     }
 
     /// The memory that a peer names. An empty access needs no key.
@@ -61,6 +84,10 @@ impl Buffers {
 
     pub fn len(&self) -> usize {
         total_len(&self.0)
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.0[0].addr as usize)
     }
 
     pub fn uses(&self, lkey: u32) -> bool {
@@ -106,12 +133,33 @@ pub fn total_len(sges: &[Sge]) -> usize {
     sges.iter().map(|sge| sge.length as usize).sum()
 }
 
-fn is_mapped(start: u64, len: u64) -> bool {
-    // SAFETY: neither call touches memory: an asynchronous `msync` only checks the range.
-    unsafe {
-        let lead = start % libc::sysconf(libc::_SC_PAGESIZE) as u64;
-        let page = ptr::without_provenance_mut((start - lead) as usize);
-        libc::msync(page, (lead + len) as usize, libc::MS_ASYNC) == 0
+fn page_size() -> u64 {
+    // SAFETY: it takes no pointer.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
+}
+
+impl Region {
+    /// The start of its first page, and the length from there.
+    fn pages(&self) -> (*mut libc::c_void, usize) {
+        let start = self.mapping.unwrap_or(self.start);
+        let lead = start % page_size();
+        (ptr::with_exposed_provenance_mut((start - lead) as usize), (lead + self.len) as usize)
+    }
+
+    fn is_mapped(&self) -> bool {
+        let (start, len) = self.pages();
+        // SAFETY: an asynchronous `msync` touches no memory, and only checks the range.
+        unsafe { libc::msync(start, len, libc::MS_ASYNC) == 0 }
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if self.mapping.is_some() {
+            let (start, len) = self.pages();
+            // SAFETY: the mapping is the region's own.
+            unsafe { libc::munmap(start, len) };
+        }
     }
 }
 
@@ -143,25 +191,43 @@ extern "C" fn ibv_dealloc_pd(domain: Handle<Pd>) -> i32 {
 #[unsafe(no_mangle)]
 extern "C" fn ibv_reg_mr(domain: Handle<Pd>, start: u64, len: u64, rights: u32) -> Handle<Mr> {
     call(c"ibv_reg_mr", |world| {
-        let context = world.domains[domain];
-        world.working_card(context)?;
-        let changed_remotely = rights & (access::REMOTE_WRITE | access::REMOTE_ATOMIC) != 0;
-        ensure(len > 0 && (!changed_remotely || rights & access::LOCAL_WRITE != 0), libc::EINVAL)?;
-        ensure(is_mapped(start, len), libc::EFAULT)?;
-        world.keys_made += 1;
-        let lkey = world.keys_made << 8;
-        let region = Handle::new(Mr {
-            context,
-            pd: domain,
-            addr: start,
-            length: len,
-            handle: 0,
-            lkey,
-            rkey: lkey + 1,
-        });
-        world.keys.insert(lkey, region);
-        world.regions.insert(region, Region { domain, start, len, rights });
-        Ok(region)
+        world.register(Region { domain, start, len, rights, mapping: None })
+    })
+    .or_value(Handle::NULL)
+}
+
+/// A memfd named `dma-buf` stands in for a dma-buf.
+#[unsafe(no_mangle)]
+extern "C" fn ibv_reg_dmabuf_mr(
+    domain: Handle<Pd>,
+    offset: u64,
+    len: u64,
+    start: u64,
+    fd: i32,
+    rights: u32,
+) -> Handle<Mr> {
+    call(c"ibv_reg_dmabuf_mr", |world| {
+        let path = format!("/proc/self/fd/{fd}");
+        let is_dmabuf = fs::read_link(&path)
+            .is_ok_and(|name| name.to_string_lossy().starts_with("/memfd:dma-buf"));
+        let fits = fs::metadata(&path).is_ok_and(|file| offset.saturating_add(len) <= file.len());
+        let lead = offset % page_size();
+        ensure(is_dmabuf && fits && start % page_size() == lead, libc::EINVAL)?;
+        let (protection, first_page) = (libc::PROT_READ | libc::PROT_WRITE, (offset - lead) as _);
+        // SAFETY: the kernel picks a free address.
+        let pages = unsafe {
+            libc::mmap(
+                ptr::null_mut(),
+                (lead + len) as usize,
+                protection,
+                libc::MAP_SHARED,
+                fd,
+                first_page,
+            )
+        };
+        ensure(pages != libc::MAP_FAILED, errno())?;
+        let mapping = Some(pages.expose_provenance() as u64 + lead);
+        world.register(Region { domain, start, len, rights, mapping })
     })
     .or_value(Handle::NULL)
 }
@@ -170,10 +236,10 @@ extern "C" fn ibv_reg_mr(domain: Handle<Pd>, start: u64, len: u64, rights: u32) 
 extern "C" fn ibv_dereg_mr(region: Handle<Mr>) -> i32 {
     destroy(c"ibv_dereg_mr", region, |world| {
         const RULE: Rule = Rule::MemoryOutlivesRequest;
-        let Region { start, len, .. } = world.regions.take(region);
+        let is_mapped = world.regions.take(region).is_mapped();
         let Mr { context, lkey, .. } = region.read();
         world.keys.remove(&lkey);
-        require!(is_mapped(start, len), RULE, "memory was unmapped while it was registered");
+        require!(is_mapped, RULE, "memory was unmapped while it was registered");
         let excused = world.working_card(context).is_err() || world.faults.excuses(context);
         require!(
             world.cut_off(lkey) == 0 || excused,

@@ -404,9 +404,7 @@ impl World {
             verb::READ => window.gather(),
             opcode => {
                 // SAFETY: the word is registered, writable and aligned, as was checked above.
-                let word = unsafe {
-                    AtomicU64::from_ptr(std::ptr::with_exposed_provenance_mut(remote_addr as usize))
-                };
+                let word = unsafe { AtomicU64::from_ptr(window.start().cast()) };
                 let old = match opcode {
                     verb::FETCH_ADD => word.fetch_add(compare_add, SeqCst),
                     _ => word

@@ -2,7 +2,8 @@
 
 use crate::{rig::*, standin};
 use futures::future::{join_all, try_join, try_join_all};
-use std::net::Ipv4Addr;
+use rustix::fs::{MemfdFlags, memfd_create};
+use std::{fs::File, net::Ipv4Addr, os::unix::fs::FileExt};
 use verbline::{
     Device, ErrorKind, Result,
     address::PKey,
@@ -197,6 +198,22 @@ fn a_group_that_could_not_be_left_is_left_when_its_queue_pair_goes() {
         standin::fail(c"ibv_detach_mcast", 0, libc::EAGAIN);
         drop(membership);
         assert!(!standin::call_off());
+        Ok(())
+    });
+}
+
+#[test]
+fn peers_reach_the_part_of_a_dma_buf_that_is_registered() {
+    on(&["roce"], async |a, b| {
+        let file = File::from(memfd_create("dma-buf", MemfdFlags::CLOEXEC).unwrap());
+        file.set_len(8192).unwrap();
+        // SAFETY: the file is not mapped here.
+        let registered = unsafe { b.pool().register_dmabuf(&file, 5000, LONG, Access::WRITE) }?;
+        let [pair, _peer] = connect(a.queue_pair::<Rc>(), b.queue_pair()).await?;
+        pair.write(message(a, 7)?, registered.remote()).await?;
+        let mut bytes = [0; LONG + 2];
+        file.read_exact_at(&mut bytes, 4999).unwrap();
+        assert_eq!((bytes[0], &bytes[1..=LONG], bytes[LONG + 1]), (0, &[7; LONG][..], 0));
         Ok(())
     });
 }
