@@ -1,5 +1,5 @@
 use super::{
-    Buffer, Domain, Notice, PoolUsage, Span,
+    Buffer, Domain, Gather, Notice, PoolUsage, Span,
     arena::{ARENA_STEP, Arenas},
     class::Class,
     lock::BriefLock,
@@ -147,6 +147,20 @@ impl Allocator {
         }
     }
 
+    /// Like [`Self::free_many`], for buffers of which neighbours are often slices of one.
+    #[inline]
+    pub fn free_slices(&self, spans: impl Iterator<Item = Span>) {
+        let mut spans = spans.peekable();
+        self.free_many(std::iter::from_fn(|| spans.next().inspect(|span| span.absorb(&mut spans))));
+    }
+
+    /// Frees the buffers of `lists` with one lock.
+    #[inline]
+    pub fn free_lists(&self, lists: impl Iterator<Item = impl Gather>, spans: &mut Vec<Span>) {
+        lists.for_each(|list| list.into_each(&mut |part| spans.push(part.0)));
+        self.free_slices(spans.drain(..));
+    }
+
     /// Whether `count` slots of `class` are worth looking for again.
     #[cold]
     fn grow(&self, class: Class, count: usize) -> Result<bool> {
@@ -192,6 +206,12 @@ impl Allocator {
             ErrorKind::TooLarge,
             format!("cannot allocate {times}{}: {reason}", ByteSize(size)),
         )
+    }
+
+    /// How many buffers of the size class of `size` are in use. Unlike [`Self::usage`], it is cheap.
+    pub fn in_use_of(&self, size: usize) -> usize {
+        let (class, arenas) = (Class::of(size), self.store().arenas.lock());
+        arenas.slots_of(class) - self.store().free.lock().of(class).len()
     }
 
     pub fn usage(&self) -> PoolUsage {

@@ -26,6 +26,8 @@ pub(super) struct Arenas {
     fabric: Arc<dyn Fabric>,
     limit: usize,
     registered: usize,
+    /// How many slots each class has, free or not.
+    class_slots: Box<[usize; 256]>,
 }
 
 struct Arena {
@@ -48,7 +50,8 @@ unsafe impl Send for Slab {}
 
 impl Arenas {
     pub fn new(fabric: Arc<dyn Fabric>, limit: usize) -> Self {
-        Self { slabs: slab::Slab::new(), arenas: slab::Slab::new(), fabric, limit, registered: 0 }
+        let (slabs, arenas) = Default::default();
+        Self { slabs, arenas, fabric, limit, registered: 0, class_slots: Box::new([0; 256]) }
     }
 
     pub fn registered(&self) -> usize {
@@ -56,7 +59,11 @@ impl Arenas {
     }
 
     pub fn slot_count(&self) -> usize {
-        self.slabs.iter().map(|(_, slab)| slab.slots.len()).sum()
+        self.class_slots.iter().sum()
+    }
+
+    pub fn slots_of(&self, class: Class) -> usize {
+        self.class_slots[class.index()]
     }
 
     /// The bytes of all slots in use, given how many of each class are free.
@@ -111,6 +118,7 @@ impl Arenas {
             unsafe { free.put(slot.into()) };
         }
         drop(free);
+        self.class_slots[class.index()] += slots.len();
         self.slabs.insert(Slab { arena, bytes, class, slots });
         Ok(true)
     }
@@ -171,6 +179,7 @@ impl Arenas {
         }
         for key in unused {
             let slab = self.slabs.remove(key);
+            self.class_slots[slab.class.index()] -= slab.slots.len();
             self.arenas[slab.arena].add_gap(slab.bytes);
         }
     }

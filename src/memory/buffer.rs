@@ -110,6 +110,22 @@ impl Buffer {
         SharedBuffer(self.0)
     }
 
+    /// Takes `count` buffers of `len` bytes off the front, at the price of one split.
+    ///
+    /// # Panics
+    /// If it holds fewer bytes.
+    #[inline]
+    pub(crate) fn split_run(&mut self, len: usize, count: u16, parts: &mut Vec<Self>) {
+        parts.reserve(count.into());
+        parts.extend(self.0.split_run(len, count).map(Self));
+    }
+
+    /// Drops all after the first `capacity` bytes.
+    #[inline]
+    pub(crate) fn limit(&mut self, capacity: usize) {
+        self.0.limit(capacity);
+    }
+
     /// Says that a device wrote the first `len` bytes, up to the capacity.
     #[inline]
     pub(crate) fn set_received(&mut self, len: usize) {

@@ -114,7 +114,9 @@ impl Pool {
     /// Empties `buffers` under one lock, where dropping them takes it for each.
     #[inline]
     pub fn free_batch(&self, buffers: &mut Vec<Buffer>) {
-        self.allocator.free_many(buffers.drain(..).map(|buffer| buffer.0));
+        let sliced = buffers.first().is_some_and(|first| !first.0.is_unique());
+        let spans = buffers.drain(..).map(|buffer| buffer.0);
+        if sliced { self.allocator.free_slices(spans) } else { self.allocator.free_many(spans) }
     }
 
     /// A buffer that holds a copy of `bytes`.

@@ -136,11 +136,48 @@ impl Span {
     /// Another view of the same bytes. The caller keeps writers from overlapping.
     #[inline]
     pub(super) fn share(&self) -> Self {
+        self.count_up(1);
+        Self { ..*self }
+    }
+
+    #[inline]
+    fn count_up(&self, views: u16) {
         // As in `Arc`: only forgetting two thousand million views gets here.
-        if self.slot().spans.fetch_add(1, Ordering::Relaxed) > u32::MAX / 2 {
+        if self.slot().spans.fetch_add(views.into(), Ordering::Relaxed) > u32::MAX / 2 {
             std::process::abort();
         }
-        Self { ..*self }
+    }
+
+    /// Takes `count` views of `len` bytes off the front. Any that the caller leaves is leaked.
+    #[inline]
+    pub(super) fn split_run(
+        &mut self,
+        len: usize,
+        count: u16,
+    ) -> impl Iterator<Item = Self> + use<> {
+        let (slot, first) = (self.slot, self.start);
+        let total = len.checked_mul(count.into()).filter(|total| *total <= self.len());
+        self.skip(total.expect("a run lies within the bytes in use"));
+        self.count_up(count);
+        (0..usize::from(count)).map(move |index| {
+            // SAFETY: the whole run is within the slot.
+            let start = unsafe { first.add(index * len) };
+            Self { slot, start, len: len as u32, capacity: len as u32 }
+        })
+    }
+
+    /// Gives up the views at the front of `others` that are of the same slot, in one step.
+    #[inline]
+    pub(super) fn absorb(&self, others: &mut std::iter::Peekable<impl Iterator<Item = Self>>) {
+        let mut count = 0;
+        while let Some(other) = others.next_if(|other| other.slot == self.slot) {
+            std::mem::forget(other);
+            count += 1;
+        }
+        if count > 0 {
+            // This view is left, so the count stays above 0.
+            self.slot().spans.fetch_sub(count, Ordering::Release);
+        }
     }
 
     #[inline]

@@ -117,6 +117,12 @@ impl Engine {
         self.agenda.entries[agent.0].wants_notice = true;
     }
 
+    /// Whether the notice that the agent asked for is still to come.
+    #[inline]
+    pub fn awaits_notice(&self, agent: AgentKey) -> bool {
+        self.agenda.entries[agent.0].wants_notice
+    }
+
     /// The next [`Owner::token`] with news. Tokens may repeat, or be of something since closed.
     #[inline]
     pub fn next_news(&mut self, agent: AgentKey) -> Option<u32> {

@@ -160,6 +160,11 @@ impl Core {
         }
     }
 
+    /// Whether it goes on working when no future or host drives it.
+    pub fn has_reactor(&self) -> bool {
+        self.backing == Backing::Reactor
+    }
+
     /// Whether the reactor is the one to drive the poller when no future does.
     #[inline]
     pub(super) fn is_watched(&self) -> bool {

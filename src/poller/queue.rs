@@ -201,6 +201,11 @@ impl Engine {
         self.queues[queue].failure()
     }
 
+    /// Whether it is connected, and has not failed.
+    pub fn is_ready(&self, queue: QueueKey) -> bool {
+        matches!(self.queues[queue].state, State::Ready)
+    }
+
     /// From now on `owner` is told of the queue's completions and changes of state.
     pub fn set_owner(&mut self, queue: QueueKey, owner: Owner) {
         self.queues[queue].owner = Some(owner);

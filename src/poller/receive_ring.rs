@@ -259,6 +259,15 @@ impl Engine {
         }
     }
 
+    /// How many of a ring's buffers are posted, as far as completions have been polled.
+    #[inline]
+    pub fn receives_posted(&self, owner: RingOwner) -> usize {
+        match owner {
+            RingOwner::Queue(key) => self.queues[key].inbox.posted(),
+            RingOwner::Shared(key) => self.shared[key].posted.len(),
+        }
+    }
+
     /// Posts up to `count` pool buffers with one doorbell, and says how many the pool had. The
     /// caller keeps within the ring's depth.
     pub fn post_receives(&mut self, owner: RingOwner, count: usize) -> Result<usize> {

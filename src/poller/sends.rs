@@ -22,6 +22,8 @@ pub(super) struct Sends {
     /// Posted, and not known to have completed.
     in_flight: usize,
     retired: u64,
+    /// Those of the retired that ended with an error.
+    failed: u64,
     doorbells: u64,
     depth: usize,
     doorbell_batch: usize,
@@ -42,6 +44,7 @@ impl Sends {
             pending: VecDeque::new(),
             in_flight: 0,
             retired: 0,
+            failed: 0,
             doorbells: 0,
             depth: settings.spec.send_depth,
             doorbell_batch: settings.doorbell_batch,
@@ -221,6 +224,13 @@ impl Engine {
         self.queues[queue].sends.retired
     }
 
+    /// How many of those that have ended succeeded. They come before all that failed.
+    #[inline]
+    pub fn sends_succeeded(&self, queue: QueueKey) -> u64 {
+        let sends = &self.queues[queue].sends;
+        sends.retired - sends.failed
+    }
+
     pub fn doorbells(&self, queue: QueueKey) -> u64 {
         self.queues[queue].sends.doorbells
     }
@@ -329,6 +339,9 @@ impl Engine {
         let sends = &mut queue.sends;
         sends.in_flight -= count;
         sends.retired += count as u64;
+        if error.is_some() {
+            sends.failed += count as u64;
+        }
         while let Some((operation, left)) = sends.pending.front_mut() {
             let (operation, ended) = (*operation, count.min(*left));
             *left -= ended;

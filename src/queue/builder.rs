@@ -272,7 +272,7 @@ impl QueuePairBuilder<Ud> {
     }
 }
 
-pub(super) fn check_range(
+pub(crate) fn check_range(
     device: &Device,
     name: &str,
     value: usize,

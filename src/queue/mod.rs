@@ -55,3 +55,6 @@ pub use request::{Message, Request, RequestOn};
 pub use shared::SharedReceiveQueue;
 pub use sink::SendSink;
 pub use transport::{Connected, Managed, Rc, Transport, Uc, Ud};
+
+pub(crate) use builder::check_range;
+pub(crate) use cm::OwnedId;

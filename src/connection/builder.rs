@@ -1,0 +1,207 @@
+use super::{
+    Connection, Listener,
+    hub::{Hub, Place, Terms},
+    protocol::{Hello, Liveness, MAX_DEPTH, MAX_MESSAGE_SIZE, Refusal},
+};
+use crate::{
+    Device, Error, ErrorKind, HostPort, Poller, Result,
+    device::resolve_host,
+    fabric::Service,
+    poller::Engine,
+    queue::{OwnedId, Rc, check_range},
+};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+/// Requests that a queue pair has on the device at once. More wait in the poller.
+const SEND_DEPTH: usize = 32;
+
+/// The settings of a [`Connection`], or of all that a [`Listener`] accepts.
+///
+/// ```
+/// # futures::executor::block_on(async {
+/// use std::time::Duration;
+/// let device = verbline::Device::open_default()?;
+/// let settings = device.connection().max_message_size(4096).peer_timeout(Duration::from_secs(3));
+/// let listener = settings.listen("127.0.0.1:0").await?;
+/// let connection = settings.connect(listener.local_addr()).await?;
+/// assert_eq!(connection.max_send_size(), 4096);
+/// # Ok::<(), verbline::Error>(()) }).unwrap();
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ConnectionBuilder {
+    device: Device,
+    max_message_size: Option<usize>,
+    depth: usize,
+    peer_timeout: Duration,
+    handshake_timeout: Duration,
+    backlog: usize,
+    pub(super) plain: bool,
+}
+
+impl Device {
+    /// Connects to a [`Listener`], with the default [settings](Self::connection). See the
+    /// [module](crate::connection) for an example.
+    ///
+    /// # Errors
+    /// As for [`ConnectionBuilder::connect`].
+    ///
+    /// # Cancel safety
+    /// Cancelling gives up the attempt.
+    pub async fn connect(&self, host: impl HostPort) -> Result<Connection> {
+        self.connection().connect(host).await
+    }
+
+    /// Listens for [`Connection`]s, with the default [settings](Self::connection). Port 0 picks a
+    /// free one. See the [module](crate::connection) for an example.
+    ///
+    /// # Errors
+    /// As for [`ConnectionBuilder::listen`].
+    ///
+    /// # Cancel safety
+    /// Cancelling changes nothing.
+    pub async fn listen(&self, address: impl HostPort) -> Result<Listener> {
+        self.connection().listen(address).await
+    }
+
+    /// Chooses limits and deadlines before connecting or listening.
+    pub fn connection(&self) -> ConnectionBuilder {
+        ConnectionBuilder {
+            device: self.clone(),
+            max_message_size: None,
+            depth: 64,
+            peer_timeout: Duration::from_secs(10),
+            handshake_timeout: Duration::from_secs(10),
+            backlog: 1024,
+            plain: !self.capabilities().connect_by_address,
+        }
+    }
+}
+
+impl ConnectionBuilder {
+    /// The largest message that this end receives; the peer's `send` refuses a larger one. By
+    /// default 1 GiB, or half of the pool's limit if that is less.
+    pub fn max_message_size(self, bytes: usize) -> Self {
+        Self { max_message_size: Some(bytes), ..self }
+    }
+
+    /// The most frames of 8 KiB that may be on their way to this end or unread, from 1 to 1,024.
+    /// By default 64. A connection takes more than one only while it is busy.
+    pub fn depth(self, frames: usize) -> Self {
+        Self { depth: frames, ..self }
+    }
+
+    /// The time within which calls fail once the peer is dead or cut off, from 2 s to an hour. By
+    /// default 10 s. A shorter one also resends lost packets sooner.
+    pub fn peer_timeout(self, peer_timeout: Duration) -> Self {
+        Self { peer_timeout, ..self }
+    }
+
+    /// How long connecting may take, and how long a listener waits for a peer that has begun to
+    /// connect; up to an hour. By default 10 s.
+    pub fn handshake_timeout(self, handshake_timeout: Duration) -> Self {
+        Self { handshake_timeout, ..self }
+    }
+
+    /// The most connections that wait to be accepted; more are rejected. By default 1,024.
+    pub fn backlog(self, connections: usize) -> Self {
+        Self { backlog: connections, ..self }
+    }
+
+    /// Connects to a [`Listener`]. See [`ConnectionBuilder`] for an example.
+    ///
+    /// # Errors
+    /// `Rejected` if nothing listens there, or the listener refuses and says why; `Protocol` if it
+    /// is not verbline's; `TimedOut`; `NotFound` or `InvalidAddress` if the host has no route from
+    /// this device; `InvalidInput` for a setting out of range; `Unsupported` without RC.
+    ///
+    /// # Cancel safety
+    /// Cancelling gives up the attempt. The listener may accept a connection that has failed.
+    pub async fn connect(&self, host: impl HostPort) -> Result<Connection> {
+        struct Unfinished<'a>(&'a Poller, Place);
+        impl Drop for Unfinished<'_> {
+            fn drop(&mut self) {
+                self.0.lock_to_drop().into_iter().for_each(|mut core| self.1.abort(&mut core));
+            }
+        }
+
+        let (terms, poller) = (self.terms()?, self.device.poller());
+        let (id, address, deadline) =
+            OwnedId::resolve(poller, host, Service::Connected, terms.handshake_timeout).await?;
+        let place = Hub::dial(&mut poller.lock(), &terms)?;
+        let unfinished = Unfinished(poller, place);
+        let (queue, hello) =
+            place.drive(&mut poller.lock(), |link, around| (link.main, link.hello(around)));
+        let start = |engine: &mut Engine, id| engine.cm_connect(id, queue, &hello.encode());
+        let greeting = id.establish(queue, deadline, format!("connect to {address}"), start).await;
+        let greeting =
+            greeting.map_err(|error| match error.rejection_data().and_then(Refusal::decode) {
+                Some(refusal) => refused(ErrorKind::Rejected, address, refusal),
+                None => error,
+            })?;
+        let peer = Hello::decode(&greeting.private_data)
+            .map_err(|refusal| refused(ErrorKind::Protocol, address, refusal))?;
+        std::mem::forget(unfinished);
+        place.drive(&mut poller.lock(), |link, around| link.open(around, peer, greeting.addresses));
+        tracing::debug!(peer = %address, "connected");
+        Ok(Connection::new(self.device.clone(), place))
+    }
+
+    /// Listens on `address`. Port 0 picks a free one. See [`ConnectionBuilder`] for an example.
+    ///
+    /// # Errors
+    /// `AddressInUse`; `InvalidAddress` if the address is not this device's; `InvalidInput` for a
+    /// setting out of range; `Unsupported` without RC.
+    ///
+    /// # Cancel safety
+    /// Cancelling changes nothing.
+    pub async fn listen(&self, address: impl HostPort) -> Result<Listener> {
+        let terms = self.terms()?;
+        let address = resolve_host(self.device.poller(), address).await?[0];
+        Listener::new(self.device.clone(), address, terms)
+    }
+
+    fn terms(&self) -> Result<Terms> {
+        let (device, capabilities) = (&self.device, self.device.capabilities());
+        let hour = Duration::from_secs(3600);
+        if !(Duration::from_secs(2)..=hour).contains(&self.peer_timeout) {
+            return Err(Error::invalid("a peer timeout is from 2 s to an hour"));
+        }
+        if self.handshake_timeout > hour {
+            return Err(Error::invalid("a handshake timeout is at most an hour"));
+        }
+        let liveness = Liveness::within(self.peer_timeout);
+        let queue = device.queue_pair::<Rc>().send_depth(SEND_DEPTH).receive_segments(1);
+        let queue = queue.ack_timeout(liveness.ack_timeout).retries(Liveness::RETRIES);
+        let lane = queue.clone().receive_depth(SEND_DEPTH).inline_limit(0);
+        let lane = lane.send_segments(capabilities.max_segments.min(16));
+
+        let device_message_size = capabilities.max_message_size.min(MAX_MESSAGE_SIZE);
+        let largest = device_message_size.min(device.pool().max_alloc());
+        let usual = largest.min(device.pool().allocator.limit() / 2);
+        let size = self.max_message_size.unwrap_or(usual);
+        Ok(Terms {
+            main: Arc::new(queue.settings()?),
+            lane: Arc::new(lane.settings()?),
+            shared_depth: capabilities
+                .shared_receive_queues
+                .then_some(capabilities.max_shared_queue_depth),
+            plain: self.plain,
+            depth: check_range(device, "a connection's depth", self.depth, 1..=MAX_DEPTH)?,
+            max_message_size: check_range(
+                device,
+                "the message size, for this pool,",
+                size,
+                0..=largest,
+            )?,
+            device_message_size,
+            tick_interval: liveness.interval,
+            handshake_timeout: self.handshake_timeout,
+            backlog: check_range(device, "the backlog", self.backlog, 1..=1 << 20)?,
+        })
+    }
+}
+
+fn refused(kind: ErrorKind, address: SocketAddr, refusal: Refusal) -> Error {
+    Error::new(kind, format!("cannot connect to {address}: {refusal}"))
+}

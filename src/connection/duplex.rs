@@ -1,0 +1,296 @@
+use super::{ByteStream, ConnectionCounters, RecvHalf, SendHalf, hub::Place};
+use crate::{
+    Device, Error, Failed, Result,
+    fabric::CmAddresses,
+    memory::{Buffer, Gather},
+};
+use futures_core::{FusedStream, Stream};
+use futures_sink::Sink;
+use std::{
+    fmt,
+    net::SocketAddr,
+    pin::Pin,
+    task::{Context, Poll},
+};
+
+/// Reliable, ordered messages to and from one peer; also a `Sink` and a `Stream` of them. Get one
+/// from [`Device::connect`] or [`Listener::accept`](super::Listener::accept).
+///
+/// Dropping it [closes](Self::close) it in the background, for up to a minute, if the process
+/// lives that long.
+pub struct Connection {
+    // Dropped in this order, so that the end of the stream is the last frame.
+    pub(super) receiver: RecvHalf,
+    pub(super) sender: SendHalf,
+    addresses: CmAddresses,
+    max_send_size: usize,
+}
+
+impl Connection {
+    pub(super) fn new(device: Device, place: Place) -> Self {
+        let receiver = RecvHalf::new(device.poller().clone(), place);
+        let sender = SendHalf::new(device, place);
+        let (addresses, max_send_size) =
+            sender.with_link(|link, _| (link.addresses, link.max_send_size()));
+        Self { receiver, sender, addresses, max_send_size }
+    }
+
+    /// Sends one buffer, or a list of them, as one message.
+    ///
+    /// It waits while the connection's queue is full, and **finishes when the message is queued**:
+    /// its place in the order is fixed, and it leaves with no further call. [`flush`](Self::flush)
+    /// tells that it has arrived. The buffers go back to their pool once they are sent.
+    ///
+    /// A lone message goes to the device within this call. Messages of up to 2 KiB that come in a
+    /// burst are copied into one work request, which leaves when it is full or the poller next turns.
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// let header = device.pool().copy_from_slice(b"head ").await?;
+    /// let body = device.pool().copy_from_slice(b"body").await?;
+    /// client.send((header, body)).await?;
+    /// assert_eq!(server.recv().await?.unwrap(), b"head body");
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// The buffers come back in the error. With the connection unharmed: `TooLarge` above
+    /// [`max_send_size`](Self::max_send_size), and `ForeignBuffer`. Otherwise `Disconnected` if the
+    /// peer has closed, `Closed` after [`shutdown`](Self::shutdown), or what broke the connection.
+    ///
+    /// # Cancel safety
+    /// A send that has not finished has sent nothing. Cancelling frees its buffers.
+    #[inline]
+    pub fn send<B: Gather>(
+        &self,
+        message: B,
+    ) -> impl Future<Output = Result<(), Failed<B>>> + Send {
+        self.sender.send(message)
+    }
+
+    /// Like [`send`](Self::send), for a copy of bytes that are not in the pool.
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// client.send_copy(b"hello").await?;
+    /// assert_eq!(server.recv().await?.unwrap(), b"hello");
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`send`](Self::send) and [`Pool::alloc`](crate::memory::Pool::alloc).
+    ///
+    /// # Cancel safety
+    /// A send that has not finished has sent nothing.
+    #[inline]
+    pub fn send_copy(&self, bytes: &[u8]) -> impl Future<Output = Result<()>> + Send {
+        self.sender.send_copy(bytes)
+    }
+
+    /// Like [`send`](Self::send) for each message of `batch` in order, under one lock. It leaves
+    /// `batch` empty, to be filled again.
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// let mut batch = Vec::new();
+    /// device.pool().alloc_batch(8, 100, &mut batch).await?;
+    /// batch.iter_mut().for_each(|buffer| buffer.extend_from_slice(b"tick"));
+    /// client.send_batch(&mut batch).await?;
+    /// assert!(batch.is_empty() && client.counters().requests < 10);
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`send`](Self::send). The message that was refused is then the first of `batch`.
+    ///
+    /// # Cancel safety
+    /// Those that have left `batch` are sent, and the others are not.
+    #[inline]
+    pub fn send_batch<B: Gather>(
+        &self,
+        batch: &mut Vec<B>,
+    ) -> impl Future<Output = Result<()>> + Send {
+        self.sender.send_batch(batch)
+    }
+
+    /// Waits until the transport has completed every message that was queued before: on a card and
+    /// on `shm` the peer's memory holds them, while on `net` the last 64 KiB may still be in this
+    /// host's kernel. The peer's program need not have read them, unless they exceed what a
+    /// connection holds for its reader.
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// client.send_copy(b"commit").await?;
+    /// client.flush().await?;
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// `Disconnected` if the peer closed before it had them all, or what broke the connection.
+    ///
+    /// # Cancel safety
+    /// Cancelling changes nothing.
+    pub fn flush(&self) -> impl Future<Output = Result<()>> + Send {
+        self.sender.flush()
+    }
+
+    /// The next message, or `None` once the peer has ended its stream and all of it has been read.
+    ///
+    /// The buffer is the one that the device wrote into. Packed messages are slices of one; keeping
+    /// them holds the sender back in no way. See [`send`](Self::send) for an example.
+    ///
+    /// # Errors
+    /// What broke the connection, such as `PeerLost` or `Protocol`, after the messages before it.
+    ///
+    /// # Cancel safety
+    /// Cancelling loses no message.
+    #[inline]
+    pub fn recv(&self) -> impl Future<Output = Result<Option<Buffer>>> + Send + Unpin {
+        self.receiver.recv()
+    }
+
+    /// Waits for a message, then appends all that have arrived, up to `limit`, under one lock.
+    /// Returns how many: 0 at the end of the stream, or if `limit` is 0.
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// client.send_batch(&mut vec![(); 10]).await?;
+    /// client.close().await?;
+    /// let (mut messages, mut total) = (Vec::new(), 0);
+    /// while let count @ 1.. = server.recv_batch(&mut messages, 64).await? {
+    ///     total += count;
+    ///     device.pool().free_batch(&mut messages);
+    /// }
+    /// assert_eq!(total, 10);
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`recv`](Self::recv).
+    ///
+    /// # Cancel safety
+    /// Cancelling loses no message.
+    #[inline]
+    pub fn recv_batch(
+        &self,
+        messages: &mut Vec<Buffer>,
+        limit: usize,
+    ) -> impl Future<Output = Result<usize>> + Send + Unpin {
+        self.receiver.recv_batch(messages, limit)
+    }
+
+    /// Ends the stream that this end sends, and waits until the peer's side has all of it. The
+    /// other direction stays open.
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// client.shutdown().await?;
+    /// assert!(server.recv().await?.is_none());
+    /// server.send_copy(b"bye").await?;
+    /// assert_eq!(client.recv().await?.unwrap(), b"bye");
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`flush`](Self::flush).
+    ///
+    /// # Cancel safety
+    /// Once it has been polled, the stream ends whether or not it is awaited to the end.
+    pub fn shutdown(&self) -> impl Future<Output = Result<()>> + Send {
+        self.sender.shutdown()
+    }
+
+    /// Stops reading, and [shuts down](Self::shutdown). When it has finished the process may exit:
+    /// the peer still reads every message and then the end. See the [module](super) for an example.
+    ///
+    /// # Errors
+    /// As for [`flush`](Self::flush).
+    ///
+    /// # Cancel safety
+    /// Cancelling is the same as dropping the connection.
+    pub async fn close(self) -> Result<()> {
+        let (sender, receiver) = self.split();
+        drop(receiver);
+        sender.shutdown().await
+    }
+
+    /// Two halves that can move to different tasks.
+    pub fn split(self) -> (SendHalf, RecvHalf) {
+        (self.sender, self.receiver)
+    }
+
+    /// The connection as a stream of bytes, for codecs and protocols that want a socket.
+    pub fn into_byte_stream(self) -> ByteStream {
+        ByteStream::new(self)
+    }
+
+    /// The largest message that the peer takes.
+    pub fn max_send_size(&self) -> usize {
+        self.max_send_size
+    }
+
+    /// This end's address, where the fabric tells it.
+    pub fn local_addr(&self) -> Option<SocketAddr> {
+        self.addresses.local
+    }
+
+    /// The peer's address, where the fabric tells it.
+    pub fn peer_addr(&self) -> Option<SocketAddr> {
+        self.addresses.peer
+    }
+
+    /// Its device, whose pool has the buffers to send.
+    pub fn device(&self) -> &Device {
+        &self.sender.device
+    }
+
+    /// What it has done so far.
+    pub fn counters(&self) -> ConnectionCounters {
+        self.sender.counters()
+    }
+}
+
+impl Stream for Connection {
+    type Item = Result<Buffer>;
+
+    #[inline]
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        Pin::new(&mut self.receiver).poll_next(cx)
+    }
+}
+
+impl FusedStream for Connection {
+    fn is_terminated(&self) -> bool {
+        self.receiver.is_terminated()
+    }
+}
+
+/// Flushing and closing are [`flush`](Connection::flush) and [`shutdown`](Connection::shutdown).
+impl Sink<Buffer> for Connection {
+    type Error = Error;
+
+    #[inline]
+    fn poll_ready(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        Pin::new(&mut self.sender).poll_ready(cx)
+    }
+
+    #[inline]
+    fn start_send(mut self: Pin<&mut Self>, message: Buffer) -> Result<()> {
+        Pin::new(&mut self.sender).start_send(message)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        Pin::new(&mut self.sender).poll_flush(cx)
+    }
+
+    fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        Pin::new(&mut self.sender).poll_close(cx)
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let CmAddresses { local, peer } = self.addresses;
+        f.debug_struct("Connection").field("local", &local).field("peer", &peer).finish()
+    }
+}

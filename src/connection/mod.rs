@@ -1,0 +1,41 @@
+//! Reliable, ordered messages between two ends, as easy as a `TcpStream`.
+//!
+//! ```
+//! # futures::executor::block_on(async {
+//! let device = verbline::Device::open_default()?;
+//! let listener = device.listen("127.0.0.1:0").await?;
+//! let client = device.connect(listener.local_addr()).await?;
+//! let server = listener.accept().await?;
+//!
+//! let header = device.pool().copy_from_slice(b"GET ").await?;
+//! let body = device.pool().copy_from_slice(b"key").await?;
+//! client.send((header, body)).await?;
+//! client.close().await?;
+//!
+//! while let Some(message) = server.recv().await? {
+//!     assert_eq!(message, b"GET key");
+//! }
+//! # Ok::<(), verbline::Error>(()) }).unwrap();
+//! ```
+//!
+//! Handshakes, credits and heartbeats run inside the device's poller, so there is no task to spawn.
+
+mod builder;
+mod byte_stream;
+mod counters;
+mod duplex;
+mod hub;
+mod listener;
+pub(crate) mod protocol;
+mod recv_half;
+mod send_half;
+#[cfg(test)]
+mod tests;
+
+pub use builder::ConnectionBuilder;
+pub use byte_stream::ByteStream;
+pub use counters::ConnectionCounters;
+pub use duplex::Connection;
+pub use listener::Listener;
+pub use recv_half::RecvHalf;
+pub use send_half::SendHalf;
