@@ -120,12 +120,6 @@ impl Buffer {
         parts.extend(self.0.split_run(len, count).map(Self));
     }
 
-    /// Drops all after the first `capacity` bytes.
-    #[inline]
-    pub(crate) fn limit(&mut self, capacity: usize) {
-        self.0.limit(capacity);
-    }
-
     /// Says that a device wrote the first `len` bytes, up to the capacity.
     #[inline]
     pub(crate) fn set_received(&mut self, len: usize) {

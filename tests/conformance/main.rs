@@ -8,6 +8,7 @@ mod back_pressure;
 mod bad_input;
 mod buffers;
 mod cancellation;
+mod connection;
 mod connection_manager;
 mod datagrams;
 mod embedding;

@@ -9,11 +9,13 @@
 // Each test binary uses a part of this.
 #![allow(dead_code, unused_imports, unused_macros)]
 
+mod connections;
 mod ends;
 mod link;
 mod payload;
 mod run;
 
+pub use connections::{expect_patterns, mixed_sizes, send_patterns, transfer};
 pub use ends::{Ends, far_builder, near_builder, open_device};
 pub use link::{End, Tested, link};
 pub use payload::{numbered, numbered_batch, pattern, patterned, serial_of};

@@ -184,6 +184,10 @@ impl Hub {
 
     #[cold]
     fn tick(&mut self, engine: &mut Engine) {
+        if !self.commons.starved.is_empty() {
+            let (connections, pool) = (self.commons.starved.len(), engine.allocator().usage());
+            tracing::debug!(connections, ?pool, "connections wait for the pool");
+        }
         // The system may have memory again although no buffer came back.
         self.feed_starved();
         self.next_tick = None;

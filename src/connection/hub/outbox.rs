@@ -245,7 +245,7 @@ impl Link {
     ) -> Option<Result<()>> {
         let alone = *flush_at_end.get_or_insert_with(|| self.is_alone());
         let (mut rest, mut bytes) = (batch.len(), 0);
-        let (count, lone) = (rest, alone && rest == 1);
+        let (count, lone) = (rest, alone && rest == 1 && self.outbox.is_empty());
         // Reversed, so that each message is taken from the end, and the rest moves only once.
         batch.reverse();
         let outcome = loop {

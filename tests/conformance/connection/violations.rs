@@ -1,0 +1,125 @@
+//! A peer that is a plain queue pair, and writes its frames by the wire specification.
+
+use crate::support::*;
+use futures::try_join;
+use verbline::{
+    Connection, ErrorKind, Listener,
+    queue::{ConnectOptions, Message, QueuePair, Rc},
+};
+
+const PULL: u32 = 0;
+const MESSAGE: u32 = 1 << 27;
+const PACK: u32 = 2 << 27;
+const PIECE: u32 = 3 << 27;
+const LANE: u32 = 4 << 27;
+const FINISH: u32 = 5 << 27;
+const RETURN: u32 = 7 << 27;
+const LARGE: u32 = 1 << 31;
+
+async fn by_hand(ends: &Ends, listener: &Listener) -> Outcome<(QueuePair<Rc>, Connection)> {
+    let pair = ends.near.queue_pair::<Rc>().receive_ring(8192).receive_depth(32).build()?;
+    let options = ConnectOptions::new().private_data(*b"VLCN\x01\0\x01\0\0\0\0\x01");
+    let (_, connection) =
+        try_join!(pair.connect_to(listener.local_addr(), &options), listener.accept())?;
+    Ok((pair, connection))
+}
+
+/// Stops at the first frame that fails, as the other end may have closed by then.
+async fn send_frames(ends: &Ends, pair: &QueuePair<Rc>, frames: &[(u32, &[u8])]) -> Outcome {
+    for &(header, payload) in frames {
+        let payload = ends.near.pool().copy_from_slice(payload).await?;
+        if pair.post(Message::new(payload).immediate(header)).await.is_err() {
+            break;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn frames_written_by_the_specification_are_understood() {
+    run(async {
+        let ends = Ends::open();
+        let listener = ends.far.listen(ends.listen_address()).await?;
+        let (pair, connection) = by_hand(&ends, &listener).await?;
+        let pack = b"\x02\0\x02\0abcd\0\0\x01\0";
+        send_frames(&ends, &pair, &[(MESSAGE, b"one"), (PACK, pack), (FINISH, b"")]).await?;
+        for expected in ["one", "ab", "cd", ""] {
+            assert_eq!(connection.recv().await?.ok_or("too few")?, expected);
+        }
+        assert!(connection.recv().await?.is_none());
+        connection.send_copy(b"reply").await?;
+        let reply = pair.recv().await?;
+        assert_eq!(
+            (&reply[..], reply.immediate().map(|bits| bits >> 27)),
+            (&b"reply"[..], Some(1))
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_malformed_frame_closes_its_connection_alone() {
+    let cases: [(&str, &[(u32, &[u8])]); 13] = [
+        ("unknown kind", &[(9 << 27, b"")]),
+        ("cut short", &[(PACK, b"\x09\0\x01\0abc")]),
+        ("out of range", &[(PACK, b"\x01\0\0\0")]),
+        ("above the agreed limit", &[(MESSAGE, &[0; 5001])]),
+        ("above the agreed limit", &[(LARGE | 0x3fff_ffff, b"")]),
+        ("piece of no message", &[(PIECE, b"x")]),
+        ("lane's address", &[(LANE, b"nonsense")]),
+        ("not announced", &[(PULL | 1, b"")]),
+        ("with a payload", &[(FINISH, b"x")]),
+        ("too many credits", &[(PULL | 2000 << 16, b"")]),
+        ("did not have", &[(RETURN | 999, b"")]),
+        ("inside a message", &[(LARGE | 99, b""), (FINISH, b"")]),
+        ("without a credit", &[(MESSAGE, &b"x"[..]); 3]),
+    ];
+    run(async {
+        let ends = Ends::open();
+        let address = ends.listen_address();
+        let listener =
+            ends.far.connection().max_message_size(5000).depth(2).listen(address).await?;
+        let (near, far) = try_join!(ends.near.connect(listener.local_addr()), listener.accept())?;
+        for (words, frames) in cases {
+            let (pair, connection) = by_hand(&ends, &listener).await?;
+            send_frames(&ends, &pair, frames).await?;
+            pair.closed().await;
+            let error = loop {
+                if let Err(error) = connection.recv().await {
+                    break error;
+                }
+            };
+            assert!(
+                error.kind() == ErrorKind::Protocol && error.to_string().contains(words),
+                "{words}: {error}"
+            );
+            transfer(&near, &far, &[10]).await?;
+        }
+        drop((near, far));
+        ends.all_buffers_return().await;
+        Ok(())
+    });
+}
+
+#[test]
+fn random_frames_never_panic_or_leak() {
+    run(async {
+        let ends = Ends::open();
+        let listener = ends.far.listen(ends.listen_address()).await?;
+        let mut random = fastrand::Rng::with_seed(7);
+        for _ in 0..scaled(150) {
+            let (pair, connection) = by_hand(&ends, &listener).await?;
+            for _ in 0..6 {
+                let header =
+                    random.u32(..9).min(7) << 27 | [0, 0, 0, 1, LARGE | 9000][random.usize(..5)];
+                let payload: Vec<u8> =
+                    (0..[0, 0, 0, 6, 32][random.usize(..5)]).map(|_| random.u8(..3)).collect();
+                send_frames(&ends, &pair, &[(header, &payload)]).await?;
+            }
+            drop(pair);
+            while let Ok(Some(_)) = connection.recv().await {}
+        }
+        ends.all_buffers_return().await;
+        Ok(())
+    });
+}
