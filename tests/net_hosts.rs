@@ -170,7 +170,7 @@ fn a_send_fails_when_the_peer_is_cut_off(len: usize, has_receive: bool, delay: u
         let builder = Device::builder().name("net").address(IPV4[host.index].parse()?);
         // Nothing turns a hosted poller in the background.
         let device = if host.index == 1 { builder.hosted() } else { builder }.open()?;
-        let pair = linked(host, &device).await?;
+        let pair = device.poller().block_on(linked(host, &device))?;
         if host.index == 1 {
             if has_receive {
                 // Dropped, it stays posted.

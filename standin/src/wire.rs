@@ -128,8 +128,14 @@ impl World {
     pub fn schedule(&mut self, handle: Handle<Qp>) {
         self.busy.insert(handle);
         if !self.engine_runs {
-            self.engine_runs =
-                std::thread::Builder::new().name("standin".into()).spawn(run_engine).is_ok();
+            // A thread names itself, so this waits for it: tests tell it from others by its name.
+            let (started, named) = std::sync::mpsc::channel::<()>();
+            let engine = std::thread::Builder::new().name("standin".into()).spawn(move || {
+                drop(started);
+                run_engine();
+            });
+            let _ = named.recv();
+            self.engine_runs = engine.is_ok();
         }
     }
 
