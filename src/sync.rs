@@ -1,22 +1,25 @@
 //! The locks and atomics that the crate uses, so that loom can stand in for them.
 
-#[cfg(verbline_loom)]
-use loom::sync as imp;
+// This mutex is std's without poisoning, so one task's panic does not take the poller from others.
 #[cfg(not(verbline_loom))]
-use std::sync as imp;
+pub(crate) use {
+    rustix_futex_sync::{Mutex, MutexGuard},
+    std::sync::atomic,
+};
 
-pub(crate) use imp::{MutexGuard, atomic};
+#[cfg(verbline_loom)]
+pub(crate) use loom::sync::{MutexGuard, atomic};
 
-/// A mutex that outlives a panic: one failed task must not take the poller from the others.
+#[cfg(verbline_loom)]
 #[derive(Debug, Default)]
-pub(crate) struct Mutex<T>(imp::Mutex<T>);
+pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);
 
+#[cfg(verbline_loom)]
 impl<T> Mutex<T> {
     pub fn new(value: T) -> Self {
-        Self(imp::Mutex::new(value))
+        Self(loom::sync::Mutex::new(value))
     }
 
-    #[inline]
     pub fn lock(&self) -> MutexGuard<'_, T> {
         self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
     }
@@ -60,3 +63,8 @@ impl Process {
         self.0 == FORKS.load(atomic::Ordering::Relaxed)
     }
 }
+
+/// Tells the compiler to lay out the branch that calls it as the rare one.
+#[cold]
+#[inline(always)]
+pub(crate) fn unlikely() {}

@@ -81,7 +81,8 @@ pub fn receive_batches(count: usize) -> Result<()> {
     block_on(async {
         while received < count {
             received += pair.recv_batch(&mut messages, BATCH).await?;
-            messages.drain(..).for_each(|message| _ = black_box(&message[..]));
+            messages.iter().for_each(|message| _ = black_box(&message[..]));
+            pair.device().pool().free_batch(&mut messages);
         }
         Ok(())
     })

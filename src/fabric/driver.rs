@@ -1,11 +1,12 @@
 use super::{
     CmAddresses, Completion, Event, QueueGrant, QueueSpec, Ready, ReceiveRequest, SendRequest,
-    Service, Sge, WorkId,
+    Service, Sge, Verb, WorkId,
 };
 use crate::{
     Error, Result,
     address::{Gid, Lid, Psn, QueuePairAddress},
 };
+use smallvec::SmallVec;
 use std::{
     ffi::c_void,
     net::{IpAddr, SocketAddr},
@@ -42,6 +43,9 @@ pub(crate) struct Polled {
     /// Work was done that gave no completion, or more can be done at once: do not sleep yet.
     pub busy: bool,
 }
+
+/// The longest chain for [`Driver::post_plain_sends`].
+pub(crate) const PLAIN_CHAIN: usize = 64;
 
 /// A chain that was posted in part: how many requests went in, and why the next did not.
 pub(crate) type PartlyPosted = (usize, Error);
@@ -85,6 +89,32 @@ pub(crate) trait Driver: Send {
         requests: &[SendRequest],
         sges: &[Sge],
     ) -> Result<(), PartlyPosted>;
+
+    /// Like [`Self::post_sends`] for the commonest chain: up to [`PLAIN_CHAIN`] sends of one SGE
+    /// each, all with the same `flags`, of which the last is signalled.
+    ///
+    /// # Safety
+    /// As for [`Self::post_sends`].
+    unsafe fn post_plain_sends(
+        &mut self,
+        queue: QueueId,
+        first: WorkId,
+        flags: u8,
+        sges: &[Sge],
+    ) -> Result<(), PartlyPosted> {
+        let plain = |sge: &Sge| SendRequest {
+            len: sge.len,
+            segments: 1,
+            flags,
+            immediate: 0,
+            verb: Verb::Send,
+        };
+        let mut requests = SmallVec::<[_; PLAIN_CHAIN]>::new();
+        requests.extend(sges.iter().map(plain));
+        requests.last_mut().into_iter().for_each(|last| last.flags |= SendRequest::SIGNALLED);
+        // SAFETY: the caller's terms.
+        unsafe { self.post_sends(queue, first, &requests, sges) }
+    }
 
     /// Posts a chain of receives.
     ///

@@ -18,7 +18,9 @@ mod spec;
 mod verbs;
 
 pub(crate) use completion::{Completion, Status};
-pub(crate) use driver::{CmId, Driver, Job, Polled, QueueId, ReceiveTarget, SharedQueueId};
+pub(crate) use driver::{
+    CmId, Driver, Job, PLAIN_CHAIN, Polled, QueueId, ReceiveTarget, SharedQueueId,
+};
 pub(crate) use event::{CmAddresses, CmEvent, Event};
 pub(crate) use mapping::{HUGE_PAGE, Mapping, locked_memory_limit};
 pub(crate) use open::{OpenOptions, list, open};

@@ -13,6 +13,9 @@ pub struct Sge {
 }
 
 impl Sge {
+    /// A filler for scratch space.
+    pub(crate) const EMPTY: Self = Self { address: 0, len: 0, key: LocalKey::new(0) };
+
     #[inline]
     pub(crate) fn as_ptr(&self) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(self.address as usize)

@@ -1,8 +1,8 @@
 use super::{
     Buffer, Domain, Gather, Notice, PoolUsage, Span,
     arena::{ARENA_STEP, Arenas},
-    class::Class,
-    lock::BriefLock,
+    class::{Class, MAX_SIZE},
+    lock::{BriefGuard, BriefLock},
     store::{FreeList, FreeLists, Store, Watch},
 };
 use crate::{
@@ -74,77 +74,103 @@ impl Allocator {
         if size > self.largest { 0 } else { self.limit / Class::of(size).size() }
     }
 
+    /// An empty buffer with room for `size` bytes, if one is free and nobody holds the lock.
+    #[inline(always)]
+    pub fn take_at_hand(&self, size: usize) -> Option<Buffer> {
+        if size > MAX_SIZE {
+            return None;
+        }
+        let slot = self.store().free.try_lock()?.of(Class::of(size)).pop()?;
+        // SAFETY: a free slot has one count, and its class has `size` bytes.
+        Some(Buffer(unsafe { Span::whole(slot, size as u32) }))
+    }
+
     /// An empty buffer with room for `size` bytes, or `None` if the pool is spent.
     #[inline]
     pub fn take(&self, size: usize) -> Result<Option<Buffer>> {
-        if size > self.largest {
-            return Err(self.never(size, 1));
-        }
-        let class = Class::of(size);
-        loop {
-            let slot = self.store().free.lock().of(class).pop();
-            if let Some(slot) = slot {
-                // SAFETY: a free slot has one count, and its class has `size` bytes.
-                return Ok(Some(Buffer(unsafe { Span::whole(slot, size as u32) })));
-            }
-            if !self.grow(class, 1)? {
-                return Ok(None);
-            }
+        match self.take_at_hand(size) {
+            None => self.take_slowly(size),
+            buffer => Ok(buffer),
         }
     }
 
-    /// Hands `count` buffers to `each`, or none if the pool cannot give them all now.
-    ///
-    /// `each` runs under the pool's lock, so it must be brief and drop no buffer.
+    #[cold]
+    fn take_slowly(&self, size: usize) -> Result<Option<Buffer>> {
+        Ok(self.reserve(size, 1)?.and_then(|reserved| reserved.buffers().next()))
+    }
+
+    /// Locks the pool with `count` buffers of `size` bytes free, or gives `None` if it is spent.
     #[inline]
-    pub fn take_many(
-        &self,
-        size: usize,
-        count: usize,
-        mut each: impl FnMut(Buffer),
-    ) -> Result<bool> {
+    pub fn reserve(&self, size: usize, count: usize) -> Result<Option<Reserved<'_>>> {
         if size > self.largest {
             return Err(self.never(size, count));
         }
         let class = Class::of(size);
         loop {
             let mut free = self.store().free.lock();
-            let list = free.of(class);
+            let list = *free.of(class);
             if list.len() >= count {
-                // A local copy stays in registers.
-                let mut rest = std::mem::take(list);
-                for slot in std::iter::from_fn(|| rest.pop()).take(count) {
-                    // SAFETY: a free slot has one count, and its class has `size` bytes.
-                    each(Buffer(unsafe { Span::whole(slot, size as u32) }));
-                }
-                *list = rest;
-                return Ok(true);
+                return Ok(Some(Reserved { free, class, list, size: size as u32, count }));
             }
             drop(free);
             if !self.grow(class, count)? {
-                return Ok(false);
+                return Ok(None);
             }
         }
     }
 
-    /// Frees buffers with one lock for each run of this pool's.
+    /// Hands `count` buffers to `each`, on the terms of [`Reserved`], or none if the pool cannot
+    /// give them all now.
     #[inline]
-    pub fn free_many(&self, spans: impl Iterator<Item = Span>) {
-        let mut free = self.store().free.lock();
-        for span in spans {
-            if span.slot().store != Some(self.store) {
-                drop(free);
-                drop(span);
-                free = self.store().free.lock();
-            } else if let Some(slot) = span.release() {
-                // SAFETY: the slot is of this store, and its last view is gone.
-                unsafe { free.put(slot) };
-            }
+    pub fn take_many(&self, size: usize, count: usize, each: impl FnMut(Buffer)) -> Result<bool> {
+        let reserved = self.reserve(size, count)?;
+        Ok(reserved.map(|reserved| reserved.buffers().for_each(each)).is_some())
+    }
+
+    /// Frees buffers, with one lock for each run of this pool's of one size class.
+    // On its own it has the registers for a tight loop.
+    #[inline(never)]
+    pub fn free_many(&self, mut spans: impl Iterator<Item = Span>) {
+        let mut next = spans.next();
+        while let Some(first) = next {
+            next = match first.slot().store == Some(self.store) {
+                true => self.free_run(first, &mut spans),
+                false => {
+                    drop(first);
+                    spans.next()
+                }
+            };
         }
+    }
+
+    /// Frees `first`, which is of this pool, and those after it that are alike. Gives the next.
+    #[inline(always)]
+    fn free_run(&self, first: Span, rest: &mut impl Iterator<Item = Span>) -> Option<Span> {
+        let (class, home) = (first.slot().class, first.slot().home);
+        let mut free = self.store().free.lock();
+        // A local copy stays in registers.
+        let mut list = *free.of(class);
+        let mut put = |span: Span| {
+            if let Some(slot) = span.release() {
+                // SAFETY: the slot is of this store and class, and its last view is gone.
+                unsafe { list.push(slot) };
+            }
+        };
+        put(first);
+        let other = rest.find_map(|span| {
+            if span.slot().home == home {
+                put(span);
+                None
+            } else {
+                Some(span)
+            }
+        });
+        *free.of(class) = list;
         if free.watch != Watch::Nothing {
             // SAFETY: the guard is this store's, and this is its allocator.
             unsafe { Store::announce(self.store, free) };
         }
+        other
     }
 
     /// Like [`Self::free_many`], for buffers of which neighbours are often slices of one.
@@ -193,7 +219,7 @@ impl Allocator {
     #[cold]
     fn never(&self, size: usize, count: usize) -> Error {
         let times = if count == 1 { String::new() } else { format!("{count} buffers of ") };
-        let reason = if size > super::class::MAX_SIZE {
+        let reason = if size > MAX_SIZE {
             "a buffer holds at most 2 GiB".into()
         } else {
             format!(
@@ -222,6 +248,37 @@ impl Allocator {
             registered: arenas.registered(),
             in_use: arenas.bytes_in_use(&free),
         }
+    }
+}
+
+/// The pool's lock, held while buffers of one size are taken. Be brief, and drop no buffer meanwhile.
+pub(crate) struct Reserved<'a> {
+    free: BriefGuard<'a, FreeLists>,
+    class: Class,
+    /// A local copy stays in registers.
+    list: FreeList,
+    size: u32,
+    count: usize,
+}
+
+impl Reserved<'_> {
+    /// The buffers that were asked for. Those that are not taken stay in the pool.
+    #[inline(always)]
+    pub fn buffers(mut self) -> impl ExactSizeIterator<Item = Buffer> {
+        (0..self.count).map(move |_| self.take())
+    }
+
+    #[inline(always)]
+    fn take(&mut self) -> Buffer {
+        // SAFETY: the list had `count` slots, each free with one count and `size` bytes.
+        Buffer(unsafe { Span::whole(self.list.pop().unwrap_unchecked(), self.size) })
+    }
+}
+
+impl Drop for Reserved<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        *self.free.of(self.class) = self.list;
     }
 }
 

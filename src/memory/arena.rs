@@ -107,6 +107,7 @@ impl Arenas {
             start: unsafe { region.start().add(bytes.start + index * class.size()) },
             store: Some(home),
             next: Cell::new(None),
+            home: home.addr().get() + class.index(),
             slab,
             class,
             writable: true,

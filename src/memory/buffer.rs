@@ -141,11 +141,20 @@ impl Buffer {
     #[inline]
     #[track_caller]
     pub(crate) fn grow(&mut self, count: usize) -> &mut [u8] {
-        let (len, room) = (self.len(), self.remaining_mut());
-        assert!(count <= room, "{count} more bytes do not fit into a buffer with room for {room}");
-        self.0.set_len(len + count);
+        #[cold]
+        #[track_caller]
+        fn overflow(count: usize, room: usize) -> ! {
+            panic!("{count} more bytes do not fit into a buffer with room for {room}")
+        }
+        let len = self.0.len();
+        if len.saturating_add(count) > self.capacity() {
+            overflow(count, self.remaining_mut());
+        }
         // SAFETY: the bytes are initialised, within the capacity, and this buffer's alone.
-        unsafe { std::slice::from_raw_parts_mut(self.0.start().add(len).as_ptr(), count) }
+        unsafe {
+            self.0.set_len_unchecked(len + count);
+            std::slice::from_raw_parts_mut(self.0.start().add(len).as_ptr(), count)
+        }
     }
 }
 

@@ -121,6 +121,7 @@ impl Pool {
             start,
             store: None,
             next: Cell::new(None),
+            home: 0,
             slab: 0,
             class: Class::of(0),
             writable,

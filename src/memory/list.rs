@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 use std::ops::{Deref, DerefMut};
 
 /// Buffers to send as one message: a [`Buffer`], a [`SharedBuffer`], a [`BufferList`], a tuple or
-/// an array of these, or `()` for an empty message.
+/// an array of these, `()` for an empty message, or a message that was received.
 pub trait Gather: Gathered {}
 
 /// Buffers to receive one message into, each filled to its capacity before the next: a [`Buffer`],
@@ -20,9 +20,18 @@ pub(super) mod sealed {
     use super::*;
 
     pub trait Gathered: Send + Sized + 'static {
+        /// It is one buffer, and `into_each` drops no other.
+        const SINGLE: bool = false;
+
         fn each_span(&self, visit: &mut impl FnMut(&Span));
 
         fn into_each(self, take: &mut impl FnMut(SharedBuffer));
+
+        /// The buffer, if this is a bare one.
+        #[inline]
+        fn only_span(&self) -> Option<&Span> {
+            None
+        }
 
         #[inline]
         fn byte_len(&self) -> usize {
@@ -163,9 +172,16 @@ impl<B> Extend<B> for BufferList<B> {
 macro_rules! single {
     ($($type:ty),*) => {$(
         impl Gathered for $type {
+            const SINGLE: bool = true;
+
             #[inline]
             fn each_span(&self, visit: &mut impl FnMut(&Span)) {
                 visit(&self.0);
+            }
+
+            #[inline]
+            fn only_span(&self) -> Option<&Span> {
+                Some(&self.0)
             }
 
             #[inline]

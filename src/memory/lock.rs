@@ -29,6 +29,11 @@ impl<T> BriefLock<T> {
         BriefGuard(self)
     }
 
+    #[inline]
+    pub fn try_lock(&self) -> Option<BriefGuard<'_, T>> {
+        (!self.locked.swap(true, Ordering::Acquire)).then(|| BriefGuard(self))
+    }
+
     #[cold]
     fn wait_for_holder(&self) {
         let mut tries = 0u32;

@@ -1,6 +1,11 @@
-use super::{Allocator, Buffer, Progress, Until};
+use super::{Allocator, Buffer, Gather, Progress, Until, progress::Patience};
 use crate::{Error, ErrorKind, Result, error::ByteSize};
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+};
 
 /// A device's registered memory, handed out as [`Buffer`]s with no system call.
 ///
@@ -47,12 +52,8 @@ impl Pool {
     /// # Cancel safety
     /// Cancelling takes nothing from the pool.
     #[inline]
-    pub async fn alloc(&self, size: usize) -> Result<Buffer> {
-        let attempt = || self.allocator.take(size).transpose();
-        match attempt() {
-            Some(outcome) => outcome,
-            None => self.progress.wait(Until::Noticed, attempt).await,
-        }
+    pub fn alloc(&self, size: usize) -> impl Future<Output = Result<Buffer>> + Send + Unpin {
+        Alloc { pool: self, size, waiting: Patience::new(&self.progress) }
     }
 
     /// Like [`alloc`](Self::alloc), without waiting.
@@ -93,7 +94,7 @@ impl Pool {
             || self.fill(size, count, buffers).map(|all| all.then_some(())).transpose();
         match attempt() {
             Some(outcome) => outcome,
-            None => self.progress.wait(Until::Noticed, attempt).await,
+            None => Patience::new(&self.progress).wait(Until::Noticed, attempt).await,
         }
     }
 
@@ -111,11 +112,24 @@ impl Pool {
         if self.fill(size, count, buffers)? { Ok(()) } else { Err(self.exhausted(size)) }
     }
 
-    /// Empties `buffers` under one lock, where dropping them takes it for each.
+    /// Empties a `Vec` of buffers or received messages under one lock, where dropping them takes
+    /// it for each.
     #[inline]
-    pub fn free_batch(&self, buffers: &mut Vec<Buffer>) {
-        let sliced = buffers.first().is_some_and(|first| !first.0.is_unique());
-        let spans = buffers.drain(..).map(|buffer| buffer.0);
+    pub fn free_batch<B: Gather>(&self, buffers: &mut Vec<B>) {
+        if !B::SINGLE {
+            return buffers.clear();
+        }
+        let sliced = buffers.first().and_then(B::only_span).is_some_and(|first| !first.is_unique());
+        let count = buffers.len();
+        // SAFETY: they are moved out below, by a loop over a slice, which is tighter than `drain`.
+        unsafe { buffers.set_len(0) };
+        let spans = buffers.spare_capacity_mut()[..count].iter().map(|item| {
+            let mut only = None;
+            // SAFETY: each of the first `count` is initialised, and is read once.
+            unsafe { item.assume_init_read() }
+                .into_each(&mut |buffer| _ = only.get_or_insert(buffer.0));
+            only.expect("a single buffer")
+        });
         if sliced { self.allocator.free_slices(spans) } else { self.allocator.free_many(spans) }
     }
 
@@ -155,18 +169,9 @@ impl Pool {
         if buffers.capacity() - buffers.len() < count {
             buffers.reserve(count.min(self.allocator.room_for(size)));
         }
-        let len = buffers.len();
-        let mut spare = buffers.spare_capacity_mut().iter_mut();
-        let all = self.allocator.take_many(size, count, |buffer| {
-            // SAFETY: there is room for `count`, unless the pool cannot have that many and so
-            // gives none.
-            unsafe { spare.next().unwrap_unchecked() }.write(buffer);
-        })?;
-        if all {
-            // SAFETY: `count` buffers were written after the first `len`.
-            unsafe { buffers.set_len(len + count) };
-        }
-        Ok(all)
+        let Some(reserved) = self.allocator.reserve(size, count)? else { return Ok(false) };
+        buffers.extend(reserved.buffers());
+        Ok(true)
     }
 
     #[cold]
@@ -177,6 +182,33 @@ impl Pool {
              Await `alloc`, drop buffers, or raise the pool's limit"
         );
         Error::new(ErrorKind::PoolExhausted, message)
+    }
+}
+
+/// Written out, because an `async fn` is not inlined and would double the cost of allocating.
+struct Alloc<'a> {
+    pool: &'a Pool,
+    size: usize,
+    waiting: Patience<'a>,
+}
+
+impl Alloc<'_> {
+    #[cold]
+    fn poll_slowly(&mut self, cx: &mut Context<'_>) -> Poll<Result<Buffer>> {
+        let attempt = || self.pool.allocator.take(self.size).transpose();
+        attempt().map_or_else(|| self.waiting.poll(cx, Until::Noticed, attempt), Poll::Ready)
+    }
+}
+
+impl Future for Alloc<'_> {
+    type Output = Result<Buffer>;
+
+    #[inline(always)]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        match self.pool.allocator.take_at_hand(self.size) {
+            Some(buffer) => Poll::Ready(Ok(buffer)),
+            None => self.poll_slowly(cx),
+        }
     }
 }
 

@@ -38,25 +38,40 @@ pub(crate) trait Progress: Send + Sync {
     fn finish_later(&self, chore: Box<dyn FnMut() -> bool + Send>);
 }
 
-impl dyn Progress {
-    pub(super) async fn wait<T>(&self, until: Until, mut attempt: impl FnMut() -> Option<T>) -> T {
-        struct Waiting<'a>(&'a dyn Progress, Ticket);
-        impl Drop for Waiting<'_> {
-            fn drop(&mut self) {
-                self.0.abandon(&mut self.1);
-            }
-        }
+/// A ticket that gives itself back.
+pub(super) struct Patience<'a>(&'a Arc<dyn Progress>, Ticket);
 
-        let mut waiting = Waiting(self, Ticket::default());
-        std::future::poll_fn(|cx| {
-            let mut outcome = None;
-            let _ = self.poll_attempt(cx, &mut waiting.1, until, &mut || {
-                outcome = attempt();
-                outcome.is_some()
-            });
-            outcome.map_or(Poll::Pending, Poll::Ready)
-        })
-        .await
+impl<'a> Patience<'a> {
+    #[inline]
+    pub fn new(progress: &'a Arc<dyn Progress>) -> Self {
+        Self(progress, Ticket::default())
+    }
+
+    pub fn poll<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        until: Until,
+        mut attempt: impl FnMut() -> Option<T>,
+    ) -> Poll<T> {
+        let mut outcome = None;
+        let _ = self.0.poll_attempt(cx, &mut self.1, until, &mut || {
+            outcome = attempt();
+            outcome.is_some()
+        });
+        outcome.map_or(Poll::Pending, Poll::Ready)
+    }
+
+    pub async fn wait<T>(mut self, until: Until, mut attempt: impl FnMut() -> Option<T>) -> T {
+        std::future::poll_fn(|cx| self.poll(cx, until, &mut attempt)).await
+    }
+}
+
+impl Drop for Patience<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.1.0.is_some() {
+            self.0.abandon(&mut self.1);
+        }
     }
 }
 
@@ -84,8 +99,13 @@ impl Notice {
     }
 
     #[inline]
+    pub fn is_raised(&self) -> bool {
+        self.raised.load(Ordering::Relaxed)
+    }
+
+    #[inline]
     pub fn take(&self) -> bool {
-        self.raised.load(Ordering::Relaxed) && self.raised.swap(false, Ordering::Acquire)
+        self.is_raised() && self.raised.swap(false, Ordering::Acquire)
     }
 
     pub fn fall_asleep(&self) {

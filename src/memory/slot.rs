@@ -29,6 +29,8 @@ pub(super) struct Slot {
     pub store: Option<NonNull<Store>>,
     /// The next free slot, under the store's lock.
     pub next: Cell<Option<NonNull<Slot>>>,
+    /// Equal for two slots exactly if they have the same store and class.
+    pub home: usize,
     pub slab: u32,
     pub class: Class,
     pub writable: bool,
@@ -113,6 +115,15 @@ impl Span {
     #[inline]
     pub(crate) fn room(&self) -> Sge {
         Sge { len: self.capacity, ..self.filled() }
+    }
+
+    /// Sets the length to what the caller knows to be within the capacity.
+    ///
+    /// # Safety
+    /// `len` is at most the capacity.
+    #[inline]
+    pub(super) unsafe fn set_len_unchecked(&mut self, len: usize) {
+        self.len = len as u32;
     }
 
     /// Drops `count` bytes from the front, or panics if there are fewer in the capacity.
@@ -200,27 +211,31 @@ impl Span {
     #[inline]
     pub(super) fn release(self) -> Option<NonNull<Slot>> {
         let this = ManuallyDrop::new(self);
-        this.count_down().then_some(this.slot)
+        this.slot().count_down().then_some(this.slot)
     }
+}
 
-    #[inline]
+impl Slot {
+    /// Gives up one count, and says whether it was the last.
+    #[inline(always)]
     fn count_down(&self) -> bool {
-        if self.is_unique() {
+        if self.spans.load(Ordering::Acquire) == 1 {
             return true;
         }
-        if self.slot().spans.fetch_sub(1, Ordering::Release) != 1 {
+        crate::sync::unlikely();
+        if self.spans.fetch_sub(1, Ordering::Release) != 1 {
             return false;
         }
         fence(Ordering::Acquire);
-        self.slot().spans.store(1, Ordering::Relaxed);
+        self.spans.store(1, Ordering::Relaxed);
         true
     }
 }
 
 impl Drop for Span {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if !self.count_down() {
+        if !self.slot().count_down() {
             return;
         }
         match self.slot().store {

@@ -89,15 +89,39 @@ impl Store {
     #[inline]
     pub unsafe fn give_back(this: NonNull<Self>, slot: NonNull<Slot>) {
         // SAFETY: the store outlives its slots in use, and this one counts until the lock is left.
-        let store = unsafe { this.as_ref() };
-        if !store.process.is_current() {
-            return;
+        match unsafe { this.as_ref() }.free.try_lock() {
+            // SAFETY: the caller's terms.
+            Some(free) => unsafe { Self::give_back_locked(this, free, slot) },
+            // SAFETY: the caller's terms.
+            None => unsafe { Self::give_back_contended(this, slot) },
         }
-        let mut free = store.free.lock();
+    }
+
+    /// # Safety
+    /// As for [`Self::give_back`].
+    #[cold]
+    unsafe fn give_back_contended(this: NonNull<Self>, slot: NonNull<Slot>) {
+        // SAFETY: as in `give_back`.
+        let store = unsafe { this.as_ref() };
+        // In a forked child, the lock's holder does not exist.
+        if store.process.is_current() {
+            // SAFETY: the caller's terms.
+            unsafe { Self::give_back_locked(this, store.free.lock(), slot) };
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::give_back`], and `free` is this store's guard.
+    #[inline]
+    unsafe fn give_back_locked(
+        this: NonNull<Self>,
+        mut free: BriefGuard<'_, FreeLists>,
+        slot: NonNull<Slot>,
+    ) {
         // SAFETY: the caller's terms.
         unsafe { free.put(slot) };
         if free.watch != Watch::Nothing {
-            // SAFETY: the guard is this store's.
+            // SAFETY: the caller's terms.
             unsafe { Self::announce(this, free) };
         }
     }
@@ -111,6 +135,8 @@ impl Store {
     pub unsafe fn announce(this: NonNull<Self>, mut free: BriefGuard<'_, FreeLists>) {
         match free.watch {
             Watch::Nothing => {}
+            // SAFETY: the store is alive while it is locked.
+            _ if !unsafe { this.as_ref() }.process.is_current() => {}
             Watch::Wanted => {
                 free.watch = Watch::Nothing;
                 // SAFETY: the store is alive while it is locked; after that it may not be.

@@ -1,4 +1,6 @@
-use super::{Access, Buffer, Pool, Progress, RemoteWindow, Until, remote::check_bounds};
+use super::{
+    Access, Buffer, Pool, Progress, RemoteWindow, Until, progress::Patience, remote::check_bounds,
+};
 use crate::{Error, ErrorKind, Failed, Result, fabric::Exposure, sync::Process};
 use std::{
     fmt,
@@ -179,7 +181,11 @@ impl Window {
     pub async fn revoke(mut self) -> Result<Buffer> {
         match Open::try_close(&mut self.open) {
             Some(outcome) => outcome,
-            None => self.progress.wait(Until::Later, || Open::try_close(&mut self.open)).await,
+            None => {
+                Patience::new(&self.progress)
+                    .wait(Until::Later, || Open::try_close(&mut self.open))
+                    .await
+            }
         }
     }
 

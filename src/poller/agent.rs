@@ -61,11 +61,16 @@ impl Agenda {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn tell(&mut self, owner: Option<Owner>) {
-        if let Some(Owner { agent, token }) = owner
-            && let Some(entry) = self.entries.get_mut(agent.0)
-        {
+        if let Some(owner) = owner {
+            self.tell_owner(owner);
+        }
+    }
+
+    #[inline(never)]
+    fn tell_owner(&mut self, Owner { agent, token }: Owner) {
+        if let Some(entry) = self.entries.get_mut(agent.0) {
             if entry.news.back() != Some(&token) {
                 entry.news.push_back(token);
             }

@@ -8,6 +8,8 @@ use crate::{
     memory::{Domain, Gather, Scatter, Span},
 };
 
+use std::mem::MaybeUninit;
+
 /// One request of a send queue, which owns all that it names.
 ///
 /// # Safety
@@ -16,6 +18,12 @@ use crate::{
 pub unsafe trait Staged: Send + Sized + 'static {
     /// Adds exactly one request to the chain, unless it refuses.
     fn stage(&self, chain: &mut Chain) -> Result<(), Refusal>;
+
+    /// The buffer, if this is a plain send of just one.
+    #[inline]
+    fn plain(&self) -> Option<&Span> {
+        None
+    }
 
     /// Called after it succeeded.
     #[inline]
@@ -44,6 +52,43 @@ pub(super) struct Limits {
     pub inline: usize,
     pub datagrams: bool,
     pub atomics: bool,
+}
+
+impl Limits {
+    /// The flags of a plain send of `len` bytes, and the range of lengths that share them.
+    #[inline]
+    pub fn plain_class(&self, len: usize) -> (u8, std::ops::RangeInclusive<usize>) {
+        if len <= self.inline {
+            (SendRequest::INLINE, 1..=self.inline)
+        } else {
+            (0, self.inline + 1..=self.len)
+        }
+    }
+
+    /// The flags and SGEs of `batch`, if all are valid plain sends of the class of `len`.
+    // On its own it has the registers for a tight loop.
+    #[inline(never)]
+    pub fn plain_chain<'a, R: Staged>(
+        &self,
+        len: usize,
+        batch: &[R],
+        space: &'a mut [MaybeUninit<Sge>],
+    ) -> Option<(u8, &'a [Sge])> {
+        let (flags, lengths) = self.plain_class(len);
+        let (least, spread) = (*lengths.start(), lengths.end().checked_sub(*lengths.start())?);
+        let (least, spread) = (u32::try_from(least).ok()?, u32::try_from(spread).ok()?);
+        let space = space.get_mut(..batch.len())?;
+        for index in 0..batch.len() {
+            let (span, place) = (batch[index].plain()?, &mut space[index]);
+            if place.write(span.filled()).len.wrapping_sub(least) > spread
+                || span.domain() != self.domain
+            {
+                return None;
+            }
+        }
+        // SAFETY: all were written.
+        Some((flags, unsafe { std::slice::from_raw_parts(space.as_ptr().cast(), space.len()) }))
+    }
 }
 
 /// Checked requests that are not posted yet, with their SGEs in one flat list.

@@ -4,7 +4,7 @@ use super::{Agent, Engine, Wait};
 use std::time::{Duration, Instant};
 
 /// The clock is read once in so many turns.
-const TURNS_A_TICK: u32 = 32;
+const TURNS_A_TICK: u32 = 64;
 /// How often a spinning poller looks at its descriptors, for connection requests and the like.
 const SERVICE_INTERVAL: Duration = Duration::from_micros(500);
 
@@ -24,6 +24,10 @@ pub(crate) struct Core {
     pub(super) turns: u32,
     /// Polls that may still be ready at once before one yields to other tasks.
     pub(super) budget: u8,
+    /// A turn got somewhere since the clock was last read.
+    active: bool,
+    /// The count of doorbells at that time. Posting is a reason to spin too.
+    doorbells_seen: u64,
     last_active: Instant,
     /// The time to spin ran out.
     tired: bool,
@@ -53,6 +57,8 @@ impl Core {
             rewatch: false,
             turns: 0,
             budget: u8::MAX,
+            active: false,
+            doorbells_seen: 0,
             last_active: now,
             tired: false,
             next_service: now,
@@ -60,38 +66,52 @@ impl Core {
     }
 
     /// Does what can be done without blocking, and says whether anything happened.
-    #[inline]
+    #[inline(never)]
     pub fn turn(&mut self) -> bool {
         self.turn_up_to(usize::MAX)
     }
 
+    #[inline(always)]
     pub(super) fn turn_up_to(&mut self, completions: usize) -> bool {
         self.turns = self.turns.wrapping_add(1);
         if self.turns.is_multiple_of(TURNS_A_TICK) {
             self.tick();
         }
-        self.work(completions)
+        self.work_up_to(completions)
     }
 
-    #[inline]
-    pub(super) fn work(&mut self, completions: usize) -> bool {
-        let mut progress = self.engine.turn(completions);
-        self.engine.active |= progress;
-        if !self.engine.agenda.is_empty() {
-            self.run_agents();
-            progress = true;
+    /// A turn that does not count as a future's.
+    pub(super) fn work(&mut self) -> bool {
+        self.work_up_to(usize::MAX)
+    }
+
+    #[inline(always)]
+    fn work_up_to(&mut self, completions: usize) -> bool {
+        let progress = self.engine.turn(completions);
+        self.active |= progress;
+        if self.engine.agenda.is_empty() & self.engine.doorbells_due.is_empty() {
+            return progress;
         }
-        if progress && !self.engine.doorbells_due.is_empty() {
-            self.engine.ring_due_doorbells();
-        }
-        progress
+        self.follow_up();
+        true
+    }
+
+    #[inline(never)]
+    fn follow_up(&mut self) {
+        self.run_agents();
+        self.engine.ring_due_doorbells();
+    }
+
+    fn was_active(&self) -> bool {
+        self.active || self.engine.counters.doorbells != self.doorbells_seen
     }
 
     #[cold]
     fn tick(&mut self) {
         let now = Instant::now();
         self.engine.now = now;
-        if std::mem::take(&mut self.engine.active) {
+        if self.was_active() {
+            (self.active, self.doorbells_seen) = (false, self.engine.counters.doorbells);
             self.last_active = now;
         }
         self.tired =
@@ -117,7 +137,7 @@ impl Core {
         match self.wait {
             Wait::Spin => true,
             Wait::Sleep => false,
-            Wait::SpinThenSleep(_) => self.engine.active || !self.tired,
+            Wait::SpinThenSleep(_) => self.was_active() || !self.tired,
         }
     }
 
@@ -126,7 +146,7 @@ impl Core {
     pub(super) fn try_arm(&mut self) -> bool {
         // An edge-triggered reactor would not hear again of what is ready already.
         if (self.service() && self.service()) || self.engine.has_work() {
-            self.work(usize::MAX);
+            self.work();
             return false;
         }
         if let Err(error) = self.engine.driver.arm() {
@@ -135,7 +155,7 @@ impl Core {
             self.engine.add_chore(Box::new(|| true));
         }
         self.engine.notice.fall_asleep();
-        if self.work(usize::MAX) || self.engine.has_work() {
+        if self.work() || self.engine.has_work() {
             self.engine.notice.wake_up();
             return false;
         }

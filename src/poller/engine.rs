@@ -47,8 +47,6 @@ pub(crate) struct Engine {
     pub(super) agenda: Agenda,
     pub(super) allocator: Arc<Allocator>,
     pub(super) counters: Counters,
-    /// Something was posted or completed since the clock was last read.
-    pub(super) active: bool,
     pub(super) now: Instant,
 
     pub(super) doorbells_due: Vec<QueueKey>,
@@ -72,7 +70,8 @@ pub(crate) struct Engine {
     pub(super) queue_generations: Generations,
     pub(super) shared_generations: Generations,
 
-    completions: Box<[Completion]>,
+    /// The last poll's.
+    pub(super) completions: Box<[Completion]>,
     ready: Vec<Ready>,
     pub(super) receive_requests: Vec<ReceiveRequest>,
 }
@@ -94,7 +93,6 @@ impl Engine {
             agenda: Agenda::default(),
             allocator,
             counters: Counters::default(),
-            active: false,
             now: Instant::now(),
             doorbells_due: Vec::new(),
             refills_due: Vec::new(),
@@ -148,24 +146,29 @@ impl Engine {
     }
 
     /// Posts what is due and handles up to `limit` completions. Says whether anything happened.
-    #[inline]
+    #[inline(always)]
     pub(super) fn turn(&mut self, limit: usize) -> bool {
-        let noticed = self.notice.take();
-        if noticed {
-            self.pass_on_notice();
+        let mut progress = false;
+        if self.notice.is_raised() | (self.doorbells_due.len() | self.refills_due.len() != 0) {
+            progress = self.do_what_is_due();
         }
-        if !self.doorbells_due.is_empty() {
-            self.ring_due_doorbells();
-        }
-        if !self.refills_due.is_empty() {
-            self.refill_due_rings();
-        }
-        let mut progress = self.reap(limit) | noticed;
+        progress |= self.reap(limit);
         if !self.events.is_empty() {
             self.handle_events();
             progress = true;
         }
         progress
+    }
+
+    #[inline(never)]
+    fn do_what_is_due(&mut self) -> bool {
+        let noticed = self.notice.take();
+        if noticed {
+            self.pass_on_notice();
+        }
+        self.ring_due_doorbells();
+        self.refill_due_rings();
+        noticed
     }
 
     #[cold]
@@ -176,7 +179,7 @@ impl Engine {
         self.agenda.pass_on_notice();
     }
 
-    #[inline]
+    #[inline(always)]
     fn reap(&mut self, limit: usize) -> bool {
         let room = self.completions.len().min(limit);
         let polled = self.driver.poll(&mut self.completions[..room], &mut self.events);
@@ -197,22 +200,25 @@ impl Engine {
         }
     }
 
+    #[inline(always)]
     fn dispatch(&mut self, count: usize) {
         self.counters.completions += count as u64;
-        let completions = std::mem::take(&mut self.completions);
-        let mut rest = &completions[..count];
-        while let Some(first) = rest.first() {
-            let mut handled = 1;
-            match Tag::split(first.id) {
-                (Tag::SEND, tag, place) => self.complete_send(tag, place, first),
-                (Tag::RECEIVE, tag, _) => handled = self.complete_receives(tag, rest),
-                (Tag::SHARED, tag, place) => self.complete_shared(tag, place, first),
+        let mut index = 0;
+        while index < count {
+            index += match Tag::split(self.completions[index].id) {
+                (Tag::SEND, tag, place) => {
+                    self.complete_send(tag, place, index);
+                    1
+                }
+                (Tag::RECEIVE, tag, _) => self.complete_receives(tag, index..count),
+                (Tag::SHARED, tag, place) => {
+                    self.complete_shared(tag, place, index);
+                    1
+                }
                 // Posted by hand through the raw handles.
-                _ => {}
-            }
-            rest = &rest[handled..];
+                _ => 1,
+            };
         }
-        self.completions = completions;
     }
 
     /// Lets the driver handle its descriptors, and says whether any was ready.

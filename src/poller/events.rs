@@ -63,7 +63,7 @@ impl Engine {
     }
 
     fn queue_with(&self, id: QueueId) -> Option<QueueKey> {
-        self.queues.0.iter().find(|(_, queue)| queue.id == Some(id)).map(|(_, queue)| queue.key())
+        self.queues.keys_where(|queue| queue.id == Some(id)).pop()
     }
 
     pub(super) fn port_down(&self, port: u8) -> Error {

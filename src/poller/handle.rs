@@ -109,7 +109,7 @@ impl Poller {
     }
 
     /// Takes the lock in order to change something.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lock(&self) -> Guard<'_> {
         self.0.lock()
     }
@@ -137,7 +137,7 @@ impl fmt::Debug for Poller {
 }
 
 impl Shared {
-    #[inline]
+    #[inline(always)]
     pub fn lock(&self) -> Guard<'_> {
         self.guard(self.core.lock())
     }
@@ -149,7 +149,7 @@ impl Shared {
         (self.guard(core), slept)
     }
 
-    #[inline]
+    #[inline(always)]
     fn guard<'a>(&'a self, mut core: MutexGuard<'a, Core>) -> Guard<'a> {
         if core.armed {
             core.disturb();
@@ -226,7 +226,7 @@ impl DerefMut for Guard<'_> {
 }
 
 impl Drop for Guard<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let core = unsafe { ManuallyDrop::take(&mut self.core) };

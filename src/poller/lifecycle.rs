@@ -26,7 +26,7 @@ impl Engine {
     /// Makes a queue pair. A ring that refills itself starts full.
     pub fn create_queue(&mut self, mut settings: QueueSettings) -> Result<QueueKey> {
         self.check_device()?;
-        let index = self.queues.0.vacant_key();
+        let index = self.queues.vacant_index();
         if index > Tag::MAX_INDEX {
             let message = "a poller holds at most 1,048,576 queue pairs";
             return Err(Error::new(ErrorKind::OutOfResources, message));
@@ -43,12 +43,16 @@ impl Engine {
             domain: self.allocator.domain(),
             segments: spec.send_segments,
             read_segments: spec.send_segments.min(capabilities.max_read_segments),
-            len: if datagrams { grant.address.mtu.bytes() } else { capabilities.max_message_size },
+            len: if datagrams {
+                grant.address.mtu.bytes()
+            } else {
+                capabilities.max_message_size.min(1 << 31)
+            },
             inline: grant.inline_limit.min(spec.inline_limit),
             datagrams,
             atomics: capabilities.atomics,
         };
-        self.queues.0.insert(Box::new(Queue {
+        self.queues.insert(Queue {
             tag: self.queue_generations.next_tag(index),
             id: Some(id),
             state: if datagrams { State::Ready } else { State::New },
@@ -64,7 +68,7 @@ impl Engine {
             greeting: None,
             groups: Vec::new(),
             closing: false,
-        }));
+        });
         let key = QueueKey(index as u32);
         match settings.receiving {
             Receiving::Lists => {}
@@ -347,7 +351,7 @@ impl Engine {
     fn destroy(&mut self, key: QueueKey) {
         self.discard_arrivals(key);
         self.operations.discard_all_of(key);
-        let queue = self.queues.0.remove(key.0 as usize);
+        let queue = self.queues.remove(key);
         if let Some(Err(error)) = queue.id.map(|id| self.driver.destroy_queue(id)) {
             tracing::warn!(%error, "a stopped queue pair stays on the device");
         }

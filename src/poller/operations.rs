@@ -7,6 +7,11 @@ use std::ops::{Index, IndexMut};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct OperationKey(u32);
 
+impl OperationKey {
+    /// The end of a list. It is past every index, so one comparison rules out both.
+    pub(super) const NONE: Self = Self(u32::MAX);
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stage {
     Vacant,
@@ -19,52 +24,84 @@ pub(super) enum Stage {
 pub(super) struct Operation {
     pub stage: Stage,
     pub queue: QueueKey,
-    /// Of a batch: the requests that succeeded. Of a receive: its place in the queue's order.
+    /// The next of its send queue, or the next vacant entry.
+    pub next: OperationKey,
+    /// Of a send: its requests. Of a receive: its place in the queue's order.
     pub count: usize,
+    /// Of a send: its requests that have not succeeded.
+    pub left: usize,
     pub error: Option<Error>,
     pub waiters: WaitList,
     pub envelope: Envelope,
     pub parcel: Parcel,
-    next_vacant: Option<OperationKey>,
 }
 
 /// Entries are reused in place: they are large, and most of one is seldom written.
-#[derive(Default)]
 pub(super) struct Operations {
-    entries: Vec<Operation>,
-    vacant: Option<OperationKey>,
+    #[expect(
+        clippy::vec_box,
+        reason = "it spares each look-up a multiplication, and growth a copy"
+    )]
+    entries: Vec<Box<Operation>>,
+    vacant: OperationKey,
+}
+
+impl Default for Operations {
+    fn default() -> Self {
+        Self { entries: Vec::new(), vacant: OperationKey::NONE }
+    }
 }
 
 impl Operations {
-    #[inline]
-    pub fn start<T: Send + 'static>(&mut self, queue: QueueKey, buffers: T) -> OperationKey {
-        let key = self.vacant.unwrap_or_else(|| self.grow());
-        let operation = &mut self.entries[key.0 as usize];
-        self.vacant = operation.next_vacant;
-        operation.stage = Stage::Running;
-        operation.queue = queue;
-        operation.count = 0;
+    #[inline(always)]
+    pub fn start<T: Send + 'static>(
+        &mut self,
+        queue: QueueKey,
+        count: usize,
+        buffers: T,
+    ) -> OperationKey {
+        let key = self.vacant;
+        let operation = match self.entries.get_mut(key.0 as usize) {
+            Some(operation) => &mut **operation,
+            None => return self.start_in_new_entry(queue, count, buffers),
+        };
+        self.vacant = std::mem::replace(&mut operation.next, OperationKey::NONE);
+        (operation.stage, operation.queue) = (Stage::Running, queue);
+        (operation.count, operation.left) = (count, count);
         operation.parcel.put(buffers);
         key
     }
 
     #[cold]
-    fn grow(&mut self) -> OperationKey {
-        self.entries.push(Operation {
+    #[inline(never)]
+    fn start_in_new_entry<T: Send + 'static>(
+        &mut self,
+        queue: QueueKey,
+        count: usize,
+        buffers: T,
+    ) -> OperationKey {
+        self.vacant = OperationKey(self.entries.len() as u32);
+        self.entries.push(Box::new(Operation {
             stage: Stage::Vacant,
-            queue: QueueKey::default(),
+            queue,
+            next: OperationKey::NONE,
             count: 0,
+            left: 0,
             error: None,
             waiters: WaitList::default(),
             envelope: Envelope::default(),
             parcel: Parcel::EMPTY,
-            next_vacant: None,
-        });
-        OperationKey(self.entries.len() as u32 - 1)
+        }));
+        self.start(queue, count, buffers)
+    }
+
+    #[inline(always)]
+    pub fn get(&mut self, key: OperationKey) -> Option<&mut Operation> {
+        self.entries.get_mut(key.0 as usize).map(|operation| &mut **operation)
     }
 
     /// Ends an operation whose memory the device no longer touches.
-    #[inline]
+    #[inline(always)]
     pub fn finish(&mut self, key: OperationKey, waiters: &mut Waiters) {
         let operation = &mut self[key];
         if operation.stage == Stage::Detached {
@@ -75,36 +112,36 @@ impl Operations {
     }
 
     /// Whether it is done. If not, the future that is parking is woken when it is.
-    #[inline]
+    #[inline(always)]
     pub fn is_done(&mut self, key: OperationKey, waiters: &mut Waiters) -> bool {
         let operation = &mut self[key];
-        if operation.stage != Stage::Done {
+        let done = operation.stage == Stage::Done;
+        if !done {
             waiters.enlist(&mut operation.waiters);
         }
-        operation.stage == Stage::Done
+        done
     }
 
     /// Takes the buffers and the outcome of an operation that is done.
-    #[inline]
+    #[inline(always)]
     pub fn take<T: 'static>(&mut self, key: OperationKey) -> Result<T, Failed<T>> {
-        let operation = &mut self.entries[key.0 as usize];
+        let operation = &mut *self.entries[key.0 as usize];
         assert!(operation.stage == Stage::Done, "buffers leave the slab only after completion");
         operation.stage = Stage::Vacant;
-        operation.next_vacant = self.vacant.replace(key);
+        operation.next = std::mem::replace(&mut self.vacant, key);
         let buffers = operation.parcel.take();
-        match operation.error.take() {
-            None => Ok(buffers),
-            Some(error) => Err(Failed::new(error, buffers).after(operation.count)),
+        if operation.error.is_none() {
+            return Ok(buffers);
         }
+        Err(operation.failure(buffers))
     }
 
     /// Frees an operation, and buffers, that the device does not touch.
-    #[inline]
     pub fn discard(&mut self, key: OperationKey) {
-        let operation = &mut self.entries[key.0 as usize];
+        let operation = &mut *self.entries[key.0 as usize];
         operation.stage = Stage::Vacant;
         operation.error = None;
-        operation.next_vacant = self.vacant.replace(key);
+        operation.next = std::mem::replace(&mut self.vacant, key);
         operation.parcel.clear();
     }
 
@@ -118,17 +155,25 @@ impl Operations {
     }
 }
 
+impl Operation {
+    #[cold]
+    fn failure<T>(&mut self, buffers: T) -> Failed<T> {
+        Failed::new(self.error.take().expect("a failed operation"), buffers)
+            .after(self.count - self.left)
+    }
+}
+
 impl Index<OperationKey> for Operations {
     type Output = Operation;
 
-    #[inline]
+    #[inline(always)]
     fn index(&self, key: OperationKey) -> &Operation {
         &self.entries[key.0 as usize]
     }
 }
 
 impl IndexMut<OperationKey> for Operations {
-    #[inline]
+    #[inline(always)]
     fn index_mut(&mut self, key: OperationKey) -> &mut Operation {
         &mut self.entries[key.0 as usize]
     }

@@ -15,6 +15,12 @@ struct Label {
     drop: unsafe fn(*mut ()),
 }
 
+#[inline(always)]
+fn label_of<T: 'static>() -> &'static Label {
+    // SAFETY: `clear` calls `drop` once, on the words that hold the `T`.
+    &const { Label { type_id: TypeId::of::<T>, drop: |place| drop(unsafe { read::<T>(place) }) } }
+}
+
 const fn fits<T>() -> bool {
     size_of::<T>() <= WORDS * 8 && align_of::<T>() <= 8
 }
@@ -42,20 +48,23 @@ impl Parcel {
                 place.cast::<Box<T>>().write(Box::new(value));
             }
         }
-        self.label = Some(
-            &const {
-                // SAFETY: `clear` calls it once, on the words that hold the `T`.
-                Label { type_id: TypeId::of::<T>, drop: |place| drop(unsafe { read::<T>(place) }) }
-            },
-        );
+        self.label = Some(label_of::<T>());
     }
 
     /// # Panics
     /// Unless it holds a `T`.
-    #[inline]
+    #[inline(always)]
     pub fn take<T: 'static>(&mut self) -> T {
-        let label = self.label.take_if(|label| (label.type_id)() == TypeId::of::<T>());
-        assert!(label.is_some(), "an operation's buffers are taken once, as the type they had");
+        #[cold]
+        fn check(label: Option<&Label>, wanted: &Label) {
+            let same = label.is_some_and(|label| (label.type_id)() == (wanted.type_id)());
+            assert!(same, "an operation's buffers are taken once, as the type they had");
+        }
+        // One type may have several labels, but two types never share one.
+        let (label, wanted) = (self.label.take(), label_of::<T>());
+        if !label.is_some_and(|label| std::ptr::eq(label, wanted)) {
+            check(label, wanted);
+        }
         // SAFETY: the label said that it is a `T`, and is gone now.
         unsafe { read(self.words.as_mut_ptr().cast()) }
     }

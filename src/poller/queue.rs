@@ -85,6 +85,7 @@ impl Generations {
     }
 }
 
+#[repr(u8)]
 pub(super) enum State {
     /// Takes receives, but has no peer yet.
     New,
@@ -139,6 +140,12 @@ impl Queue {
         }
     }
 
+    /// The driver's id, if sends may be posted.
+    #[inline(always)]
+    pub fn ready_id(&self) -> Option<QueueId> {
+        if matches!(self.state, State::Ready) { self.id } else { None }
+    }
+
     /// The driver's id, while requests may be posted.
     #[inline]
     pub fn live_id(&self) -> Result<QueueId> {
@@ -150,39 +157,64 @@ impl Queue {
     }
 }
 
-/// Boxed, so that the slab stays small and cheap to index.
+/// A slab whose look-up, which every message makes, is one bounds check and one null check.
 #[derive(Default)]
-pub(super) struct Queues(pub slab::Slab<Box<Queue>>);
+pub(super) struct Queues {
+    entries: Vec<Option<Box<Queue>>>,
+    vacant: Vec<QueueKey>,
+}
 
 impl Queues {
-    #[inline]
-    pub fn get(&mut self, key: QueueKey) -> Option<&mut Queue> {
-        self.0.get_mut(key.0 as usize).map(|queue| &mut **queue)
+    /// The index that the next queue gets.
+    pub fn vacant_index(&self) -> usize {
+        self.vacant.last().map_or(self.entries.len(), |key| key.0 as usize)
     }
 
-    #[inline]
+    pub fn insert(&mut self, queue: Queue) {
+        match self.vacant.pop() {
+            Some(key) => self.entries[key.0 as usize] = Some(Box::new(queue)),
+            None => self.entries.push(Some(Box::new(queue))),
+        }
+    }
+
+    pub fn remove(&mut self, key: QueueKey) -> Box<Queue> {
+        self.vacant.push(key);
+        self.entries[key.0 as usize].take().expect("a live queue")
+    }
+
+    #[inline(always)]
+    pub fn get(&mut self, key: QueueKey) -> Option<&mut Queue> {
+        self.entries.get_mut(key.0 as usize)?.as_deref_mut()
+    }
+
+    #[inline(always)]
     pub fn tagged(&mut self, tag: Tag) -> Option<&mut Queue> {
         self.get(QueueKey(tag.index() as u32)).filter(|queue| queue.tag == tag)
     }
 
     pub fn keys_where(&self, wanted: impl Fn(&Queue) -> bool) -> Vec<QueueKey> {
-        self.0.iter().filter(|(_, queue)| wanted(queue)).map(|(_, queue)| queue.key()).collect()
+        self.entries
+            .iter()
+            .flatten()
+            .filter(|queue| wanted(queue))
+            .map(|queue| queue.key())
+            .collect()
     }
 }
 
 impl Index<QueueKey> for Queues {
     type Output = Queue;
 
-    #[inline]
+    #[inline(always)]
     fn index(&self, key: QueueKey) -> &Queue {
-        &self.0[key.0 as usize]
+        self.entries[key.0 as usize].as_deref().expect("a live queue")
     }
 }
 
 impl IndexMut<QueueKey> for Queues {
-    #[inline]
+    #[inline(always)]
     fn index_mut(&mut self, key: QueueKey) -> &mut Queue {
-        &mut self.0[key.0 as usize]
+        self.get(key).expect("a live queue")
     }
 }
 

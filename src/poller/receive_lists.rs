@@ -60,10 +60,9 @@ impl Engine {
             Ok(sges) => sges,
             Err(error) => return Err(Failed::new(error, buffers)),
         };
-        let operation = self.operations.start(key, (grh, buffers));
         let lists = &mut self.queues[key].lists;
         lists.started += 1;
-        self.operations[operation].count = lists.started;
+        let operation = self.operations.start(key, lists.started, (grh, buffers));
         lists.held.push_back((operation, sges));
         self.post_held_lists(key);
         Ok(operation)
@@ -127,7 +126,7 @@ impl Engine {
                 buffers.set_filled(payload_len(&envelope, grh.is_some()));
                 Ok(Landed { grh, buffers, envelope })
             }
-            Err(failed) => Err(failed.map(|(_, buffers)| buffers).after(0)),
+            Err(failed) => Err(failed.map(|(_, buffers)| buffers)),
         })
     }
 

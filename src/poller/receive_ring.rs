@@ -1,16 +1,16 @@
 //! Receives from the pool: a ring of posted buffers that is refilled in chains.
 
 use super::{
-    Engine, QueueKey, Receiving, SharedKey, WaitList,
+    Engine, Envelope, QueueKey, Receiving, SharedKey, WaitList,
+    fifo::Fifo,
     queue::{State, Tag},
 };
 use crate::{
     Error, Result,
-    address::{Lid, QueuePairNumber},
-    fabric::{Completion, ReceiveRequest, ReceiveTarget, Status},
+    fabric::{Completion, ReceiveRequest, ReceiveTarget, Sge, Status},
     memory::Buffer,
 };
-use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RingSettings {
@@ -25,59 +25,9 @@ pub(crate) struct RingSettings {
 
 /// A message in a pool buffer. A datagram's buffer still starts with its GRH.
 #[derive(Debug)]
-pub(crate) struct Arrival {
-    pub buffer: Buffer,
+pub(crate) struct Arrival<B = Buffer> {
+    pub buffer: B,
     pub envelope: Envelope,
-}
-
-/// What a completion says about a message.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Envelope {
-    len: u32,
-    immediate: u32,
-    pub(crate) source_number: QueuePairNumber,
-    pub(crate) source_lid: Lid,
-    flags: u8,
-}
-
-impl Envelope {
-    const WRITTEN: u8 = 0x80;
-
-    #[inline]
-    pub(super) fn of(completion: &Completion) -> Self {
-        let written = if completion.opcode == Completion::WRITTEN { Self::WRITTEN } else { 0 };
-        let known = Completion::HAS_GRH | Completion::HAS_IMMEDIATE;
-        Self {
-            len: completion.len,
-            immediate: completion.immediate,
-            source_number: completion.source_number,
-            source_lid: completion.source_lid,
-            flags: (completion.flags & known) as u8 | written,
-        }
-    }
-
-    #[inline]
-    pub(crate) fn immediate(&self) -> Option<u32> {
-        (u32::from(self.flags) & Completion::HAS_IMMEDIATE != 0)
-            .then(|| u32::from_be(self.immediate))
-    }
-
-    #[inline]
-    pub(crate) fn has_grh(&self) -> bool {
-        u32::from(self.flags) & Completion::HAS_GRH != 0
-    }
-
-    /// The length of the WRITE with immediate that used up this receive.
-    #[inline]
-    pub(crate) fn written(&self) -> Option<usize> {
-        (self.flags & Self::WRITTEN != 0).then_some(self.len as usize)
-    }
-
-    /// The bytes that the device put into the receive's buffers.
-    #[inline]
-    pub(crate) fn received_len(&self) -> usize {
-        if self.flags & Self::WRITTEN != 0 { 0 } else { self.len as usize }
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -120,7 +70,7 @@ pub(super) struct Inbox {
     pub receiving: Receiving,
     pub ring: Option<Ring>,
     /// First the messages that have arrived, then the ring's buffers that the device still has.
-    pub entries: VecDeque<Arrival>,
+    pub entries: Fifo<Arrival>,
     pub arrived: usize,
     pub waiters: WaitList,
     /// It is on its shared queue's list of queue pairs with messages.
@@ -167,7 +117,7 @@ impl Engine {
         let count = inbox.arrived.min(limit);
         if count > 0 {
             inbox.arrived -= count;
-            messages.extend(inbox.entries.drain(..count).map(convert));
+            inbox.entries.move_front(count, messages, convert);
             self.note_taken(queue, count);
         }
         count
@@ -296,16 +246,20 @@ impl Engine {
         let ring = inbox.ring.as_ref().expect("a queue pair with a ring");
         assert!(inbox.posted() + count <= ring.settings.depth, "a ring keeps within its depth");
         let requests = &mut self.receive_requests;
-        requests.clear();
-        requests.reserve(count);
-        inbox.entries.reserve(count);
-        let taken = self.allocator.take_many(ring.settings.size, count, |buffer| {
-            requests.push(ReceiveRequest { id, sge: buffer.span().room() });
-            inbox.entries.push_back(Arrival { buffer, envelope: Envelope::default() });
-        })?;
-        if !taken {
-            return Ok(0);
+        if requests.len() < count {
+            requests.resize(count, ReceiveRequest { id, sge: Sge::EMPTY });
         }
+        let requests = &mut requests[..count];
+        inbox.entries.reserve(count);
+        let Some(reserved) = self.allocator.reserve(ring.settings.size, count)? else {
+            return Ok(0);
+        };
+        inbox.entries.fill_from(requests.iter_mut().zip(reserved.buffers()).map(
+            move |(request, buffer)| {
+                *request = ReceiveRequest { id, sge: buffer.span().room() };
+                Arrival { buffer, envelope: Envelope::default() }
+            },
+        ));
         self.counters.receive_doorbells += 1;
         // SAFETY: the inbox holds each buffer until it completes or the driver has let go.
         if let Err((posted, error)) = unsafe { self.driver.post_receives(target, requests) } {
@@ -316,30 +270,31 @@ impl Engine {
         Ok(count)
     }
 
-    /// Handles the run of one queue's receives at the front of `completions`, and says how long.
-    #[inline]
-    pub(super) fn complete_receives(&mut self, tag: Tag, completions: &[Completion]) -> usize {
+    /// Handles the run of one queue's receives at the front of this part of the last poll, and says
+    /// how long it is.
+    #[inline(never)]
+    pub(super) fn complete_receives(&mut self, tag: Tag, part: std::ops::Range<usize>) -> usize {
         let Some(queue) = self.queues.tagged(tag) else { return 1 };
-        let (key, inbox, first) = (queue.key(), &mut queue.inbox, &completions[0]);
+        let (completions, index) = (&self.completions[part.clone()], part.start);
+        let (key, inbox) = (queue.key(), &mut queue.inbox);
         if inbox.ring.is_none() {
-            self.complete_list(key, first);
+            self.complete_list(key, &{ self.completions[index] });
             return 1;
         }
-        let mut count = 0;
-        for (entry, completion) in inbox.entries.range_mut(inbox.arrived..).zip(completions) {
-            if completion.id != first.id || completion.status != Status::SUCCESS {
-                break;
-            }
-            entry.envelope = Envelope::of(completion);
-            entry.buffer.set_received(entry.envelope.received_len());
-            count += 1;
-        }
+        let entries = inbox.entries.from(inbox.arrived);
+        let count = match queue.sends.limits().datagrams {
+            true => land::<true>(entries, completions),
+            false => land::<false>(entries, completions),
+        };
         inbox.arrived += count;
         self.counters.receives += count as u64;
         self.waiters.notify(&mut inbox.waiters);
         self.agenda.tell(queue.owner);
         if count == 0 || queue.failure().is_some() {
-            self.complete_receive_of_failed(key, (count == 0).then_some(first));
+            self.complete_receive_of_failed(
+                key,
+                (count == 0).then_some(&{ self.completions[index] }),
+            );
         }
         count.max(1)
     }
@@ -360,9 +315,37 @@ impl Engine {
     pub(super) fn discard_arrivals(&mut self, queue: QueueKey) {
         let inbox = &mut self.queues[queue].inbox;
         let count = std::mem::take(&mut inbox.arrived);
-        inbox.entries.drain(..count);
+        (0..count).for_each(|_| drop(inbox.entries.pop_front()));
         self.note_taken(queue, count);
     }
+}
+
+/// Fills in entries from the successes of one queue at the front of `completions`, and counts them.
+#[inline(always)]
+fn land<const DATAGRAMS: bool>(
+    entries: &mut [ManuallyDrop<Arrival>],
+    completions: &[Completion],
+) -> usize {
+    let (id, most) = (completions[0].id, entries.len().min(completions.len()));
+    let stranger = entries.iter_mut().zip(completions).position(|(entry, completion)| {
+        if completion.id != id || completion.status != Status::SUCCESS {
+            return true;
+        }
+        let entry = &mut **entry;
+        let plain = !DATAGRAMS && completion.flags & Completion::HAS_IMMEDIATE == 0;
+        if plain && completion.len as usize <= entry.buffer.capacity() {
+            // The empty envelope that it was posted with says all there is to say.
+            entry.buffer.set_received(completion.len as usize);
+        } else {
+            if !DATAGRAMS {
+                crate::sync::unlikely();
+            }
+            entry.envelope = Envelope::of(completion);
+            entry.buffer.set_received(entry.envelope.received_len());
+        }
+        false
+    });
+    stranger.unwrap_or(most)
 }
 
 #[cold]

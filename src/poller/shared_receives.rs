@@ -7,7 +7,7 @@ use super::{
 use crate::{
     Error, Result,
     address::{QueuePairAddress, QueuePairNumber},
-    fabric::{Completion, ReceiveRequest, ReceiveTarget, SharedQueueId, Status},
+    fabric::{ReceiveRequest, ReceiveTarget, SharedQueueId, Status},
     memory::Buffer,
 };
 use slab::Slab;
@@ -180,7 +180,9 @@ impl Engine {
         })
     }
 
-    pub(super) fn complete_shared(&mut self, tag: Tag, place: u32, completion: &Completion) {
+    #[inline(never)]
+    pub(super) fn complete_shared(&mut self, tag: Tag, place: u32, index: usize) {
+        let completion = &{ self.completions[index] };
         let key = SharedKey(tag.index());
         let Some(shared) = self.shared.get(key).filter(|shared| shared.tag == tag) else { return };
         let Some(mut buffer) = shared.posted.try_remove(place as usize) else { return };

@@ -49,6 +49,7 @@ impl Waiters {
         }
     }
 
+    #[cold]
     fn push(&self, spell: Spell, WaitList(list): &mut WaitList) {
         if list.len() == list.capacity() {
             list.retain(|spell| self.is_current(*spell));
@@ -58,13 +59,15 @@ impl Waiters {
     }
 
     /// Wakes all on `list`.
-    #[inline]
+    #[inline(always)]
     pub fn notify(&mut self, list: &mut WaitList) {
-        if !list.0.is_empty() {
+        // With nobody parked its entries are stale, and the next `push` drops them.
+        if self.parked > 0 && !list.0.is_empty() {
             self.notify_all(list);
         }
     }
 
+    #[inline(never)]
     fn notify_all(&mut self, list: &mut WaitList) {
         list.0.iter().for_each(|&spell| self.wake(spell));
         list.0.clear();
@@ -121,6 +124,7 @@ impl Waiters {
 
     #[inline]
     pub(super) fn leave(&mut self, waiter: u32) {
+        self.end_parking();
         self.resign(waiter);
         if let Some(waker) = self.waiters.remove(waiter as usize).waker {
             self.parked -= 1;

@@ -29,7 +29,7 @@ impl Default for Wait {
 const BURST: usize = 16;
 
 impl Shared {
-    #[inline]
+    #[inline(always)]
     fn poll_until<T>(
         &self,
         cx: &mut Context<'_>,
@@ -42,33 +42,30 @@ impl Shared {
         core.budget -= 1;
         // A task whose operations are always ready must not keep its thread for ever.
         if core.budget > 0 {
+            let mut yield_first = Some(yield_first);
+            let mut step = Step::First;
             // The one call of `attempt` is in a loop, so that it is inlined only once.
-            let mut waiting = Attempts::First(yield_first);
             loop {
-                let outcome = attempt(core);
-                if let Attempts::Parking = waiting {
-                    core.engine.waiters.end_parking();
-                }
-                if let Some(value) = outcome {
-                    if let Some(waiter) = ticket.0.take() {
+                if let Some(value) = attempt(core) {
+                    if let Some(waiter) = ticket.0 {
+                        ticket.0 = None;
                         core.engine.waiters.leave(waiter);
                     }
                     return Poll::Ready(value);
                 }
-                waiting = match waiting {
-                    Attempts::First(yield_first) => match yield_first(core) {
-                        true => break,
-                        false => {
-                            core.turn();
-                            Attempts::Turned
-                        }
-                    },
-                    Attempts::Turned => match core.next_step(cx, ticket) {
+                step = match step {
+                    Step::First if yield_first.take().is_some_and(|asked| asked(core)) => break,
+                    Step::First => {
+                        core.turn();
+                        Step::Turned
+                    }
+                    Step::Turned => match core.next_step(cx, ticket) {
                         Some(next) => next,
                         None => break,
                     },
-                    Attempts::Last => break,
-                    Attempts::Parking => {
+                    Step::Last => break,
+                    Step::Parking => {
+                        core.engine.waiters.end_parking();
                         core.budget = u8::MAX;
                         return Poll::Pending;
                     }
@@ -83,8 +80,9 @@ impl Shared {
 }
 
 /// Which attempt of one poll is being made.
-enum Attempts<F> {
-    First(F),
+#[derive(Clone, Copy)]
+enum Step {
+    First,
     Turned,
     /// If it fails, the future wakes itself.
     Last,
@@ -94,7 +92,8 @@ enum Attempts<F> {
 
 impl Core {
     /// Decides how a future goes on that a turn did not finish. `None` is to wake itself.
-    fn next_step<F>(&mut self, cx: &Context<'_>, ticket: &mut Ticket) -> Option<Attempts<F>> {
+    #[inline(never)]
+    fn next_step(&mut self, cx: &Context<'_>, ticket: &mut Ticket) -> Option<Step> {
         let waiters = &mut self.engine.waiters;
         let me = *ticket.0.get_or_insert_with(|| waiters.join());
         let keeps = *waiters.keeper.get_or_insert(me) == me;
@@ -102,13 +101,13 @@ impl Core {
         let unbacked = self.backing == Backing::Nothing && self.hosts == 0;
         if unbacked || ((keeps || newest) && self.may_spin()) {
             let turns = if alone { BURST } else { 0 };
-            return (0..turns).any(|_| self.turn()).then_some(Attempts::Last);
+            return (0..turns).any(|_| self.turn()).then_some(Step::Last);
         }
         if keeps && self.is_watched() && !self.try_arm() {
-            return Some(Attempts::Last);
+            return Some(Step::Last);
         }
         self.engine.waiters.begin_parking(me, cx.waker());
-        Some(Attempts::Parking)
+        Some(Step::Parking)
     }
 }
 
@@ -117,7 +116,7 @@ impl Poller {
     ///
     /// An attempt that gives none [enlists](super::Engine::enlist) on all that could change its
     /// mind. The caller gives the ticket back with [`Self::abandon`] if it stops polling early.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll_until<T>(
         &self,
         cx: &mut Context<'_>,
@@ -129,7 +128,7 @@ impl Poller {
 
     /// Like [`Self::poll_until`], but if the first attempt fails and `yield_first` says so, other
     /// tasks run before the turn, so that what they send shares its doorbell.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll_in_company<T>(
         &self,
         cx: &mut Context<'_>,
@@ -194,7 +193,7 @@ impl<P: std::borrow::Borrow<Poller>> Waiting<P> {
         Self { poller, ticket: Ticket::default() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn poll<T>(
         &mut self,
         cx: &mut Context<'_>,

@@ -122,7 +122,7 @@ impl Shared {
         }
         let driven = self.watcher.lock().is_driven(&core) && !was_armed;
         core.service();
-        core.work(usize::MAX);
+        core.work();
         if driven {
             return;
         }

@@ -30,7 +30,7 @@ impl<T: Transport> QueuePair<T> {
     /// # Cancel safety
     /// A request that the device has, goes on, and its buffers are freed when it ends. One that
     /// still waits for room is withdrawn. Either way it is sent whole or not at all.
-    #[inline]
+    #[inline(always)]
     pub fn post<R: RequestOn<T>>(&self, request: R) -> Post<'_, R> {
         let started = self.poller().lock().engine.send(self.key(), request);
         Post(Submitted::new(self, started))
@@ -55,7 +55,7 @@ impl<T: Transport> QueuePair<T> {
     ///
     /// # Cancel safety
     /// As for [`post`](Self::post), with the batch as one request.
-    #[inline]
+    #[inline(always)]
     pub fn post_batch<R: RequestOn<T>>(&self, batch: Vec<R>) -> PostBatch<'_, R> {
         let started = self.poller().lock().engine.send_batch(self.key(), batch);
         PostBatch(Submitted::new(self, started))
@@ -85,7 +85,7 @@ impl<T: Connected> QueuePair<T> {
     ///
     /// # Cancel safety
     /// As for [`post`](Self::post).
-    #[inline]
+    #[inline(always)]
     pub fn send<B: Gather>(&self, buffers: B) -> Post<'_, B> {
         self.post(buffers)
     }
@@ -102,7 +102,7 @@ pub struct PostBatch<'a, R: Request>(Submitted<'a, Vec<R>>);
 impl<R: Request> Future for Post<'_, R> {
     type Output = Result<R::Buffers, Failed<R::Buffers>>;
 
-    #[inline]
+    #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         Poll::Ready(match ready!(self.0.poll(cx)) {
             Ok(mut request) => {
@@ -117,7 +117,7 @@ impl<R: Request> Future for Post<'_, R> {
 impl<R: Request> Future for PostBatch<'_, R> {
     type Output = Result<Vec<R>, Failed<Vec<R>>>;
 
-    #[inline]
+    #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let finish = |mut batch: Vec<R>, count| {
             batch.iter_mut().take(count).for_each(Staged::finish);
@@ -156,7 +156,7 @@ struct Submitted<'a, V> {
 }
 
 impl<'a, V: 'static> Submitted<'a, V> {
-    #[inline]
+    #[inline(always)]
     fn new<T: Transport>(pair: &'a QueuePair<T>, started: Result<OperationKey, Failed<V>>) -> Self {
         let (operation, refused) = match started {
             Ok(operation) => (Some(operation), None),
@@ -166,7 +166,7 @@ impl<'a, V: 'static> Submitted<'a, V> {
         Self { poller, queue, ticket: Ticket::default(), operation, refused, polled: false }
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<V, Failed<V>>> {
         let Some(operation) = self.operation else {
             return Poll::Ready(Err(*self.refused.take().expect("polled after it was ready")));
@@ -182,7 +182,7 @@ impl<'a, V: 'static> Submitted<'a, V> {
 }
 
 impl<V> Drop for Submitted<'_, V> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         #[cold]
         fn abandon(poller: &Poller, ticket: &mut Ticket, operation: OperationKey) {

@@ -5,44 +5,44 @@ use super::{
 use crate::{
     address::QueuePairAddress,
     fabric::GRH_LEN,
-    memory::Buffer,
+    memory::{Buffer, Gathered, SharedBuffer, Span},
     poller::{Arrival, Envelope},
 };
 use std::ops::{Deref, DerefMut};
 
 /// A message: the buffers that the device wrote into, which it derefs to, and what came with them.
 ///
-/// `S` is the sender's address on [`Ud`](super::Ud).
+/// `S` is the sender's address on [`Ud`](super::Ud). It can be sent on as it is, which sends its
+/// payload alone.
 #[derive(Debug)]
 pub struct Received<B = Buffer, S = ()> {
-    buffers: B,
-    envelope: Envelope,
+    arrival: Arrival<B>,
     source: S,
 }
 
 impl<B, S> Received<B, S> {
     #[inline]
     pub(super) fn new(buffers: B, envelope: Envelope, source: S) -> Self {
-        Self { buffers, envelope, source }
+        Self { arrival: Arrival { buffer: buffers, envelope }, source }
     }
 
     /// Takes the buffers. They hold the payload alone, with no GRH before it.
     #[inline]
     pub fn into_buffers(self) -> B {
-        self.buffers
+        self.arrival.buffer
     }
 
     /// The immediate data, if the sender gave any.
     #[inline]
     pub fn immediate(&self) -> Option<u32> {
-        self.envelope.immediate()
+        self.arrival.envelope.immediate()
     }
 
     /// If this stands for a WRITE with immediate: how many bytes that put into the window. The
     /// buffers are then empty.
     #[inline]
     pub fn written(&self) -> Option<usize> {
-        self.envelope.written()
+        self.arrival.envelope.written()
     }
 }
 
@@ -58,14 +58,36 @@ impl<B> Received<B, QueuePairAddress> {
 /// A message from a ring, as the user gets it.
 #[inline]
 pub(super) fn unwrap_arrival<T: Transport>(
-    Arrival { mut buffer, envelope }: Arrival,
+    arrival: Arrival,
     local: &QueuePairAddress,
 ) -> Received<Buffer, T::Source> {
-    let source = Source::of(&buffer, &envelope, local);
-    if is_datagram::<T>() {
-        buffer.skip(GRH_LEN);
+    if const { !is_datagram::<T>() } {
+        let source = Source::of(&[], &Envelope::default(), local);
+        return Received { arrival, source };
     }
+    let Arrival { mut buffer, envelope } = arrival;
+    let source = Source::of(&buffer, &envelope, local);
+    buffer.skip(GRH_LEN);
     Received::new(buffer, envelope, source)
+}
+
+impl<B: Gathered, S: Copy + Send + 'static> Gathered for Received<B, S> {
+    const SINGLE: bool = B::SINGLE;
+
+    #[inline]
+    fn each_span(&self, visit: &mut impl FnMut(&Span)) {
+        self.arrival.buffer.each_span(visit);
+    }
+
+    #[inline]
+    fn into_each(self, take: &mut impl FnMut(SharedBuffer)) {
+        self.arrival.buffer.into_each(take);
+    }
+
+    #[inline]
+    fn only_span(&self) -> Option<&Span> {
+        self.arrival.buffer.only_span()
+    }
 }
 
 impl<B, S> Deref for Received<B, S> {
@@ -73,13 +95,13 @@ impl<B, S> Deref for Received<B, S> {
 
     #[inline]
     fn deref(&self) -> &B {
-        &self.buffers
+        &self.arrival.buffer
     }
 }
 
 impl<B, S> DerefMut for Received<B, S> {
     #[inline]
     fn deref_mut(&mut self) -> &mut B {
-        &mut self.buffers
+        &mut self.arrival.buffer
     }
 }

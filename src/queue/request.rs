@@ -1,7 +1,7 @@
 use super::{Connected, Transport};
 use crate::{
     fabric::Verb,
-    memory::Gather,
+    memory::{Gather, Span},
     poller::{Chain, Refusal, Staged},
 };
 
@@ -25,6 +25,11 @@ unsafe impl<B: Gather> Staged for B {
     #[inline]
     fn stage(&self, chain: &mut Chain) -> Result<(), Refusal> {
         chain.gather(self, Verb::Send, 0, 0)
+    }
+
+    #[inline]
+    fn plain(&self) -> Option<&Span> {
+        self.only_span()
     }
 }
 

@@ -101,9 +101,15 @@ impl<T: Link> Chain<T> {
         let (mut end, mut refused) = (first, null_mut());
         // SAFETY: the vector has a link for each request, and there is at least one.
         let status = unsafe {
-            for request in requests {
-                fill(&mut *end, request);
+            // A lone request skips the setting up of the unrolled loop.
+            if let [only] = requests {
+                fill(&mut *end, only);
                 end = end.add(1);
+            } else {
+                for request in requests {
+                    fill(&mut *end, request);
+                    end = end.add(1);
+                }
             }
             *(*end.sub(1)).next() = null_mut();
             let status = post(first, &mut refused);
@@ -121,6 +127,29 @@ impl<T: Link> Chain<T> {
 }
 
 impl Chain<ibv_send_wr> {
+    /// # Safety
+    /// `queue_pair` is live, and the terms of `Driver::post_plain_sends` hold.
+    #[inline]
+    pub unsafe fn post_plain_sends(
+        &mut self,
+        queue_pair: *mut ibv_qp,
+        mut id: WorkId,
+        flags: u8,
+        sges: &[Sge],
+    ) -> Result<(), Refused> {
+        let fill = |link: &mut ibv_send_wr, sge: &Sge| {
+            link.wr_id = id.0;
+            link.sg_list = ptr::from_ref(sge).cast_mut().cast();
+            (link.num_sge, link.opcode, link.send_flags) = (1, IBV_WR_SEND, flags.into());
+            id = id.after(1);
+        };
+        // SAFETY: the caller's promise. The chain has a link for each SGE, and at least one.
+        self.post(sges, fill, |chain, refused| unsafe {
+            (*chain.add(sges.len() - 1)).send_flags = (flags | SendRequest::SIGNALLED).into();
+            ibv_post_send(queue_pair, chain, refused)
+        })
+    }
+
     /// # Safety
     /// `queue_pair` is live, and the terms of `Driver::post_sends` hold.
     #[inline]

@@ -249,6 +249,19 @@ impl Driver for CardDriver {
             .or_else(|refused| self.refused(ReceiveTarget::Queue(queue), "a request", refused))
     }
 
+    unsafe fn post_plain_sends(
+        &mut self,
+        queue: QueueId,
+        first: WorkId,
+        flags: u8,
+        sges: &[Sge],
+    ) -> Result<(), PartlyPosted> {
+        let raw = self.queues.pairs[queue.0].raw.as_ptr();
+        // SAFETY: the queue pair is live; the rest is the caller's promise.
+        unsafe { self.sends.post_plain_sends(raw, first, flags, sges) }
+            .or_else(|refused| self.refused(ReceiveTarget::Queue(queue), "a request", refused))
+    }
+
     unsafe fn post_receives(
         &mut self,
         target: ReceiveTarget,

@@ -1,0 +1,111 @@
+use std::{collections::VecDeque, mem::ManuallyDrop};
+
+/// A `VecDeque` that moves runs of entries with loops over plain slices, which takes half the
+/// instructions of its iterators.
+pub(super) struct Fifo<T>(VecDeque<ManuallyDrop<T>>);
+
+impl<T> Default for Fifo<T> {
+    fn default() -> Self {
+        Self(VecDeque::new())
+    }
+}
+
+impl<T> Fifo<T> {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    #[inline]
+    pub fn reserve(&mut self, more: usize) {
+        self.0.reserve(more);
+    }
+
+    #[inline]
+    pub fn push_back(&mut self, entry: T) {
+        self.0.push_back(ManuallyDrop::new(entry));
+    }
+
+    #[inline]
+    pub fn fill_from(&mut self, entries: impl Iterator<Item = T>) {
+        self.0.extend(entries.map(ManuallyDrop::new));
+    }
+
+    #[inline]
+    pub fn pop_front(&mut self) -> Option<T> {
+        self.0.pop_front().map(ManuallyDrop::into_inner)
+    }
+
+    pub fn remove(&mut self, index: usize) -> Option<T> {
+        self.0.remove(index).map(ManuallyDrop::into_inner)
+    }
+
+    pub fn truncate(&mut self, len: usize) {
+        self.0.drain(len..).for_each(|entry| drop(ManuallyDrop::into_inner(entry)));
+    }
+
+    /// The entries from `start` on, as far as they lie together; at least one if there is any.
+    #[inline]
+    pub fn from(&mut self, start: usize) -> &mut [ManuallyDrop<T>] {
+        let (front, back) = self.0.as_mut_slices();
+        if start < front.len() { &mut front[start..] } else { &mut back[start - front.len()..] }
+    }
+
+    /// Appends the first `count` entries to `to`.
+    #[inline]
+    pub fn move_front<U>(
+        &mut self,
+        count: usize,
+        to: &mut Vec<U>,
+        mut convert: impl FnMut(T) -> U,
+    ) {
+        /// Forgets the entries also if `convert` panics, as some have been moved out by then.
+        struct Moved<'a, T>(&'a mut VecDeque<ManuallyDrop<T>>, usize);
+        impl<T> Drop for Moved<'_, T> {
+            #[inline]
+            fn drop(&mut self) {
+                self.0.drain(..self.1);
+            }
+        }
+
+        let count = count.min(self.len());
+        let moved = Moved(&mut self.0, count);
+        let (front, back) = moved.0.as_mut_slices();
+        let first = count.min(front.len());
+        for part in [&mut front[..first], &mut back[..count - first]] {
+            // SAFETY: each entry is taken once, and `moved` then removes it without dropping it.
+            to.extend(part.iter_mut().map(|entry| convert(unsafe { ManuallyDrop::take(entry) })));
+        }
+    }
+}
+
+impl<T> Drop for Fifo<T> {
+    fn drop(&mut self) {
+        self.truncate(0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::rc::Rc;
+
+    #[test]
+    fn entries_keep_their_order_across_the_wrap_and_are_dropped_once() {
+        let (token, mut fifo, mut out) = (Rc::new(()), Fifo::default(), Vec::new());
+        for round in 0..20 {
+            fifo.fill_from((round * 5..round * 5 + 5).map(|serial| (serial, token.clone())));
+            assert_eq!(fifo.from(fifo.len() - 1)[0].0, round * 5 + 4);
+            fifo.move_front(if round == 0 { 2 } else { 5 }, &mut out, |(serial, _)| serial);
+        }
+        assert!(out.into_iter().eq(0..97));
+        assert_eq!(Rc::strong_count(&token), 4);
+        drop(fifo);
+        assert_eq!(Rc::strong_count(&token), 1);
+    }
+}
