@@ -27,6 +27,8 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Check this machine, pass a message on each device, and say how to mend each fault
+    Doctor,
 }
 
 /// What a benchmark does with the fabric.

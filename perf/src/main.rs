@@ -6,6 +6,7 @@ mod benchmarks;
 mod cli;
 mod control;
 mod devices;
+mod doctor;
 mod measure;
 mod pair;
 mod payload;
@@ -32,6 +33,7 @@ fn main() -> ExitCode {
     };
     let outcome = match command {
         Command::Devices { json } => devices::list(json),
+        Command::Doctor => doctor::run(),
         Command::Benchmark(benchmark) => match Settings::new(benchmark) {
             Ok(settings) => benchmark_here(settings),
             Err(error) => return fail(&error.to_string(), ExitCode::from(BAD_USAGE)),

@@ -1,6 +1,6 @@
 //! The executors and reactors that `--runtime` chooses among.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::ValueEnum;
 use verbline::{Device, DeviceBuilder, reactor};
 
@@ -13,6 +13,14 @@ pub enum Runtime {
     /// smol's block_on, which runs async-io itself
     #[value(alias = "async-io")]
     Smol,
+    /// tokio's runtime on one thread, with its own reactor
+    Tokio,
+    /// futures' executor, woken by a thread that waits in io_uring
+    #[value(alias = "io_uring")]
+    IoUring,
+    /// futures' executor, woken by the progress thread
+    #[value(alias = "progress-thread")]
+    Thread,
     /// futures' executor, with nothing to sleep on
     Spin,
 }
@@ -24,17 +32,26 @@ impl Runtime {
         builder: DeviceBuilder,
         work: impl AsyncFnOnce(&Device) -> Result<()>,
     ) -> Result<()> {
-        let device = match self {
+        let mut tokio = None;
+        let builder = match self {
             Self::BlockOn => builder.hosted(),
-            Self::Futures | Self::Smol => builder,
-            Self::Spin => builder.reactor(reactor::Spin::default()),
-        }
-        .open()?;
+            Self::Futures | Self::Smol => builder.reactor(reactor::AsyncIo::new()),
+            Self::Tokio => {
+                let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build();
+                let runtime = tokio.insert(runtime.context("cannot start tokio")?);
+                builder.reactor(reactor::Tokio::new(runtime.handle().clone()))
+            }
+            Self::IoUring => builder.reactor(reactor::IoUring::new()),
+            Self::Thread => builder.reactor(reactor::ProgressThread::new()),
+            Self::Spin => builder.reactor(reactor::Spin::new()),
+        };
+        let device = builder.open()?;
         let work = Box::pin(work(&device));
-        match self {
-            Self::BlockOn => device.poller().block_on(work),
-            Self::Smol => async_io::block_on(work),
-            Self::Futures | Self::Spin => futures_executor::block_on(work),
+        match (self, &tokio) {
+            (_, Some(tokio)) => tokio.block_on(work),
+            (Self::BlockOn, _) => device.poller().block_on(work),
+            (Self::Smol, _) => async_io::block_on(work),
+            _ => futures_executor::block_on(work),
         }
     }
 }
