@@ -53,7 +53,7 @@ fn bad_input_gives_one_line_that_names_the_cause() {
         ("send-lat -d absent0", "shm"),
         ("send-lat --pair -d absent0", "absent0"),
         ("send-bw --pair -d shm -c UD -s 8K", "above the MTU"),
-        ("send-bw --pair -d shm -r 1048576 -s 1G", "pool"),
+        ("send-bw --pair -d shm -r 1024 -s 1G", "pool"),
         ("send-bw --pair -d shm --server-device net", "the fabric is shm here and net"),
     ] {
         run(arguments).failed_with(words);

@@ -26,8 +26,9 @@ const RECEIVE_DEPTH: usize = 512;
 const RING_BYTES: usize = 16 << 20;
 /// For a ring that serves several sizes, or that loses messages when it runs dry.
 const ROOMY_RING_BYTES: usize = 256 << 20;
-/// With `--verify` on UC and UD: few enough for a socket's buffer too.
+/// With `--verify` on UC and UD, as much as a software fabric holds while its receiver is not polled.
 const CREDITS: usize = 32;
+const CREDITED_BYTES: usize = 64 << 10;
 
 pub async fn run<T: Wiring>(session: &mut Session<'_>, sizes: &[usize]) -> Result<()> {
     let (settings, flags) = (session.settings, &session.settings.flags);
@@ -58,7 +59,7 @@ pub async fn run<T: Wiring>(session: &mut Session<'_>, sizes: &[usize]) -> Resul
     let links: Vec<_> = lanes.into_iter().map(link).collect();
     // Up to a quarter of a ring waits to be posted again.
     let longest_leg = match flags.verify && settings.is_lossy() && !settings.is_latency() {
-        true => (depth_of_lane / 2).clamp(1, CREDITS) as u64,
+        true => (depth_of_lane / 2).min(CREDITED_BYTES / size.max(1)).clamp(1, CREDITS) as u64,
         false => u64::MAX,
     };
     for &size in sizes {
