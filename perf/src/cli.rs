@@ -38,6 +38,7 @@ pub enum Operation {
     Write,
     Read,
     Atomic,
+    Connection,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,6 +89,10 @@ benchmarks! {
     AtomicLat "atomic-lat" Atomic Latency;
     /// Rate of atomics, like ib_atomic_bw
     AtomicBw "atomic-bw" Atomic Bandwidth;
+    /// Latency of messages on a Connection
+    ConnLat "conn-lat" Connection Latency;
+    /// Rate of messages on Connections
+    ConnBw "conn-bw" Connection Bandwidth;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

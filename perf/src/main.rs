@@ -46,12 +46,19 @@ fn main() -> ExitCode {
 }
 
 fn benchmark_here(settings: Settings) -> Result<()> {
+    for flag in settings.ignored_flags().into_iter().filter(|_| !settings.flags.pair_server) {
+        warn(&format!("{} chooses by itself, and ignores {flag}", settings.test.name));
+    }
     if settings.flags.pair { pair::run(settings) } else { session::run(&settings) }
 }
 
 fn fail(message: &str, code: ExitCode) -> ExitCode {
+    warn(message);
+    code
+}
+
+fn warn(message: &str) {
     let line = message.split_whitespace().collect::<Vec<_>>().join(" ");
     // With no standard error, the status alone has to tell.
     let _ = writeln!(std::io::stderr(), "{}{line}", cli::ERROR_PREFIX);
-    code
 }

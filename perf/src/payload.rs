@@ -96,6 +96,15 @@ impl Payloads {
         }
     }
 
+    /// Writes a message into an empty buffer.
+    #[inline]
+    pub fn fill(&self, pattern: Pattern, buffer: &mut Buffer) {
+        match &self.constant {
+            Some(constant) => buffer.extend_from_slice(constant),
+            None => pattern.fill(buffer, self.size),
+        }
+    }
+
     /// A buffer of its own that holds `pattern`.
     pub async fn buffer(&self, pattern: Pattern) -> Result<Buffer> {
         let mut buffer = self.pool.alloc(self.size).await?;

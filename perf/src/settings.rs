@@ -23,13 +23,13 @@ impl Settings {
     }
 
     fn check(&self) -> Result<()> {
-        use Operation::{Atomic, Read, Send, Write};
+        use Operation::{Atomic, Connection, Read, Send, Write};
         let (Test { name, operation, .. }, flags) = (self.test, &self.flags);
         let (latency, transport) = (self.is_latency(), flags.connection);
         let has_transport = match operation {
             Send => true,
             Write => transport != TransportName::Ud,
-            Read | Atomic => transport == TransportName::Rc,
+            Read | Atomic | Connection => transport == TransportName::Rc,
         };
         if !has_transport {
             bail!("{name} does not run on {}", spelling(transport));
@@ -42,7 +42,7 @@ impl Settings {
             (latency && flags.post_list.is_some(), "-l"),
             (latency && flags.iters < 2, "-n below 2"),
             (!latency && flags.report_histogram, "-H"),
-            (operation != Send && flags.use_srq, "--use-srq"),
+            (self.is_one_sided() && flags.use_srq, "--use-srq"),
             (operation == Atomic && sizes != [ATOMIC_SIZE], "a size other than 8"),
             (watches_memory && sizes.contains(&0), "a size of 0"),
             (watches_memory && flags.events, "-e, because a WRITE raises no event"),
@@ -51,13 +51,28 @@ impl Settings {
                 bail!("{name} does not take {flag}");
             }
         }
-        if flags.rdma_cm && transport != TransportName::Rc {
+        if flags.rdma_cm && self.is_lossy() {
             bail!("-R needs -c RC");
         }
         if flags.post_list > Some(self.send_depth()) {
             bail!("-l is above the send depth of {}: raise -t", self.send_depth());
         }
         Ok(())
+    }
+
+    /// The flags that were given, but tune what this test's protocol chooses by itself.
+    pub fn ignored_flags(&self) -> Vec<&'static str> {
+        let flags = &self.flags;
+        let tuning = [
+            (flags.mtu.is_some(), "-m"),
+            (flags.inline_size.is_some(), "-I"),
+            (flags.cq_mod.is_some(), "-Q"),
+            (flags.service_level != 0, "-S"),
+            (flags.traffic_class != 0, "--tclass"),
+            (flags.use_srq, "--use-srq"),
+        ];
+        let ignored = tuning.into_iter().filter(|(given, _)| *given && self.is_protocol());
+        ignored.map(|(_, flag)| flag).collect()
     }
 
     pub fn is_client(&self) -> bool {
@@ -72,9 +87,14 @@ impl Settings {
         matches!(self.test.operation, Operation::Write | Operation::Read | Operation::Atomic)
     }
 
+    /// Whether it measures a layer above the queue pairs.
+    pub fn is_protocol(&self) -> bool {
+        self.test.operation != Operation::Send && !self.is_one_sided()
+    }
+
     /// Whether the transport may drop messages.
     pub fn is_lossy(&self) -> bool {
-        self.flags.connection != TransportName::Rc
+        self.flags.connection != TransportName::Rc && !self.is_protocol()
     }
 
     /// Whether each message is answered by one from the other end.
@@ -101,7 +121,7 @@ impl Settings {
     }
 
     pub fn sizes(&self, mtu: Mtu) -> Vec<usize> {
-        let is_datagram = self.flags.connection == TransportName::Ud;
+        let is_datagram = self.flags.connection == TransportName::Ud && !self.is_protocol();
         let fit = |size: usize| if is_datagram { size.min(mtu.bytes()) } else { size };
         match &self.flags.size {
             Some(sizes) => sizes.0.clone(),

@@ -22,6 +22,8 @@ const EVERY_TEST: &[&str] = &[
     "read-bw -s 64,100000",
     "atomic-lat",
     "atomic-bw -A CMP_AND_SWAP",
+    "conn-lat -s 0,64,100000",
+    "conn-bw -s 0,64,100000",
 ];
 
 const EVERY_SHAPE: &[&str] = &[
@@ -34,6 +36,8 @@ const EVERY_SHAPE: &[&str] = &[
     "write-bw -s 64 -b -q 2 -R",
     "read-bw -s 64 -b -o 1",
     "atomic-bw -b -q 2",
+    "conn-bw -s 64,20000 -b -q 5 -r 1",
+    "conn-bw -s 64 -R",
 ];
 
 /// Runs a pair with `--verify`, and checks that each result is whole.
@@ -87,6 +91,11 @@ fn every_test_verifies_on_soft_roce() {
 #[ignore = "needs Soft-RoCE: run scripts/test"]
 fn every_shape_of_traffic_verifies_on_soft_roce() {
     each_verified(&SOFT_ROCE, EVERY_SHAPE, 20);
+}
+
+#[test]
+fn a_connection_verifies_at_every_size_up_to_64_mib() {
+    assert_eq!(verified("-d shm", "conn-bw -s 0..64M", 3).len(), 28);
 }
 
 #[test]

@@ -2,6 +2,8 @@
 //! [`Session::measure`] a workload for each size.
 
 mod atomic;
+mod batches;
+mod connection;
 mod messages;
 mod pipeline;
 mod queue_pairs;
@@ -18,7 +20,7 @@ use anyhow::Result;
 use futures_util::future::try_join_all;
 use verbline::queue::{Rc, Uc, Ud};
 
-/// Runs each of `sizes` on one set of lanes.
+/// Runs each of `sizes` on one set of lanes. Only a stock peer makes that more than one size.
 pub async fn run(session: &mut Session<'_>, sizes: &[usize]) -> Result<()> {
     match (session.settings.test.operation, session.settings.flags.connection) {
         (Operation::Send, TransportName::Rc) => send::run::<Rc>(session, sizes).await,
@@ -28,6 +30,7 @@ pub async fn run(session: &mut Session<'_>, sizes: &[usize]) -> Result<()> {
         (Operation::Write, _) => write::run::<Rc>(session, sizes).await,
         (Operation::Read, _) => read::run(session, sizes).await,
         (Operation::Atomic, _) => atomic::run(session).await,
+        (Operation::Connection, _) => connection::run(session, largest(sizes)).await,
     }
 }
 

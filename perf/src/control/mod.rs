@@ -6,7 +6,7 @@
 mod channel;
 pub mod perftest;
 
-pub use channel::{Channel, HungUp, News, dial, yield_now};
+pub use channel::{Channel, HungUp, News, card_ip, dial, yield_now};
 
 use crate::{measure::Bandwidth, settings::Settings};
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
@@ -107,6 +107,8 @@ impl<'a> Control<'a> {
         let flags = &self.settings.flags;
         let obstacle = if device.fabric() != FabricKind::Verbs {
             format!("needs a card, and this end is on {}", device.name())
+        } else if self.settings.is_protocol() {
+            format!("has no twin of {}", self.settings.test.name)
         } else if flags.verify {
             "cannot take part in --verify".to_owned()
         } else if flags.size.as_ref().is_some_and(|sizes| sizes.0.len() > 1) {
