@@ -1,4 +1,52 @@
-//! Safe, async RDMA.
+//! Safe, async RDMA: futures that resolve on completions, under any executor, with buffers that are
+//! registered once and never copied.
+//!
+//! ```
+//! use verbline::Device;
+//!
+//! # futures::executor::block_on(async {
+//! let device = Device::open_default()?; // an RDMA card, else a software fabric
+//! let listener = device.listen("127.0.0.1:0").await?;
+//! let (client, server) = futures::try_join!(device.connect(listener.local_addr()), listener.accept())?;
+//!
+//! let mut body = device.pool().alloc(4096).await?; // registered already
+//! body.extend_from_slice(b"hello");
+//! client.send(body).await?;
+//! assert_eq!(server.recv().await?.unwrap(), b"hello");
+//! # Ok::<(), verbline::Error>(()) }).unwrap();
+//! ```
+//!
+//! | for | start at |
+//! |---|---|
+//! | a client and a server, as with TCP | [`Connection`] and [`Listener`] |
+//! | tagged messages among thousands of peers | [`Endpoint`] |
+//! | all of verbs: RC, UC, UD, one-sided operations, multicast, rdma_cm | [`queue`] |
+//! | management datagrams | [`mad`] |
+//! | buffers, scatter-gather lists and windows | [`memory`] |
+//! | a runtime or event loop of your own | [`reactor`] and [`Poller`] |
+//!
+//! # Safety model
+//!
+//! A card uses memory long after the call that posted it. So an operation takes its buffers by
+//! value, and the poller keeps them until the device is done, whatever becomes of the future.
+//! Memory that peers may reach lies behind a [`Window`](memory::Window), which gives no reference
+//! to its bytes until it is revoked.
+//!
+//! # Features
+//!
+//! | feature | adds |
+//! |---|---|
+//! | `verbs` (default) | InfiniBand and RoCE cards; needs cmake and libclang to build |
+//! | `tokio` | waiting through tokio's reactor, and tokio's I/O traits |
+//! | `serde` | `Serialize` and `Deserialize` for addresses and remote windows |
+
+#[cfg(not(target_os = "linux"))]
+compile_error!("verbline runs on Linux only");
+
+/// The README's example is run with the documentation's.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
 
 pub mod address;
 pub mod connection;

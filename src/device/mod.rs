@@ -3,6 +3,8 @@
 mod builder;
 mod events;
 mod host;
+#[cfg(all(test, verbline_loom))]
+mod loom_tests;
 
 pub use builder::DeviceBuilder;
 pub use events::DeviceEvents;
