@@ -131,7 +131,12 @@ impl Reactor for ByHand {
         Ok(())
     }
 
-    fn poll_wait(&mut self, cx: &mut Context<'_>, readable: bool, deadline: Option<Instant>) -> Poll<io::Result<()>> {
+    fn poll_wait(
+        &mut self,
+        cx: &mut Context<'_>,
+        readable: bool,
+        deadline: Option<Instant>,
+    ) -> Poll<io::Result<()>> {
         let mut wish = self.0.lock();
         if std::mem::take(&mut wish.fired) {
             return Poll::Ready(Ok(()));
