@@ -24,6 +24,7 @@ is_present() {
     ibverbs-utils) has ibv_devinfo ;;
     rdmacm-utils) has rping && has udaddy && has mckey ;;
     perftest) has ib_send_lat ;;
+    ucx-utils) has ucx_perftest ;;
     iproute2) has ip && has rdma ;;
     qemu-system-x86) has qemu-system-x86_64 ;;
     busybox-static) has busybox && ! ldd "$(command -v busybox)" &>/dev/null ;;

@@ -1,0 +1,80 @@
+"""What is compared with what, and the target of each comparison."""
+
+from dataclasses import dataclass
+
+from tools import BANDWIDTH, LATENCY, RATE
+from tools import Example, Perftest, Sockperf, Tool, TunedPerftest, Ucx, Verbline
+
+KIB, MIB = 1 << 10, 1 << 20
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    figure: str
+    # For ours over theirs: the most for a latency, else the least. 1 means level or better.
+    target: float
+    ours: Tool
+    theirs: Tool
+
+    @property
+    def is_on_card(self):
+        return self.ours.fabric is None
+
+    def tools(self):
+        """All that it may start. Two hosts name them by their place here."""
+        return [self.ours, *self.theirs.variants()]
+
+
+def shm(tool, test, size, count, flags=""):
+    return tool(test, size, count, flags, "shm")
+
+
+def net(tool, test, size, count, flags=""):
+    return tool(test, size, count, flags, "net")
+
+
+def software_rows():
+    ucx_rate = shm(Ucx, "tag_bw", 64, 10_000_000)
+    send_latency = shm(Verbline, "send-lat", 8, 1_000_000)
+    return [
+        Row("shm-send-rate", RATE, 2, shm(Verbline, "send-bw", 64, 10_000_000), ucx_rate),
+        Row("shm-conn-rate", RATE, 2, shm(Verbline, "conn-bw", 64, 10_000_000), ucx_rate),
+        Row("shm-tag-rate", RATE, 1.5, shm(Verbline, "tag-bw", 64, 10_000_000), ucx_rate),
+        Row("shm-send-latency", LATENCY, 0.9, send_latency, shm(Ucx, "tag_lat", 8, 1_000_000)),
+        Row("shm-conn-latency", LATENCY, 1.25, shm(Verbline, "conn-lat", 8, 1_000_000), send_latency),
+        Row("shm-send-bandwidth", BANDWIDTH, 1.5,
+            shm(Verbline, "send-bw", MIB, 5000), shm(Ucx, "tag_bw", MIB, 5000)),
+        Row("net-conn-rate", RATE, 1.5,
+            net(Verbline, "conn-bw", 64, 10_000_000), net(Example, "framed_peer", 64, 10_000_000)),
+        Row("net-conn-latency", LATENCY, 1.1,
+            net(Verbline, "conn-lat", 64, 60_000), net(Sockperf, "pp", 64, 1, "--tcp --nonblocked")),
+        Row("net-conn-bandwidth", BANDWIDTH, 1,
+            net(Verbline, "conn-bw", MIB, 2500), net(Ucx, "tag_bw", MIB, 2500)),
+    ]
+
+
+def card_rows(is_emulated):
+    """Each run lasts about half a second: an emulated card takes far longer for a message."""
+    small, large, trips, packed = (
+        (8192, 512, 2000, 300_000) if is_emulated else (4_096_000, 64_000, 200_000, 20_000_000)
+    )
+    rows = []
+    for verb in ("send", "write"):
+        for kind, figure, size, count in [("rate", RATE, 64, small), ("bandwidth", BANDWIDTH, 64 * KIB, large)]:
+            ours, theirs = Verbline(f"{verb}-bw", size, count), TunedPerftest(f"ib_{verb}_bw", size, count)
+            rows.append(Row(f"verbs-{verb}-{kind}", figure, 1, ours, theirs))
+    send_latency, tag_rate = Verbline("send-lat", 8, trips, "-I 8"), Verbline("tag-bw", 64, packed)
+    return rows + [
+        Row("verbs-send-latency", LATENCY, 1, send_latency, Perftest("ib_send_lat", 8, trips, "-I 8")),
+        Row("verbs-conn-latency", LATENCY, 1.25, Verbline("conn-lat", 8, trips), send_latency),
+        Row("verbs-conn-rate", RATE, 15, Verbline("conn-bw", 64, packed), Perftest("ib_send_bw", 64, small)),
+        # With a receive for each message, the stock server loses none and so does not wait for more.
+        Row("verbs-tag-rate", RATE, 10, tag_rate,
+            Perftest("ib_send_bw", 64, small, f"-c UD -r {min(small, 16_000)}")),
+        Row("verbs-tag-loss", RATE, 0.7, Verbline("tag-bw", 64, packed, loss=1), tag_rate),
+    ]
+
+
+def all_rows(is_emulated):
+    return {row.name: row for row in software_rows() + card_rows(is_emulated)}
