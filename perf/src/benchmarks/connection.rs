@@ -82,6 +82,13 @@ struct ConnectionLink {
 }
 
 impl Link for ConnectionLink {
+    type Message = Buffer;
+
+    #[inline]
+    fn bytes(message: &Self::Message) -> &[u8] {
+        message
+    }
+
     #[inline]
     async fn send(
         &self,

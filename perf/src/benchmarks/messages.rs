@@ -8,13 +8,18 @@ use crate::{
 };
 use anyhow::Result;
 use futures_util::future::try_join;
-use verbline::memory::{Buffer, SharedBuffer};
+use verbline::memory::{Buffer, Gather, SharedBuffer};
 
 /// The most messages that are taken at once.
 const RECEIVE_BATCH: u64 = 256;
 
 /// One lane of a two-sided benchmark.
 pub trait Link {
+    /// What a batch is received as.
+    type Message: Gather;
+
+    fn bytes(message: &Self::Message) -> &[u8];
+
     /// Sets `message` on its way. The future that it gives tells how that ended.
     async fn send(&self, message: SharedBuffer)
     -> Result<impl Future<Output = Result<()>> + Unpin>;
@@ -25,7 +30,7 @@ pub trait Link {
     async fn recv(&self) -> Result<Buffer>;
 
     /// Appends from 1 to `limit` messages.
-    async fn recv_batch(&self, messages: &mut Vec<Buffer>, limit: usize) -> Result<()>;
+    async fn recv_batch(&self, messages: &mut Vec<Self::Message>, limit: usize) -> Result<()>;
 }
 
 pub struct Messages<'a, L> {
@@ -101,7 +106,7 @@ impl<L: Link> Messages<'_, L> {
             let limit = (leg.numbers.end - number).min(RECEIVE_BATCH);
             link.recv_batch(&mut messages, limit as usize).await?;
             for message in &messages {
-                self.payloads.check(Pattern { lane, number }, message)?;
+                self.payloads.check(Pattern { lane, number }, L::bytes(message))?;
                 number += 1;
             }
             leg.meter.count_received(messages.len());

@@ -14,7 +14,6 @@ use crate::{
 };
 use anyhow::{Result, ensure};
 use futures_util::FutureExt;
-use std::cell::Cell;
 use verbline::{
     Error,
     memory::{Buffer, SharedBuffer},
@@ -55,7 +54,7 @@ pub async fn run<T: Wiring>(session: &mut Session<'_>, sizes: &[usize]) -> Resul
     }
 
     let pipeline = Pipeline::new(session, if flags.verify { size } else { 0 });
-    let link = |lane| QueueLink { lane, pipeline, arrivals: Cell::default() };
+    let link = |lane| QueueLink { lane, pipeline };
     let links: Vec<_> = lanes.into_iter().map(link).collect();
     // Up to a quarter of a ring waits to be posted again.
     let longest_leg = match flags.verify && settings.is_lossy() && !settings.is_latency() {
@@ -72,10 +71,16 @@ pub async fn run<T: Wiring>(session: &mut Session<'_>, sizes: &[usize]) -> Resul
 struct QueueLink<T: Wiring> {
     lane: Lane<T>,
     pipeline: Pipeline,
-    arrivals: Cell<Vec<Received<Buffer, T::Source>>>,
 }
 
 impl<T: Wiring> Link for QueueLink<T> {
+    type Message = Received<Buffer, T::Source>;
+
+    #[inline]
+    fn bytes(message: &Self::Message) -> &[u8] {
+        message
+    }
+
     #[inline]
     async fn send(
         &self,
@@ -96,11 +101,8 @@ impl<T: Wiring> Link for QueueLink<T> {
     }
 
     #[inline]
-    async fn recv_batch(&self, messages: &mut Vec<Buffer>, limit: usize) -> Result<()> {
-        let mut arrivals = self.arrivals.take();
-        self.lane.pair.recv_batch(&mut arrivals, limit).await?;
-        messages.extend(arrivals.drain(..).map(Received::into_buffers));
-        self.arrivals.set(arrivals);
+    async fn recv_batch(&self, messages: &mut Vec<Self::Message>, limit: usize) -> Result<()> {
+        self.lane.pair.recv_batch(messages, limit).await?;
         Ok(())
     }
 }
