@@ -143,13 +143,17 @@ fn half_a_chain_keeps_its_buffers_until_the_device_is_done_with_them() {
 #[test]
 fn a_completion_between_the_poll_and_the_arming_is_not_slept_through() {
     on(WITH_RC, async |a, _| {
-        // One poller, so that no other's arming lets the completion out early.
-        let [pair, _peer] = connect(a.queue_pair(), with_ring(a)).await?;
-        for byte in 0..4 {
-            standin::hold_until_arming();
-            pair.send(message(a, byte)?).await?;
-        }
-        Ok(())
+        // One poller, so that no other's arming lets the completion out early, and no reactor,
+        // whose timer would make up for a missed event.
+        let a = Device::builder().wait(verbline::Wait::Sleep).hosted().open_sibling(a)?;
+        a.poller().block_on(async {
+            let [pair, _peer] = connect(a.queue_pair(), with_ring(&a)).await?;
+            for byte in 0..4 {
+                standin::hold_until_arming();
+                pair.send(message(&a, byte)?).await?;
+            }
+            Ok(())
+        })
     });
 }
 
