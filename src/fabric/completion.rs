@@ -44,6 +44,8 @@ pub(crate) struct Status(pub u32);
 impl Status {
     pub const SUCCESS: Self = Self(0);
     pub const LOCAL_LENGTH: Self = Self(1);
+    /// What Soft-RoCE reports for a receive that is too small.
+    const LOCAL_OPERATION: Self = Self(2);
     pub const LOCAL_PROTECTION: Self = Self(4);
     pub const FLUSHED: Self = Self(5);
     pub const REMOTE_INVALID_REQUEST: Self = Self(9);
@@ -57,7 +59,7 @@ impl Status {
     #[cold]
     pub fn to_error(self, receiving: bool, vendor_error: u32) -> Error {
         let (kind, cause) = match self {
-            Self::LOCAL_LENGTH if receiving => (
+            Self::LOCAL_LENGTH | Self::LOCAL_OPERATION if receiving => (
                 ErrorKind::ReceiveTooSmall,
                 "the message is larger than the receive buffers posted for it",
             ),

@@ -94,7 +94,8 @@ impl<T: Transport> QueuePairBuilder<T> {
         /// Receives go into a ring of pool buffers of `size` bytes that refills itself; read them
         /// with [`recv`](QueuePair::recv). Without a ring, use [`recv_into`](QueuePair::recv_into).
         ///
-        /// A longer message fails the queue pair, on [`Ud`] too: give that one the MTU.
+        /// A longer message fails the queue pair, on [`Ud`] too (where Soft-RoCE drops it
+        /// instead): give that one the MTU.
         receive_ring(size: usize) => ring_size;
         /// The most requests that the device holds; more wait their turn. By default 256.
         send_depth(requests: usize) => send_depth;

@@ -68,7 +68,14 @@ async fn a_sink_goes_on_after_refusing_a_request<T: Tested>() -> Outcome {
     expect_in_order(&far, 1).await
 }
 
+fn require_length_errors<T: Tested>() {
+    if T::DATAGRAMS && open_device().name().starts_with("rxe") {
+        skip("Soft-RoCE drops a datagram that is larger than its receive");
+    }
+}
+
 async fn a_message_larger_than_its_receive_fails_the_receiver<T: Tested>() -> Outcome {
+    require_length_errors::<T>();
     let (near, far) = Ends::open().lists::<T>().await?;
     let mut buffer = patterned(far.pool(), 1, 400).await?;
     let guard = buffer.split_off(200);
@@ -87,6 +94,7 @@ async fn a_message_larger_than_its_receive_fails_the_receiver<T: Tested>() -> Ou
 }
 
 async fn a_message_larger_than_the_ring_fails_the_receiver<T: Tested>() -> Outcome {
+    require_length_errors::<T>();
     let (near, far) = Ends::open().link::<T>(|near| near, |far| far.receive_ring(100)).await?;
     near.tell(numbered(near.pool(), 0).await?).await?;
     drop(near.tell(patterned(near.pool(), 1, 101).await?));
