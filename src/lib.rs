@@ -54,6 +54,7 @@ mod device;
 mod error;
 mod fabric;
 pub mod info;
+pub mod mad;
 pub mod memory;
 mod poller;
 pub mod queue;

@@ -8,6 +8,8 @@ pub use gid::Gid;
 pub use numbers::{Lid, LocalKey, Mtu, PKey, Psn, QKey, QueuePairNumber, RemoteAddress, RemoteKey};
 pub use queue_pair::QueuePairAddress;
 
+pub(crate) use numbers::number;
+
 /// Makes serde use a type's `Display` and `FromStr` form, which carries its version.
 macro_rules! serde_as_text {
     ($type:ty) => {

@@ -57,4 +57,5 @@ pub use sink::SendSink;
 pub use transport::{Connected, Managed, Rc, Transport, Uc, Ud};
 
 pub(crate) use builder::check_range;
-pub(crate) use cm::OwnedId;
+pub(crate) use cm::{OwnedId, deadline_after};
+pub(crate) use received::unwrap_arrival;

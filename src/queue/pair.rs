@@ -63,6 +63,11 @@ impl<T: Transport> QueuePair<T> {
         &self.handle.device
     }
 
+    /// The port that it is on.
+    pub fn port(&self) -> u8 {
+        self.handle.port.number
+    }
+
     /// What a peer needs in order to reach it. A [`reset`](Self::reset) changes it.
     pub fn address(&self) -> QueuePairAddress {
         self.poller().inspect(|core| core.engine.address(self.key()))

@@ -57,7 +57,7 @@ impl<B> Received<B, QueuePairAddress> {
 
 /// A message from a ring, as the user gets it.
 #[inline]
-pub(super) fn unwrap_arrival<T: Transport>(
+pub(crate) fn unwrap_arrival<T: Transport>(
     arrival: Arrival,
     local: &QueuePairAddress,
 ) -> Received<Buffer, T::Source> {

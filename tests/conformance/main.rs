@@ -15,6 +15,7 @@ mod embedding;
 mod executors;
 mod layers;
 mod lifecycle;
+mod management;
 mod messages;
 mod multicast;
 mod one_sided;

@@ -81,6 +81,8 @@ fn a_privileged_qkey_names_the_capability_that_it_needs() {
     let build = || Device::open("rxe0")?.queue_pair::<Ud>().qkey(QKey::new(0x8001_0000)).build();
     if in_own_process(NOBODY) {
         assert_fails!(build(), PermissionDenied, "CAP_NET_RAW");
+        let agent = Device::open("rxe0").unwrap().mad_agent().build();
+        assert_fails!(agent, PermissionDenied, "CAP_NET_RAW");
     } else {
         build().unwrap();
     }

@@ -8,6 +8,7 @@ mod faults;
 mod fork;
 mod limits;
 mod machine;
+mod management;
 mod stock;
 #[path = "../support/mod.rs"]
 mod support;

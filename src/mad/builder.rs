@@ -1,0 +1,89 @@
+use super::{MadAgent, agent::Handle, exchange::Exchange};
+use crate::{
+    Device, Error, Result,
+    address::Mtu,
+    poller::Owner,
+    queue::{QueuePairBuilder, Ud, check_range},
+};
+use std::time::Duration;
+
+/// Receives that are posted beyond one for each request in flight.
+const SPARE_RECEIVES: usize = 64;
+
+/// The settings of a [`MadAgent`], from [`Device::mad_agent`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct MadAgentBuilder {
+    device: Device,
+    pair: QueuePairBuilder<Ud>,
+    timeout: Duration,
+    retries: u32,
+    max_requests: usize,
+    backlog: usize,
+}
+
+impl Device {
+    /// Starts building an agent for management datagrams.
+    pub fn mad_agent(&self) -> MadAgentBuilder {
+        MadAgentBuilder {
+            device: self.clone(),
+            pair: self.queue_pair(),
+            timeout: Duration::from_secs(1),
+            retries: 3,
+            max_requests: 64,
+            backlog: 256,
+        }
+    }
+}
+
+impl MadAgentBuilder {
+    /// How long each try waits for its response. By default 1 s.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// How often a request is sent again. By default 3.
+    pub fn retries(self, retries: u32) -> Self {
+        Self { retries, ..self }
+    }
+
+    /// The most requests in flight, from 1 to 1,024; more wait their turn. By default 64.
+    pub fn max_requests(self, max_requests: usize) -> Self {
+        Self { max_requests, ..self }
+    }
+
+    /// The most unsolicited MADs that are kept unread. Further ones are dropped, for their senders
+    /// to try again. By default 256.
+    pub fn backlog(self, backlog: usize) -> Self {
+        Self { backlog, ..self }
+    }
+
+    /// Sets the port, the partition, the service level and the like of the agent's queue pair. Its
+    /// Q_Key and its receives are the agent's own.
+    pub fn queue_pair(
+        self,
+        set: impl FnOnce(QueuePairBuilder<Ud>) -> QueuePairBuilder<Ud>,
+    ) -> Self {
+        Self { pair: set(self.pair), ..self }
+    }
+
+    /// Makes the agent.
+    ///
+    /// # Errors
+    /// `PermissionDenied` on a card without `CAP_NET_RAW`, which the Q_Key of MADs needs. Otherwise
+    /// as for [`QueuePairBuilder::build`].
+    pub fn build(&self) -> Result<MadAgent> {
+        let max_requests = check_range(&self.device, "max requests", self.max_requests, 1..=1024)?;
+        let serial = u64::from_ne_bytes(crate::random::bytes()?);
+        // A datagram that is larger than its receive would stop the queue pair.
+        let pair = self.pair.clone().qkey(MadAgent::QKEY).receive_ring(Mtu::MAX.bytes());
+        let pair = pair.receive_depth(max_requests + SPARE_RECEIVES).build()?;
+        let (queue, local) = (pair.key(), pair.address());
+        let agent = pair.poller().lock().add_agent(|engine, agent| {
+            engine.set_owner(queue, Owner { agent, token: 0 });
+            engine.wake_agent(agent);
+            Ok::<_, Error>(Exchange::new(agent, queue, local, max_requests, self.backlog, serial))
+        })?;
+        Ok(MadAgent(Handle { pair, agent, timeout: self.timeout, retries: self.retries }.into()))
+    }
+}
