@@ -4,6 +4,7 @@
 mod support;
 
 mod addresses;
+mod allocations;
 mod back_pressure;
 mod bad_input;
 mod buffers;
