@@ -1,9 +1,10 @@
-//! The work that the `runtime_*` examples have in common, so that each shows only its runtime.
+//! What the examples have in common, so that each shows only its own subject.
 
 #![allow(dead_code, reason = "no example uses all of it")]
 
+use std::process::ExitCode;
 use verbline::{
-    Device, Result,
+    Device, ErrorKind, Result,
     queue::{QueuePair, Rc},
 };
 
@@ -34,4 +35,12 @@ pub async fn ping(pair: QueuePair<Rc>) -> Result<QueuePair<Rc>> {
         assert_eq!(*pair.recv().await?, number);
     }
     Ok(pair)
+}
+
+/// Prints a failure. The status is 77 if this device or user cannot run the example.
+pub fn exit_code(outcome: Result<()>) -> ExitCode {
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    eprintln!("{error}");
+    let cannot_run = matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::PermissionDenied);
+    ExitCode::from(if cannot_run { 77 } else { 1 })
 }
