@@ -27,6 +27,8 @@ mod builder;
 mod cm;
 mod datagram;
 mod listener;
+#[cfg(doctest)]
+mod misuse;
 mod multicast;
 mod one_sided;
 mod pair;
