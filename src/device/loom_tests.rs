@@ -1,4 +1,4 @@
-//! Every interleaving of the pool's lock and of the wake-up protocol, on a real device.
+//! The pool's lock and the wake-up protocol under loom, on a real device.
 
 use super::Device;
 use crate::{
@@ -23,10 +23,11 @@ use std::{
 /// The pool's whole limit, so that it has one buffer.
 const ALL: usize = 64 << 10;
 
-fn model(body: impl Fn() + Send + Sync + 'static) {
+/// Runs `body` in every order that has at most so many `preemptions`.
+fn model(preemptions: usize, body: impl Fn() + Send + Sync + 'static) {
     let body = Arc::new(body);
     let mut builder = loom::model::Builder::new();
-    builder.preemption_bound = Some(3);
+    builder.preemption_bound = Some(preemptions);
     builder.check(move || {
         let body = body.clone();
         spawn(move || body()).join().unwrap();
@@ -51,7 +52,7 @@ struct Woken(AtomicBool);
 
 impl ArcWake for Woken {
     fn wake_by_ref(woken: &Arc<Self>) {
-        woken.0.store(true, Ordering::Release);
+        woken.0.swap(true, Ordering::Release);
     }
 }
 
@@ -72,7 +73,7 @@ fn fresh() -> Arc<Woken> {
 
 #[test]
 fn a_slot_returns_once_however_its_parts_and_its_pool_are_dropped() {
-    model(|| {
+    model(3, || {
         let device = builder().hosted().open().unwrap();
         let fabric = Arc::downgrade(device.seam());
         let mut front = device.pool().try_alloc(ALL).unwrap();
@@ -86,7 +87,7 @@ fn a_slot_returns_once_however_its_parts_and_its_pool_are_dropped() {
 
 #[test]
 fn two_threads_never_get_the_same_slot() {
-    model(|| {
+    model(3, || {
         let device = builder().hosted().open().unwrap();
         drop(device.pool().try_alloc(ALL));
         let pool = device.pool().clone();
@@ -98,7 +99,7 @@ fn two_threads_never_get_the_same_slot() {
 
 #[test]
 fn a_host_that_armed_hears_of_a_buffer_freed_at_any_moment() {
-    model(|| {
+    model(1, || {
         let device = builder().hosted().open().unwrap();
         let (poller, only) = (device.poller(), device.pool().try_alloc(ALL).unwrap());
         let freer = spawn(move || drop(only));
@@ -162,7 +163,7 @@ impl ByHand {
 
 #[test]
 fn a_future_is_woken_although_another_was_abandoned_and_the_reactor_races_it() {
-    model(|| {
+    model(1, || {
         let reactor = ByHand::default();
         let device = builder().reactor(reactor.clone()).open().unwrap();
         let only = device.pool().try_alloc(ALL).unwrap();

@@ -23,7 +23,7 @@ impl<T> BriefLock<T> {
 
     #[inline]
     pub fn lock(&self) -> BriefGuard<'_, T> {
-        if self.locked.swap(true, Ordering::Acquire) {
+        if !self.acquire() {
             self.wait_for_holder();
         }
         BriefGuard(self)
@@ -31,13 +31,18 @@ impl<T> BriefLock<T> {
 
     #[inline]
     pub fn try_lock(&self) -> Option<BriefGuard<'_, T>> {
-        (!self.locked.swap(true, Ordering::Acquire)).then(|| BriefGuard(self))
+        self.acquire().then(|| BriefGuard(self))
+    }
+
+    #[inline]
+    fn acquire(&self) -> bool {
+        self.locked.compare_exchange(false, true, Ordering::Acquire, Ordering::Relaxed).is_ok()
     }
 
     #[cold]
     fn wait_for_holder(&self) {
         let mut tries = 0u32;
-        while self.locked.load(Ordering::Relaxed) || self.locked.swap(true, Ordering::Acquire) {
+        while self.locked.load(Ordering::Relaxed) || !self.acquire() {
             crate::sync::back_off(tries);
             tries = tries.saturating_add(1);
         }
