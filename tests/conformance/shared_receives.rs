@@ -85,14 +85,18 @@ fn a_thousand_queue_pairs_share_one_poller_and_one_queue() {
         let numbers = links.iter().map(|(_, far)| far.address().number());
         let mut silent: HashMap<_, _> = numbers.zip(0..).collect();
         assert_eq!(silent.len(), 1000);
-        let messages = numbered_batch(ends.near.pool(), 0..1000).await?;
-        let sends = links.iter().zip(messages).map(|((near, _), message)| near.send(message));
-        let sends = try_join_all(sends);
-        while !silent.is_empty() {
-            let (number, message) = shared.recv().await?;
-            assert_eq!(silent.remove(&number), Some(serial_of(&message)));
+        let mut messages = numbered_batch(ends.near.pool(), 0..1000).await?.into_iter();
+        // Hundreds of senders that retry on a dry queue would swamp an emulated kernel.
+        for wave in links.chunks(if is_emulated() { 50 } else { 1000 }) {
+            let sends = wave.iter().zip(&mut messages).map(|((near, _), body)| near.send(body));
+            let sends = try_join_all(sends);
+            for _ in wave {
+                let (number, message) = shared.recv().await?;
+                assert_eq!(silent.remove(&number), Some(serial_of(&message)));
+            }
+            sends.await?;
         }
-        assert_eq!(sends.await?.len(), 1000);
+        assert!(silent.is_empty());
         assert_eq!(ends.far.pool().usage().registered, before.registered);
         Ok(())
     });

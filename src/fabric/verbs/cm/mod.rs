@@ -198,13 +198,8 @@ impl Manager {
                 queue_pair.spec.qkey
             )));
         };
-        entry.id.accept(offer(queue_pair, wanted), data).map_err(|cause| {
-            if cause.raw_os_error() != Some(libc::EINVAL) {
-                return self.context.error(format_args!("accept {}", entry.address), cause);
-            }
-            let message = format!("cannot accept {}: it has given up", entry.address);
-            Error::new(ErrorKind::Rejected, message)
-        })?;
+        let accepted = entry.id.accept(offer(queue_pair, wanted), data);
+        accepted.map_err(|cause| handshake_error(&self.context, entry.address, cause))?;
         entry.stage = stage;
         Ok(())
     }
@@ -252,8 +247,19 @@ impl Drop for Manager {
     }
 }
 
+fn withdrawn() -> Error {
+    Error::new(ErrorKind::Rejected, "the peer has given up its attempt to connect")
+}
+
+/// The kernel says only EINVAL of an id whose peer has left, when that event is yet to be read.
+fn handshake_error(context: &Context, peer: SocketAddr, cause: std::io::Error) -> Error {
+    match cause.raw_os_error() {
+        Some(libc::EINVAL) => withdrawn(),
+        _ => context.error(format_args!("complete the connection with {peer}"), cause),
+    }
+}
+
 fn unanswered(entries: &mut HashMap<CmId, Entry>, name: CmId) -> Result<(&mut Entry, Reads)> {
-    let withdrawn = || Error::new(ErrorKind::Disconnected, "the peer has withdrawn its request");
     let entry = entries.get_mut(&name).ok_or_else(withdrawn)?;
     match &entry.stage {
         &Stage::Requested(reads) => Ok((entry, reads)),
@@ -305,10 +311,7 @@ impl Entry {
             return Ok(peer.with_max_reads(wanted.issued));
         }
         let mut attributes = |state| {
-            let attributes = self.id.attributes(state);
-            attributes.map_err(|cause| {
-                context.error(format_args!("read the path to {}", self.address), cause)
-            })
+            self.id.attributes(state).map_err(|cause| handshake_error(context, self.address, cause))
         };
         let init = attributes(IBV_QPS_INIT)?;
         let receiving = attributes(IBV_QPS_RTR)?;

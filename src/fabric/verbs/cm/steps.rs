@@ -6,7 +6,7 @@ use super::{
         handle::is_empty,
         port::{Port, to_gid},
     },
-    Entry, Manager, OTHER_FABRIC, Origin, Stage,
+    Entry, Manager, OTHER_FABRIC, Origin, Stage, handshake_error,
     id::{Detail, Happening, Id, Reads},
 };
 use crate::{
@@ -163,10 +163,9 @@ impl Entry {
                 let peer = self.connect_queue_pair(context, &attempt.clone(), happening.reads())?;
                 // On iWARP the handshake has no third step.
                 if happening.kind == RDMA_CM_EVENT_CONNECT_RESPONSE {
-                    let confirmed = self.id.establish();
-                    confirmed.map_err(|cause| {
-                        context.error(format_args!("connect to {address}"), cause)
-                    })?;
+                    self.id
+                        .establish()
+                        .map_err(|cause| handshake_error(context, address, cause))?;
                 }
                 (
                     Stage::Connected,
