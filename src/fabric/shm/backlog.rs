@@ -1,3 +1,4 @@
+use super::chain::Chain;
 use crate::{
     address::QueuePairNumber,
     fabric::{SendRequest, Sge, Status, WorkId, soft::Outbox},
@@ -14,15 +15,18 @@ pub(super) struct Backlog {
 }
 
 impl Backlog {
+    /// Adds a chain from request `skip` on, whose SGEs are the first of `sges`.
+    ///
     /// # Safety
     /// As for [`Driver::post_sends`](crate::fabric::Driver::post_sends).
-    pub unsafe fn extend(&mut self, first: WorkId, requests: &[SendRequest], sges: &[Sge]) {
+    pub unsafe fn extend(&mut self, first: WorkId, chain: impl Chain, skip: usize, sges: &[Sge]) {
         if self.first_sge > self.sges.len() / 2 {
             self.sges.drain(..std::mem::take(&mut self.first_sge));
         }
-        let segments = requests.iter().map(|request| usize::from(request.segments)).sum();
+        let rest = skip..chain.len();
+        let segments = rest.clone().map(|i| usize::from(chain.request(i).segments)).sum();
         self.sges.extend_from_slice(&sges[..segments]);
-        self.requests.extend(requests.iter().enumerate().map(|(i, each)| (first.after(i), *each)));
+        self.requests.extend(rest.map(|i| (first.after(i), chain.request(i))));
     }
 
     #[inline]

@@ -4,6 +4,7 @@ use super::{
     super::{
         backlog::{Backlog, Successes},
         broken_protocol,
+        chain::Chain,
         control::{End, Pairing, Role},
         groups::Destination,
         link::with_immediate,
@@ -77,13 +78,13 @@ impl ShmDriver {
         &mut self,
         index: usize,
         first: WorkId,
-        requests: &[SendRequest],
+        chain: impl Chain,
         mut sges: &[Sge],
     ) -> Result<(), PartlyPosted> {
         let queue = &mut self.queues[index];
         if queue.stopped {
             let flush = |i| self.outbox.end(queue.address.number, first.after(i), Status::FLUSHED);
-            (0..requests.len()).for_each(flush);
+            (0..chain.len()).for_each(flush);
             return Ok(());
         }
         let (mut pass, mut count) = (Pass::default(), 0);
@@ -91,7 +92,8 @@ impl ShmDriver {
         if queue.transport == TransportKind::UnreliableDatagram
             && queue.datagrams.backlog.is_empty()
         {
-            for request in requests {
+            while count < chain.len() {
+                let request = &chain.request(count);
                 let (own, rest) = sges.split_at(request.segments.into());
                 // SAFETY: the caller keeps the memory and the route valid.
                 if !unsafe { self.dispose_of(index, first.after(count), request, own, &mut pass) } {
@@ -101,10 +103,10 @@ impl ShmDriver {
             }
             self.end_pass(index, pass);
         }
-        if count < requests.len() {
+        if count < chain.len() {
             let backlog = &mut self.queues[index].datagrams.backlog;
             // SAFETY: the caller's promise is the same.
-            unsafe { backlog.extend(first.after(count), &requests[count..], sges) };
+            unsafe { backlog.extend(first, chain, count, sges) };
         }
         Ok(())
     }

@@ -9,6 +9,7 @@ mod tests;
 
 use super::{
     NAME,
+    chain::{Chain, Plain},
     control::Names,
     exports::Exports,
     groups::{self, Directory, Membership},
@@ -101,6 +102,31 @@ impl ShmDriver {
         })
     }
 
+    /// # Safety
+    /// As for [`Driver::post_sends`].
+    #[inline(always)]
+    unsafe fn post(
+        &mut self,
+        queue: QueueId,
+        first: WorkId,
+        chain: impl Chain,
+        sges: &[Sge],
+    ) -> Result<(), PartlyPosted> {
+        let Some(index) = self.queues[queue.0].link else {
+            // SAFETY: the caller's promise is the same.
+            return unsafe { self.post_unlinked(queue.0, first, chain, sges) };
+        };
+        let link = &mut self.links[index];
+        let peer = &self.peers[link.peer];
+        let around = &mut Surroundings { peer, exports: &self.exports, outbox: &mut self.outbox };
+        // SAFETY: the caller's promise is the same.
+        match unsafe { link.post(around, first, chain, sges) } {
+            Ok(()) => self.heat(index),
+            Err(trouble) => self.give_up(index, trouble),
+        }
+        Ok(())
+    }
+
     /// Tells senders of `count` new receives, and lets starved links go on.
     #[inline]
     fn receives_posted(&mut self, target: ReceiveTarget, count: usize, smallest: u32) {
@@ -184,19 +210,19 @@ impl Driver for ShmDriver {
         requests: &[SendRequest],
         sges: &[Sge],
     ) -> Result<(), PartlyPosted> {
-        let Some(index) = self.queues[queue.0].link else {
-            // SAFETY: the caller's promise is the same.
-            return unsafe { self.post_unlinked(queue.0, first, requests, sges) };
-        };
-        let link = &mut self.links[index];
-        let peer = &self.peers[link.peer];
-        let around = &mut Surroundings { peer, exports: &self.exports, outbox: &mut self.outbox };
         // SAFETY: the caller's promise is the same.
-        match unsafe { link.post(around, first, requests, sges) } {
-            Ok(()) => self.heat(index),
-            Err(trouble) => self.give_up(index, trouble),
-        }
-        Ok(())
+        unsafe { self.post(queue, first, requests, sges) }
+    }
+
+    unsafe fn post_plain_sends(
+        &mut self,
+        queue: QueueId,
+        first: WorkId,
+        flags: u8,
+        sges: &[Sge],
+    ) -> Result<(), PartlyPosted> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.post(queue, first, Plain { flags, sges }, sges) }
     }
 
     unsafe fn post_receives(

@@ -3,6 +3,7 @@
 use super::{
     super::{
         backlog::{Backlog, Successes},
+        chain::Chain,
         record::{Credit, Header, Kind, PIECE, SMALL, State, precedes},
         ring::{ACCEPTED, CREDIT, Fault, WORD, Words},
     },
@@ -96,6 +97,10 @@ impl Sending {
                 refreshed = true;
             }
             if !(open && self.credit.covers(self.completed, len)) {
+                // With no receive it cannot have been taken. Reading that line would slow the peer.
+                if open && refreshed && !precedes(self.completed, self.credit.posted) {
+                    break;
+                }
                 let accepted =
                     *accepted.get_or_insert_with(|| halves.other.load(ACCEPTED, Acquire) as u32);
                 if precedes(written, accepted) {
@@ -163,28 +168,29 @@ impl Link {
         &mut self,
         around: &mut Surroundings<'_>,
         first: WorkId,
-        requests: &[SendRequest],
+        chain: impl Chain,
         sges: &[Sge],
     ) -> Result<(), Trouble> {
         let (sending, halves) = (&mut self.sending, &mut self.halves);
         let mut count = 0;
         if sending.is_idle() && self.lost.is_none() {
             // A lone message does not wait for the credit's cache line: it goes into the ring first.
-            if requests.len() > sending.credit.left(sending.completed).max(1) {
+            if chain.len() > sending.credit.left(sending.completed).max(1) {
                 sending.refresh_credit(halves);
             }
-            let covered = &requests[..requests.len().min(sending.credit.left(sending.completed))];
+            let covered = 0..sending.credit.left(sending.completed);
             // SAFETY: the caller keeps the memory valid.
             count = unsafe {
-                halves.write_small(covered, sges, sending.credit.size, Header::UNAWAITED)
+                halves.write_small(chain, sges, covered, sending.credit.size, Header::UNAWAITED)
             };
-            if count == requests.len() {
+            if count == chain.len() {
                 halves.finish(around.peer);
                 if halves.peer_is_open() {
                     sending.completed = sending.completed.wrapping_add(count as u32);
+
                     let signalled =
-                        |request: &SendRequest| request.flags & SendRequest::SIGNALLED != 0;
-                    if let Some(last) = requests.iter().rposition(signalled) {
+                        |&i: &usize| chain.request(i).flags & SendRequest::SIGNALLED != 0;
+                    if let Some(last) = (0..count).rfind(signalled) {
                         around.outbox.end(
                             self.pairing.local.number,
                             first.after(last),
@@ -196,7 +202,7 @@ impl Link {
             }
         }
         // SAFETY: the caller's promise is the same.
-        unsafe { self.post_rest(around, first, requests, sges, count) }
+        unsafe { self.post_rest(around, first, chain, sges, count) }
     }
 
     /// Goes on with a chain whose first `covered` requests are in the ring, and have credit.
@@ -208,24 +214,22 @@ impl Link {
         &mut self,
         around: &mut Surroundings<'_>,
         first: WorkId,
-        requests: &[SendRequest],
+        chain: impl Chain,
         sges: &[Sge],
         covered: usize,
     ) -> Result<(), Trouble> {
         let (sending, mut count) = (&mut self.sending, covered);
         if sending.backlog.is_empty() && self.lost.is_none() && self.halves.peer_is_open() {
             // SAFETY: the caller keeps the memory valid.
-            count += unsafe {
-                self.halves.write_small(&requests[count..], &sges[count..], SMALL as u32, 0)
-            };
+            count =
+                unsafe { self.halves.write_small(chain, sges, count..usize::MAX, SMALL as u32, 0) };
         }
-        sending.unsure.extend(requests[..count].iter().enumerate().map(|(i, request)| Unsure {
-            id: first.after(i),
-            len: if i < covered { 0 } else { request.len },
-            flags: request.flags,
+        sending.unsure.extend((0..count).map(|i| {
+            let SendRequest { len, flags, .. } = chain.request(i);
+            Unsure { id: first.after(i), len: if i < covered { 0 } else { len }, flags }
         }));
         // SAFETY: the caller's promise is the same.
-        unsafe { sending.backlog.extend(first.after(count), &requests[count..], &sges[count..]) };
+        unsafe { sending.backlog.extend(first, chain, count, &sges[count..]) };
         self.send(around).map(drop)
     }
 

@@ -3,6 +3,7 @@
 
 use super::{
     super::{
+        chain::Chain,
         record::{Header, Kind, SMALL},
         ring::WORD,
     },
@@ -14,7 +15,10 @@ use crate::{
     address::QueuePairNumber,
     fabric::{Completion, ReceiveRequest, SendRequest, Sge, Verb, soft::ReceiveQueue},
 };
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::{
+    ops::Range,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 #[inline]
 fn is_small(request: &SendRequest, limit: u32) -> bool {
@@ -22,28 +26,31 @@ fn is_small(request: &SendRequest, limit: u32) -> bool {
 }
 
 impl Halves {
-    /// Writes the run at the front of a chain, of messages up to `limit` bytes, while the ring has
-    /// room. Returns its length.
+    /// Writes the run at the start of `range`, of messages up to `limit` bytes, while the ring has
+    /// room. Returns where it ended.
     ///
     /// # Safety
-    /// The requests' memory is readable.
+    /// The requests' memory is readable, and each of those before `range` has one SGE.
     #[inline(always)]
     pub(super) unsafe fn write_small(
         &mut self,
-        requests: &[SendRequest],
+        chain: impl Chain,
         sges: &[Sge],
+        range: Range<usize>,
         limit: u32,
         flags: u8,
     ) -> usize {
         debug_assert!(limit as usize <= SMALL);
-        let mut count = 0;
-        while let Some(next) = requests.get(count)
-            && is_small(next, limit)
+        let (mut count, end) = (range.start, range.end.min(chain.len()).min(sges.len()));
+        while count < end
+            && let next = chain.request(count)
+            && is_small(&next, limit)
             && self.has_room(Header::new(Kind::Whole, next.len as usize)) == Ok(true)
         {
             let (at, room) = self.writer.space::<super::Segment>();
             let (start, mut used) = (self.own.bytes(at, room), 0);
-            for (request, sge) in requests[count..].iter().zip(&sges[count..]) {
+            while count < end {
+                let (request, sge) = (&chain.request(count), &sges[count]);
                 let header = Header { flags, ..Header::new(Kind::Whole, request.len as usize) };
                 if !is_small(request, limit) || used + header.size() > room {
                     break;

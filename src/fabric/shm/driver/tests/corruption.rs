@@ -74,8 +74,8 @@ fn each_impossible_control_word_fails_the_queue_pair() {
     {
         let (mut victim, liar) = End::pair(ReliableConnected);
         scribble(&liar, at, word);
-        for _ in 0..20 {
-            victim.post(Verb::Send, &[victim.span(0, 8000)]);
+        for len in [9000].into_iter().chain([8000; 20]) {
+            victim.post(Verb::Send, &[victim.span(0, len)]);
         }
         assert_broken(&mut victim, fault);
     }
