@@ -99,6 +99,11 @@ fn a_connection_verifies_at_every_size_up_to_64_mib() {
 }
 
 #[test]
+fn the_end_of_one_sizes_queue_pairs_does_not_touch_the_next() {
+    assert_eq!(verified("-d net", "send-bw -s 0..256 -q 3", 5).len(), 10);
+}
+
+#[test]
 fn all_sizes_are_the_powers_of_two_that_fit() {
     for (test, largest) in [("send-bw -a", 23), ("send-lat -a -c UD", 12)] {
         let results = verified("-d shm", test, 3);

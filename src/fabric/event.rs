@@ -18,6 +18,13 @@ pub(crate) enum Event {
     Cm(CmId, CmEvent),
 }
 
+impl Event {
+    /// Whether it names this queue pair, and so must not outlast its reset or destruction.
+    pub fn is_about(&self, queue: QueueId) -> bool {
+        matches!(self, Self::QueueFailed(id, _) | Self::LastReceiveTaken(id) if *id == queue)
+    }
+}
+
 /// A step of the connection manager.
 #[derive(Debug)]
 pub(crate) enum CmEvent {

@@ -270,6 +270,7 @@ impl Engine {
         if !matches!(queue.state, State::Stopping { .. }) {
             return;
         }
+        self.events.retain(|event| !event.is_about(id));
         if self.driver.reset_queue(id, queue.address.psn).is_err() {
             if let Err(error) = self.driver.destroy_queue(id) {
                 tracing::error!(%error, "the device will not let go of a queue pair's buffers");
@@ -329,6 +330,7 @@ impl Engine {
         let psn = Psn::new(u32::from_ne_bytes(crate::random::bytes()?));
         self.discard_unread(key);
         let address = self.driver.reset_queue(id, psn)?;
+        self.events.retain(|event| !event.is_about(id));
         let queue = &mut self.queues[key];
         queue.tag = self.queue_generations.next_tag(queue.tag.index());
         (queue.address, queue.peer) = (address, None);
@@ -352,6 +354,8 @@ impl Engine {
         self.discard_arrivals(key);
         self.operations.discard_all_of(key);
         let queue = self.queues.remove(key);
+        // An event that was polled already would strike the next queue pair with this id.
+        self.events.retain(|event| !queue.id.is_some_and(|id| event.is_about(id)));
         if let Some(Err(error)) = queue.id.map(|id| self.driver.destroy_queue(id)) {
             tracing::warn!(%error, "a stopped queue pair stays on the device");
         }

@@ -30,9 +30,7 @@ impl Outbox {
 
     /// Drops the events of a queue pair that is reset or destroyed, as its id may be used again.
     pub fn forget(&mut self, queue: QueueId) {
-        self.events.retain(|event| {
-            !matches!(event, Event::QueueFailed(id, _) | Event::LastReceiveTaken(id) if *id == queue)
-        });
+        self.events.retain(|event| !event.is_about(queue));
     }
 
     #[inline]

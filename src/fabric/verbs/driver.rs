@@ -174,9 +174,7 @@ impl CardDriver {
 
     /// Drops the unreported events of a queue pair whose id is about to mean another, or a new life.
     fn forget_events(&mut self, id: QueueId) {
-        self.events.retain(|event| {
-            !matches!(event, Event::QueueFailed(of, _) | Event::LastReceiveTaken(of) if *of == id)
-        });
+        self.events.retain(|event| !event.is_about(id));
     }
 
     #[cold]
