@@ -108,8 +108,9 @@ pub fn send_from_tasks(count: usize) -> Result<()> {
 pub fn send_from_tokio_tasks(count: usize) -> Result<()> {
     let (pair, runtime) =
         (sender()?, tokio::runtime::Builder::new_current_thread().build().unwrap());
-    let tasks = (0..TASKS).map(|_| runtime.spawn(singly(pair.clone(), count / TASKS)));
-    runtime.block_on(try_join_all(tasks)).unwrap().into_iter().collect()
+    // Tasks spawned from outside would be let in one by one, and so not run side by side.
+    let tasks = (0..TASKS).map(|_| tokio::spawn(singly(pair.clone(), count / TASKS)));
+    runtime.block_on(async { try_join_all(tasks).await }).unwrap().into_iter().collect()
 }
 
 /// Each thread sends `count`, through a poller of its own on one device.

@@ -38,7 +38,9 @@ impl Pool {
     /// Registers memory that you own, such as a `Vec<u8>` or a writable mapped file, as one full
     /// buffer. [`Buffer::into_memory`] gives it back. It does not count against the pool's limit.
     ///
-    /// Registering is a system call that pins every page, so do it once and reuse the buffer.
+    /// Registering is a system call that pins every page, so do it once and reuse the buffer. If
+    /// the buffer is dropped while in flight, `memory` is dropped later under the poller's lock, so
+    /// its `Drop` must not use this device.
     ///
     /// ```
     /// let device = verbline::Device::open_default()?;

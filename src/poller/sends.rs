@@ -305,7 +305,7 @@ impl Engine {
         self.ring_doorbell(queue);
         // Ringing may have failed the queue, and with it freed the operation.
         if self.operations[key].stage == Stage::Detached
-            && self.queues[queue].sends.staged() > 0
+            && (self.queues[queue].sends.staged() > 0 || self.operations[key].count == 0)
             && self.queues[queue].sends.withdraw(key, &mut self.operations)
         {
             self.operations.discard(key);
