@@ -220,3 +220,24 @@ fn closing_keeps_a_message_that_was_not_yet_polled() {
         Ok(())
     });
 }
+
+#[test]
+fn a_port_that_falls_fails_each_request_and_reader_of_a_management_agent() {
+    use verbline::mad::*;
+
+    on(&["infiniband"], async |a, b| {
+        let builder = a.mad_agent().timeout(std::time::Duration::MAX).max_requests(2);
+        let (agent, silent) = (builder.build()?, b.mad_agent().build()?);
+        let to = agent.address_handle(&silent.address()).await?;
+        let query = Mad::new(Class::PERFORMANCE, Method::GET, AttributeId::CLASS_PORT_INFO);
+        let requests = join_all((0..5).map(|_| agent.request(&to, query.clone())));
+        let fall =
+            async { silent.recv().await.map(|_| standin::raise(0, IBV_EVENT_PORT_ERR as u32, 1)) };
+        let (requests, incoming, fell) =
+            futures::join!(requests, agent.incoming().collect::<Vec<_>>(), fall);
+        let errors = requests.into_iter().map(Result::unwrap_err);
+        let errors = errors.chain(incoming.into_iter().map(Result::unwrap_err));
+        assert!(errors.map(|error| error.kind()).eq([ErrorKind::PortDown; 6]));
+        fell
+    });
+}
