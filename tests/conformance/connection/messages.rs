@@ -38,10 +38,15 @@ fn a_message_of_half_the_pool_arrives() {
 }
 
 #[test]
-#[ignore = "takes 2 GiB of memory"]
 fn a_message_of_one_gibibyte_arrives() {
     run(async {
+        if is_emulated() {
+            skip("a gibibyte takes too long under emulation");
+        }
         let (near, far) = Ends::open().connections().await?;
+        if near.max_send_size() < 1 << 30 {
+            skip("the locked-memory limit has no room for a gibibyte");
+        }
         let part = patterned(near.device().pool(), 1, 128 << 20).await?.freeze();
         near.send([(); 8].map(|()| part.clone())).await?;
         let message = far.recv().await?.ok_or("no message")?;
