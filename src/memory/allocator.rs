@@ -196,7 +196,9 @@ impl Allocator {
         let store = self.store();
         let mut arenas = store.arenas.lock();
         let enough = || store.free.lock().of(class).len() >= count;
-        if enough() || arenas.grow(store, self.store, class)? {
+        // When the system refuses more memory, a ring still waits for what comes back.
+        let wanted = |_: &Error| store.free.lock().watch = Watch::Wanted;
+        if enough() || arenas.grow(store, self.store, class).inspect_err(wanted)? {
             return Ok(true);
         }
         // Whatever comes back from here on is announced; look once more for what came before.

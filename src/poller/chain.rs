@@ -5,7 +5,7 @@ use crate::{
     address::RemoteAddress,
     error::ByteSize,
     fabric::{SendRequest, Sge, Verb},
-    memory::{Domain, Gather, Scatter, Span},
+    memory::{Domain, Gather, Scatter, Seal, Span},
 };
 
 use std::mem::MaybeUninit;
@@ -27,7 +27,7 @@ pub unsafe trait Staged: Send + Sized + 'static {
 
     /// Called after it succeeded.
     #[inline]
-    fn finish(&mut self) {}
+    fn finish(&mut self, _: Seal) {}
 }
 
 /// Why a request cannot be posted. It is put into words off the steady path.

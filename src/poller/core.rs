@@ -102,7 +102,7 @@ impl Core {
         self.engine.ring_due_doorbells();
     }
 
-    fn was_active(&self) -> bool {
+    pub(super) fn was_active(&self) -> bool {
         self.active || self.engine.counters.doorbells != self.doorbells_seen
     }
 

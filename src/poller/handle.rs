@@ -161,14 +161,20 @@ impl Shared {
     #[cold]
     fn unlock_with_chores(&self, mut core: MutexGuard<'_, Core>) {
         let watched = core.is_watched();
-        if watched && !core.armed {
+        // An idle poller is armed again on the spot: a keeper might be the very task that touches
+        // it after each parking, and would then never rest.
+        if watched
+            && !core.armed
+            && core.engine.waiters.needs_keeper()
+            && (core.may_spin() || core.was_active() || !core.try_arm())
+        {
             core.engine.waiters.appoint_keeper();
         }
         let rewatch = std::mem::take(&mut core.rewatch) && watched;
         let jobs = std::mem::take(&mut core.engine.jobs);
         let waiters = &mut core.engine.waiters;
         waiters.chores_due = false;
-        let stale = waiters.to_drop.take();
+        let stale = std::mem::take(&mut waiters.to_drop);
         if waiters.to_wake.len() <= 8 {
             let wakers: SmallVec<[Waker; 8]> = waiters.to_wake.drain(..).collect();
             drop(core);

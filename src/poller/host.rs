@@ -86,9 +86,14 @@ impl Poller {
         let waker = Waker::from(signal.clone());
         let mut cx = Context::from_waker(&waker);
         let mut future = pin!(future.into_future());
-        let mut polls = 0u8;
+        let (mut polls, mut turned) = (0u8, false);
         loop {
             if signal.state.swap(RUNNING, Ordering::Acquire) == WOKEN {
+                // The turn used up the arming that another host may sleep on, and the future may
+                // keep this thread for long.
+                if std::mem::take(&mut turned) && self.inspect(|core| core.hosts > 1) {
+                    self.0.selector.ring();
+                }
                 if let Poll::Ready(output) = future.as_mut().poll(&mut cx) {
                     return output;
                 }
@@ -98,6 +103,7 @@ impl Poller {
                     continue;
                 }
             }
+            turned = true;
             let spins = self.turn(64) || self.inspect(|core| core.may_spin());
             if !spins && signal.state.load(Ordering::Relaxed) != WOKEN && self.arm() {
                 signal.sleep(self.as_fd(), self.deadline());

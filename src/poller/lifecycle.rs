@@ -229,6 +229,8 @@ impl Engine {
     /// A flush says nothing of its cause, but an event that is not handled yet may.
     fn announced_cause(&mut self, key: QueueKey) -> Option<Error> {
         self.service_driver();
+        // A sleeping host may not have seen what that consumed.
+        self.selector.ring();
         let queue = &self.queues[key];
         self.events.iter().find_map(|event| match event {
             Event::QueueFailed(id, cause) if Some(*id) == queue.id => Some(cause.clone()),

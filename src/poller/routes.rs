@@ -51,6 +51,9 @@ impl Engine {
     /// The route, once it is made; see [`Self::take_offloaded`] for the wait.
     pub fn take_route(&mut self, pending: &PendingRoute) -> Option<Result<Arc<Route>>> {
         Some(self.take_offloaded(&pending.0)?.map(|route| {
+            // A handle tells its device by that one's address, which no other may take meanwhile.
+            let fabric = Arc::downgrade(self.allocator.fabric());
+            let route = Route { _owner: Box::new((route._owner, fabric)), ..route };
             let routes = &mut self.routes;
             if routes.cached.len() >= routes.sweep_at {
                 routes.cached.retain(|_, route| Arc::strong_count(route) > 1);

@@ -302,8 +302,13 @@ impl Engine {
         }
         self.operations[key].stage = Stage::Detached;
         let queue = self.operations[key].queue;
+        let sends = &self.queues[queue].sends;
+        if sends.in_flight + sends.staged() > sends.depth {
+            // The queue may only look full.
+            self.reap_backlog();
+        }
         self.ring_doorbell(queue);
-        // Ringing may have failed the queue, and with it freed the operation.
+        // By now the operation may have ended, and been freed.
         if self.operations[key].stage == Stage::Detached
             && (self.queues[queue].sends.staged() > 0 || self.operations[key].count == 0)
             && self.queues[queue].sends.withdraw(key, &mut self.operations)

@@ -98,11 +98,6 @@ impl Engine {
         }
     }
 
-    /// How many of its buffers are posted, as far as completions have been polled.
-    pub fn shared_posted(&self, key: SharedKey) -> usize {
-        self.shared[key].posted.len()
-    }
-
     pub(super) fn join_shared(&mut self, key: SharedKey, queue: QueueKey) {
         let member = (self.queues[queue].address.number, queue);
         let members = &mut self.shared[key].members;

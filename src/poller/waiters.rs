@@ -35,7 +35,7 @@ pub(crate) struct Waiters {
     pub(super) newest: Option<u32>,
     /// Wakers run foreign code, so they are woken and dropped only after the lock is left.
     pub(super) to_wake: Vec<Waker>,
-    pub(super) to_drop: Option<Waker>,
+    pub(super) to_drop: SmallVec<[Waker; 2]>,
     /// There is more to do on leaving the lock than to unlock.
     pub(super) chores_due: bool,
 }
@@ -96,11 +96,12 @@ impl Waiters {
         keys.into_iter().for_each(|waiter| self.unpark(waiter));
     }
 
-    /// Makes a parked waiter the keeper if they have none.
+    pub(super) fn needs_keeper(&self) -> bool {
+        self.parked > 0 && self.keeper.is_none()
+    }
+
+    /// Makes a parked waiter the keeper.
     pub(super) fn appoint_keeper(&mut self) {
-        if self.parked == 0 || self.keeper.is_some() {
-            return;
-        }
         let parked = self.waiters.iter().find(|(_, waiter)| waiter.waker.is_some());
         self.keeper = parked.map(|(key, _)| key as u32);
         self.keeper.into_iter().for_each(|keeper| self.unpark(keeper));
@@ -128,7 +129,7 @@ impl Waiters {
         self.resign(waiter);
         if let Some(waker) = self.waiters.remove(waiter as usize).waker {
             self.parked -= 1;
-            self.to_drop = Some(waker);
+            self.to_drop.push(waker);
             self.chores_due = true;
         }
     }
@@ -150,7 +151,7 @@ impl Waiters {
         entry.spell = self.spells;
         match &mut entry.waker {
             Some(same) if same.will_wake(waker) => {}
-            Some(other) => self.to_drop = Some(std::mem::replace(other, waker.clone())),
+            Some(other) => self.to_drop.push(std::mem::replace(other, waker.clone())),
             None => {
                 entry.waker = Some(waker.clone());
                 self.parked += 1;

@@ -103,7 +103,8 @@ impl Core {
             let turns = if alone { BURST } else { 0 };
             return (0..turns).any(|_| self.turn()).then_some(Step::Last);
         }
-        if keeps && self.is_watched() && !self.try_arm() {
+        // The keeper may be a future that nobody polls any more.
+        if (keeps || !self.may_spin()) && self.is_watched() && !self.try_arm() {
             return Some(Step::Last);
         }
         self.engine.waiters.begin_parking(me, cx.waker());

@@ -85,12 +85,13 @@ impl<T: Transport> QueuePair<T> {
         Some(RawQueuePair { queue_pair, send_completions, receive_completions })
     }
 
-    /// Waits until every request queued so far has completed, also those whose future was dropped.
+    /// Waits until every request that is queued now, by any task, has completed.
     ///
     /// ```
     #[doc = include_str!("example_pair.txt")]
-    /// drop(client.send(device.pool().copy_from_slice(b"last words").await?));
+    /// let under_way = client.send(device.pool().copy_from_slice(b"last words").await?);
     /// client.drain().await?;
+    /// under_way.await?;
     /// # Ok::<(), verbline::Error>(()) }).unwrap();
     /// ```
     ///

@@ -3,8 +3,8 @@
 use super::{Connected, QueuePair, Request, RequestOn, Transport};
 use crate::{
     Failed, Poller, Result,
-    memory::{Gather, Ticket},
-    poller::{OperationKey, QueueKey, Staged},
+    memory::{Gather, SEAL, Ticket},
+    poller::{OperationKey, QueueKey},
 };
 use std::{
     fmt,
@@ -29,7 +29,8 @@ impl<T: Transport> QueuePair<T> {
     ///
     /// # Cancel safety
     /// A request that the device has, goes on, and its buffers are freed when it ends. One that
-    /// still waits for room is withdrawn. Either way it is sent whole or not at all.
+    /// still waits for room is withdrawn. Either way it is sent whole or not at all. To
+    /// send without keeping futures, use a [`sink`](Self::sink).
     #[inline(always)]
     pub fn post<R: RequestOn<T>>(&self, request: R) -> Post<'_, R> {
         let started = self.poller().lock().engine.send(self.key(), request);
@@ -106,7 +107,7 @@ impl<R: Request> Future for Post<'_, R> {
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         Poll::Ready(match ready!(self.0.poll(cx)) {
             Ok(mut request) => {
-                request.finish();
+                request.finish(SEAL);
                 Ok(request.into_buffers())
             }
             Err(failed) => Err(failed.map(R::into_buffers)),
@@ -120,7 +121,7 @@ impl<R: Request> Future for PostBatch<'_, R> {
     #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let finish = |mut batch: Vec<R>, count| {
-            batch.iter_mut().take(count).for_each(Staged::finish);
+            batch.iter_mut().take(count).for_each(|request| request.finish(SEAL));
             batch
         };
         Poll::Ready(match ready!(self.0.poll(cx)) {

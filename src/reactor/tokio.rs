@@ -49,6 +49,7 @@ impl Tokio {
         Self { runtime, sources: None }
     }
 
+    #[allow(deprecated, reason = "it is sound for an `OwnedFd`, and older tokio has no successor")]
     fn register(&self, descriptor: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
         let _entered = self.runtime.enter();
         // tokio has no other way to tell that its I/O driver is off.

@@ -123,15 +123,15 @@ fn a_reactor_that_cannot_attach_fails_the_opening() {
     assert_eq!(error.kind(), ErrorKind::OutOfResources, "{error}");
 }
 
+struct Woken(AtomicBool);
+impl futures::task::ArcWake for Woken {
+    fn wake_by_ref(woken: &Arc<Self>) {
+        woken.0.store(true, Ordering::Release);
+    }
+}
+
 /// Polls `future` only when woken, and sleeps whenever `arm` allows it.
 fn host<F: Future>(poller: &Poller, future: F) -> F::Output {
-    struct Woken(AtomicBool);
-    impl futures::task::ArcWake for Woken {
-        fn wake_by_ref(woken: &Arc<Self>) {
-            woken.0.store(true, Ordering::Release);
-        }
-    }
-
     let woken = Arc::new(Woken(AtomicBool::new(true)));
     let waker = futures::task::waker(woken.clone());
     let mut future = pin!(future);
@@ -263,4 +263,24 @@ fn a_hosted_poller_starts_no_thread() {
         threads() == before
     });
     assert_eq!((outcome.unwrap(), settled), (7, true));
+}
+
+#[test]
+fn a_task_that_touches_the_poller_after_parking_comes_to_rest() {
+    skippable(|| {
+        let ends = Ends::open();
+        let (near, far) = block_on(ends.rings::<Ud>())?;
+        let woken = Arc::new(Woken(AtomicBool::new(true)));
+        let waker = futures::task::waker(woken.clone());
+        let mut receive = far.recv();
+        let deadline = Instant::now() + PATIENCE / 2;
+        while woken.0.swap(false, Ordering::Acquire) {
+            assert!(pin!(&mut receive).poll(&mut Context::from_waker(&waker)).is_pending());
+            assert!(far.try_recv()?.is_none());
+            assert!(Instant::now() < deadline, "the task is woken for ever");
+        }
+        block_on(near.tell(()))?;
+        block_on(eventually("the task is woken", || woken.0.load(Ordering::Acquire)));
+        Ok(block_on(receive).map(drop)?)
+    });
 }
