@@ -1,6 +1,6 @@
 //! The pool and the poller, in time. `benches/null` counts their instructions.
 
-use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
+use criterion::{BenchmarkId, Criterion, Throughput};
 use std::hint::black_box;
 use verbline::{
     Device, Result,
@@ -71,5 +71,9 @@ fn poller(criterion: &mut Criterion) {
     });
 }
 
-criterion_group!(benches, pool, poller);
-criterion_main!(benches);
+fn main() {
+    let mut criterion = Criterion::default().configure_from_args();
+    pool(&mut criterion);
+    poller(&mut criterion);
+    criterion.final_summary();
+}

@@ -44,5 +44,5 @@ fn needs_tokio_feature(name: &str) -> bool {
 
 /// Written past the harness's capture, so that it shows when the test passes.
 fn say_skipped(name: &str, reason: &str) {
-    writeln!(std::io::stderr(), "SKIPPED example {name}: {reason}").unwrap();
+    std::io::stderr().write_all(format!("SKIPPED example {name}: {reason}\n").as_bytes()).unwrap();
 }

@@ -396,9 +396,8 @@ impl Engine {
             let sges = &sends.chain.sges[sends.next_sge..];
             // SAFETY: the slab holds each request, which by `Staged` owns what it names, until it
             // retires or the driver has let go of the queue.
-            if let Err((count, error)) =
-                unsafe { self.driver.post_sends(id, first, requests, sges) }
-            {
+            let posted = unsafe { self.driver.post_sends(id, first, requests, sges) };
+            if let Err((count, error)) = posted {
                 sends.note_doorbell(count, &mut self.counters);
                 return self.fail(key, error);
             }
