@@ -51,6 +51,7 @@ struct Readme;
 pub mod address;
 pub mod connection;
 mod device;
+pub mod endpoint;
 mod error;
 mod fabric;
 pub mod info;
@@ -64,5 +65,6 @@ mod sync;
 
 pub use connection::{Connection, Listener};
 pub use device::{Device, DeviceBuilder, DeviceEvents, HostPort, RawDevice};
+pub use endpoint::Endpoint;
 pub use error::{Error, ErrorKind, Failed, Result};
 pub use poller::{Counters, Poller, Wait};

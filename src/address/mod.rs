@@ -9,6 +9,7 @@ pub use numbers::{Lid, LocalKey, Mtu, PKey, Psn, QKey, QueuePairNumber, RemoteAd
 pub use queue_pair::QueuePairAddress;
 
 pub(crate) use numbers::number;
+pub(crate) use queue_pair::expect_same_fabric;
 
 /// Makes serde use a type's `Display` and `FromStr` form, which carries its version.
 macro_rules! serde_as_text {

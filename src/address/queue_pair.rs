@@ -137,15 +137,7 @@ impl QueuePairAddress {
 
     /// Fails, with the likely cause, if the address is not of `fabric`.
     pub(crate) fn expect_fabric(&self, fabric: FabricKind) -> Result<(), Error> {
-        if self.fabric == fabric {
-            return Ok(());
-        }
-        let message = format!(
-            "the peer is on the {} fabric and this end is on {fabric}. \
-             Open the same kind of device on both ends (see VERBLINE_DEVICE)",
-            self.fabric
-        );
-        Err(Error::new(ErrorKind::InvalidAddress, message))
+        expect_same_fabric(self.fabric, fabric)
     }
 
     fn parse(text: &str) -> Result<Self, &'static str> {
@@ -173,6 +165,18 @@ impl QueuePairAddress {
         };
         fields.next().map_or(Ok(address), |_| Err("it has a field too many"))
     }
+}
+
+/// Fails, with the likely cause, if a peer is on another fabric than this end.
+pub(crate) fn expect_same_fabric(peer: FabricKind, own: FabricKind) -> Result<(), Error> {
+    if peer == own {
+        return Ok(());
+    }
+    let message = format!(
+        "the peer is on the {peer} fabric and this end is on {own}. \
+             Open the same kind of device on both ends (see VERBLINE_DEVICE)"
+    );
+    Err(Error::new(ErrorKind::InvalidAddress, message))
 }
 
 impl fmt::Display for QueuePairAddress {

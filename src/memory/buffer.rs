@@ -115,9 +115,18 @@ impl Buffer {
     /// # Panics
     /// If it holds fewer bytes.
     #[inline]
-    pub(crate) fn split_run(&mut self, len: usize, count: u16, parts: &mut Vec<Self>) {
-        parts.reserve(count.into());
-        parts.extend(self.0.split_run(len, count).map(Self));
+    pub(crate) fn split_run(
+        &mut self,
+        len: usize,
+        count: u16,
+    ) -> impl Iterator<Item = Self> + use<> {
+        self.0.split_run(len, count).map(Self)
+    }
+
+    /// Drops all after the first `capacity` bytes.
+    #[inline]
+    pub(crate) fn limit(&mut self, capacity: usize) {
+        self.0.limit(capacity);
     }
 
     /// Says that a device wrote the first `len` bytes, up to the capacity.

@@ -1,6 +1,6 @@
 //! Scatter-gather lists: several buffers that travel as one message.
 
-use super::{Buffer, SharedBuffer, Span};
+use super::{Buffer, Domain, SharedBuffer, Span};
 use sealed::{Gathered, Scattered};
 use smallvec::SmallVec;
 use std::ops::{Deref, DerefMut};
@@ -44,6 +44,14 @@ pub(super) mod sealed {
             let mut len = 0;
             self.each_span(&mut |span| len += span.len());
             len
+        }
+
+        /// Whether all of them are registered with that device.
+        #[inline]
+        fn is_of(&self, domain: Domain) -> bool {
+            let mut all = true;
+            self.each_span(&mut |span| all &= span.domain() == domain);
+            all
         }
     }
 

@@ -29,3 +29,4 @@ pub(crate) use allocator::Allocator;
 pub(crate) use list::sealed::{Gathered, SEAL, Seal};
 pub(crate) use progress::{Notice, Progress, Ticket, Until};
 pub(crate) use slot::{Domain, Span};
+pub(crate) use list::sealed::Scattered;

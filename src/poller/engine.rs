@@ -4,7 +4,8 @@ use super::{
     QueueKey, RingOwner, WaitList,
     agent::Agenda,
     cm::Meeting,
-    events::EventLog,
+    event_log::EventLog,
+    events::EVENTS_KEPT,
     operations::Operations,
     queue::{Generations, Queues, Tag},
     routes::Routes,
@@ -15,6 +16,7 @@ use super::{
 use crate::{
     Error,
     fabric::{CmId, Completion, Driver, Event, Ready, ReceiveRequest, Selector},
+    info::DeviceEvent,
     memory::{Allocator, Notice},
 };
 use std::{collections::HashMap, sync::Arc, time::Instant};
@@ -65,7 +67,7 @@ pub(crate) struct Engine {
     pub(super) selector: Arc<Selector>,
     pub(super) meetings: HashMap<CmId, Meeting>,
     pub(super) routes: Routes,
-    pub(super) log: EventLog,
+    pub(super) log: EventLog<DeviceEvent>,
     pub(super) device_failure: Option<Error>,
     pub(super) queue_generations: Generations,
     pub(super) shared_generations: Generations,
@@ -107,7 +109,7 @@ impl Engine {
             selector,
             meetings: HashMap::new(),
             routes: Routes::default(),
-            log: EventLog::default(),
+            log: EventLog::new(EVENTS_KEPT),
             device_failure: None,
             queue_generations: Generations::default(),
             shared_generations: Generations::default(),

@@ -1,41 +1,24 @@
 //! What the driver reports apart from completions, and the log that event streams read.
 
-use super::{Engine, QueueKey, WaitList};
+use super::{Engine, QueueKey};
 use crate::{
     Error, ErrorKind, Result,
     fabric::{Event, QueueId},
     info::DeviceEvent,
 };
-use std::collections::VecDeque;
 
-/// Older events are dropped, and a stream that had not read them is told so.
-const KEPT: usize = 256;
-
-#[derive(Default)]
-pub(super) struct EventLog {
-    events: VecDeque<DeviceEvent>,
-    dropped: u64,
-    waiters: WaitList,
-}
+pub(super) const EVENTS_KEPT: usize = 256;
 
 impl Engine {
     /// The place of the next event, where a new stream starts.
     pub fn event_cursor(&self) -> u64 {
-        self.log.dropped + self.log.events.len() as u64
+        self.log.cursor()
     }
 
     /// The event at `cursor`. If there is none yet, the future that is parking waits for it.
     pub fn next_event(&mut self, cursor: &mut u64) -> Option<DeviceEvent> {
-        let log = &mut self.log;
-        if *cursor < log.dropped {
-            return Some(DeviceEvent::Missed(log.dropped - std::mem::replace(cursor, log.dropped)));
-        }
-        let event = log.events.get((*cursor - log.dropped) as usize).cloned();
-        match event {
-            Some(_) => *cursor += 1,
-            None => self.waiters.enlist(&mut log.waiters),
-        }
-        event
+        self.waiters.enlist(&mut self.log.waiters);
+        self.log.next(cursor, DeviceEvent::Missed)
     }
 
     /// Fails if the device has.
@@ -93,11 +76,7 @@ impl Engine {
             DeviceEvent::PortActive(_) | DeviceEvent::PortChanged(_) => self.routes.clear(),
             DeviceEvent::QueuePairFailed(..) | DeviceEvent::Missed(_) => {}
         }
-        if self.log.events.len() == KEPT {
-            self.log.events.pop_front();
-            self.log.dropped += 1;
-        }
-        self.log.events.push_back(event);
+        self.log.push(event);
         self.waiters.notify(&mut self.log.waiters);
     }
 }

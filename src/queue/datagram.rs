@@ -55,7 +55,13 @@ impl<B: Gather> Datagram<B> {
     /// A datagram of `buffers`.
     #[inline]
     pub fn new(buffers: B, to: &AddressHandle) -> Self {
-        Self { buffers, to: to.clone(), extras: Extras::default() }
+        Self::with_handle(buffers, to.clone())
+    }
+
+    /// Like [`Self::new`], with no clone of the handle.
+    #[inline]
+    pub(crate) fn with_handle(buffers: B, to: AddressHandle) -> Self {
+        Self { buffers, to, extras: Extras::default() }
     }
 
     extras!(immediate);

@@ -13,6 +13,7 @@ mod connection;
 mod connection_manager;
 mod datagrams;
 mod embedding;
+mod endpoint;
 mod executors;
 mod layers;
 mod lifecycle;

@@ -130,7 +130,7 @@ impl Unpacker {
         let mut bytes = 0;
         while limit > 0 && !self.is_empty() {
             let count = limit.min(self.run_left.into());
-            self.rest.split_run(self.run_len.into(), count as u16, messages);
+            messages.extend(self.rest.split_run(self.run_len.into(), count as u16));
             bytes += count * usize::from(self.run_len);
             limit -= count;
             self.note_taken(count as u16);

@@ -1,0 +1,176 @@
+use super::{
+    Endpoint,
+    address::MAX_LANES,
+    shell::{MAX_EAGER_LEN, PACK_LIMIT, Plan},
+};
+use crate::{
+    Device, Error, Result,
+    poller::QueueSettings,
+    queue::{Rc, Ud, check_range},
+};
+use std::time::Duration;
+
+const MOST_RECEIVE_DEPTH: usize = 512;
+
+/// The settings of an [`Endpoint`], from [`Device::endpoint`]. Defaults shrink to fit the pool.
+///
+/// ```
+/// use std::time::Duration;
+/// let device = verbline::Device::open_default()?;
+/// let endpoint = device.endpoint().identity(3).peer_timeout(Duration::from_secs(5)).build()?;
+/// assert_eq!(endpoint.address().identity(), 3);
+/// # Ok::<(), verbline::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct EndpointBuilder {
+    device: Device,
+    identity: Option<u64>,
+    peer_timeout: Duration,
+    max_peers: usize,
+    ports: Vec<u8>,
+    queue_pairs: Option<usize>,
+    data_queue_pairs: usize,
+    receive_depth: Option<usize>,
+    eager_limit: usize,
+    send_backlog: Option<usize>,
+    unexpected_limit: usize,
+}
+
+impl Device {
+    /// Starts building an [`Endpoint`].
+    pub fn endpoint(&self) -> EndpointBuilder {
+        EndpointBuilder {
+            device: self.clone(),
+            identity: None,
+            peer_timeout: Duration::from_secs(90),
+            max_peers: 1 << 16,
+            ports: vec![self.port()],
+            queue_pairs: None,
+            data_queue_pairs: 4,
+            receive_depth: None,
+            eager_limit: 32 << 10,
+            send_backlog: None,
+            unexpected_limit: 16 << 20,
+        }
+    }
+}
+
+impl EndpointBuilder {
+    /// The number that peers know it by, such as a rank; no two of them may share one. An endpoint
+    /// that is built later with the same identity is that peer, restarted, wherever it is. By
+    /// default it is made from the address of its queue pair.
+    pub fn identity(self, identity: u64) -> Self {
+        Self { identity: Some(identity), ..self }
+    }
+
+    /// How long a peer that something is awaited from may stay silent before it is lost, from 1 ms
+    /// on. By default 90 s, so that one which does not turn its poller for a minute survives.
+    pub fn peer_timeout(self, peer_timeout: Duration) -> Self {
+        Self { peer_timeout, ..self }
+    }
+
+    /// The most peers. Beyond that, new ones take the places of those that are gone, or are not
+    /// answered. By default 65,536.
+    pub fn max_peers(self, peers: usize) -> Self {
+        Self { max_peers: peers, ..self }
+    }
+
+    /// The ports to stripe packets over, each of which must reach every port of every peer. By
+    /// default the device's one.
+    pub fn ports(self, numbers: impl IntoIterator<Item = u8>) -> Self {
+        Self { ports: numbers.into_iter().collect(), ..self }
+    }
+
+    /// The datagram queue pairs to stripe packets over, up to 4. They take the ports in turn. By
+    /// default one for each port.
+    pub fn queue_pairs(self, count: usize) -> Self {
+        Self { queue_pairs: Some(count), ..self }
+    }
+
+    /// The most RC queue pairs for sending large messages, and as many again for receiving them, up
+    /// to 64. They are made when needed. With 0, large messages go as datagrams. By default 4.
+    pub fn data_queue_pairs(self, count: usize) -> Self {
+        Self { data_queue_pairs: count, ..self }
+    }
+
+    /// The packets that each datagram queue pair has room for, which senders share. By default 512,
+    /// or what fits into a quarter of the pool.
+    pub fn receive_depth(self, packets: usize) -> Self {
+        Self { receive_depth: Some(packets), ..self }
+    }
+
+    /// Messages above this size are large: they leave only when the peer receives them. From 512
+    /// bytes to 1 MiB; by default 32 KiB.
+    pub fn eager_limit(self, bytes: usize) -> Self {
+        Self { eager_limit: bytes, ..self }
+    }
+
+    /// A send waits while this much is unacknowledged by its peer; a large message counts as 4 KiB.
+    /// Up to 256 MiB; by default 1 MiB, or a sixteenth of the pool.
+    pub fn send_backlog(self, bytes: usize) -> Self {
+        Self { send_backlog: Some(bytes), ..self }
+    }
+
+    /// While more than this waits for a receive, peers with over 16 KiB of it are paused. Up to
+    /// 2 GiB; by default 16 MiB.
+    pub fn unexpected_limit(self, bytes: usize) -> Self {
+        Self { unexpected_limit: bytes, ..self }
+    }
+
+    /// Makes the endpoint, which answers peers from now on.
+    ///
+    /// # Errors
+    /// `Unsupported` if the device has no UD; `InvalidInput`, naming the setting that is out of
+    /// range; `NotFound` or `PortDown` for a port; `PoolExhausted` if its rings do not fit.
+    pub fn build(&self) -> Result<Endpoint> {
+        let (device, capabilities) = (&self.device, self.device.capabilities());
+        if self.peer_timeout < Duration::from_millis(1) {
+            return Err(Error::invalid("a peer timeout is at least 1 ms"));
+        }
+        let ports = check_range(device, "the number of ports", self.ports.len(), 1..=MAX_LANES)?;
+        let lanes = self.queue_pairs.unwrap_or(ports);
+        check_range(device, "the number of queue pairs", lanes, ports..=MAX_LANES)?;
+        let segments = capabilities.max_segments.min(8);
+        let channel = device.queue_pair::<Rc>().port(self.ports[0]).inline_limit(0);
+        let channel = channel.send_depth(4).receive_depth(1);
+        let channel = channel.send_segments(segments).receive_segments(segments);
+        let has_channels = capabilities.reliable_connected && capabilities.connect_by_address;
+        let send_backlog = (device.pool().allocator.limit() / 16).min(1 << 20);
+        let send_backlog = self.send_backlog.unwrap_or(send_backlog);
+        let checked = |name, value, range| check_range(device, name, value, range);
+        let plan = Plan {
+            lanes: (0..lanes)
+                .map(|lane| self.lane(self.ports[lane % ports], lanes))
+                .collect::<Result<_>>()?,
+            channel: has_channels.then(|| channel.settings()).transpose()?,
+            channel_limit: checked(
+                "the number of data queue pairs",
+                self.data_queue_pairs,
+                0..=64,
+            )?,
+            identity: self.identity,
+            peer_timeout: self.peer_timeout,
+            max_peers: checked("the limit on peers", self.max_peers, 1..=1 << 24)?,
+            eager_limit: checked("the eager limit", self.eager_limit, PACK_LIMIT..=MAX_EAGER_LEN)?,
+            send_backlog: checked("the send backlog", send_backlog, 1..=256 << 20)?,
+            unexpected_limit: checked("the unexpected limit", self.unexpected_limit, 0..=1 << 31)?,
+        };
+        Endpoint::open(device.clone(), plan)
+    }
+
+    fn lane(&self, port: u8, lanes: usize) -> Result<QueueSettings> {
+        let (device, capabilities) = (&self.device, self.device.capabilities());
+        // A header and at least one part of a message.
+        let segments = capabilities.max_segments.clamp(2, 4);
+        let lane = device.queue_pair::<Ud>().port(port).send_segments(segments);
+        let mtu = lane.settings()?.spec.mtu;
+        let active = device.ports()?.into_iter().find(|found| found.number == port);
+        let size = active.map_or(mtu, |port| port.active_mtu).bytes();
+        let fitting = device.pool().allocator.limit() / 4 / lanes / (size + size / 4);
+        let usual = fitting.clamp(4, MOST_RECEIVE_DEPTH).min(capabilities.max_queue_depth);
+        let depth = self.receive_depth.unwrap_or(usual);
+        let send_depth = usual.min(256);
+        lane.receive_ring(size).receive_depth(depth).send_depth(send_depth).settings()
+    }
+}

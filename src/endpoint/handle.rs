@@ -1,0 +1,161 @@
+use super::{
+    Counters, EndpointAddress, Peer,
+    shell::{Plan, Shell},
+};
+use crate::{
+    Device, Poller, Result,
+    address::expect_same_fabric,
+    poller::{AgentKey, Core, Engine},
+};
+use std::{fmt, sync::Arc};
+
+/// One end of reliable tagged messaging. See the [module](super) for an example.
+///
+/// Clones share it, from any task or thread. Dropping the last one says goodbye to its peers, and
+/// what they have not acknowledged by then may be lost: [`close`](Self::close) first.
+///
+/// A port that falls or a datagram queue pair that fails stops it. All that is outstanding, and each
+/// later call, then fails with that cause; messages that had arrived can still be received.
+#[derive(Clone)]
+pub struct Endpoint(Arc<Handle>);
+
+struct Handle {
+    device: Device,
+    key: AgentKey,
+    address: EndpointAddress,
+}
+
+impl Endpoint {
+    pub(super) fn open(device: Device, plan: Plan) -> Result<Self> {
+        let mut core = device.poller().lock();
+        let key = core.add_agent(|engine, key| Shell::open(plan, key, engine))?;
+        let (shell, engine) = core.agent::<Shell>(key);
+        let address = shell.address(engine);
+        drop(core);
+        Ok(Self(Arc::new(Handle { device, key, address })))
+    }
+
+    /// The device that it is on.
+    #[inline]
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// What a peer needs in order to reach it.
+    pub fn address(&self) -> &EndpointAddress {
+        &self.0.address
+    }
+
+    /// The handle of the endpoint at `address`, which may be this one. Nothing is sent yet, and the
+    /// same peer always gives the same handle.
+    ///
+    /// Calls that name a peer which is lost or has said goodbye fail at once, until it is heard from
+    /// again or passed to this.
+    ///
+    /// # Errors
+    /// `InvalidAddress` if it is on another fabric; `OutOfResources` if the table of peers is full;
+    /// `Closed`, or what stopped the endpoint.
+    pub fn peer(&self, address: &EndpointAddress) -> Result<Peer> {
+        expect_same_fabric(address.fabric, self.address().fabric)?;
+        self.with(|shell, engine| shell.add_peer(address, engine))
+    }
+
+    /// A peer's [identity](super::EndpointBuilder::identity), unless the handle is invalid.
+    pub fn identity_of(&self, peer: Peer) -> Option<u64> {
+        self.with(|shell, _| shell.identity_of(peer))
+    }
+
+    /// Says goodbye to a peer and lets a full table reuse its place. What is under way with it fails
+    /// as `Closed`.
+    pub fn forget(&self, peer: Peer) {
+        self.with(|shell, engine| shell.forget(peer, engine));
+    }
+
+    /// What it has done so far.
+    pub fn counters(&self) -> Counters {
+        self.with(|shell, _| shell.counters())
+    }
+
+    /// Delivers all that was sent, says goodbye to each peer, and frees the queue pairs' buffers.
+    ///
+    /// From the start, other calls fail as `Closed` and messages that nobody has received are
+    /// dropped. A large message holds this up until its peer receives it, closes or is lost.
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// client.send_copy(to_server, 0, b"last words").await?;
+    /// client.close().await?;
+    /// assert_eq!(*server.recv(0).await?, b"last words");
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// If any peer may lack messages, the cause: as for [`flush`](Self::flush). It is closed anyway.
+    ///
+    /// # Cancel safety
+    /// Once polled, closing goes on whether or not this is cancelled.
+    pub async fn close(&self) -> Result<()> {
+        self.until(Shell::close).await
+    }
+
+    #[inline]
+    pub(super) fn poller(&self) -> &Poller {
+        self.0.device.poller()
+    }
+
+    /// Runs `call` under the poller's lock.
+    #[inline]
+    pub(super) fn with<T>(&self, call: impl FnOnce(&mut Shell, &mut Engine) -> T) -> T {
+        let mut core = self.poller().lock();
+        let (shell, engine) = core.agent(self.0.key);
+        call(shell, engine)
+    }
+
+    /// Like [`Self::with`], in a `Drop`.
+    pub(super) fn clean_up(&self, call: impl FnOnce(&mut Shell, &mut Engine)) {
+        if let Some(mut core) = self.poller().lock_to_drop() {
+            let (shell, engine) = core.agent(self.0.key);
+            call(shell, engine);
+        }
+    }
+
+    /// An attempt for the poller that reaches the shell.
+    #[inline]
+    pub(super) fn attempt<T, F>(&self, mut call: F) -> impl FnMut(&mut Core) -> T + use<T, F>
+    where
+        F: FnMut(&mut Shell, &mut Engine) -> T,
+    {
+        let key = self.0.key;
+        move |core| {
+            let (shell, engine) = core.agent(key);
+            call(shell, engine)
+        }
+    }
+
+    /// Drives the poller until `call` gives a value.
+    #[inline]
+    pub(super) fn until<T>(
+        &self,
+        call: impl FnMut(&mut Shell, &mut Engine) -> Option<T>,
+    ) -> impl Future<Output = T> {
+        self.poller().until(self.attempt(call))
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        if let Some(mut core) = self.device.poller().lock_to_drop() {
+            let (shell, engine) = core.agent::<Shell>(self.key);
+            shell.abandon(engine);
+            // The poller may be gone next: one turn posts the goodbyes, and one sees them out.
+            core.turn();
+            core.turn();
+        }
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Endpoint").field(self.address()).finish()
+    }
+}

@@ -1,0 +1,126 @@
+//! The small values of the interface: peers, filters and messages.
+
+use super::{matching::Pattern, protocol::PeerIndex};
+use crate::memory::Buffer;
+use std::ops::{Deref, DerefMut};
+
+/// Another endpoint, as one [`Endpoint`](super::Endpoint) knows it: from
+/// [`peer`](super::Endpoint::peer), a [`Message`] or an [event](super::PeerEvent).
+///
+/// It stays the same when the peer restarts. It becomes invalid only if the peer is gone and a full
+/// table needs its place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Peer {
+    pub(super) index: PeerIndex,
+    pub(super) generation: u32,
+}
+
+/// The messages that a receive takes. A `u64` stands for [`Filter::tag`].
+///
+/// ```
+/// use verbline::endpoint::Filter;
+/// let any_request = Filter::tag(0x100).mask(0xff00);
+/// assert_ne!(any_request, Filter::from(0x100));
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Filter {
+    pub(super) source: Option<Peer>,
+    tag: u64,
+    mask: u64,
+}
+
+impl Filter {
+    /// Every message.
+    pub const fn any() -> Self {
+        Self { source: None, tag: 0, mask: 0 }
+    }
+
+    /// Messages with this tag, from any peer.
+    pub const fn tag(tag: u64) -> Self {
+        Self { source: None, tag, mask: u64::MAX }
+    }
+
+    /// Compares only these bits of the tag. Such a receive searches the waiting messages one by one.
+    pub const fn mask(self, mask: u64) -> Self {
+        Self { mask, ..self }
+    }
+
+    /// Takes only messages from `peer`, and fails if it goes away.
+    pub const fn source(self, peer: Peer) -> Self {
+        Self { source: Some(peer), ..self }
+    }
+
+    #[inline]
+    pub(super) fn pattern(&self) -> Pattern {
+        Pattern { source: self.source.map(|peer| peer.index.0), tag: self.tag, mask: self.mask }
+    }
+}
+
+impl From<u64> for Filter {
+    #[inline]
+    fn from(tag: u64) -> Self {
+        Self::tag(tag)
+    }
+}
+
+/// A message that has arrived. It derefs to its buffers.
+///
+/// A small one is a slice of the packet that brought it, which returns to the pool with its last
+/// slice. Copy what you keep for long.
+#[derive(Debug)]
+pub struct Message<B = Buffer> {
+    pub(super) buffers: B,
+    pub(super) source: Peer,
+    pub(super) tag: u64,
+    pub(super) sent_len: u32,
+    pub(super) truncated: bool,
+}
+
+impl<B> Message<B> {
+    /// Who sent it.
+    #[inline]
+    pub fn source(&self) -> Peer {
+        self.source
+    }
+
+    /// The tag that it was sent under.
+    #[inline]
+    pub fn tag(&self) -> u64 {
+        self.tag
+    }
+
+    /// Its length as it was sent, which is above that of its buffers if it is truncated.
+    #[inline]
+    pub fn sent_len(&self) -> usize {
+        self.sent_len as usize
+    }
+
+    /// Whether its end did not fit into the buffers of [`recv_into`](super::Endpoint::recv_into).
+    #[inline]
+    pub fn is_truncated(&self) -> bool {
+        self.truncated
+    }
+
+    /// Takes the buffers.
+    #[inline]
+    pub fn into_buffers(self) -> B {
+        self.buffers
+    }
+}
+
+impl<B> Deref for Message<B> {
+    type Target = B;
+
+    #[inline]
+    fn deref(&self) -> &B {
+        &self.buffers
+    }
+}
+
+impl<B> DerefMut for Message<B> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut B {
+        &mut self.buffers
+    }
+}

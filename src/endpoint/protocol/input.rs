@@ -1,0 +1,172 @@
+//! What an arriving packet does.
+
+use super::{
+    Change, Ending, Host, MAX_WINDOW, PeerIndex, Protocol, Time,
+    output::STAMP_UNIT,
+    peer::{Owed, Phase},
+    wire::{self, ACK_NOW, ACK_SOON, Body, Header, PAUSE, REPEAT_SEEN},
+};
+
+impl<P, K: AsRef<[u8]>> Protocol<P, K> {
+    /// Takes any bytes from anybody. Answers wait for [`Self::flush`].
+    #[inline]
+    pub fn receive<H>(&mut self, packet: K, now: Time, host: &mut H)
+    where
+        H: Host<Payload = P, Packet = K>,
+    {
+        self.tally.received += 1;
+        let (header, body) = match wire::parse(packet.as_ref()) {
+            None => return self.tally.junk += 1,
+            Some((header, Body::Hello(names), address)) => {
+                return self.receive_hello((header, names, address), now, host);
+            }
+            Some((header, Body::Reset(names), _)) => {
+                return self.receive_reset(header, names, host);
+            }
+            Some((header, body, _)) => (header, body),
+        };
+        let index = PeerIndex(header.index.get());
+        let peer = self.peers.get_mut(index.get());
+        let Some(peer) = peer.filter(|peer| header.token == peer.token) else {
+            return self.tally.foreign += 1;
+        };
+        match peer.phase {
+            Phase::Open => {}
+            Phase::Paired => self.open(index, now, host),
+            Phase::Unpaired => return self.tally.foreign += 1,
+        }
+        self.peers[index.get()].heard_at = now;
+        let held = if let Body::Ack { held } = body { held } else { 0 };
+        self.note_acks(index, &header, held, now, host);
+        match body {
+            Body::Data { sequence } => {
+                self.receive_data(index, (&header, sequence), packet, now, host)
+            }
+            Body::Goodbye => self.end_with(index, Body::Farewell, Ending::Goodbye, host),
+            Body::Farewell => self.end(index, Ending::Dismissed, host),
+            _ if header.flags & ACK_NOW != 0 => {
+                self.peers[index.get()].echo = header.stamp.get();
+                self.prod(index);
+            }
+            _ => {}
+        }
+    }
+
+    /// When the packet left whose stamp a header echoes.
+    #[inline]
+    pub(super) fn echoed(last_stamp: Time, header: &Header) -> Option<Time> {
+        let age = ((last_stamp / STAMP_UNIT) as u32).wrapping_sub(header.echo.get());
+        last_stamp.checked_sub(Time::from(age) * STAMP_UNIT).filter(|_| header.echo != 0)
+    }
+
+    #[inline]
+    fn note_acks<H>(
+        &mut self,
+        index: PeerIndex,
+        header: &Header,
+        held: u128,
+        now: Time,
+        host: &mut H,
+    ) where
+        H: Host<Payload = P, Packet = K>,
+    {
+        let peer = &mut self.peers[index.get()];
+        let in_flight = peer.active.map_or(0, |loan| self.actives[loan].flight.len());
+        let unacknowledged = peer.next_sequence.wrapping_sub(header.ack.get()) as usize;
+        // An overtaken header knows less than this end does.
+        let Some(acknowledged) = in_flight.checked_sub(unacknowledged) else { return };
+        peer.credit = header.credit.max(1);
+        peer.paused = header.flags & PAUSE != 0;
+        if header.flags & REPEAT_SEEN != 0 {
+            peer.path.note_reordering();
+        }
+        let Some(loan) = peer.active else { return };
+        let active = &mut self.actives[loan];
+        active.flight.acknowledge(acknowledged, |payload| host.acknowledged(index, payload));
+        peer.path.note_arrived(acknowledged);
+        let arrived = Self::echoed(self.last_stamp, header);
+        let learnt = active.flight.review(held, arrived.unwrap_or(0), &mut peer.path);
+        let watch = &mut active.watch;
+        if let Some(sent) = arrived {
+            let round_trip = now.saturating_sub(sent);
+            peer.path.sample(round_trip);
+            if watch.ping.take_if(|began| sent >= *began).is_some() {
+                host.changed(index, Change::Answered(round_trip));
+            }
+        }
+        if acknowledged > 0 || learnt {
+            (watch.since, watch.probes) = (now, 0);
+        } else if !peer.paused && !watch.leaving {
+            // A long pause is probed less and less often.
+            watch.probes = 0;
+        }
+        self.touch(index);
+    }
+
+    #[inline]
+    fn receive_data<H>(
+        &mut self,
+        index: PeerIndex,
+        (header, sequence): (&Header, u32),
+        mut packet: K,
+        now: Time,
+        host: &mut H,
+    ) where
+        H: Host<Payload = P, Packet = K>,
+    {
+        let peer = &mut self.peers[index.get()];
+        peer.echo = header.stamp.get();
+        self.credits.note_packet(&mut peer.round, now);
+        if sequence != peer.expected {
+            return self.receive_out_of_turn(index, sequence, packet, now, host);
+        }
+        let mut at_once = header.flags & ACK_NOW != 0;
+        loop {
+            peer.expected = peer.expected.wrapping_add(1);
+            if !host.deliver(index, packet) {
+                self.tally.junk += 1;
+                return self.end(index, Ending::Faulty, host);
+            }
+            let Some(next) = peer.active.and_then(|loan| self.actives[loan].reorder.advance())
+            else {
+                break;
+            };
+            self.credits.held -= 1;
+            (packet, at_once) = (next, true);
+        }
+        if at_once {
+            self.prod(index);
+        } else if header.flags & ACK_SOON != 0 && peer.owed == Owed::Nothing {
+            peer.owed = Owed::Soon;
+            self.deferred.push(index);
+        }
+    }
+
+    #[cold]
+    fn receive_out_of_turn<H>(
+        &mut self,
+        index: PeerIndex,
+        sequence: u32,
+        packet: K,
+        now: Time,
+        host: &mut H,
+    ) where
+        H: Host<Payload = P, Packet = K>,
+    {
+        self.prod(index);
+        let place = sequence.wrapping_sub(self.peers[index.get()].expected) as i32;
+        if place >= MAX_WINDOW as i32 {
+            return self.tally.junk += 1;
+        }
+        if let Ok(place) = usize::try_from(place) {
+            let loan = self.activate(index, now);
+            let reorder = &mut self.actives[loan].reorder;
+            if !reorder.has(place) {
+                reorder.insert(place, host.hold(packet, self.credits.held));
+                return self.credits.held += 1;
+            }
+        }
+        self.tally.repeated += 1;
+        self.peers[index.get()].repeat_seen = true;
+    }
+}

@@ -1,0 +1,349 @@
+//! Receiving: one message, a batch, a stream, or into the caller's buffers.
+
+use super::{
+    Endpoint, Filter, Message,
+    shell::{Collected, Run, Shell},
+};
+use crate::{
+    Error, Failed, Poller, Result,
+    memory::{BufferList, Scatter},
+    poller::{Engine, Waiting},
+};
+use futures_core::{FusedStream, Stream};
+use std::{
+    fmt,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+impl Endpoint {
+    /// The oldest message that `filter` takes. Of several receives that take a message, the one
+    /// that was called first gets it, whichever is polled first.
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// client.send_copy(to_server, 1, b"first").await?;
+    /// client.send_copy(to_server, 2, b"second").await?;
+    /// let second = server.recv(2).await?;
+    /// let first = server.recv(verbline::endpoint::Filter::any().source(second.source())).await?;
+    /// assert_eq!((first.tag(), &first[..]), (1, &b"first"[..]));
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// If it names a source that has nothing more for it: `PeerLost` or `Disconnected`. `TooLarge`
+    /// if the pool can never hold the message, which stays for the next receive. `InvalidInput` for
+    /// an invalid handle; `Closed`, or what stopped the endpoint.
+    ///
+    /// # Cancel safety
+    /// Cancelling loses nothing: a message that it had been given goes to the next receive.
+    #[inline]
+    pub fn recv(&self, filter: impl Into<Filter>) -> Recv<'_> {
+        let mut receive = Receive::new(self, filter.into());
+        let filter = &receive.filter;
+        receive.stage = self.with(|shell, engine| match shell.take_ready(filter, 1, engine) {
+            Some(run) => Stage::Has(run),
+            None => Stage::Posted(shell.post(filter, None, engine)),
+        });
+        Recv(receive)
+    }
+
+    /// Waits for a message as [`recv`](Self::recv) does, then appends it and those that can be had
+    /// at once to `messages`, up to `limit`. Gives their number.
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// client.send_batch(to_server, 7, &mut vec![(); 10]).await?;
+    /// let mut messages = Vec::new();
+    /// while messages.len() < 10 {
+    ///     server.recv_batch(7, &mut messages, 64).await?;
+    /// }
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`recv`](Self::recv).
+    ///
+    /// # Cancel safety
+    /// Cancelling loses nothing. It takes its place among the receives when it is first polled.
+    #[inline]
+    pub async fn recv_batch(
+        &self,
+        filter: impl Into<Filter>,
+        messages: &mut Vec<Message>,
+        limit: usize,
+    ) -> Result<usize> {
+        let (filter, before) = (filter.into(), messages.len());
+        if limit == 0 {
+            return Ok(0);
+        }
+        let mut receive = Receive::new(self, filter);
+        let Receive { waiting, stage, .. } = &mut receive;
+        let mut attempt = self.attempt(|shell, engine| {
+            let mut next = match stage.attempt(&filter, limit, shell, engine)? {
+                Ok(run) => Some(run),
+                Err(error) => return Some(Err(error)),
+            };
+            while let Some(run) = next {
+                run.append_to(messages);
+                let room = limit - (messages.len() - before);
+                next = (room > 0).then(|| shell.take_ready(&filter, room, engine)).flatten();
+            }
+            Some(Ok(messages.len() - before))
+        });
+        std::future::poll_fn(|cx| waiting.poll(cx, &mut attempt)).await
+    }
+
+    /// Like [`recv`](Self::recv), into `buffers`, each filled to its capacity before the next. What
+    /// does not fit is cut off, and the message [says so](Message::is_truncated). A large message
+    /// goes straight into them; a smaller one is copied.
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// client.send_copy(to_server, 7, b"too long").await?;
+    /// let message = server.recv_into(7, device.pool().alloc(3).await?).await?;
+    /// assert!(*message == b"too" && message.is_truncated() && message.sent_len() == 8);
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// With the buffers: `ForeignBuffer`, or as for [`recv`](Self::recv).
+    ///
+    /// # Cancel safety
+    /// Cancelling gives up the buffers and loses no message, nor any byte of one.
+    pub fn recv_into<B: Scatter>(
+        &self,
+        filter: impl Into<Filter>,
+        mut buffers: B,
+    ) -> RecvInto<'_, B> {
+        let mut receive = Receive::new(self, filter.into());
+        if buffers.is_of(self.device().pool().allocator.domain()) {
+            let mut own = BufferList::new();
+            buffers.each_buffer(&mut |buffer| own.push(buffer.split_to(buffer.capacity())));
+            let key = self.with(|shell, engine| shell.post(&receive.filter, Some(own), engine));
+            receive.stage = Stage::Posted(key);
+        }
+        RecvInto { receive, hollow: Some(buffers) }
+    }
+
+    /// All messages that `filter` takes, as a stream that receives whenever it is polled. It takes
+    /// the messages of one packet together, ends after an error, and keeps the endpoint open.
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// use futures::TryStreamExt;
+    /// client.send_copy(to_server, 7, b"tick").await?;
+    /// let mut ticks = server.messages(7);
+    /// assert_eq!(*ticks.try_next().await?.unwrap(), b"tick");
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Cancel safety
+    /// Neither cancelling `next` nor dropping the stream loses a message.
+    pub fn messages(&self, filter: impl Into<Filter>) -> Messages {
+        let (waiting, endpoint) = (Waiting::new(self.poller().clone()), self.clone());
+        Messages { waiting, endpoint, filter: filter.into(), stage: Stage::Idle, ended: false }
+    }
+}
+
+/// What a receive holds.
+enum Stage {
+    Idle,
+    Posted(usize),
+    Has(Run),
+}
+
+impl Stage {
+    /// Takes up to `most` messages, or posts a receive and collects its one.
+    #[inline]
+    fn attempt(
+        &mut self,
+        filter: &Filter,
+        most: usize,
+        shell: &mut Shell,
+        engine: &mut Engine,
+    ) -> Option<Result<Run>> {
+        if let Self::Idle = self {
+            if let Some(run) = shell.take_ready(filter, most, engine) {
+                return Some(Ok(run));
+            }
+            *self = Self::Posted(shell.post(filter, None, engine));
+        }
+        Some(self.collect(filter, shell, engine)?.0.map(|collected| match collected {
+            Collected::Run(run) => run,
+            Collected::Placed { .. } => unreachable!("it brought no buffers"),
+        }))
+    }
+
+    #[inline]
+    fn collect(
+        &mut self,
+        filter: &Filter,
+        shell: &mut Shell,
+        engine: &mut Engine,
+    ) -> Option<(Result<Collected>, Option<BufferList>)> {
+        let Self::Posted(key) = self else { return None };
+        shell.collect(key, filter, engine).inspect(|_| *self = Self::Idle)
+    }
+
+    /// The next of the messages that it has.
+    #[inline]
+    fn next_message(&mut self) -> Option<Message> {
+        match self {
+            Self::Has(run) if run.count > 1 => Some(run.split_first()),
+            Self::Has(_) => match std::mem::replace(self, Self::Idle) {
+                Self::Has(run) => Some(run.into_message()),
+                _ => None,
+            },
+            _ => None,
+        }
+    }
+
+    #[inline]
+    fn give_up(&mut self, endpoint: &Endpoint) {
+        if !matches!(self, Self::Idle) {
+            endpoint.clean_up(|shell, engine| match std::mem::replace(self, Self::Idle) {
+                Self::Posted(key) => drop(shell.cancel(key, engine)),
+                Self::Has(run) => shell.put_back(run, engine),
+                Self::Idle => {}
+            });
+        }
+    }
+}
+
+/// One receive, which withdraws itself.
+struct Receive<'a> {
+    endpoint: &'a Endpoint,
+    waiting: Waiting<&'a Poller>,
+    filter: Filter,
+    stage: Stage,
+}
+
+impl<'a> Receive<'a> {
+    #[inline]
+    fn new(endpoint: &'a Endpoint, filter: Filter) -> Self {
+        Self { endpoint, waiting: Waiting::new(endpoint.poller()), filter, stage: Stage::Idle }
+    }
+}
+
+impl Drop for Receive<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.stage.give_up(self.endpoint);
+    }
+}
+
+/// The future of [`Endpoint::recv`].
+#[must_use = "dropping it withdraws the receive"]
+pub struct Recv<'a>(Receive<'a>);
+
+impl Future for Recv<'_> {
+    type Output = Result<Message>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let Receive { endpoint, waiting, filter, stage } = &mut self.get_mut().0;
+        if let Some(message) = stage.next_message() {
+            return Poll::Ready(Ok(message));
+        }
+        let attempt = endpoint.attempt(|shell, engine| stage.attempt(filter, 1, shell, engine));
+        waiting.poll(cx, attempt).map_ok(Run::into_message)
+    }
+}
+
+/// The future of [`Endpoint::recv_into`].
+#[must_use = "dropping it withdraws the receive, and gives up the buffers"]
+pub struct RecvInto<'a, B: Scatter> {
+    receive: Receive<'a>,
+    /// The caller's value. While the receive is posted, the endpoint has its memory.
+    hollow: Option<B>,
+}
+
+// The buffers are never pinned.
+impl<B: Scatter> Unpin for RecvInto<'_, B> {}
+
+impl<B: Scatter> Future for RecvInto<'_, B> {
+    type Output = Result<Message<B>, Failed<B>>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let Self { receive: Receive { endpoint, waiting, filter, stage }, hollow } = self.get_mut();
+        let attempt = endpoint.attempt(|shell, engine| match stage {
+            Stage::Idle => Some((Err(Error::foreign_buffer()), None)),
+            _ => stage.collect(filter, shell, engine),
+        });
+        let (outcome, own) = ready!(waiting.poll(cx, attempt));
+        let mut buffers = hollow.take().expect("polled after it was ready");
+        if let Some(mut own) = own {
+            let mut parts = own.drain();
+            buffers.each_buffer(&mut |buffer| {
+                parts.next().into_iter().for_each(|part| *buffer = part)
+            });
+        }
+        let (source, tag, sent_len) = match outcome {
+            Err(error) => return Poll::Ready(Err(Failed::new(error, buffers))),
+            Ok(Collected::Placed { source, tag, len }) => (source, tag, len),
+            Ok(Collected::Run(Run { source, tag, len, buffer, .. })) => {
+                buffers.copy_from(&[buffer]);
+                (source, tag, len)
+            }
+        };
+        let truncated = buffers.byte_len() < sent_len as usize;
+        Poll::Ready(Ok(Message { buffers, source, tag, sent_len, truncated }))
+    }
+}
+
+/// The stream of [`Endpoint::messages`].
+#[must_use = "streams do nothing unless polled"]
+pub struct Messages {
+    waiting: Waiting<Poller>,
+    endpoint: Endpoint,
+    filter: Filter,
+    stage: Stage,
+    ended: bool,
+}
+
+impl Stream for Messages {
+    type Item = Result<Message>;
+
+    #[inline]
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let Self { waiting, endpoint, filter, stage, ended } = self.get_mut();
+        if !*ended && !matches!(stage, Stage::Has(_)) {
+            let attempt =
+                |shell: &mut _, engine: &mut _| stage.attempt(filter, usize::MAX, shell, engine);
+            let outcome = ready!(waiting.poll(cx, endpoint.attempt(attempt)));
+            *stage = Stage::Has(outcome.inspect_err(|_| *ended = true)?);
+        }
+        Poll::Ready(stage.next_message().map(Ok))
+    }
+}
+
+impl FusedStream for Messages {
+    fn is_terminated(&self) -> bool {
+        self.ended
+    }
+}
+
+impl Drop for Messages {
+    fn drop(&mut self) {
+        self.stage.give_up(&self.endpoint);
+    }
+}
+
+impl fmt::Debug for Recv<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Recv").field(&self.0.filter).finish()
+    }
+}
+
+impl<B: Scatter> fmt::Debug for RecvInto<'_, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("RecvInto").field(&self.receive.filter).finish()
+    }
+}
+
+impl fmt::Debug for Messages {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Messages").field(&self.filter).finish()
+    }
+}

@@ -1,0 +1,126 @@
+//! Sending, flushing and pinging.
+
+use super::{Endpoint, Peer, shell::Flush};
+use crate::{Failed, Result, memory::Gather};
+use std::time::Duration;
+
+impl Endpoint {
+    /// Queues `buffers` as one message, of up to 1 GiB, and waits only if the peer's backlog is
+    /// full. The buffers are freed once the peer has it; [`flush`](Self::flush) waits for that.
+    ///
+    /// A lone message leaves within the call, once the peer has been greeted. Those that follow it
+    /// before the poller's next turn share packets: up to 512 bytes they are copied for that. A
+    /// [large](super::EndpointBuilder::eager_limit) one leaves when the peer receives it.
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// let header = device.pool().copy_from_slice(b"head ").await?;
+    /// let body = device.pool().copy_from_slice(b"body").await?;
+    /// client.send(to_server, 7, (header, body)).await?;
+    /// assert_eq!(*server.recv(7).await?, b"head body");
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// With the buffers, and nothing sent: `PeerLost` or `Disconnected` if the peer is gone, or has
+    /// restarted with earlier messages under way; `ForeignBuffer`; `TooLarge`; `InvalidInput` for an
+    /// invalid handle; `Closed`, or what stopped the endpoint.
+    ///
+    /// # Cancel safety
+    /// If it is cancelled, nothing is sent and the buffers are freed.
+    #[inline]
+    pub async fn send<B: Gather>(&self, peer: Peer, tag: u64, buffers: B) -> Result<(), Failed<B>> {
+        let mut slot = Some(buffers);
+        self.until(|shell, engine| shell.send((peer, tag), &mut slot, engine)).await
+    }
+
+    /// [Sends](Self::send) a copy of `bytes`. See the [module](super) for an example.
+    ///
+    /// # Errors
+    /// As for [`send`](Self::send) and [`Pool::alloc`](crate::memory::Pool::alloc).
+    ///
+    /// # Cancel safety
+    /// If it is cancelled, nothing is sent.
+    #[inline]
+    pub async fn send_copy(&self, peer: Peer, tag: u64, bytes: &[u8]) -> Result<()> {
+        let buffer = self.device().pool().copy_from_slice(bytes).await?;
+        Ok(self.send(peer, tag, buffer).await?)
+    }
+
+    /// [Sends](Self::send) each of `batch` as a message, in order, and leaves it empty. It takes the
+    /// lock once, unless it has to wait for room.
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// let mut batch = Vec::new();
+    /// device.pool().alloc_batch(8, 100, &mut batch).await?;
+    /// batch.iter_mut().for_each(|buffer| buffer.extend_from_slice(b"tick"));
+    /// client.send_batch(to_server, 7, &mut batch).await?;
+    /// assert!(batch.is_empty());
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`send`](Self::send). The message that failed and those after it stay in `batch`.
+    ///
+    /// # Cancel safety
+    /// The messages that are still in `batch` are not sent, and the others are.
+    #[inline]
+    pub async fn send_batch<B: Gather>(
+        &self,
+        peer: Peer,
+        tag: u64,
+        batch: &mut Vec<B>,
+    ) -> Result<()> {
+        self.until(|shell, engine| shell.send_batch((peer, tag), batch, engine)).await
+    }
+
+    /// Waits until the peer's endpoint has every message that was queued for it so far. A large
+    /// one must have met its receive for that.
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// client.send(to_server, 7, ()).await?;
+    /// client.flush(to_server).await?;
+    /// assert_eq!(server.counters().messages_received, 1);
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// If the peer may lack some: `PeerLost` if it is silent or has restarted, `Disconnected` if it
+    /// has closed, or what stopped the endpoint. Those that it has are the earliest.
+    ///
+    /// # Cancel safety
+    /// Cancelling changes nothing.
+    pub async fn flush(&self, peer: Peer) -> Result<()> {
+        let mut flush = Flush::default();
+        self.until(|shell, engine| shell.flush(peer, &mut flush, engine)).await
+    }
+
+    /// The time that a packet takes to the peer's endpoint and back. It overtakes queued messages,
+    /// and the peer's program takes no part. Losses and the greeting are not counted.
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// println!("{:?}", client.ping(to_server).await?);
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// `PeerLost` after the [time-out](super::EndpointBuilder::peer_timeout), or if it restarts;
+    /// `Disconnected`; `InvalidInput` for an invalid handle; `Closed`, or what stopped the endpoint.
+    ///
+    /// # Cancel safety
+    /// The peer is probed until it answers or is lost, whether or not this is cancelled.
+    pub async fn ping(&self, peer: Peer) -> Result<Duration> {
+        struct UnderWay<'a>(&'a Endpoint, Peer, u64);
+        impl Drop for UnderWay<'_> {
+            fn drop(&mut self) {
+                self.0.clean_up(|shell, _| shell.end_ping(self.1, self.2));
+            }
+        }
+
+        let ping = UnderWay(self, peer, self.with(|shell, engine| shell.start_ping(peer, engine))?);
+        self.until(|shell, engine| shell.ping_outcome(peer, ping.2, engine)).await
+    }
+}

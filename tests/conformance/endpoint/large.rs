@@ -1,0 +1,151 @@
+use super::*;
+
+fn has_channels(pair: &Pair) -> bool {
+    let has = pair.ends.near.capabilities();
+    has.reliable_connected && has.connect_by_address
+}
+
+#[test]
+fn a_large_message_stays_with_its_sender_until_it_is_received() {
+    run(async {
+        let pair = Pair::open()?;
+        pair.send(1, LARGE).await?;
+        pair.send(2, 8).await?;
+        pair.expect(2, 8).await?;
+        let mut flush = Box::pin(pair.flush());
+        assert!(poll_once(&mut flush).is_pending());
+        assert!(pair.far.counters().unexpected_bytes < 1000);
+        // The receive does its work without being polled.
+        let receive = pair.far.recv(1);
+        flush.await?;
+        assert!(*receive.await? == pattern(1, LARGE));
+        let (counters, direct) = (pair.far.counters(), u64::from(has_channels(&pair)));
+        assert_eq!((counters.large_direct, counters.large_in_pieces), (direct, 1 - direct));
+        pair.finish().await
+    });
+}
+
+#[test]
+fn without_data_queue_pairs_on_either_end_it_goes_in_pieces() {
+    run(async {
+        for (near, far) in [(0, 4), (4, 0)] {
+            let ends = Ends::open();
+            let near = ends.near.endpoint().data_queue_pairs(near).build()?;
+            let far = ends.far.endpoint().data_queue_pairs(far).build()?;
+            near.send_copy(near.peer(far.address())?, 1, &pattern(1, LARGE)).await?;
+            assert!(*far.recv(1).await? == pattern(1, LARGE));
+            assert_eq!(far.counters().large_in_pieces, 1);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_cancelled_receive_passes_on_a_large_message_whole() {
+    run(async {
+        let pair = Pair::open()?;
+        let pool = pair.ends.far.pool();
+        for (round, capacity) in
+            [10, LARGE / 2, LARGE, LARGE].into_iter().cycle().take(8).enumerate()
+        {
+            let landed = || pair.far.counters().large_direct + pair.far.counters().large_in_pieces;
+            let before = landed();
+            let buffers = (pool.alloc(capacity / 2).await?, pool.alloc(capacity / 2).await?);
+            let receive = pair.far.recv_into(1, buffers);
+            pair.send(1, LARGE).await?;
+            if round < 4 {
+                eventually("it has landed", || landed() > before).await;
+            } else {
+                eventually("it is announced", || {
+                    pair.far.counters().messages_received > round as u64
+                })
+                .await;
+            }
+            drop(receive);
+            if round % 4 == 3 {
+                assert!(
+                    *pair.far.recv_into(1, pool.alloc(LARGE).await?).await? == pattern(1, LARGE)
+                );
+            } else {
+                pair.expect(1, LARGE).await?;
+            }
+        }
+        pair.flush().await?;
+        pair.finish().await
+    });
+}
+
+#[test]
+fn a_message_above_the_pool_stays_for_a_receive_into() {
+    run(async {
+        let ends = Ends { near: open_device(), far: far_builder().pool_limit(1 << 20).open()? };
+        let pair = Pair::on(ends, |builder| builder)?;
+        pair.send(1, 1 << 20).await?;
+        assert_fails!(pair.far.recv(1).await, TooLarge, "recv_into");
+        let start = pair.far.recv_into(1, pair.ends.far.pool().alloc(100).await?).await?;
+        assert!(start.is_truncated() && *start == pattern(1, 100));
+        pair.flush().await
+    });
+}
+
+#[test]
+fn a_sender_that_dies_fails_the_named_receive_of_its_large_message_and_no_other() {
+    run(async {
+        let (stoppable, device) = (stoppable_device()?, open_device());
+        let (dying, living) = (stoppable.endpoint().build()?, device.endpoint().build()?);
+        let receiver = device.endpoint().build()?;
+        let (to_receiver, to_dying) =
+            (dying.peer(receiver.address())?, receiver.peer(dying.address())?);
+        turning(&stoppable, async {
+            for tag in [1, 2, 3] {
+                dying.send_copy(to_receiver, tag, &pattern(0, LARGE)).await?;
+            }
+            eventually("all are announced", || receiver.counters().messages_received == 3).await;
+            Outcome::Ok(())
+        })
+        .await?;
+        let buffer = device.pool().alloc(LARGE).await?;
+        let named = receiver.recv_into(verbline::endpoint::Filter::tag(1).source(to_dying), buffer);
+        let any = receiver.recv(2);
+        turning(&stoppable, async { drop(dying) }).await;
+        let failed = turning(&stoppable, named).await;
+        assert_eq!(assert_fails!(failed, Disconnected).into_buffers().capacity(), LARGE);
+        living.send_copy(living.peer(receiver.address())?, 2, b"alive").await?;
+        assert_eq!(*any.await?, b"alive");
+        assert_eq!(receiver.counters().unexpected_bytes, 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_stopped_sender_that_holds_the_only_data_queue_pair_does_not_hold_up_another() {
+    run(async {
+        let (stoppable, pair) =
+            (stoppable_device()?, Pair::with(|builder| builder.data_queue_pairs(1))?);
+        let stopped = stoppable.endpoint().build()?;
+        stopped.send_copy(stopped.peer(pair.far.address())?, 1, &pattern(1, LARGE)).await?;
+        let announced =
+            eventually("it is announced", || pair.far.counters().messages_received == 1);
+        turning(&stoppable, announced).await;
+        let held_up = pair.far.recv(1);
+        pair.send(2, LARGE).await?;
+        pair.expect(2, LARGE).await?;
+        assert!(*turning(&stoppable, held_up).await? == pattern(1, LARGE));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_gibibyte_arrives() {
+    run(async {
+        let pair = Pair::open()?;
+        if pair.ends.far.name() != "shm" {
+            skip("a gibibyte is sent on shm alone, for its memory and its time");
+        }
+        let part = patterned(pair.ends.near.pool(), 1, 128 << 20).await?.freeze();
+        pair.near.send(pair.to_far, 1, std::array::from_fn::<_, 8, _>(|_| part.clone())).await?;
+        let message = pair.far.recv(1).await?;
+        assert!(message.len() == 1 << 30 && message.chunks(128 << 20).all(|chunk| part == chunk));
+        Ok(())
+    });
+}
