@@ -39,6 +39,7 @@ pub enum Operation {
     Read,
     Atomic,
     Connection,
+    Tagged,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,6 +94,10 @@ benchmarks! {
     ConnLat "conn-lat" Connection Latency;
     /// Rate of messages on Connections
     ConnBw "conn-bw" Connection Bandwidth;
+    /// Latency of tagged messages on an Endpoint
+    TagLat "tag-lat" Tagged Latency;
+    /// Rate of tagged messages on an Endpoint
+    TagBw "tag-bw" Tagged Bandwidth;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

@@ -16,18 +16,23 @@ pub struct Settings {
 
 impl Settings {
     pub fn new(benchmark: Benchmark) -> Result<Self> {
-        let (test, flags) = benchmark.into_parts();
+        let (test, mut flags) = benchmark.into_parts();
+        if test.operation == Operation::Tagged && flags.connection == TransportName::Rc {
+            // An endpoint is reliable, but on datagrams.
+            flags.connection = TransportName::Ud;
+        }
         let settings = Self { test, flags };
         settings.check()?;
         Ok(settings)
     }
 
     fn check(&self) -> Result<()> {
-        use Operation::{Atomic, Connection, Read, Send, Write};
+        use Operation::{Atomic, Connection, Read, Send, Tagged, Write};
         let (Test { name, operation, .. }, flags) = (self.test, &self.flags);
         let (latency, transport) = (self.is_latency(), flags.connection);
         let has_transport = match operation {
             Send => true,
+            Tagged => transport == TransportName::Ud,
             Write => transport != TransportName::Ud,
             Read | Atomic | Connection => transport == TransportName::Rc,
         };

@@ -24,6 +24,8 @@ const EVERY_TEST: &[&str] = &[
     "atomic-bw -A CMP_AND_SWAP",
     "conn-lat -s 0,64,100000",
     "conn-bw -s 0,64,100000",
+    "tag-lat -s 0,64,100000",
+    "tag-bw -s 0,64,10000,100000",
 ];
 
 const EVERY_SHAPE: &[&str] = &[
@@ -38,6 +40,7 @@ const EVERY_SHAPE: &[&str] = &[
     "atomic-bw -b -q 2",
     "conn-bw -s 64,20000 -b -q 5 -r 1",
     "conn-bw -s 64 -R",
+    "tag-bw -s 64,50000 -b -q 3",
 ];
 
 /// Runs a pair with `--verify`, and checks that each result is whole.

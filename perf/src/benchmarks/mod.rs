@@ -10,6 +10,7 @@ mod queue_pairs;
 mod read;
 mod send;
 mod slots;
+mod tagged;
 mod write;
 
 use crate::{
@@ -31,6 +32,7 @@ pub async fn run(session: &mut Session<'_>, sizes: &[usize]) -> Result<()> {
         (Operation::Read, _) => read::run(session, sizes).await,
         (Operation::Atomic, _) => atomic::run(session).await,
         (Operation::Connection, _) => connection::run(session, largest(sizes)).await,
+        (Operation::Tagged, _) => tagged::run(session, largest(sizes)).await,
     }
 }
 
