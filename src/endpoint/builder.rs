@@ -107,7 +107,8 @@ impl EndpointBuilder {
     }
 
     /// A send waits while this much is unacknowledged by its peer; a large message counts as 4 KiB.
-    /// Up to 256 MiB; by default 1 MiB, or a sixteenth of the pool.
+    /// Up to 256 MiB; by default 1 MiB, or a sixteenth of the pool. A large message also waits
+    /// while the peer has yet to receive a quarter of the pool's worth of them.
     pub fn send_backlog(self, bytes: usize) -> Self {
         Self { send_backlog: Some(bytes), ..self }
     }

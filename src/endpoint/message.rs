@@ -1,7 +1,7 @@
 //! The small values of the interface: peers, filters and messages.
 
 use super::{matching::Pattern, protocol::PeerIndex};
-use crate::memory::Buffer;
+use crate::memory::{Buffer, Gathered, SharedBuffer, Span};
 use std::ops::{Deref, DerefMut};
 
 /// Another endpoint, as one [`Endpoint`](super::Endpoint) knows it: from
@@ -64,7 +64,7 @@ impl From<u64> for Filter {
     }
 }
 
-/// A message that has arrived. It derefs to its buffers.
+/// A message that has arrived. It derefs to its buffers, and can be sent on as it is.
 ///
 /// A small one is a slice of the packet that brought it, which returns to the pool with its last
 /// slice. Copy what you keep for long.
@@ -106,6 +106,25 @@ impl<B> Message<B> {
     #[inline]
     pub fn into_buffers(self) -> B {
         self.buffers
+    }
+}
+
+impl<B: Gathered> Gathered for Message<B> {
+    const SINGLE: bool = B::SINGLE;
+
+    #[inline]
+    fn each_span(&self, visit: &mut impl FnMut(&Span)) {
+        self.buffers.each_span(visit);
+    }
+
+    #[inline]
+    fn into_each(self, take: &mut impl FnMut(SharedBuffer)) {
+        self.buffers.into_each(take);
+    }
+
+    #[inline]
+    fn only_span(&self) -> Option<&Span> {
+        self.buffers.only_span()
     }
 }
 

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{measure::Leg, payload::Payloads, session::Session};
 use anyhow::Result;
-use std::{cell::Cell, future::ready};
+use std::future::ready;
 use verbline::{
     Endpoint, Error,
     endpoint::{Filter, Message, Peer},
@@ -27,8 +27,7 @@ pub async fn run(session: &mut Session<'_>, size: usize) -> Result<()> {
     session.report.note("Number of qps", settings.lanes());
 
     let pipeline = Pipeline::new(session, if flags.verify { size } else { 0 });
-    let link =
-        |tag| TagLink { endpoint: &endpoint, peer, tag, pipeline, arrivals: Cell::default() };
+    let link = |tag| TagLink { endpoint: &endpoint, peer, tag, pipeline };
     let links: Vec<_> = (0..flags.queue_pairs.into()).map(link).collect();
     let payloads = Payloads::new(session.device.pool(), size, flags.verify).await?;
     let messages = Messages { settings, links: &links, payloads, longest_leg: u64::MAX };
@@ -41,7 +40,6 @@ struct TagLink<'a> {
     peer: Peer,
     tag: u64,
     pipeline: Pipeline,
-    arrivals: Cell<Vec<Message>>,
 }
 
 impl TagLink<'_> {
@@ -52,7 +50,7 @@ impl TagLink<'_> {
 }
 
 impl Link for TagLink<'_> {
-    type Message = Buffer;
+    type Message = Message;
 
     #[inline]
     fn bytes(message: &Self::Message) -> &[u8] {
@@ -78,11 +76,8 @@ impl Link for TagLink<'_> {
     }
 
     #[inline]
-    async fn recv_batch(&self, messages: &mut Vec<Buffer>, limit: usize) -> Result<()> {
-        let mut arrivals = self.arrivals.take();
-        self.endpoint.recv_batch(self.filter(), &mut arrivals, limit).await?;
-        messages.extend(arrivals.drain(..).map(Message::into_buffers));
-        self.arrivals.set(arrivals);
+    async fn recv_batch(&self, messages: &mut Vec<Message>, limit: usize) -> Result<()> {
+        self.endpoint.recv_batch(self.filter(), messages, limit).await?;
         Ok(())
     }
 }

@@ -6,6 +6,8 @@
 
 mod chain;
 mod posted;
+#[cfg(test)]
+mod tests;
 mod unexpected;
 
 pub use posted::Posted;

@@ -15,6 +15,10 @@ mod path;
 mod peer;
 mod reorder;
 mod session;
+#[cfg(test)]
+pub mod simulation;
+#[cfg(test)]
+mod tests;
 mod timers;
 pub mod wire;
 

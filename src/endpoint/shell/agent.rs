@@ -65,6 +65,9 @@ pub struct Shell {
     pub(super) key: AgentKey,
     pub(super) eager_limit: usize,
     pub(super) send_backlog: usize,
+    /// A large message waits while this much is on offer to its peer, so that two ends which
+    /// send to each other keep room to receive.
+    pub(super) offer_limit: usize,
     /// The largest buffer that the pool can give beside this endpoint's rings.
     pub(super) largest_alloc: usize,
     /// A message has left since the last turn, so the next ones wait for company.
@@ -101,7 +104,7 @@ impl Shell {
         let office = Office {
             lanes,
             contacts,
-            inbox: Inbox::new(plan.unexpected_limit, (pool / 4).min(plan.unexpected_limit)),
+            inbox: Inbox::new(plan.unexpected_limit, (pool / 8).min(plan.unexpected_limit)),
             assemblies: Default::default(),
             transfers: Transfers::new(Channels::new(
                 plan.channel_limit,
@@ -128,6 +131,7 @@ impl Shell {
             eager_limit: plan.eager_limit,
             send_backlog: plan.send_backlog,
             largest_alloc: engine.allocator().largest().min(pool.saturating_sub(ring_bytes)),
+            offer_limit: pool / 4,
             corked: false,
             last_number: 0,
             messages_sent: 0,
@@ -206,11 +210,6 @@ impl Shell {
             peers: office.contacts.len(),
             unexpected_bytes: office.inbox.charged,
         }
-    }
-
-    #[cfg(test)]
-    pub fn lose_packets(&mut self, loses: impl FnMut() -> bool + Send + 'static) {
-        self.office.lanes.loses = Some(Box::new(loses));
     }
 
     #[inline]

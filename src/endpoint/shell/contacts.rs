@@ -34,7 +34,6 @@ pub struct Contact {
     pub assembly: Option<u32>,
     /// The serial of the last outbox that was dropped with messages in it.
     pub dropped_serial: u32,
-    pub mtu: Mtu,
     /// While it is asked to pause: how many packets of messages it has sent since.
     pub pause: Option<u8>,
     pub on_paused_list: bool,
@@ -49,6 +48,12 @@ pub struct Contact {
 }
 
 impl Contact {
+    /// The smallest of both ends' lanes.
+    #[inline]
+    pub fn mtu(&self) -> Mtu {
+        self.first_target.address.mtu
+    }
+
     #[inline]
     pub fn target(&mut self, lane: usize) -> &mut Target {
         match (lane.checked_sub(1), &mut self.further_targets) {
@@ -92,12 +97,15 @@ impl Contacts {
     pub fn locate(&mut self, index: PeerIndex, at: &[LaneAddress], lanes: (usize, Mtu), new: bool) {
         let (lanes, mtu) = lanes;
         let mtu = at.iter().map(|lane| lane.mtu).fold(mtu, Ord::min);
-        let target = |lane: usize| Target { address: at[lane % at.len()], route: None };
+        let target = |lane: usize| Target {
+            address: LaneAddress { mtu, ..at[lane % at.len()] },
+            route: None,
+        };
         let further_targets = (lanes > 1).then(|| Box::new((1..lanes).map(target).collect()));
         if !new {
             let contact = &mut self[index];
             (contact.first_target, contact.further_targets) = (target(0), further_targets);
-            return contact.mtu = mtu;
+            return;
         }
         self.last_generation = self.last_generation.wrapping_add(1);
         let contact = Contact {
@@ -109,7 +117,6 @@ impl Contacts {
             awaited: 0,
             assembly: None,
             dropped_serial: 0,
-            mtu,
             pause: None,
             on_paused_list: false,
             ending: Ending::Dismissed,

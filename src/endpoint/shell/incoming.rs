@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     address::QueuePairAddress,
-    memory::{BufferList, Scattered},
+    memory::{Buffer, BufferList, Scattered},
     poller::{Engine, OperationKey, WaitList},
 };
 use slab::Slab;
@@ -62,7 +62,7 @@ impl Transfer {
     fn go_in_pieces(&mut self, contacts: &mut Contacts) {
         self.claim.attempt = self.claim.attempt.wrapping_add(1);
         self.stage = Stage::Pieces(self.wanted);
-        self.buffers.set_filled(0);
+        self.buffers.iter_mut().for_each(Buffer::clear);
         self.accept(Way::Pieces, contacts);
     }
 

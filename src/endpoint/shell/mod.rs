@@ -14,6 +14,8 @@ mod outgoing;
 mod parts;
 mod receiving;
 mod sending;
+#[cfg(test)]
+mod tests;
 
 pub use agent::{Plan, Shell};
 pub use outbox::PACK_LIMIT;

@@ -55,7 +55,10 @@ pub struct Office {
 impl Office {
     #[inline]
     pub fn room(&self, index: PeerIndex) -> Room {
-        Room { bytes: self.contacts[index].mtu.bytes() - DATA_HEADER_LEN, parts: self.packet_parts }
+        Room {
+            bytes: self.contacts[index].mtu().bytes() - DATA_HEADER_LEN,
+            parts: self.packet_parts,
+        }
     }
 
     /// The error of what a session's end cut short. An endpoint that has stopped gives its cause.
@@ -161,10 +164,11 @@ impl Host for Desk<'_> {
     fn locate(&mut self, peer: PeerIndex, address: &[u8], new: bool) {
         let Self(office, engine) = self;
         let Some(lanes) = LaneAddress::from_wire(address) else { return };
-        let mtu_before = (!new).then(|| office.contacts[peer].mtu);
+        let mtu_before = (!new).then(|| office.contacts[peer].mtu());
         office.contacts.locate(peer, &lanes, office.lanes.shape(), new);
         // Packs that were made for its last life would not fit.
-        if mtu_before > Some(office.contacts[peer].mtu) && office.contacts.drop_outbox(peer, engine)
+        if mtu_before > Some(office.contacts[peer].mtu())
+            && office.contacts.drop_outbox(peer, engine)
         {
             office.contacts[peer].ending = Ending::Restarted;
         }

@@ -111,6 +111,8 @@ pub struct Outbox {
     payloads_under_way: usize,
     /// The bytes that its messages hold.
     pub backlog: usize,
+    /// The bytes of its large messages.
+    pub on_offer: usize,
     /// Sends that wait for room, and flushes.
     pub waiters: WaitList,
 }
@@ -190,6 +192,7 @@ impl Outbox {
 
     /// `number` is above that of every earlier offer.
     pub fn push_offer(&mut self, tag: u64, len: usize, buffers: impl Gather, number: u64) {
+        self.on_offer += len;
         let len = len as u32;
         self.offers.push_back(Offered { number, len, parts: Remainder::of(buffers) });
         self.push(Entry::Offer(Record::Offer { len, tag, offer: number }), OFFER_CHARGE);
@@ -217,6 +220,7 @@ impl Outbox {
 
     pub fn finish_offer(&mut self, offer: u64) {
         if let Some(place) = self.find_offer(offer) {
+            self.on_offer -= self.offers[place].len as usize;
             self.offers.remove(place);
             self.pieces.retain(|(claim, _)| claim.offer != offer);
             self.backlog -= OFFER_CHARGE;

@@ -59,7 +59,8 @@ impl Shell {
         let packs = !lone && len <= PACK_LIMIT.min(room.bytes - RUN_LEN);
         let mut packed = if packs { outbox.pack(tag, len, messages, domain) } else { 0 };
         if packed == 0 {
-            if outbox.backlog >= self.send_backlog {
+            let offers_full = len > self.eager_limit && outbox.on_offer >= self.offer_limit;
+            if offers_full || outbox.backlog >= self.send_backlog {
                 engine.enlist(&mut outbox.waiters);
                 return Ok(Admitted::Later);
             }

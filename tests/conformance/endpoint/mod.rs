@@ -5,6 +5,7 @@ mod large;
 mod matching;
 mod messages;
 mod peers;
+mod steady;
 
 use crate::support::*;
 use futures::future::try_join;

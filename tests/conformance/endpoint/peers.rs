@@ -2,7 +2,6 @@ use super::*;
 use futures::StreamExt;
 use std::time::Instant;
 use verbline::{
-    address::QueuePairNumber,
     endpoint::{Filter, PeerEvent},
     queue::Ud,
 };
@@ -174,11 +173,12 @@ fn junk_short_and_foreign_packets_are_counted_and_dropped() {
     run(async {
         let pair = Pair::open()?;
         pair.stream(&[8]).await?;
-        let beside = pair.ends.far.queue_pair::<Ud>().build()?.address();
-        let number =
-            pair.far.address().to_string().rsplit('/').nth(1).expect("a number").parse()?;
+        let (address, fabric) = (pair.far.address().to_string(), pair.ends.far.fabric());
+        let (place, mtu) = address.split_once('@').and_then(|(_, it)| it.rsplit_once('/')).unwrap();
+        let queue_pair =
+            format!("{fabric}1://{place}?psn=0&mtu={mtu}&qkey={}&reads=0", 0x0123_4567);
         let stranger = pair.ends.near.queue_pair::<Ud>().build()?;
-        let to = stranger.address_handle(&beside.with_number(QueuePairNumber::new(number))).await?;
+        let to = stranger.address_handle(&queue_pair.parse()?).await?;
         let unknown_session = [&[0xe1, 1][..], &[0; 40]].concat();
         for packet in [&[][..], &[0xe1], &unknown_session[..27], &[0xe2; 100], &unknown_session] {
             stranger.send_to(pair.ends.near.pool().copy_from_slice(packet).await?, &to).await?;

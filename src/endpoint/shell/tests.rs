@@ -1,0 +1,125 @@
+//! The whole endpoint under loss, and against a peer that breaks the rules inside good packets.
+
+use super::{
+    super::{
+        Endpoint, Filter, Peer,
+        record::{Claim, Record, Way},
+    },
+    contacts::Contact,
+};
+use crate::{Device, ErrorKind, Result};
+use futures::{executor::block_on, future::try_join};
+
+fn pair(data_queue_pairs: usize) -> Result<(Endpoint, Peer, Endpoint, Peer)> {
+    let open = || Device::open("shm")?.endpoint().data_queue_pairs(data_queue_pairs).build();
+    let (near, far) = (open()?, open()?);
+    let (to_far, to_near) = (near.peer(far.address())?, far.peer(near.address())?);
+    Ok((near, to_far, far, to_near))
+}
+
+#[test]
+fn messages_of_every_kind_survive_the_loss_of_a_fifth_of_the_packets() -> Result<()> {
+    for data_queue_pairs in [0, 1] {
+        let (near, to_far, far, _) = pair(data_queue_pairs)?;
+        for (seed, endpoint) in [(1, &near), (2, &far)] {
+            let mut random = fastrand::Rng::with_seed(seed);
+            endpoint.with(|shell, _| {
+                shell.office.lanes.loses = Some(Box::new(move || random.u8(..5) == 0))
+            });
+        }
+        let lengths = [0, 64, 64, 700, 9000, 64, 40_000, 3].repeat(12);
+        let bytes = |serial: usize| {
+            (serial..serial + lengths[serial]).map(|n| (n % 251) as u8).collect::<Vec<_>>()
+        };
+        let sending = async {
+            for serial in 0..lengths.len() {
+                near.send_copy(to_far, 0, &bytes(serial)).await?;
+            }
+            near.close().await
+        };
+        let receiving = async {
+            for serial in 0..lengths.len() {
+                assert!(*far.recv(0).await? == bytes(serial));
+            }
+            Ok(())
+        };
+        block_on(try_join(sending, receiving))?;
+        assert!(near.counters().packets_resent > 0);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_peer_that_sends_impossible_records_is_dropped_and_harms_no_other() -> Result<()> {
+    let start = Record::Start { len: 100, tag: 0 };
+    for records in [
+        &[Record::More][..],
+        &[Record::Run { count: 0, len: 0, tag: 0 }],
+        &[Record::Run { count: 2, len: 50, tag: 0 }],
+        &[Record::Start { len: u32::MAX, tag: 0 }],
+        &[Record::Offer { len: u32::MAX, tag: 0, offer: 1 }],
+        &[start, start],
+        &[start, Record::Run { count: 1, len: 0, tag: 0 }],
+    ] {
+        let (near, to_far, far, to_near) = pair(1)?;
+        let receive = far.recv(Filter::any().source(to_near));
+        near.with(|shell, engine| {
+            records
+                .iter()
+                .for_each(|record| shell.office.contacts.send_control(to_far.index, *record));
+            engine.wake_agent(shell.key);
+        });
+        assert_eq!(block_on(receive).unwrap_err().kind(), ErrorKind::Protocol, "{records:?}");
+        assert!(far.with(|shell, _| shell.office.assemblies.is_empty()));
+        block_on(far.ping(far.peer(far.address())?))?;
+    }
+    Ok(())
+}
+
+#[test]
+fn records_about_transfers_that_do_not_exist_are_ignored() -> Result<()> {
+    let (near, to_far, far, _) = pair(1)?;
+    let claim = Claim { offer: 1, transfer: u32::MAX, attempt: 1 };
+    let address = "shm1://[fe80::1]:0/9?psn=9&mtu=512&qkey=4&reads=2".parse()?;
+    near.with(|shell, _| {
+        for record in [
+            Record::Accept { claim, len: 9, way: Way::Pieces },
+            Record::Link { claim, address },
+            Record::Refuse { claim, for_good: true },
+            Record::Piece { claim },
+            Record::Done { offer: 1 },
+        ] {
+            shell.office.contacts.send_control(to_far.index, record);
+        }
+    });
+    block_on(near.send(to_far, 0, ()))?;
+    block_on(far.recv(0))?;
+    assert_eq!(far.counters().junk_packets, 0);
+    Ok(())
+}
+
+#[test]
+fn a_failed_datagram_queue_pair_ends_all_with_its_cause_and_keeps_what_had_arrived() -> Result<()> {
+    let (near, to_far, far, to_near) = pair(1)?;
+    block_on(async {
+        far.send(to_near, 1, ()).await?;
+        far.flush(to_near).await?;
+        near.send_copy(to_far, 0, &[0; 50_000]).await?;
+        let waiting = near.recv(2);
+        near.with(|shell, engine| {
+            let queue = shell.office.lanes.queue(0).expect("a lane");
+            engine.fail(queue, crate::Error::new(ErrorKind::PortDown, "the port fell"));
+        });
+        assert_eq!(waiting.await.unwrap_err().kind(), ErrorKind::PortDown);
+        assert_eq!(near.flush(to_far).await.unwrap_err().kind(), ErrorKind::PortDown);
+        assert_eq!(near.send(to_far, 0, ()).await.unwrap_err().kind(), ErrorKind::PortDown);
+        near.recv(1).await?;
+        assert_eq!(near.close().await.unwrap_err().kind(), ErrorKind::PortDown);
+        Ok(())
+    })
+}
+
+#[test]
+fn the_shell_adds_little_to_an_idle_peer() {
+    assert!(size_of::<Contact>() <= 80, "{}", size_of::<Contact>());
+}
