@@ -3,76 +3,26 @@
 mod support;
 
 use futures::future::try_join;
-use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
+use rustix::process::{self, Resource, Rlimit, Signal};
 use std::{
     fs,
-    io::{BufRead, BufReader, Write},
     os::{
-        fd::{AsFd, OwnedFd},
         linux::net::SocketAddrExt,
-        unix::net::{SocketAddr, UnixListener, UnixStream},
+        unix::net::{SocketAddr, UnixListener},
     },
-    process::{Child, Command, Stdio},
-    str::FromStr,
 };
-use support::{Outcome, PATIENCE, assert_fails, eventually, pattern, patterned, poll_once, run};
+use support::{
+    Outcome, Peer, assert_fails, eventually, in_two_processes, pattern, patterned, poll_once, run,
+};
 use verbline::{
     Device, ErrorKind, Wait,
     memory::{Access, RemoteWindow},
     queue::{CmListener, ConnectOptions, QueuePair, Rc},
 };
 
-const IN_CHILD: &str = "VERBLINE_TEST_CHILD";
 const LARGE: usize = 3 << 20;
 
-/// The other process.
-struct Peer {
-    line: BufReader<UnixStream>,
-    child: Option<Child>,
-}
-
-/// Runs `parent` here, and `child` in a process that runs the same test again.
-fn in_two_processes(
-    parent: impl AsyncFnOnce(&mut Peer) -> Outcome,
-    child: impl AsyncFnOnce(&mut Peer) -> Outcome,
-) {
-    run(async {
-        if std::env::var_os(IN_CHILD).is_some() {
-            let line = std::io::stdin().as_fd().try_clone_to_owned()?;
-            return child(&mut Peer { line: BufReader::new(line.into()), child: None }).await;
-        }
-        let (near, far) = UnixStream::pair()?;
-        near.set_read_timeout(Some(PATIENCE))?;
-        let child = Command::new(std::env::current_exe()?)
-            .args(["--exact", "--nocapture", std::thread::current().name().ok_or("no name")?])
-            .env(IN_CHILD, "1")
-            .stdin(OwnedFd::from(far))
-            .stdout(Stdio::null())
-            .spawn()?;
-        parent(&mut Peer { line: BufReader::new(near), child: Some(child) }).await
-    });
-}
-
 impl Peer {
-    fn say(&mut self, word: impl std::fmt::Display) -> Outcome {
-        Ok(self.line.get_mut().write_all(format!("{word}\n").as_bytes())?)
-    }
-
-    /// Blocks the thread, so that no poller of this process runs meanwhile.
-    fn hear<T: FromStr<Err: std::error::Error + 'static>>(&mut self) -> Outcome<T> {
-        let mut word = String::new();
-        match self.line.read_line(&mut word)? {
-            0 => Err("the other process has ended".into()),
-            _ => Ok(word.trim().parse()?),
-        }
-    }
-
-    /// Returns when both have got here.
-    fn meet(&mut self) -> Outcome {
-        self.say('.')?;
-        self.hear::<char>().map(drop)
-    }
-
     async fn link(&mut self, pair: QueuePair<Rc>) -> Outcome<QueuePair<Rc>> {
         self.say(pair.address())?;
         pair.connect(&self.hear()?).await?;
@@ -84,37 +34,6 @@ impl Peer {
         let device = Device::builder().name("shm").wait(wait).open()?;
         let pair = device.queue_pair().receive_ring(LARGE).receive_depth(4).build()?;
         Ok((device, self.link(pair).await?))
-    }
-
-    fn pid(&self) -> Pid {
-        Pid::from_child(self.child.as_ref().expect("a child"))
-    }
-
-    fn stop(&self) -> Outcome {
-        process::kill_process(self.pid(), Signal::STOP)?;
-        let (_, status) =
-            process::waitpid(Some(self.pid()), WaitOptions::UNTRACED)?.ok_or("none")?;
-        assert!(status.stopped());
-        Ok(())
-    }
-
-    fn kill(&mut self) -> Outcome {
-        if let Some(mut child) = self.child.take() {
-            child.kill()?;
-            child.wait()?;
-        }
-        Ok(())
-    }
-
-    fn expect_success(&mut self) -> Outcome {
-        assert!(self.child.take().ok_or("no child")?.wait()?.success());
-        Ok(())
-    }
-}
-
-impl Drop for Peer {
-    fn drop(&mut self) {
-        let _ = self.kill();
     }
 }
 

@@ -4,6 +4,7 @@
 #![deny(unsafe_code)]
 
 mod addresses;
+mod connections;
 mod endpoints;
 mod faults;
 mod fork;

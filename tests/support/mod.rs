@@ -13,12 +13,14 @@ mod connections;
 mod ends;
 mod link;
 mod payload;
+mod process;
 mod run;
 
 pub use connections::{expect_patterns, mixed_sizes, send_patterns, transfer};
 pub use ends::{Ends, far_builder, near_builder, open_device};
 pub use link::{End, Tested, link};
 pub use payload::{numbered, numbered_batch, pattern, patterned, serial_of};
+pub use process::{Peer, in_two_processes};
 pub use run::{
     Outcome, PATIENCE, WakeFlag, block_on, eventually, is_emulated, pause, poll_once, require, run,
     scaled, skip, skippable,

@@ -132,3 +132,27 @@ fn more_connections_than_the_pool_has_frames_for_all_make_progress() {
         Ok(())
     });
 }
+
+#[test]
+fn the_steady_path_makes_no_heap_allocation() {
+    run(async {
+        let ends = crate::allocations::ends_on_this_thread()?;
+        ends.require("RC", |has| has.reliable_connected);
+        let listener = ends.far.listen("127.0.0.1:0").await?;
+        let (near, far) = try_join!(ends.near.connect(listener.local_addr()), listener.accept())?;
+        let payload = patterned(ends.near.pool(), 1, 20_000).await?.freeze();
+        let (mut batch, mut messages) = (Vec::new(), Vec::new());
+        let round = async || {
+            near.send(payload.slice(..100)).await?;
+            near.send(payload.clone()).await?;
+            batch.extend((0..50).map(|_| payload.slice(..64)));
+            near.send_batch(&mut batch).await?;
+            while messages.len() < 52 {
+                far.recv_batch(&mut messages, 64).await?;
+            }
+            ends.far.pool().free_batch(&mut messages);
+            Ok(())
+        };
+        crate::allocations::expect_no_allocation(&ends, round).await
+    });
+}
