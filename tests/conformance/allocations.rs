@@ -45,10 +45,10 @@ pub fn ends_on_this_thread() -> Outcome<Ends> {
 /// The allocations of a run of rounds, once queues and the pool have grown to their working size.
 async fn steady_allocations(ends: &Ends, mut round: impl AsyncFnMut() -> Outcome) -> Outcome<u64> {
     let tally = || ALLOCATIONS.get() + ends.near.pool().usage().registered as u64;
-    let mut least = u64::MAX;
+    let (rounds, mut least) = (scaled(300), u64::MAX);
     for _ in 0..4 {
         let before = tally();
-        for _ in 0..scaled(300) {
+        for _ in 0..rounds {
             round().await?;
         }
         least = least.min(tally() - before);

@@ -131,7 +131,8 @@ impl Session<'_> {
             true => self.run_with_stock(size, workload, &meter).await?,
             false => self.run_in_legs(size, workload, &meter).await?,
         };
-        if !settings.is_latency() && !(self.control.is_stock && settings.is_passive()) {
+        let has_no_figure = self.control.is_stock && settings.is_passive();
+        if !settings.is_latency() && !has_no_figure {
             self.report.add(&Outcome::Bandwidth(bandwidth))
         } else if !settings.is_passive() {
             let round_trips = meter.into_round_trips();

@@ -59,7 +59,8 @@ fn frames_written_by_the_specification_are_understood() {
 
 #[test]
 fn a_malformed_frame_closes_its_connection_alone() {
-    let cases: [(&str, &[(u32, &[u8])]); 13] = [
+    type Frame<'a> = (u32, &'a [u8]);
+    let cases: [(&str, &[Frame]); 13] = [
         ("unknown kind", &[(9 << 27, b"")]),
         ("cut short", &[(PACK, b"\x09\0\x01\0abc")]),
         ("out of range", &[(PACK, b"\x01\0\0\0")]),
