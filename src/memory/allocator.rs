@@ -180,11 +180,24 @@ impl Allocator {
         self.free_many(std::iter::from_fn(|| spans.next().inspect(|span| span.absorb(&mut spans))));
     }
 
-    /// Frees the buffers of `lists` with one lock.
+    /// Frees the buffers of `lists` with one lock. Those of other pools wait in `others` until it
+    /// is left.
     #[inline]
-    pub fn free_lists(&self, lists: impl Iterator<Item = impl Gather>, spans: &mut Vec<Span>) {
-        lists.for_each(|list| list.into_each(&mut |part| spans.push(part.0)));
-        self.free_slices(spans.drain(..));
+    pub fn free_lists(&self, lists: impl Iterator<Item = impl Gather>, others: &mut Vec<Span>) {
+        let mut free = self.store().free.lock();
+        for list in lists {
+            list.into_each(&mut |part| {
+                if part.0.slot().store != Some(self.store) {
+                    others.push(part.0);
+                } else if let Some(slot) = part.0.release() {
+                    // SAFETY: the slot is of this store, and its last view is gone.
+                    unsafe { free.put(slot) };
+                }
+            });
+        }
+        // SAFETY: the guard is this store's, and this is its allocator.
+        unsafe { Store::announce(self.store, free) };
+        others.clear();
     }
 
     /// Whether `count` slots of `class` are worth looking for again.

@@ -244,29 +244,33 @@ impl Link {
         flush_at_end: &mut Option<bool>,
     ) -> Option<Result<()>> {
         let alone = *flush_at_end.get_or_insert_with(|| self.is_alone());
-        let (mut rest, mut bytes) = (batch.len(), 0);
-        let (count, lone) = (rest, alone && rest == 1 && self.outbox.is_empty());
-        // Reversed, so that each message is taken from the end, and the rest moves only once.
-        batch.reverse();
+        let lone = alone && batch.len() == 1 && self.outbox.is_empty();
+        // The same memory, from whose front messages go without moving the rest.
+        let mut rest = VecDeque::from(std::mem::take(batch));
+        let (count, mut bytes) = (rest.len(), 0);
         let outcome = loop {
-            let packed = self.pack_from_end(batch, &mut bytes);
-            rest -= packed;
-            around.engine.allocator().free_lists(batch.drain(rest..), &mut around.commons.spans);
-            let Some(next) = batch.last() else { break Some(Ok(())) };
+            let packed = self.pack_front(rest.make_contiguous(), &mut bytes);
+            if packed > 0 {
+                around
+                    .engine
+                    .allocator()
+                    .free_lists(rest.drain(..packed), &mut around.commons.spans);
+            }
+            let Some(next) = rest.front() else { break Some(Ok(())) };
             if self.wants_turn {
                 break None;
             }
             let Some(ready) = self.ready(around) else { break None };
             match ready.and_then(|()| self.outbox.measure(next)) {
                 Ok((len, segments)) => {
-                    self.take_message(around, batch.pop()?, len, segments, lone);
-                    (rest, bytes) = (rest - 1, bytes + len);
+                    self.take_message(around, rest.pop_front()?, len, segments, lone);
+                    bytes += len;
                 }
                 Err(error) => break Some(Err(error)),
             }
         };
-        batch.reverse();
-        self.count_sent(count - rest, bytes);
+        self.count_sent(count - rest.len(), bytes);
+        *batch = rest.into();
         if alone && outcome.is_some() {
             self.push(around);
         }
@@ -275,11 +279,11 @@ impl Link {
 
     /// Copies messages into the open pack while they fit, and says how many.
     #[inline]
-    fn pack_from_end(&mut self, batch: &[impl Gather], bytes: &mut usize) -> usize {
+    fn pack_front(&mut self, batch: &[impl Gather], bytes: &mut usize) -> usize {
         let Some(mut packer) = self.outbox.open.take() else { return 0 };
         let longest = PACKED_UP_TO.min(self.outbox.max_message_size);
         let (domain, mut count) = (self.outbox.domain, 0);
-        for message in batch.iter().rev() {
+        for message in batch {
             let (mut len, mut foreign) = (0, false);
             message.each_span(&mut |span| {
                 len += span.len();
