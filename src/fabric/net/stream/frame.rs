@@ -92,7 +92,7 @@ pub(crate) enum Frame {
     },
     /// The channel's last frame.
     Close(Reason),
-    /// Gives the peer's kernel something to acknowledge.
+    /// Asks for a status. To no channel, it only gives the peer's kernel something to acknowledge.
     Ping,
 }
 

@@ -16,7 +16,9 @@ use std::collections::VecDeque;
 
 /// A send that is sure of its receive completes unacknowledged within so many bytes of the last
 /// acknowledgement. The peer's kernel takes that much even while its process is busy.
-pub(super) const UNACKNOWLEDGED_LIMIT: u64 = 64 << 10;
+const UNACKNOWLEDGED_LIMIT: u64 = 64 << 10;
+/// An acknowledgement is asked for after so many bytes, so that it comes before that limit.
+const ASK_AFTER: u64 = UNACKNOWLEDGED_LIMIT / 2;
 const RETRY_FOR_EVER: u8 = 7;
 
 /// The acknowledged position at which a request that the kernel has is complete.
@@ -43,6 +45,8 @@ pub(super) struct Requester {
     unframed: Progress,
     position: u64,
     acknowledged: u64,
+    /// The position up to which an acknowledgement has come or was asked for.
+    asked: u64,
     credits: u32,
     credits_used: u32,
     fits: u32,
@@ -150,7 +154,7 @@ impl Requester {
     pub fn write(&mut self, channel: QueuePairNumber, output: &mut Output) {
         while !output.is_full() {
             match self.step() {
-                Step::Wait => return,
+                Step::Wait => break,
                 Step::Frame => self.frame_next(channel, output),
                 Step::Drop => self.framed += 1,
                 Step::AskForCredit => {
@@ -159,6 +163,11 @@ impl Requester {
                     Header::bare(channel, frame).encode(output.own());
                 }
             }
+        }
+        // Once for the whole batch, as each acknowledgement costs both ends a packet.
+        if self.position - self.asked >= ASK_AFTER && self.unframed.left == 0 {
+            self.asked = self.position;
+            Header::bare(channel, Frame::Ping).encode(output.own());
         }
     }
 
@@ -181,7 +190,8 @@ impl Requester {
         let len = request.len;
         let immediate = (request.flags & SendRequest::IMMEDIATE != 0).then_some(request.immediate);
         let sure = !self.reliable || (matches!(request.verb, Verb::Send) && len <= self.fits);
-        let transfer = Transfer { len, immediate, acknowledge: !sure };
+        let transfer =
+            Transfer { len, immediate, acknowledge: !sure || len as usize > MAX_PAYLOAD };
         let frame = match request.verb {
             Verb::Send | Verb::SendTo { .. } => Frame::Send(transfer),
             Verb::Write { address, key } => Frame::Write(transfer, Place { address, key }),
@@ -236,6 +246,7 @@ impl Requester {
         if position > self.position || position < self.acknowledged || withdrawn {
             return Err(Violation("an acknowledgement or a credit that cannot be"));
         }
+        self.asked = self.asked.max(position);
         self.starved &= credits == self.credits;
         (self.acknowledged, self.credits, self.fits) = (position, credits, fits);
         Ok(())

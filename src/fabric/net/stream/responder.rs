@@ -5,7 +5,6 @@ use super::{
     answers::{Answer, Answers},
     credits::Credits,
     frame::{Frame, MAX_READS, Place, REQUEST_COST, Reason, Transfer, Violation},
-    requester::UNACKNOWLEDGED_LIMIT,
 };
 use crate::{
     address::QueuePairNumber,
@@ -115,9 +114,7 @@ impl Responder {
     /// Whether a status is worth a packet of its own: the peer waits for it, or soon will.
     #[inline]
     pub fn owes_status(&self, common: &Common) -> bool {
-        self.report_asked
-            || self.position - self.reported >= UNACKNOWLEDGED_LIMIT / 2
-            || self.spare_credits(common) >= self.credits.outstanding().max(1)
+        self.report_asked || self.spare_credits(common) >= self.credits.outstanding().max(1)
     }
 
     /// Whether a status would tell the peer anything.

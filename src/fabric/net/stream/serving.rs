@@ -93,7 +93,8 @@ impl Streams {
                 }
             }
             Frame::NotReady { credits } => requester.on_not_ready(credits),
-            Frame::Hello { .. } | Frame::Close(_) | Frame::Ping => {}
+            Frame::Ping => responder.ask_for_report(),
+            Frame::Hello { .. } | Frame::Close(_) => {}
         }
         Ok(())
     }
