@@ -18,7 +18,7 @@ const PACKED_UP_TO: usize = 2 << 10;
 /// The most frames that wait for a credit.
 const MAX_QUEUED: usize = 16;
 /// A sender that never waits turns the poller after so many frames, to post them and hear of credits.
-const FRAMES_A_TURN: u8 = 4;
+const FRAMES_A_TURN: u8 = 8;
 /// So many messages of a burst go alone, so that a header and a body do not wait for a turn.
 const ALONE_IN_A_BURST: u8 = 2;
 /// A message that follows the last within this time belongs to its burst.
