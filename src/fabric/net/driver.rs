@@ -76,7 +76,20 @@ impl NetDriver {
     /// Takes in what the sockets have. Returns whether there was anything.
     fn read(&mut self) -> bool {
         let mut busy = self.datagrams.deliver_held(&mut self.sockets, &mut self.common);
-        busy |= self.sockets.gather();
+        if self.sockets.is_engines_turn() {
+            busy |= self.hear_engine();
+        }
+        let mut index = 0;
+        while let Some(owner) = self.sockets.hot(index) {
+            busy |= self.read_socket(owner);
+            index += 1;
+        }
+        busy
+    }
+
+    #[inline(never)]
+    fn hear_engine(&mut self) -> bool {
+        let mut busy = self.sockets.gather();
         while let Some((socket, owner, notice)) = self.sockets.next_notice() {
             busy = true;
             match (notice, owner) {
@@ -96,14 +109,10 @@ impl NetDriver {
                 }
             }
         }
-        let mut index = 0;
-        while let Some(owner) = self.sockets.hot(index) {
-            busy |= self.read_socket(owner);
-            index += 1;
-        }
         busy
     }
 
+    #[inline]
     fn read_socket(&mut self, owner: Owner) -> bool {
         match owner {
             Owner::Link(link) => self.streams.read(link, &mut self.sockets, &mut self.common),
@@ -111,6 +120,7 @@ impl NetDriver {
         }
     }
 
+    #[inline]
     fn write(&mut self) -> bool {
         self.streams.write(&mut self.sockets, &mut self.common)
             | self.datagrams.write(&mut self.sockets, &mut self.common)

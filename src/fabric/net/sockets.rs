@@ -22,8 +22,8 @@ const MOST_HOT: usize = 4;
 const HOT_STREAK: u8 = 4;
 /// A pause is this many ticks, of which a spinning poller has about two a millisecond.
 const PAUSE: u32 = 8;
-/// With a hot socket, the others get a system call at one poll in so many.
-const THOROUGH_EVERY: u32 = 8;
+/// With a hot socket, the others are looked at in one poll of so many.
+const ENGINE_EVERY: u32 = 8;
 /// The selector's token for the engine. Those below it are sockets that wait to be writable.
 const ENGINE: u64 = 1 << 62;
 
@@ -173,11 +173,16 @@ impl Sockets {
         (0..self.hot.len()).rev().try_for_each(|index| self.cool(index))
     }
 
-    /// Asks the engine what has happened. Returns whether it has more than it could tell.
+    /// Starts a poll, and says whether the engine has a part in it.
     #[inline]
-    pub fn gather(&mut self) -> bool {
+    pub fn is_engines_turn(&mut self) -> bool {
         self.polls = self.polls.wrapping_add(1);
-        self.engine.gather(self.hot.is_empty() || self.polls.is_multiple_of(THOROUGH_EVERY))
+        self.hot.is_empty() || self.polls.is_multiple_of(ENGINE_EVERY)
+    }
+
+    /// Asks the engine what has happened. Returns whether it has more than it could tell.
+    pub fn gather(&mut self) -> bool {
+        self.engine.gather()
     }
 
     #[inline]
@@ -189,7 +194,8 @@ impl Sockets {
     /// Ends a poll. Returns whether another is needed before sleeping.
     #[inline]
     pub fn settle(&mut self) -> bool {
-        self.engine.settle()
+        // With a hot socket there is no sleep before `arm` and another poll.
+        self.hot.is_empty() && self.engine.settle()
     }
 
     /// # Safety

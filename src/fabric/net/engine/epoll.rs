@@ -39,8 +39,8 @@ impl Engine for Epoll {
         self.ready.retain(|ready| ready.token != watch.0 as u64);
     }
 
-    fn gather(&mut self, thorough: bool) -> bool {
-        if thorough && !self.sockets.is_empty() {
+    fn gather(&mut self) -> bool {
+        if !self.sockets.is_empty() {
             self.set.collect(&mut self.ready);
         }
         false

@@ -50,9 +50,8 @@ pub(super) trait Engine: Send {
     /// Ends a watch, released or not, with no further notice.
     fn forget(&mut self, fd: BorrowedFd<'_>, watch: WatchId);
 
-    /// Gathers a bounded number of notices. Unless `thorough`, it may skip a look that costs a
-    /// system call. Returns whether more can be gathered at once.
-    fn gather(&mut self, thorough: bool) -> bool;
+    /// Gathers a bounded number of notices. Returns whether more can be gathered at once.
+    fn gather(&mut self) -> bool;
 
     /// The next of the gathered notices.
     fn next(&mut self) -> Option<(SocketId, Notice<'_>)>;

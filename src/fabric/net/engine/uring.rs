@@ -241,7 +241,7 @@ impl Engine for Uring {
         }
     }
 
-    fn gather(&mut self, _thorough: bool) -> bool {
+    fn gather(&mut self) -> bool {
         if self.wants_entering() {
             self.enter();
         }

@@ -17,7 +17,10 @@ use crate::{
     },
 };
 use libc::iovec;
-use rustix::io::Errno;
+use rustix::{
+    io::Errno,
+    net::{RecvFlags, recv},
+};
 use smallvec::SmallVec;
 use std::os::fd::AsRawFd;
 
@@ -99,13 +102,11 @@ impl Streams {
     ) -> Result<(usize, usize, bool), Errno> {
         let link = &self.links[key];
         let (fd, left, bulk) = (sockets.fd(link.socket), link.inbound.left, link.inbound.bulk);
-        let fd = fd.as_raw_fd();
         let sink = if bulk && left > 0 { self.sink(key) } else { Sink::Nowhere };
         let Sink::Memory { sges, cursor, _visit } = sink else {
             let room = if bulk && left == 0 { PEEK } else { staging.len() };
-            // SAFETY: the staging buffer has that much room.
-            let len = unsafe { libc::recv(fd, staging.as_mut_ptr().cast(), room, 0) };
-            return length_or_errno(len).map(|len| (len, 0, len == room));
+            let (len, _) = recv(fd, &mut staging[..room], RecvFlags::empty())?;
+            return Ok((len, 0, len == room));
         };
         let (mut parts, mut ahead, mut room) = (SmallVec::<[iovec; MOST_PARTS]>::new(), *cursor, 0);
         while parts.len() < MOST_PARTS - 1
@@ -117,7 +118,9 @@ impl Streams {
         let peek = if room == left { PEEK } else { 0 };
         parts.push(iovec { iov_base: staging.as_mut_ptr().cast(), iov_len: peek });
         // SAFETY: a sink's memory is the driver's to write, and a window's is being visited.
-        let len = length_or_errno(unsafe { libc::recvmsg(fd, &mut header_of(&parts[..]), 0) })?;
+        let len = length_or_errno(unsafe {
+            libc::recvmsg(fd.as_raw_fd(), &mut header_of(&parts[..]), 0)
+        })?;
         cursor.skip(sges, len.min(room));
         Ok((len, len.min(room), len == room + peek))
     }
