@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 
 /// The clock is read once in so many turns.
 const TURNS_A_TICK: u32 = 64;
+/// Turns that make a system call take longer than this for a tick.
+const QUICK_TICK: Duration = Duration::from_micros(4);
 /// How often a spinning poller looks at its descriptors, for connection requests and the like.
 const SERVICE_INTERVAL: Duration = Duration::from_micros(500);
 
@@ -29,6 +31,8 @@ pub(crate) struct Core {
     /// The count of doorbells at that time. Posting is a reason to spin too.
     doorbells_seen: u64,
     last_active: Instant,
+    /// The last tick took no more than [`QUICK_TICK`].
+    pub(super) turns_are_quick: bool,
     /// The time to spin ran out.
     tired: bool,
     next_service: Instant,
@@ -60,6 +64,7 @@ impl Core {
             active: false,
             doorbells_seen: 0,
             last_active: now,
+            turns_are_quick: false,
             tired: false,
             next_service: now,
         }
@@ -109,7 +114,7 @@ impl Core {
     #[cold]
     fn tick(&mut self) {
         let now = Instant::now();
-        self.engine.now = now;
+        self.turns_are_quick = now - std::mem::replace(&mut self.engine.now, now) <= QUICK_TICK;
         if self.was_active() {
             (self.active, self.doorbells_seen) = (false, self.engine.counters.doorbells);
             self.last_active = now;

@@ -25,8 +25,10 @@ impl Default for Wait {
     }
 }
 
-/// The turns between two yields of a future that spins alone on its poller.
+/// The turns between two yields of a future that spins alone on its poller. Where turns take only
+/// nanoseconds there are enough for a round trip, as a reply that meets a yield waits it out.
 const BURST: usize = 16;
+const QUICK_BURST: usize = 128;
 
 impl Shared {
     #[inline(always)]
@@ -100,7 +102,8 @@ impl Core {
         let (newest, alone) = (waiters.newest == Some(me), waiters.len() == 1);
         let unbacked = self.backing == Backing::Nothing && self.hosts == 0;
         if unbacked || ((keeps || newest) && self.may_spin()) {
-            let turns = if alone { BURST } else { 0 };
+            let burst = if self.turns_are_quick { QUICK_BURST } else { BURST };
+            let turns = if alone { burst } else { 0 };
             return (0..turns).any(|_| self.turn()).then_some(Step::Last);
         }
         // The keeper may be a future that nobody polls any more.
