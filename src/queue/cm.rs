@@ -82,18 +82,34 @@ impl OwnedId {
         let deadline = deadline_after(timeout);
         let mut first_error = None;
         for address in addresses {
-            let attempt = async {
-                let left = deadline.saturating_duration_since(Instant::now());
-                let id = poller.lock().engine.cm_resolve(address, service, left)?;
-                let id = Self::new(poller, id);
-                id.next(deadline, format!("find a route to {address}")).await.map(|_| id)
-            };
-            match attempt.await {
+            match Self::find_route(poller, address, service, deadline).await {
                 Ok(id) => return Ok((id, address, deadline)),
                 Err(error) => _ = first_error.get_or_insert(error),
             }
         }
         Err(first_error.expect("a host has at least one address"))
+    }
+
+    /// The kernel can miss a neighbour's prompt answer, and then looks again only when its time is
+    /// up. So it is given a little time first, and then more.
+    async fn find_route(
+        poller: &Poller,
+        address: SocketAddr,
+        service: Service,
+        deadline: Instant,
+    ) -> Result<Self> {
+        let mut patience = Duration::from_millis(250);
+        loop {
+            let left = deadline.saturating_duration_since(Instant::now());
+            let id = poller.lock().engine.cm_resolve(address, service, left.min(patience))?;
+            let id = Self::new(poller, id);
+            match id.next(deadline, format!("find a route to {address}")).await {
+                Err(error) if error.kind() == ErrorKind::TimedOut && Instant::now() < deadline => {
+                    patience = left.min(patience * 2)
+                }
+                outcome => return outcome.map(|_| id),
+            }
+        }
     }
 
     /// The id's next step. `attempt` completes the words "cannot …" for a time-out.
