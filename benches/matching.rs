@@ -1,5 +1,7 @@
 //! Tag matching, with more and more that waits under other tags or from other sources.
 
+#![allow(missing_docs, reason = "criterion's macros make public functions")]
+
 #[allow(dead_code, unused_imports)]
 #[path = "../src/endpoint/matching/mod.rs"]
 mod matching;

@@ -132,6 +132,24 @@ impl Endpoint {
         }
     }
 
+    /// Like [`Self::until`], for a call that queues messages.
+    #[inline]
+    pub(super) fn until_queued<T>(
+        &self,
+        mut call: impl FnMut(&mut Shell, &mut Engine) -> Option<T>,
+    ) -> impl Future<Output = T> {
+        let mut attempt =
+            self.attempt(move |shell, engine| (call(shell, engine), shell.wants_turn()));
+        self.poller().until(move |core| {
+            let (outcome, wants_turn) = attempt(core);
+            // One that goes on waiting gets its turns anyway.
+            if wants_turn && outcome.is_some() {
+                core.turn();
+            }
+            outcome
+        })
+    }
+
     /// Drives the poller until `call` gives a value.
     #[inline]
     pub(super) fn until<T>(

@@ -31,7 +31,7 @@ impl Endpoint {
     #[inline]
     pub async fn send<B: Gather>(&self, peer: Peer, tag: u64, buffers: B) -> Result<(), Failed<B>> {
         let mut slot = Some(buffers);
-        self.until(|shell, engine| shell.send((peer, tag), &mut slot, engine)).await
+        self.until_queued(|shell, engine| shell.send((peer, tag), &mut slot, engine)).await
     }
 
     /// [Sends](Self::send) a copy of `bytes`. See the [module](super) for an example.
@@ -72,7 +72,9 @@ impl Endpoint {
         tag: u64,
         batch: &mut Vec<B>,
     ) -> Result<()> {
-        self.until(|shell, engine| shell.send_batch((peer, tag), batch, engine)).await
+        self.until_queued(|shell, engine| shell.send_batch((peer, tag), batch, engine)).await?;
+        self.device().pool().free_batch(batch);
+        Ok(())
     }
 
     /// Waits until the peer's endpoint has every message that was queued for it so far. A large

@@ -19,7 +19,6 @@ use super::{
 use crate::{
     Error, ErrorKind, Result,
     fabric::GRH_LEN,
-    memory::Span,
     poller::{Agent, AgentKey, Engine, EventLog, Flow, Owner, QueueSettings, Receiving, WaitList},
 };
 use std::{
@@ -72,10 +71,11 @@ pub struct Shell {
     pub(super) largest_alloc: usize,
     /// A message has left since the last turn, so the next ones wait for company.
     pub(super) corked: bool,
+    /// The packets' worth that was queued since the last turn.
+    pub(super) burst: usize,
     /// Numbers offers and pings.
     pub(super) last_number: u64,
     pub(super) messages_sent: u64,
-    pub(super) spans: Vec<Span>,
     name: Name,
     began: Instant,
     life: Life,
@@ -133,9 +133,9 @@ impl Shell {
             largest_alloc: engine.allocator().largest().min(pool.saturating_sub(ring_bytes)),
             offer_limit: pool / 4,
             corked: false,
+            burst: 0,
             last_number: 0,
             messages_sent: 0,
-            spans: Vec::new(),
             name,
             began: Instant::now(),
             life: Life::Running,
@@ -339,7 +339,7 @@ impl Agent for Shell {
     fn run(&mut self, engine: &mut Engine) -> Flow {
         while engine.next_news(self.key).is_some() {}
         let now = self.now();
-        (self.corked, self.office.keep_open) = (false, false);
+        (self.corked, self.burst, self.office.keep_open) = (false, 0, false);
         self.protocol.release_acks();
         self.read_packets(now, engine);
         if self.life != Life::Stopped

@@ -12,6 +12,9 @@ use std::{collections::VecDeque, time::Duration};
 /// Sends that follow one another ring the doorbell once for so many packets.
 const PACKETS_A_DOORBELL: usize = 8;
 
+/// A sender that never has to wait turns the poller after so many packets, to hear their acks.
+const PACKETS_A_TURN: usize = 16;
+
 /// A flush that has begun.
 #[derive(Default)]
 pub struct Flush(Option<Mark>);
@@ -96,7 +99,9 @@ impl Shell {
     #[inline]
     fn push_out(&mut self, peer: Peer, before: usize, ring: bool, engine: &mut Engine) {
         let corked = std::mem::replace(&mut self.corked, true);
-        if !corked || self.unsent(peer) > before {
+        let new_entries = self.unsent(peer) - before;
+        if !corked || new_entries > 0 {
+            self.burst += new_entries;
             self.office.keep_open = corked;
             self.protocol.touch(peer.index);
             self.pump(self.now(), engine);
@@ -108,6 +113,11 @@ impl Shell {
             }
             engine.wake_agent(self.key);
         }
+    }
+
+    #[inline]
+    pub fn wants_turn(&self) -> bool {
+        self.burst >= PACKETS_A_TURN
     }
 
     /// Queues the message in `slot`, unless the backlog is full. One that was copied stays there.
@@ -135,7 +145,8 @@ impl Shell {
         Some(Ok(()))
     }
 
-    /// Queues messages from the front of `batch` while there is room, until none is left.
+    /// Queues messages from the front of `batch` while there is room, until none is left but
+    /// those that were copied, which the caller frees.
     #[inline]
     pub fn send_batch<B: Gather>(
         &mut self,
@@ -167,7 +178,9 @@ impl Shell {
         *batch = left.into();
         if batch.len() - packed < count {
             self.push_out(to.0, before, true, engine);
-            engine.allocator().free_lists(batch.drain(..packed), &mut self.spans);
+        }
+        if packed < batch.len() {
+            batch.drain(..packed);
         }
         outcome
     }
