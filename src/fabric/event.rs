@@ -6,12 +6,14 @@ use std::net::SocketAddr;
 #[derive(Debug)]
 pub(crate) enum Event {
     /// For the device's event streams. `DeviceFailed` also ends every queue of the poller.
+    #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only a card uses it"))]
     Device(DeviceEvent),
     /// The queue pair cannot go on, for this reason. The poller answers with `stop_queue`.
     /// Software fabrics report a closed (`Disconnected`) or dead (`PeerLost`) peer so, once what
     /// it had sent is delivered.
     QueueFailed(QueueId, Error),
     /// Nothing more arrives on the shared queue. Its queue pairs are reported by themselves.
+    #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only a card uses it"))]
     SharedQueueFailed(SharedQueueId, Error),
     /// A stopped queue pair takes no more receives from its shared queue.
     LastReceiveTaken(QueueId),

@@ -143,6 +143,7 @@ pub(crate) struct RouteTarget {
 pub(crate) struct Route {
     pub target: RouteTarget,
     /// The fabric's own name for the route, such as a pointer or an index, read for each request.
+    #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only a card uses it"))]
     pub token: usize,
     /// Frees what `token` names when dropped.
     pub _owner: Box<dyn Any + Send + Sync>,

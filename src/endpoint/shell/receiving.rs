@@ -162,7 +162,10 @@ impl Shell {
             None if len > self.largest_alloc => return Err(too_large(len, self.largest_alloc)),
             None => match engine.allocator().take(len)? {
                 Some(buffer) => BufferList::from_iter([buffer]),
-                None => return Ok(engine.enlist_for_notice()),
+                None => {
+                    engine.enlist_for_notice();
+                    return Ok(());
+                }
             },
         };
         office.transfers.fetch(offer, buffers, &mut office.contacts, engine);
