@@ -83,6 +83,11 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
         let timer = &mut self.actives[loan].timer;
         if timer.is_none_or(|timer| at < timer) {
             *timer = Some(at);
+            if self.timers.len() == self.timers.capacity() {
+                // A timer that was brought forward leaves an entry that may be due seconds later.
+                self.timers.retain(|&Reverse((at, loan))| self.actives[loan].timer == Some(at));
+                self.timers.reserve(self.timers.len());
+            }
             self.timers.push(Reverse((at, loan)));
         }
     }
