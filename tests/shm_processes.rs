@@ -78,6 +78,7 @@ fn a_killed_peer_is_noticed_after_what_it_sent_and_leaves_nothing_behind() {
                 "{maps}"
             );
 
+            victim.stop()?;
             let mut unread = pair.send(patterned(device.pool(), 2, LARGE).await?);
             assert!(poll_once(&mut unread).is_pending());
             victim.kill()?;
