@@ -264,6 +264,16 @@ impl Completions {
     pub fn poll(&mut self, into: &mut [Completion]) -> usize {
         let count = match &mut self.queues[..] {
             [only] => only.poll(into, &mut self.failed),
+            // One busy queue among idle ones, when it is not the turn of those.
+            [hot, ..]
+                if self.hot == 1 && !self.polls.wrapping_add(1).is_multiple_of(COLD_PERIOD) =>
+            {
+                self.polls = self.polls.wrapping_add(1);
+                match hot.poll(into, &mut self.failed) {
+                    0 => self.poll_cold(into),
+                    count => count,
+                }
+            }
             _ => self.poll_several(into),
         };
         self.was_active |= count > 0;
@@ -298,6 +308,7 @@ impl Completions {
         if count == 0 { self.poll_cold(into) } else { count }
     }
 
+    #[inline(never)]
     fn poll_cold(&mut self, into: &mut [Completion]) -> usize {
         self.next_cold += 1;
         if !(self.hot..self.queues.len()).contains(&self.next_cold) {
