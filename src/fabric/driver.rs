@@ -57,7 +57,7 @@ pub(crate) type PartlyPosted = (usize, Error);
 /// order too; a shared queue's need not.
 ///
 /// Dropping the driver destroys what is left, after which it touches no posted memory.
-pub(crate) trait Driver: Send {
+pub(crate) trait Driver: ConnectionManager + Send {
     /// Makes a queue pair that takes receives. A datagram one can also send at once.
     fn create_queue(&mut self, spec: &QueueSpec) -> Result<(QueueId, QueueGrant)>;
 
@@ -158,6 +158,14 @@ pub(crate) trait Driver: Send {
 
     fn detach(&mut self, queue: QueueId, group: Gid, lid: Lid) -> Result<()>;
 
+    /// The `ibv_qp`, its send `ibv_cq` and its receive `ibv_cq`.
+    fn raw_handles(&self, _queue: QueueId) -> Option<[NonNull<c_void>; 3]> {
+        None
+    }
+}
+
+/// The part of a [`Driver`] that finds peers and groups by IP address. Polls give its events.
+pub(crate) trait ConnectionManager {
     /// Listens; port 0 picks a free one. Peers come as [`Request`](super::CmEvent::Request).
     fn cm_listen(&mut self, address: SocketAddr, service: Service, backlog: usize) -> Result<CmId>;
 
@@ -184,9 +192,4 @@ pub(crate) trait Driver: Send {
     /// Frees an id: stops listening, rejects an unanswered request, leaves a group, or tells the
     /// peer of a connection, whose queue pair was stopped before. No event for it follows.
     fn cm_close(&mut self, id: CmId);
-
-    /// The `ibv_qp`, its send `ibv_cq` and its receive `ibv_cq`.
-    fn raw_handles(&self, _queue: QueueId) -> Option<[NonNull<c_void>; 3]> {
-        None
-    }
 }

@@ -19,7 +19,8 @@ mod verbs;
 
 pub(crate) use completion::{Completion, Status};
 pub(crate) use driver::{
-    CmId, Driver, Job, PLAIN_CHAIN, Polled, QueueId, ReceiveTarget, SharedQueueId,
+    CmId, ConnectionManager, Driver, Job, PLAIN_CHAIN, Polled, QueueId, ReceiveTarget,
+    SharedQueueId,
 };
 pub(crate) use event::{CmAddresses, CmEvent, Event};
 pub(crate) use mapping::{HUGE_PAGE, Mapping, locked_memory_limit};

@@ -15,20 +15,16 @@ use crate::{
     Error, Result,
     address::{Gid, Lid, Psn, QueuePairAddress},
     fabric::{
-        CmAddresses, CmEvent, CmId, Completion, Driver, Event, Job, Polled, QueueGrant, QueueId,
-        QueueSpec, Ready, ReceiveRequest, ReceiveTarget, Selector, SendRequest, Service, Sge,
-        SharedQueueId, TransportKind, WorkId,
+        Completion, Driver, Event, Job, Polled, QueueGrant, QueueId, QueueSpec, Ready,
+        ReceiveRequest, ReceiveTarget, Selector, SendRequest, Service, Sge, SharedQueueId,
+        TransportKind, WorkId,
         driver::PartlyPosted,
-        soft::{Medium, Meeting, Outbox, ReceiveQueue},
+        soft::{Medium, Meeting, Meets, Outbox, ReceiveQueue},
     },
     info::FabricKind,
 };
 use slab::Slab;
-use std::{
-    net::{IpAddr, SocketAddr},
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{net::IpAddr, sync::Arc, time::Instant};
 
 pub(super) struct NetDriver {
     interface: Interface,
@@ -345,38 +341,22 @@ impl Driver for NetDriver {
     fn detach(&mut self, queue: QueueId, group: Gid, _: Lid) -> Result<()> {
         self.datagrams.detach(datagram_key(queue)?, group, &mut self.sockets)
     }
+}
 
-    fn cm_listen(&mut self, address: SocketAddr, service: Service, backlog: usize) -> Result<CmId> {
-        self.meeting.listen(address, service, backlog)
+impl Meets for NetDriver {
+    type Medium = Tcp;
+
+    fn meeting(&self) -> &Meeting<Tcp> {
+        &self.meeting
     }
 
-    fn cm_resolve(&mut self, peer: SocketAddr, service: Service, _: Duration) -> Result<CmId> {
-        Ok(self.meeting.resolve(peer, service))
+    fn meeting_mut(&mut self) -> &mut Meeting<Tcp> {
+        &mut self.meeting
     }
 
-    fn cm_connect(&mut self, id: CmId, queue: Option<QueueId>, private_data: &[u8]) -> Result<()> {
-        self.meeting.connect(id, queue, private_data)
-    }
-
-    fn cm_accept(&mut self, id: CmId, queue: QueueId, private_data: &[u8]) -> Result<()> {
-        self.meeting.accept(id, queue, private_data)
-    }
-
-    fn cm_reject(&mut self, id: CmId, private_data: &[u8]) -> Result<()> {
-        self.meeting.reject(id, private_data)
-    }
-
-    fn cm_join(&mut self, ip: IpAddr, _send_only: bool, _: Duration) -> Result<CmId> {
+    fn group(&self, ip: IpAddr) -> Result<QueuePairAddress> {
         // The kernel joins when a queue pair is attached, and a sender needs no membership.
-        Ok(self.meeting.announce(CmEvent::Joined { group: group::address(ip, &self.interface) }))
-    }
-
-    fn cm_addresses(&self, id: CmId) -> CmAddresses {
-        self.meeting.addresses(id)
-    }
-
-    fn cm_close(&mut self, id: CmId) {
-        self.meeting.close(id);
+        Ok(group::address(ip, &self.interface))
     }
 }
 

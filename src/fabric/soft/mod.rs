@@ -12,6 +12,6 @@ pub(crate) mod rig;
 pub(crate) use cursor::Cursor;
 pub(crate) use device::{MAX_READS, PORT, PlainRegion, device_info, only_partition, only_port};
 pub(crate) use grh::synthetic_grh;
-pub(crate) use meeting::{Medium, Meeting, Met};
+pub(crate) use meeting::{Medium, Meeting, Meets, Met};
 pub(crate) use outbox::Outbox;
 pub(crate) use receives::{Landing, ReceiveQueue};

@@ -13,9 +13,9 @@ use crate::{
     Error, ErrorKind, Result,
     address::{Gid, Lid, Psn, QueuePairAddress},
     fabric::{
-        CmAddresses, CmId, Completion, Driver, Event, Job, Polled, QueueGrant, QueueId, QueueSpec,
-        Ready, ReceiveRequest, ReceiveTarget, Selector, SendRequest, Service, Sge, SharedQueueId,
-        WorkId, driver::PartlyPosted,
+        CmAddresses, CmId, Completion, ConnectionManager, Driver, Event, Job, Polled, QueueGrant,
+        QueueId, QueueSpec, Ready, ReceiveRequest, ReceiveTarget, Selector, SendRequest, Service,
+        Sge, SharedQueueId, WorkId, driver::PartlyPosted,
     },
     info::DeviceEvent,
 };
@@ -346,6 +346,14 @@ impl Driver for CardDriver {
         self.queues.pairs[queue.0].pair.detach(group, lid)
     }
 
+    fn raw_handles(&self, queue: QueueId) -> Option<[NonNull<c_void>; 3]> {
+        let queue = self.queues.pairs.get(queue.0)?;
+        let [sends, receives] = queue.completions.map(|room| room.raw.cast());
+        Some([queue.raw.cast(), sends, receives])
+    }
+}
+
+impl ConnectionManager for CardDriver {
     fn cm_listen(&mut self, address: SocketAddr, service: Service, backlog: usize) -> Result<CmId> {
         self.begin_change()?;
         self.manager.listen(address, service, backlog)
@@ -387,11 +395,5 @@ impl Driver for CardDriver {
 
     fn cm_close(&mut self, id: CmId) {
         self.manager.close(id);
-    }
-
-    fn raw_handles(&self, queue: QueueId) -> Option<[NonNull<c_void>; 3]> {
-        let queue = self.queues.pairs.get(queue.0)?;
-        let [sends, receives] = queue.completions.map(|room| room.raw.cast());
-        Some([queue.raw.cast(), sends, receives])
     }
 }

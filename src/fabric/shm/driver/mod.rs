@@ -22,11 +22,10 @@ use crate::{
     Error, ErrorKind, Result,
     address::{Gid, Lid, Mtu, Psn, QKey, QueuePairAddress, QueuePairNumber},
     fabric::{
-        CmAddresses, CmEvent, CmId, Completion, Driver, Event, Job, Polled, QueueGrant, QueueId,
-        QueueSpec, Ready, ReceiveRequest, ReceiveTarget, Selector, SendRequest, Service, Sge,
-        SharedQueueId, WorkId,
+        Completion, Driver, Event, Job, Polled, QueueGrant, QueueId, QueueSpec, Ready,
+        ReceiveRequest, ReceiveTarget, Selector, SendRequest, Sge, SharedQueueId, WorkId,
         driver::PartlyPosted,
-        soft::{Meeting, Outbox},
+        soft::{Meeting, Meets, Outbox},
     },
     info::FabricKind,
     random,
@@ -36,10 +35,10 @@ use queues::{Ending, Queue};
 use slab::Slab;
 use std::{
     collections::{BTreeSet, HashMap},
-    net::{IpAddr, SocketAddr},
+    net::IpAddr,
     os::fd::OwnedFd,
     sync::Arc,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 const GROUP_NUMBER: QueuePairNumber = QueuePairNumber::new(0xff_ffff);
@@ -317,50 +316,30 @@ impl Driver for ShmDriver {
         let _ = groups::tell_senders(&self.names);
         Ok(())
     }
+}
 
-    fn cm_listen(&mut self, address: SocketAddr, service: Service, backlog: usize) -> Result<CmId> {
-        self.meeting.listen(address, service, backlog)
+impl Meets for ShmDriver {
+    type Medium = Names;
+
+    fn meeting(&self) -> &Meeting<Names> {
+        &self.meeting
     }
 
-    fn cm_resolve(&mut self, peer: SocketAddr, service: Service, _: Duration) -> Result<CmId> {
-        Ok(self.meeting.resolve(peer, service))
+    fn meeting_mut(&mut self) -> &mut Meeting<Names> {
+        &mut self.meeting
     }
 
-    fn cm_connect(&mut self, id: CmId, queue: Option<QueueId>, private_data: &[u8]) -> Result<()> {
-        self.meeting.connect(id, queue, private_data)
-    }
-
-    fn cm_accept(&mut self, id: CmId, queue: QueueId, private_data: &[u8]) -> Result<()> {
-        self.meeting.accept(id, queue, private_data)?;
-        self.link_those_met();
-        Ok(())
-    }
-
-    fn cm_reject(&mut self, id: CmId, private_data: &[u8]) -> Result<()> {
-        self.meeting.reject(id, private_data)
-    }
-
-    fn cm_join(&mut self, group: IpAddr, _send_only: bool, _: Duration) -> Result<CmId> {
-        if !group.is_multicast() {
-            let message = format!("cannot join {group} on {NAME}: it is not a multicast address");
+    fn group(&self, ip: IpAddr) -> Result<QueuePairAddress> {
+        if !ip.is_multicast() {
+            let message = format!("cannot join {ip} on {NAME}: it is not a multicast address");
             return Err(Error::new(ErrorKind::InvalidAddress, message));
         }
-        let address = QueuePairAddress::new(Lid::default(), group.into(), GROUP_NUMBER);
-        let group = QueuePairAddress {
-            fabric: FabricKind::Shm,
-            qkey: GROUP_QKEY,
-            mtu: Mtu::MAX,
-            ..address
-        };
-        Ok(self.meeting.announce(CmEvent::Joined { group }))
+        let address = QueuePairAddress::new(Lid::default(), ip.into(), GROUP_NUMBER);
+        Ok(QueuePairAddress { fabric: FabricKind::Shm, qkey: GROUP_QKEY, mtu: Mtu::MAX, ..address })
     }
 
-    fn cm_addresses(&self, id: CmId) -> CmAddresses {
-        self.meeting.addresses(id)
-    }
-
-    fn cm_close(&mut self, id: CmId) {
-        self.meeting.close(id);
+    fn accepted(&mut self) {
+        self.link_those_met();
     }
 }
 

@@ -1,7 +1,7 @@
 //! How two queue pairs find each other over a stream socket: the connection manager, and
 //! connecting by address. Each end sends one frame; then the socket belongs to the fabric.
 //!
-//! A driver forwards its `cm_*` calls, [enrols](Meeting::enrol) its queue pairs, calls
+//! A driver implements [`Meets`], [enrols](Meeting::enrol) its queue pairs, calls
 //! [`Meeting::service`], and takes [`Meeting::next_met`] and then [`Meeting::take_events`].
 
 mod answering;
@@ -9,8 +9,11 @@ mod calling;
 mod direct;
 mod frame;
 mod line;
+mod manager;
 #[cfg(test)]
 mod tests;
+
+pub(crate) use manager::Meets;
 
 use crate::{
     Error, Result,
