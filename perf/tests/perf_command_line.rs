@@ -204,3 +204,17 @@ fn the_doctor_passes_a_message_and_finds_a_wrong_default_device() {
         assert!(ended.stdout.iter().any(tells), "{subject} in {ended:#?}");
     }
 }
+
+/// The loader is under the GPL. `src/fabric/verbs/sys.rs` tells how it is kept out.
+#[test]
+fn the_program_holds_none_of_the_c_loader_of_the_bindings() {
+    let listing =
+        std::process::Command::new("nm").arg(env!("CARGO_BIN_EXE_verbline-perf")).output();
+    let listing = String::from_utf8(listing.expect("nm, from binutils").stdout).unwrap();
+    let symbols: Vec<_> = listing.lines().filter_map(|line| line.rsplit(' ').next()).collect();
+    assert!(symbols.contains(&"main"), "the program has no symbol table");
+    let is_of_the_loader =
+        |symbol: &&str| ["ibv_", "rdma_", "mlx5dv_"].iter().any(|start| symbol.starts_with(start));
+    let found: Vec<_> = symbols.into_iter().filter(is_of_the_loader).collect();
+    assert!(found.is_empty(), "a call goes past src/fabric/verbs/sys.rs, and links {found:?}");
+}

@@ -64,11 +64,10 @@ pub fn on(profiles: &[&str], body: impl Fn()) {
 }
 
 fn symbol(name: &CStr) -> *mut c_void {
-    // SAFETY: both names are C strings, and no library is loaded that was not already.
+    // SAFETY: both names are C strings, and the library has no constructor with a precondition.
     let symbol = unsafe {
-        let library =
-            libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        assert!(!library.is_null(), "the bindings have not loaded the stand-in");
+        let library = libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_LAZY);
+        assert!(!library.is_null(), "the stand-in cannot be loaded");
         libc::dlsym(library, name.as_ptr())
     };
     assert!(!symbol.is_null(), "the stand-in has no {name:?}");

@@ -1,8 +1,8 @@
 //! Work requests, linked once, so that a post writes only the fields that change.
 
 use super::handle::{Plain, check};
+use super::sys::{ibv_wr_opcode::*, *};
 use crate::fabric::{ReceiveRequest, SendRequest, Sge, Verb, WorkId};
-use rdma_sys::{ibv_wr_opcode::*, *};
 use std::{
     ffi::c_int,
     io,

@@ -1,5 +1,6 @@
 //! A driver's completion queues: room in them, polling them, and being woken by them.
 
+use super::sys::*;
 use super::{
     context::{Context, limit},
     handle::{Owned, check, is_empty, is_unsupported, set_nonblocking},
@@ -10,7 +11,6 @@ use crate::{
     Error, Result,
     fabric::{Completion, Selector},
 };
-use rdma_sys::*;
 use std::{
     collections::VecDeque,
     io,

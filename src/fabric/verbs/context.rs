@@ -1,11 +1,11 @@
 //! An open card with its protection domain, which every other object keeps alive.
 
+use super::sys::*;
 use super::{
     handle::{Object, Owned, Plain, check, is_unsupported, set_nonblocking, text},
     notices::Notices,
 };
 use crate::{Error, ErrorKind, Result, error::ByteSize, fabric::locked_memory_limit};
-use rdma_sys::*;
 use std::{
     fmt::Display,
     io,

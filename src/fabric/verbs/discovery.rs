@@ -1,8 +1,8 @@
 //! Finds the cards, or the reason why there is none.
 
+use super::sys::{ibv_device, ibv_free_device_list, ibv_get_device_list};
 use super::{context::Context, handle::text};
 use crate::{Error, ErrorKind, Result};
-use rdma_sys::{ibv_device, ibv_free_device_list, ibv_get_device_list};
 use std::{fs, io, path::Path, ptr::NonNull, sync::Arc};
 
 /// libibverbs' list of devices.
@@ -19,7 +19,7 @@ impl Cards {
         let Some(list) = NonNull::new(unsafe { ibv_get_device_list(&mut count) }) else {
             let cause = io::Error::last_os_error();
             return Err(match cause.raw_os_error() {
-                // What the bindings answer when they could not load the library.
+                // The answer when the library could not be loaded.
                 Some(libc::EOPNOTSUPP) => absent(
                     "libibverbs.so.1 is not installed. Install rdma-core \
                      (on Debian and Ubuntu: libibverbs1, librdmacm1 and ibverbs-providers)",

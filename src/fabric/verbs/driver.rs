@@ -1,5 +1,6 @@
 //! One poller's side of a card.
 
+use super::sys::{ibv_post_recv, ibv_post_srq_recv, ibv_recv_wr, ibv_send_wr};
 use super::{
     chain::{self, Chain, Refused},
     cm::Manager,
@@ -19,7 +20,6 @@ use crate::{
     },
     info::DeviceEvent,
 };
-use rdma_sys::{ibv_post_recv, ibv_post_srq_recv, ibv_recv_wr, ibv_send_wr};
 use std::{
     ffi::c_void,
     net::{IpAddr, SocketAddr},

@@ -1,6 +1,6 @@
 //! Ownership of rdma-core's objects, and its three ways of reporting a failure.
 
-use rdma_sys::*;
+use super::sys::*;
 use rustix::process::{Pid, getpid};
 use std::{
     ffi::{c_char, c_int},

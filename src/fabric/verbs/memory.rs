@@ -1,5 +1,6 @@
 //! Memory regions: arenas and the user's memory for local use, and one more for each window.
 
+use super::sys::{ibv_access_flags as Rights, ibv_mr, ibv_reg_dmabuf_mr, ibv_reg_mr};
 use super::{context::Context, handle::Owned};
 use crate::{
     Result,
@@ -7,7 +8,6 @@ use crate::{
     error::ByteSize,
     fabric::{Access, Exposure, HUGE_PAGE, Mapping, Region},
 };
-use rdma_sys::{ibv_access_flags as Rights, ibv_mr, ibv_reg_dmabuf_mr, ibv_reg_mr};
 use std::{
     ffi::c_void,
     io,

@@ -15,6 +15,7 @@ mod probe;
 mod queue_pair;
 mod queues;
 mod route;
+mod sys;
 mod timers;
 mod watch;
 

@@ -1,12 +1,14 @@
 //! Asynchronous events. They belong to the context, which several drivers share, so whichever
 //! reads one acknowledges it and mails it to those concerned.
 
+use super::sys::{
+    ibv_ack_async_event, ibv_async_event, ibv_event_type as Type, ibv_get_async_event,
+};
 use super::{
     context::Context,
     handle::{check, is_empty},
 };
 use crate::{Error, ErrorKind, fabric::Selector, info::DeviceEvent, sync::Mutex};
-use rdma_sys::{ibv_ack_async_event, ibv_async_event, ibv_event_type as Type, ibv_get_async_event};
 use slab::Slab;
 use std::{
     ffi::c_void,

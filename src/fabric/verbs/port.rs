@@ -1,5 +1,6 @@
 //! A port's state and tables, read afresh for each use because they change.
 
+use super::sys::{ibv_port_state::*, *};
 use super::{
     context::{Context, limit},
     handle::{Plain, check, is_unsupported, text},
@@ -9,7 +10,6 @@ use crate::{
     address::{Gid, Lid, Mtu, PKey},
     info::{GidEntry, GidKind, LinkLayer, PortInfo, PortState},
 };
-use rdma_sys::{ibv_port_state::*, *};
 use std::io;
 
 pub(super) struct Port<'a> {

@@ -1,5 +1,6 @@
 //! Works out what a card can do. Verbs has no query for transports, so each is tried.
 
+use super::sys::{ibv_qp_type::*, *};
 use super::{
     context::{Context, limit},
     handle::{Owned, Plain, is_unsupported, text},
@@ -9,7 +10,6 @@ use crate::{
     Result,
     info::{Capabilities, DeviceInfo, FabricKind},
 };
-use rdma_sys::{ibv_qp_type::*, *};
 use std::ptr::null_mut;
 
 pub(super) fn describe(context: &Context) -> Result<DeviceInfo> {

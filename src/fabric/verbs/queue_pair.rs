@@ -1,5 +1,6 @@
 //! Makes a queue pair, and takes it through its states.
 
+use super::sys::{ibv_qp_attr_mask as Mask, ibv_qp_state::*, ibv_qp_type::*, *};
 use super::{
     context::Context,
     handle::{Owned, Plain, check},
@@ -15,7 +16,6 @@ use crate::{
     info::FabricKind,
     sync::Mutex,
 };
-use rdma_sys::{ibv_qp_attr_mask as Mask, ibv_qp_state::*, ibv_qp_type::*, *};
 use std::{io, ptr::NonNull, sync::Arc};
 
 /// The inline limit cannot be queried. These are tried in turn below a wish that was refused.
@@ -307,7 +307,7 @@ impl State {
         &self,
         group: Gid,
         lid: Lid,
-        call: unsafe extern "C" fn(*mut ibv_qp, *const ibv_gid, u16) -> i32,
+        call: unsafe fn(*mut ibv_qp, *const ibv_gid, u16) -> i32,
     ) -> io::Result<()> {
         // SAFETY: the queue pair is live, and the call only reads the GID.
         check(unsafe { call(self.raw()?, &ibv_gid { raw: group.to_bytes() }, lid.get()) })

@@ -1,5 +1,8 @@
 //! A driver's queue pairs and shared receive queues, from their making to their end.
 
+use super::sys::{
+    ibv_create_srq, ibv_qp, ibv_qp_init_attr, ibv_srq, ibv_srq_attr, ibv_srq_init_attr,
+};
 use super::{
     completions::{Completions, Room},
     context::Context,
@@ -12,9 +15,6 @@ use crate::{
     Result,
     address::{Psn, QueuePairAddress},
     fabric::{CompletionQueues, QueueGrant, QueueId, QueueSpec, SharedQueueId},
-};
-use rdma_sys::{
-    ibv_create_srq, ibv_qp, ibv_qp_init_attr, ibv_srq, ibv_srq_attr, ibv_srq_init_attr,
 };
 use slab::Slab;
 use smallvec::SmallVec;

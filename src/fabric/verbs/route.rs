@@ -1,5 +1,6 @@
 //! The way to a peer's port: an address vector, and the address handle made from it.
 
+use super::sys::{ibv_ah, ibv_ah_attr, ibv_create_ah, ibv_gid};
 use super::{
     context::Context,
     gids,
@@ -12,7 +13,6 @@ use crate::{
     fabric::{Route, RouteTarget},
     info::GidKind,
 };
-use rdma_sys::{ibv_ah, ibv_ah_attr, ibv_create_ah, ibv_gid};
 use std::{io, sync::Arc};
 
 pub(super) fn route(context: &Arc<Context>, target: &RouteTarget) -> Result<Route> {

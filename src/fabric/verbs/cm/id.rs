@@ -1,5 +1,6 @@
 //! Safe calls on librdmacm's event channel and ids.
 
+use super::super::sys::{rdma_cm_event_type::*, rdma_port_space::*, *};
 use super::super::{
     handle::{Owned, Plain, check, set_nonblocking, text},
     watch::{Source, Watch},
@@ -9,7 +10,6 @@ use crate::{
     address::Mtu,
     fabric::{CmAddresses, CmId, Selector, Service},
 };
-use rdma_sys::{rdma_cm_event_type::*, rdma_port_space::*, *};
 use rustix::net::SocketAddrAny;
 use std::{
     io,

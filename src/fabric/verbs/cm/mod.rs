@@ -9,6 +9,7 @@ mod steps;
 
 pub(super) use origin::{Origin, is_this_host};
 
+use super::sys::{ibv_qp_state::*, rdma_conn_param};
 use super::{
     context::Context,
     handle::Plain,
@@ -21,7 +22,6 @@ use crate::{
     fabric::{CmAddresses, CmEvent, CmId, Event, Selector, Service},
 };
 use id::{Channel, Id, Reads};
-use rdma_sys::{ibv_qp_state::*, rdma_conn_param};
 use std::{
     collections::HashMap,
     net::{IpAddr, SocketAddr},

@@ -1,5 +1,6 @@
 //! Carries each id from one of librdmacm's events to the next.
 
+use super::super::sys::rdma_cm_event_type::*;
 use super::{
     super::{
         context::Context,
@@ -14,7 +15,6 @@ use crate::{
     address::{Lid, Mtu, QKey, QueuePairAddress, QueuePairNumber},
     fabric::{CmEvent, CmId, Event, Service},
 };
-use rdma_sys::rdma_cm_event_type::*;
 use std::{io, net::SocketAddr};
 
 /// A flood of requests must not keep the poller from its completions.
