@@ -22,7 +22,7 @@ impl Mapping {
         }
         // Transparent huge pages need an aligned start. The slack is never touched.
         let map: MmapRaw = MmapOptions::new()
-            .len(len + if huge { HUGE_PAGE } else { 0 })
+            .len(len.saturating_add(if huge { HUGE_PAGE } else { 0 }))
             .map_anon()
             .map_err(|cause| Error::os(format_args!("map {}", ByteSize(len)), cause))?
             .into();

@@ -10,7 +10,7 @@ use crate::{
     Result,
     address::{Gid, LocalKey},
 };
-use std::{os::fd::OwnedFd, sync::Arc};
+use std::{cell::Cell, os::fd::OwnedFd, sync::Arc};
 
 /// Another driver, or this one. All links to it share one socket each way.
 pub(super) struct Peer {
@@ -25,6 +25,8 @@ pub(super) struct Peer {
     pub links: usize,
     /// It has hung up or been hung up on, and is kept only until its links have gone.
     pub lost: bool,
+    /// The last of its sleeps that this driver has woken it from.
+    woken_from: Cell<u64>,
 }
 
 /// What comes with a peer's hello.
@@ -64,17 +66,30 @@ pub(super) enum Unreachable {
 
 impl Peer {
     pub fn new(gid: Gid) -> Self {
-        let (channel, inbound, pages, arenas) = Default::default();
-        Self { gid, channel, admitted: false, inbound, pages, arenas, links: 0, lost: false }
+        let (channel, inbound, pages, arenas, woken_from) = Default::default();
+        Self {
+            gid,
+            channel,
+            admitted: false,
+            inbound,
+            pages,
+            arenas,
+            links: 0,
+            lost: false,
+            woken_from,
+        }
     }
 
-    /// Tells it to look at the link in `slot`, with a system call only if it sleeps.
+    /// Tells it to look at the link in `slot`, with one system call for each of its sleeps.
     #[cold]
     pub fn ring(&self, slot: u32) {
         if let (Some(pages), Some(channel)) = (&self.pages, &self.channel)
-            && bell::ring(&pages.bell, slot as usize)
+            && let sleep = bell::ring(&pages.bell, slot as usize)
+            && sleep != bell::AWAKE
+            && sleep != self.woken_from.get()
+            && channel.wake()
         {
-            channel.wake();
+            self.woken_from.set(sleep);
         }
     }
 

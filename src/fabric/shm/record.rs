@@ -95,6 +95,10 @@ impl Header {
         if !fits || header.size() > room {
             return Err("a record has an impossible length");
         }
+        // Without one it would pass for a message, of whatever the receive held before.
+        if kind == Kind::Written && header.flags & Self::IMMEDIATE == 0 {
+            return Err("the notice of a WRITE has no immediate");
+        }
         Ok(header)
     }
 }

@@ -91,9 +91,10 @@ impl Channel {
         true
     }
 
-    pub fn wake(&self) {
+    /// Makes the peer's selector readable, and says whether that worked.
+    pub fn wake(&self) -> bool {
         // A socket that is full wakes the peer as it is.
-        let _ = Message::Wake.send(&self.socket, &[]);
+        matches!(Message::Wake.send(&self.socket, &[]), Ok(()) | Err(Errno::AGAIN))
     }
 
     /// Whether the peer has the arena, or will find it in its socket.

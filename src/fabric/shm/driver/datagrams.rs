@@ -290,7 +290,7 @@ impl ShmDriver {
                 let end = *link.full_since.get_or_insert(now) + HOLD;
                 if now < end {
                     (link.deadline, link.awaits_room) = (Some(end), true);
-                    if link.watching & news::PROGRESS == 0 {
+                    if !link.hot || link.watching & news::PROGRESS == 0 {
                         self.heat(index);
                     }
                     return true;

@@ -64,6 +64,8 @@ pub(super) struct ShmDriver {
     bell: Segment,
     bell_descriptor: OwnedFd,
     asleep: bool,
+    /// How often it has been armed.
+    sleeps: u64,
     outbox: Outbox,
     directory: Directory,
     /// The last serial number of a datagram link.
@@ -95,6 +97,7 @@ impl ShmDriver {
             bell,
             bell_descriptor,
             asleep: false,
+            sleeps: 0,
             outbox: Outbox::default(),
             directory: Directory::default(),
             serial: 0,
@@ -168,7 +171,8 @@ impl ShmDriver {
 
     fn set_asleep(&mut self, asleep: bool) {
         self.asleep = asleep;
-        bell::set_asleep(&self.bell, asleep);
+        self.sleeps += u64::from(asleep);
+        bell::set_sleep(&self.bell, if asleep { self.sleeps } else { bell::AWAKE });
     }
 }
 
@@ -260,8 +264,10 @@ impl Driver for ShmDriver {
             busy = true;
         }
         busy |= events.len() > known_events;
-        if self.asleep && (busy || batch.len > 0) {
+        // A link that is still hot was stirred after arming, and has not asked to be rung for.
+        if self.asleep && (busy || batch.len > 0 || !self.hot.is_empty()) {
             self.set_asleep(false);
+            busy = true;
         }
         Polled { completions: batch.len, busy }
     }

@@ -18,6 +18,17 @@ use crate::{
 /// A link cools after so many looks, at it and at the other hot links, have found it idle.
 const PATIENCE: usize = 1 << 14;
 
+/// The end of a link whose peer closed with so many completed sends still in the ring.
+fn disconnected(unreceived: u32) -> Error {
+    let mut message = String::from("the peer has closed its queue pair");
+    if unreceived > 0 {
+        message += &format!(
+            ", and did not receive the last {unreceived} of the sends that had completed here"
+        );
+    }
+    Error::new(ErrorKind::Disconnected, message)
+}
+
 impl ShmDriver {
     /// Makes polls look at a link.
     #[inline]
@@ -152,9 +163,8 @@ impl ShmDriver {
             // A killed peer's send cannot have completed if it has no receive of this queue's own.
             let owed = closed || receives.is_shared() || link.pairing.role != Role::Reliable;
             if pause == Pause::Drained || (pause == Pause::Starved && !owed) {
-                let error = link.lost.clone().filter(|_| !closed).unwrap_or_else(|| {
-                    Error::new(ErrorKind::Disconnected, "the peer has closed its queue pair")
-                });
+                let lost = link.lost.clone().filter(|_| !closed);
+                let error = lost.unwrap_or_else(|| disconnected(link.unreceived()));
                 self.end_link(index, error);
                 return Ok(true);
             }

@@ -31,11 +31,13 @@ pub(super) enum Outcome {
 pub(super) struct Visit<'a> {
     peer: &'a Peer,
     showing: Option<RemoteKey>,
+    /// It has written since its last full fence.
+    wrote: bool,
 }
 
 impl<'a> Visit<'a> {
     pub fn new(peer: &'a Peer) -> Self {
-        Self { peer, showing: None }
+        Self { peer, showing: None, wrote: false }
     }
 
     /// Carries on with a request, for up to about `budget` bytes.
@@ -70,7 +72,11 @@ impl<'a> Visit<'a> {
         if self.showing.replace(key) != Some(key) {
             pages.visitor.store(0, key.get().into(), Release);
             Segment::fence(SeqCst);
+        } else if self.wrote && access != Access::WRITE {
+            // As on a card, a READ or an atomic operation does not pass a WRITE.
+            Segment::fence(SeqCst);
         }
+        self.wrote = access == Access::WRITE;
         // A peer that has closed its links no longer looks at what this driver shows.
         if !halves.peer_is_open() {
             return Outcome::Unfinished;

@@ -114,6 +114,10 @@ impl Sending {
             self.unsure.pop_front();
             self.completed = self.completed.wrapping_add(1);
         }
+        // Large messages never refresh the credit, which 2^31 of them would make look ample.
+        if !precedes(self.completed, self.credit.posted) {
+            self.credit.posted = self.completed;
+        }
         Ok(self.completed != before)
     }
 
@@ -269,6 +273,15 @@ impl Link {
         let _ = self.sending.retire(&self.halves, self.lost.is_none());
     }
 
+    /// How many reliable sends have completed that a peer which has closed did not receive.
+    pub fn unreceived(&self) -> u32 {
+        let (accepted, sent) = (self.halves.other.load(ACCEPTED, Acquire) as u32, &self.sending);
+        match sent.reliable && precedes(accepted, sent.completed) {
+            true => sent.completed.wrapping_sub(accepted),
+            false => 0,
+        }
+    }
+
     fn work_off_backlog(&mut self, around: &mut Surroundings<'_>) -> Result<bool, Trouble> {
         let (sending, halves) = (&mut self.sending, &mut self.halves);
         let mut visit = Visit::new(around.peer);
@@ -385,5 +398,32 @@ unsafe fn write_message(
         }
         progress.cursor.skip(sges, part.len as usize);
         progress.bytes += part.len as usize;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{
+        super::super::{
+            ring::{HALF_LEN, Writer},
+            segment::{Segment, Sharing},
+        },
+        *,
+    };
+
+    #[test]
+    fn credit_that_is_used_up_does_not_come_back_when_the_count_wraps() {
+        let [own, other] =
+            [(); 2].map(|()| Segment::create("test", HALF_LEN, Sharing::ReadOnly).unwrap().0);
+        let halves = Halves { own, other, writer: Writer::default(), slot: None, populate_at: 0 };
+        let mut sending = Sending::new(true, RETRY_FOR_EVER);
+        sending.credit = Credit { posted: 1, size: 64 };
+        for sent in [1 << 30, 2 << 30, 3 << 30] {
+            sending.completed = sent - 1;
+            sending.unsure.push_back(Unsure { id: WorkId(0), len: 1 << 20, flags: 0 });
+            halves.other.store(ACCEPTED, sent.into(), Relaxed);
+            assert_eq!(sending.retire(&halves, true), Ok(true));
+            assert_eq!(sending.credit.left(sent), 0);
+        }
     }
 }

@@ -100,7 +100,7 @@ fn send_and_ring(
     let (own, other, bell) = (own.clone(), other.clone(), bell.clone());
     thread::spawn(move || {
         assert!(own.try_send(&mut Writer::default(), &other, 7));
-        is_awaited(&*other, news::MESSAGES) && bell::ring(&*bell, slot)
+        is_awaited(&*other, news::MESSAGES) && bell::ring(&*bell, slot) != bell::AWAKE
     })
 }
 
@@ -117,7 +117,7 @@ fn a_driver_that_goes_to_sleep_sees_a_message_or_is_woken() {
             if looks {
                 watch(&*receiving, news::MESSAGES);
             }
-            bell::set_asleep(&*bell, true);
+            bell::set_sleep(&*bell, 1);
             if bell::has_rung(&*bell) {
                 bell::answer(&*bell, |slot| looks |= slot == 3);
             }

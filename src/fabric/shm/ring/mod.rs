@@ -235,29 +235,32 @@ pub(super) fn is_awaited<W: Words>(other: &W, news: u64) -> bool {
     other.load(WATCH, Relaxed) & news != 0
 }
 
-/// A bit for each link, a summary bit for each word of those, and whether the driver sleeps.
+/// A bit for each link, a summary bit for each word of those, and the number of the driver's sleep.
 pub(super) mod bell {
     use super::*;
 
     /// Links whose slots differ by this share a bit.
     pub const SLOTS: usize = 64 * 64;
     pub const LEN: usize = BITS + SLOTS / 8;
+    pub const AWAKE: u64 = 0;
     const SUMMARY: usize = 0;
-    const ASLEEP: usize = 8;
+    const SLEEP: usize = 8;
     const BITS: usize = LINE;
 
-    /// Flags a link. True if its driver sleeps, and the caller is the one to wake it.
-    pub fn ring<W: Words>(bell: &W, slot: usize) -> bool {
+    /// Flags a link, and returns the sleep that its driver must be woken from, or [`AWAKE`].
+    ///
+    /// No peer may leave the waking to another, which could be stopped before it gets to it.
+    pub fn ring<W: Words>(bell: &W, slot: usize) -> u64 {
         let word = slot % SLOTS / 64;
         bell.fetch_or(BITS + word * WORD, 1 << (slot % 64), Release);
         bell.fetch_or(SUMMARY, 1 << word, Release);
         W::fence(SeqCst);
-        bell.load(ASLEEP, Relaxed) != 0 && bell.swap(ASLEEP, 0, Relaxed) != 0
+        bell.load(SLEEP, Relaxed)
     }
 
-    /// While it is set, a ring that a later [`answer`] misses wakes the driver.
-    pub fn set_asleep<W: Words>(bell: &W, asleep: bool) {
-        bell.swap(ASLEEP, asleep.into(), Relaxed);
+    /// Unless `sleep` is [`AWAKE`], a ring that a later [`answer`] misses wakes the driver.
+    pub fn set_sleep<W: Words>(bell: &W, sleep: u64) {
+        bell.store(SLEEP, sleep, Relaxed);
         W::fence(SeqCst);
     }
 

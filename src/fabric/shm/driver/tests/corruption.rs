@@ -42,6 +42,7 @@ fn each_impossible_batch_or_record_fails_the_queue_pair_and_returns_its_receive(
         (8, vec![0xff], "unknown kind"),
         (8, vec![header(Kind::Whole, 1)], "record has an impossible length"),
         (8, vec![header(Kind::Written, 0)], "record has an impossible length"),
+        (16, vec![header(Kind::Written, 8), 8], "no immediate"),
         (16, vec![header(Kind::Piece, 8), 0], "out of place"),
         (16, vec![header(Kind::Datagram, 8), 0], "out of place"),
         (24, vec![begin, 4, header(Kind::Whole, 0)], "out of place"),

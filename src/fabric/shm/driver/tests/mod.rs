@@ -2,10 +2,23 @@
 
 mod corruption;
 mod rig;
+mod sleeping;
 
 use super::*;
-use crate::fabric::{Access, Fabric, Status, TransportKind::*, Verb};
+use crate::fabric::{
+    Access, Fabric, Status,
+    TransportKind::*,
+    Verb,
+    soft::rig::{Rigged, spec},
+};
 use rig::{End, pattern};
+
+/// A group that nobody else knows, which a queue pair like `member` can hear.
+fn new_group(member: QueuePairAddress) -> QueuePairAddress {
+    let mut group = random::bytes::<16>().unwrap();
+    group[0] = 0xff;
+    QueuePairAddress { gid: Gid::from_bytes(group), number: GROUP_NUMBER, ..member }
+}
 
 #[test]
 fn a_small_send_completes_although_the_receiver_never_polls() {
@@ -28,6 +41,31 @@ fn a_receiver_that_stops_first_delivers_every_send_that_has_completed() {
     }
     receiver.driver.stop_queue(receiver.queue).unwrap();
     (0..40).for_each(|_| assert_eq!(receiver.completion().len, 5));
+    assert!(sender.failure().to_string().ends_with("has closed its queue pair"));
+}
+
+#[test]
+fn a_sender_is_told_of_completed_sends_that_a_stopped_peer_had_no_shared_receive_for() {
+    let mut shared = SharedQueueId(0);
+    let mut receiver = End::on(Rigged::open(), |driver| {
+        shared = driver.create_shared_queue(4, 64).unwrap();
+        QueueSpec { shared_receives: Some(shared), ..spec(ReliableConnected) }
+    });
+    let mut sender = End::new(ReliableConnected);
+    receiver.driver.connect(receiver.queue, &sender.address).unwrap();
+    sender.driver.connect(sender.queue, &receiver.address).unwrap();
+    let only = ReceiveRequest { id: WorkId(2), sge: receiver.span(0, 64) };
+    // SAFETY: the arena outlives the driver.
+    unsafe { receiver.driver.post_receives(ReceiveTarget::Shared(shared), &[only]) }.unwrap();
+    for _ in 0..3 {
+        sender.post(Verb::Send, &[sender.span(0, 5)]);
+        assert_eq!(sender.completion_with(&mut receiver).status, Status::SUCCESS);
+    }
+    receiver.driver.stop_queue(receiver.queue).unwrap();
+    assert_eq!(receiver.completion().len, 5);
+    let error = sender.failure();
+    assert_eq!(error.kind(), ErrorKind::Disconnected);
+    assert!(error.to_string().contains("did not receive the last 2 "), "{error}");
 }
 
 #[test]
@@ -141,10 +179,7 @@ fn a_full_ring_drops_datagrams_and_delays_no_other_destination() {
 #[test]
 fn a_group_datagram_reaches_a_member_that_joined_just_before() {
     let [mut sender, mut late] = [(); 2].map(|()| End::new(UnreliableDatagram));
-    let mut group = random::bytes::<16>().unwrap();
-    group[0] = 0xff;
-    let group =
-        QueuePairAddress { gid: Gid::from_bytes(group), number: GROUP_NUMBER, ..late.address };
+    let group = new_group(late.address);
     let verb = sender.route_to(group);
     sender.driver.attach(sender.queue, group.gid, group.lid).unwrap();
     sender.post(verb, &[sender.span(0, 1)]);
