@@ -32,7 +32,7 @@ async fn run() -> Result<()> {
     let sending = publisher.join_send_only(group).await?;
 
     let ((), first, second) =
-        try_join!(publish(&publisher, sending.handle()), follow(&first), follow(&second))?;
+        try_join!(publish(&publisher, sending.address_handle()), follow(&first), follow(&second))?;
     println!("of {TICKS} ticks to {group}, the subscribers missed {first} and {second}");
     Ok(())
 }
@@ -50,7 +50,7 @@ async fn publish(pair: &QueuePair<Ud>, group: &AddressHandle) -> Result<()> {
 
 /// Reads up to the last tick, and tells how many were missed.
 async fn follow(pair: &QueuePair<Ud>) -> Result<u32> {
-    let (mut ticks, mut latest, mut missed) = (pair.stream(), 0, 0);
+    let (mut ticks, mut latest, mut missed) = (pair.messages(), 0, 0);
     while latest < TICKS
         && let Some(mut tick) = ticks.try_next().await?
     {

@@ -67,4 +67,4 @@ pub use connection::{Connection, Listener};
 pub use device::{Device, DeviceBuilder, DeviceEvents, HostPort, RawDevice};
 pub use endpoint::Endpoint;
 pub use error::{Error, ErrorKind, Failed, Result};
-pub use poller::{Counters, Poller, Wait};
+pub use poller::{Poller, PollerCounters, Wait};

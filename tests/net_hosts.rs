@@ -148,7 +148,7 @@ fn both_hosts_hear_a_run_of_full_datagrams_to_a_group() {
                 let mut batch = Vec::new();
                 for seed in 0..20 {
                     let payload = patterned(device.pool(), seed, 1024).await?;
-                    batch.push(Datagram::new(payload, membership.handle()));
+                    batch.push(Datagram::new(payload, membership.address_handle()));
                 }
                 pair.post_batch(batch).await?;
             }

@@ -86,7 +86,7 @@ fn a_killed_peer_is_noticed_after_what_it_sent_and_leaves_nothing_behind() {
             assert_eq!(&pair.recv().await?[..], b"last words");
             assert_fails!(pair.recv().await, PeerLost);
 
-            let gid = pair.peer().ok_or("no peer")?.gid().to_string();
+            let gid = pair.peer_address().ok_or("no peer")?.gid().to_string();
             assert!(!String::from_utf8_lossy(&fs::read("/proc/net/unix")?).contains(&gid));
             CmListener::<Rc>::bind(&device, listened).await?;
             Ok(())

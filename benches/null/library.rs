@@ -89,7 +89,7 @@ pub fn receive_batches(count: usize) -> Result<()> {
 }
 
 pub fn receive_from_stream(count: usize) -> Result<()> {
-    let mut messages = receiver()?.stream().take(count);
+    let mut messages = receiver()?.messages().take(count);
     block_on(async {
         while let Some(message) = messages.next().await {
             black_box(&message?[..]);

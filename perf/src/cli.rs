@@ -122,7 +122,7 @@ pub enum WaitName {
     /// Sleep until the device raises an event
     Sleep,
     /// Spin briefly and then sleep, as the library does by default
-    Both,
+    SpinThenSleep,
 }
 
 /// Message sizes in bytes; never empty.

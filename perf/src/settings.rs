@@ -159,7 +159,7 @@ impl Settings {
             WaitName::Sleep => Wait::Sleep,
             // On a card, a target has nothing to poll for.
             WaitName::Spin if !self.is_passive() => Wait::Spin,
-            WaitName::Spin | WaitName::Both => Wait::default(),
+            WaitName::Spin | WaitName::SpinThenSleep => Wait::default(),
         }
     }
 

@@ -4,7 +4,7 @@ mod common;
 
 use common::{Running, run};
 
-const PAIR: &str = "--pair -d rxe0 --server-device rxe1 --wait both --json";
+const PAIR: &str = "--pair -d rxe0 --server-device rxe1 --wait spin-then-sleep --json";
 
 /// Drops packets on their way from `rxe0` to `rxe1` while it lives.
 struct Loss;

@@ -46,7 +46,8 @@ const EVERY_SHAPE: &[&str] = &[
 /// Runs a pair with `--verify`, and checks that each result is whole.
 fn verified(device: &str, test: &str, iterations: u64) -> Vec<Value> {
     // A spinning pair crawls on a loaded machine.
-    let line = format!("{test} {device} --pair --verify --json --wait both -n {iterations}");
+    let line =
+        format!("{test} {device} --pair --verify --json --wait spin-then-sleep -n {iterations}");
     let results = run(&line).json();
     assert!(!results.is_empty(), "{line}");
     for result in &results {

@@ -87,7 +87,7 @@ impl ConnectionBuilder {
 
     /// The most frames of 8 KiB that may be on their way to this end or unread, from 1 to 1,024.
     /// By default 64. A connection takes more than one only while it is busy.
-    pub fn depth(self, frames: usize) -> Self {
+    pub fn receive_depth(self, frames: usize) -> Self {
         Self { depth: frames, ..self }
     }
 

@@ -8,7 +8,7 @@ fn a_plain_connection_carries_every_size_and_the_listener_may_speak_first() -> R
     for (name, depth) in [("shm", 1), ("net", 64)] {
         block_on(async {
             let device = Device::builder().name(name).pool_limit(6 << 20).open()?;
-            let listener = device.connection().depth(depth).listen("127.0.0.1:0").await?;
+            let listener = device.connection().receive_depth(depth).listen("127.0.0.1:0").await?;
             let mut settings = device.connection();
             settings.plain = true;
             let (client, server) =

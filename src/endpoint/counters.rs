@@ -1,7 +1,7 @@
 /// What an [`Endpoint`](super::Endpoint) has done since it was built, and what it holds now.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Counters {
+pub struct EndpointCounters {
     /// Messages queued.
     pub messages_sent: u64,
     /// Messages that have arrived or, if large, were announced.

@@ -1,5 +1,5 @@
 use super::{
-    Counters, EndpointAddress, Peer,
+    EndpointAddress, EndpointCounters, Peer,
     shell::{Plan, Shell},
 };
 use crate::{
@@ -72,7 +72,7 @@ impl Endpoint {
     }
 
     /// What it has done so far.
-    pub fn counters(&self) -> Counters {
+    pub fn counters(&self) -> EndpointCounters {
         self.with(|shell, _| shell.counters())
     }
 

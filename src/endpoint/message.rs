@@ -5,7 +5,7 @@ use crate::memory::{Buffer, Gathered, SharedBuffer, Span};
 use std::ops::{Deref, DerefMut};
 
 /// Another endpoint, as one [`Endpoint`](super::Endpoint) knows it: from
-/// [`peer`](super::Endpoint::peer), a [`Message`] or an [event](super::PeerEvent).
+/// [`peer`](super::Endpoint::peer), a [`Received`] or an [event](super::PeerEvent).
 ///
 /// It stays the same when the peer restarts. It becomes invalid only if the peer is gone and a full
 /// table needs its place.
@@ -69,7 +69,7 @@ impl From<u64> for Filter {
 /// A small one is a slice of the packet that brought it, which returns to the pool with its last
 /// slice. Copy what you keep for long.
 #[derive(Debug)]
-pub struct Message<B = Buffer> {
+pub struct Received<B = Buffer> {
     pub(super) buffers: B,
     pub(super) source: Peer,
     pub(super) tag: u64,
@@ -77,7 +77,7 @@ pub struct Message<B = Buffer> {
     pub(super) truncated: bool,
 }
 
-impl<B> Message<B> {
+impl<B> Received<B> {
     /// Who sent it.
     #[inline]
     pub fn source(&self) -> Peer {
@@ -109,7 +109,7 @@ impl<B> Message<B> {
     }
 }
 
-impl<B: Gathered> Gathered for Message<B> {
+impl<B: Gathered> Gathered for Received<B> {
     const SINGLE: bool = B::SINGLE;
 
     #[inline]
@@ -128,7 +128,7 @@ impl<B: Gathered> Gathered for Message<B> {
     }
 }
 
-impl<B> Deref for Message<B> {
+impl<B> Deref for Received<B> {
     type Target = B;
 
     #[inline]
@@ -137,7 +137,7 @@ impl<B> Deref for Message<B> {
     }
 }
 
-impl<B> DerefMut for Message<B> {
+impl<B> DerefMut for Received<B> {
     #[inline]
     fn deref_mut(&mut self) -> &mut B {
         &mut self.buffers

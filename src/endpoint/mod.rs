@@ -37,8 +37,8 @@ mod shell;
 
 pub use address::EndpointAddress;
 pub use builder::EndpointBuilder;
-pub use counters::Counters;
+pub use counters::EndpointCounters;
 pub use events::{PeerEvent, PeerEvents};
 pub use handle::Endpoint;
-pub use message::{Filter, Message, Peer};
+pub use message::{Filter, Peer, Received};
 pub use receive::{Messages, Recv, RecvInto};

@@ -1,7 +1,7 @@
 //! Receiving: one message, a batch, a stream, or into the caller's buffers.
 
 use super::{
-    Endpoint, Filter, Message,
+    Endpoint, Filter, Received,
     shell::{Collected, Run, Shell},
 };
 use crate::{
@@ -70,7 +70,7 @@ impl Endpoint {
     pub async fn recv_batch(
         &self,
         filter: impl Into<Filter>,
-        messages: &mut Vec<Message>,
+        messages: &mut Vec<Received>,
         limit: usize,
     ) -> Result<usize> {
         let (filter, before) = (filter.into(), messages.len());
@@ -95,7 +95,7 @@ impl Endpoint {
     }
 
     /// Like [`recv`](Self::recv), into `buffers`, each filled to its capacity before the next. What
-    /// does not fit is cut off, and the message [says so](Message::is_truncated). A large message
+    /// does not fit is cut off, and the message [says so](Received::is_truncated). A large message
     /// goes straight into them; a smaller one is copied.
     ///
     /// ```
@@ -188,7 +188,7 @@ impl Stage {
 
     /// The next of the messages that it has.
     #[inline]
-    fn next_message(&mut self) -> Option<Message> {
+    fn next_message(&mut self) -> Option<Received> {
         match self {
             Self::Has(run) if run.count > 1 => Some(run.split_first()),
             Self::Has(_) => match std::mem::replace(self, Self::Idle) {
@@ -238,7 +238,7 @@ impl Drop for Receive<'_> {
 pub struct Recv<'a>(Receive<'a>);
 
 impl Future for Recv<'_> {
-    type Output = Result<Message>;
+    type Output = Result<Received>;
 
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
@@ -263,7 +263,7 @@ pub struct RecvInto<'a, B: Scatter> {
 impl<B: Scatter> Unpin for RecvInto<'_, B> {}
 
 impl<B: Scatter> Future for RecvInto<'_, B> {
-    type Output = Result<Message<B>, Failed<B>>;
+    type Output = Result<Received<B>, Failed<B>>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let Self { receive: Receive { endpoint, waiting, filter, stage }, hollow } = self.get_mut();
@@ -288,7 +288,7 @@ impl<B: Scatter> Future for RecvInto<'_, B> {
             }
         };
         let truncated = buffers.byte_len() < sent_len as usize;
-        Poll::Ready(Ok(Message { buffers, source, tag, sent_len, truncated }))
+        Poll::Ready(Ok(Received { buffers, source, tag, sent_len, truncated }))
     }
 }
 
@@ -303,7 +303,7 @@ pub struct Messages {
 }
 
 impl Stream for Messages {
-    type Item = Result<Message>;
+    type Item = Result<Received>;
 
     #[inline]
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {

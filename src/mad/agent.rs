@@ -1,4 +1,4 @@
-use super::{Incoming, InformInfo, Mad, MadCounters, Status, TransactionId, exchange::Exchange};
+use super::{InformInfo, Mad, MadCounters, Received, Status, TransactionId, exchange::Exchange};
 use crate::{
     Error, ErrorKind, Poller, Result,
     address::{Gid, Lid, QKey, QueuePairAddress, QueuePairNumber},
@@ -173,14 +173,14 @@ impl MadAgent {
     ///
     /// # Cancel safety
     /// Cancelling loses no MAD.
-    pub async fn recv(&self) -> Result<Incoming> {
+    pub async fn recv(&self) -> Result<Received> {
         self.0.poller().until(|core| self.0.with(core, Exchange::take_incoming)).await
     }
 
     /// What [`recv`](Self::recv) gives, as a `Stream`.
-    pub fn incoming(&self) -> IncomingMads {
+    pub fn messages(&self) -> Messages {
         let waiting = Waiting::new(self.0.poller().clone());
-        IncomingMads { agent: self.clone(), waiting, ended: false }
+        Messages { agent: self.clone(), waiting, ended: false }
     }
 
     /// Answers `request` under its own header, with the method that responds to it.
@@ -193,7 +193,7 @@ impl MadAgent {
     /// The peer may or may not get it.
     pub async fn respond(
         &self,
-        request: &Incoming,
+        request: &Received,
         status: Status,
         data: &[u8; Mad::DATA_LEN],
     ) -> Result<()> {
@@ -280,20 +280,20 @@ impl Drop for OpenTransaction<'_> {
     }
 }
 
-/// Unsolicited MADs, from [`MadAgent::incoming`]. It ends after the error that stopped the agent.
+/// Unsolicited MADs, from [`MadAgent::messages`]. It ends after the error that stopped the agent.
 ///
 /// # Cancel safety
 /// Cancelling `next`, or dropping the stream, loses no MAD.
 #[derive(Debug)]
 #[must_use = "streams do nothing unless polled"]
-pub struct IncomingMads {
+pub struct Messages {
     agent: MadAgent,
     waiting: Waiting<Poller>,
     ended: bool,
 }
 
-impl Stream for IncomingMads {
-    type Item = Result<Incoming>;
+impl Stream for Messages {
+    type Item = Result<Received>;
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let Self { agent, waiting, ended } = self.get_mut();
@@ -306,7 +306,7 @@ impl Stream for IncomingMads {
     }
 }
 
-impl FusedStream for IncomingMads {
+impl FusedStream for Messages {
     fn is_terminated(&self) -> bool {
         self.ended
     }

@@ -17,19 +17,19 @@ const PLACE_BITS: u32 = 16;
 
 /// A MAD that answers no request of this agent's, and which it derefs to.
 #[derive(Clone, Debug)]
-pub struct Incoming {
+pub struct Received {
     mad: Mad,
     source: QueuePairAddress,
 }
 
-impl Incoming {
+impl Received {
     /// The queue pair that sent it.
     pub fn source(&self) -> &QueuePairAddress {
         &self.source
     }
 }
 
-impl Deref for Incoming {
+impl Deref for Received {
     type Target = Mad;
 
     fn deref(&self) -> &Mad {
@@ -66,7 +66,7 @@ pub(super) struct Exchange {
     max_transactions: usize,
     serial: u64,
     room_waiters: WaitList,
-    backlog: VecDeque<Incoming>,
+    backlog: VecDeque<Received>,
     max_backlog: usize,
     readers: WaitList,
     failure: Option<Error>,
@@ -135,7 +135,7 @@ impl Exchange {
         engine.notify(&mut self.room_waiters);
     }
 
-    pub fn take_incoming(&mut self, engine: &mut Engine) -> Option<Result<Incoming>> {
+    pub fn take_incoming(&mut self, engine: &mut Engine) -> Option<Result<Received>> {
         let outcome = self.backlog.pop_front().map(Ok).or_else(|| self.failure.clone().map(Err));
         if outcome.is_none() {
             engine.enlist(&mut self.readers);
@@ -161,7 +161,7 @@ impl Exchange {
                 _ => self.counters.unmatched += 1,
             }
         } else if self.backlog.len() < self.max_backlog {
-            self.backlog.push_back(Incoming { mad, source });
+            self.backlog.push_back(Received { mad, source });
             engine.notify(&mut self.readers);
         } else {
             self.counters.overflowed += 1;

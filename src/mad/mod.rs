@@ -29,9 +29,9 @@ mod notices;
 mod numbers;
 mod packet;
 
-pub use agent::{IncomingMads, MadAgent};
+pub use agent::{MadAgent, Messages};
 pub use builder::MadAgentBuilder;
-pub use exchange::{Incoming, MadCounters};
+pub use exchange::{MadCounters, Received};
 pub use notices::{InformInfo, Notice};
 pub use numbers::{AttributeId, Class, Method, Status, TransactionId, TrapNumber};
 pub use packet::{Header, Mad};

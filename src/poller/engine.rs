@@ -24,7 +24,7 @@ use std::{collections::HashMap, sync::Arc, time::Instant};
 /// What a poller has done since it was made.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Counters {
+pub struct PollerCounters {
     /// Sends and one-sided requests posted.
     pub requests: u64,
     /// The chains in which they were posted.
@@ -48,7 +48,7 @@ pub(crate) struct Engine {
     pub(super) waiters: Waiters,
     pub(super) agenda: Agenda,
     pub(super) allocator: Arc<Allocator>,
-    pub(super) counters: Counters,
+    pub(super) counters: PollerCounters,
     pub(super) now: Instant,
 
     pub(super) doorbells_due: Vec<QueueKey>,
@@ -94,7 +94,7 @@ impl Engine {
             waiters: Waiters::default(),
             agenda: Agenda::default(),
             allocator,
-            counters: Counters::default(),
+            counters: PollerCounters::default(),
             now: Instant::now(),
             doorbells_due: Vec::new(),
             refills_due: Vec::new(),

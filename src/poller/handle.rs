@@ -1,5 +1,5 @@
 use super::{
-    Core, Counters, Engine, Wait,
+    Core, Engine, PollerCounters, Wait,
     core::Backing,
     watch::{Alarm, Watcher},
 };
@@ -104,7 +104,7 @@ impl Poller {
     }
 
     /// What it has done so far.
-    pub fn counters(&self) -> Counters {
+    pub fn counters(&self) -> PollerCounters {
         self.inspect(|core| core.engine.counters)
     }
 

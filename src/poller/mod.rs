@@ -29,7 +29,7 @@ mod waiters;
 mod waiting;
 mod watch;
 
-pub use engine::Counters;
+pub use engine::PollerCounters;
 pub use handle::Poller;
 pub use waiting::Wait;
 
@@ -37,7 +37,7 @@ pub(crate) use self::core::Core;
 pub(crate) use agent::{Agent, AgentKey, Flow, Owner};
 pub(crate) use chain::{Chain, Refusal, Staged};
 pub(crate) use cm::Greeting;
-pub(crate) use engine::Engine;
+pub(crate) use engine::{Engine, PollerCounters as Counters};
 pub(crate) use envelope::Envelope;
 pub(crate) use event_log::EventLog;
 pub(crate) use handle::{Driving, PollerSettings};

@@ -185,23 +185,6 @@ impl QueuePair<Rc> {
         let greeting = id.establish(self.key(), deadline, format!("connect to {address}"), start);
         Ok(greeting.await?.private_data)
     }
-
-    /// [Drains](Self::drain) and then [closes](Self::close) it. A peer that was connected by IP
-    /// address is told, and its calls fail with `Disconnected`.
-    ///
-    /// See [`CmListener`](super::CmListener) for an example.
-    ///
-    /// # Errors
-    /// If something queued could not be sent. It is closed all the same.
-    ///
-    /// # Cancel safety
-    /// Cancelling may leave it open.
-    pub async fn disconnect(&self) -> Result<()> {
-        let stopped = self.poller().inspect(|core| core.engine.failure(self.key()).is_some());
-        let drained = if stopped { Ok(()) } else { self.drain().await };
-        self.close().await;
-        drained
-    }
 }
 
 impl QueuePair<Ud> {

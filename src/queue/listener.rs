@@ -28,7 +28,7 @@ pub(crate) const BACKLOG: usize = 1024;
 ///     request.accept(&server, b"welcome").await
 /// })?;
 /// assert!(reply.starts_with(b"welcome"));
-/// client.disconnect().await?;
+/// client.close().await?;
 /// # Ok::<(), verbline::Error>(()) }).unwrap();
 /// ```
 #[derive(Debug)]

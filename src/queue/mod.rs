@@ -50,7 +50,7 @@ pub use multicast::Membership;
 pub use one_sided::{Atomic, Read, Write};
 pub use pair::{QueuePair, RawQueuePair};
 pub use post::{Post, PostBatch};
-pub use receive::RecvStream;
+pub use receive::Messages;
 pub use receive_into::RecvInto;
 pub use received::Received;
 pub use request::{Message, Request, RequestOn};

@@ -18,7 +18,7 @@ use std::net::IpAddr;
 /// let device = Device::open_default()?;
 /// let ud = device.queue_pair::<Ud>().receive_ring(4096).build()?;
 /// let group = ud.join("239.1.2.3".parse().unwrap()).await?;
-/// ud.send_to(device.pool().copy_from_slice(b"tick").await?, group.handle()).await?;
+/// ud.send_to(device.pool().copy_from_slice(b"tick").await?, group.address_handle()).await?;
 /// assert_eq!(*ud.recv().await?, b"tick");
 /// # Ok::<(), verbline::Error>(()) }).unwrap();
 /// ```
@@ -34,7 +34,7 @@ pub struct Membership {
 
 impl Membership {
     /// The destination of datagrams to the group.
-    pub fn handle(&self) -> &AddressHandle {
+    pub fn address_handle(&self) -> &AddressHandle {
         &self.handle
     }
 

@@ -10,7 +10,7 @@ use std::{ffi::c_void, fmt, marker::PhantomData, ptr::NonNull, sync::Arc};
 /// A send queue and a receive queue of transport `T`. See the [module](super) for an example.
 ///
 /// Clones share the queue pair, from any task or thread. Dropping the last one destroys it, and
-/// what it has not sent by then is lost: [`drain`](Self::drain) first.
+/// what it has not sent by then is lost: [`close`](Self::close) first.
 ///
 /// The first failed request stops it. All that is outstanding, and each later call, then fails
 /// with that first cause, until it is [`reset`](Self::reset).
@@ -90,7 +90,7 @@ impl<T: Transport> QueuePair<T> {
     /// ```
     #[doc = include_str!("example_pair.txt")]
     /// let under_way = client.send(device.pool().copy_from_slice(b"last words").await?);
-    /// client.drain().await?;
+    /// client.flush().await?;
     /// under_way.await?;
     /// # Ok::<(), verbline::Error>(()) }).unwrap();
     /// ```
@@ -100,30 +100,60 @@ impl<T: Transport> QueuePair<T> {
     ///
     /// # Cancel safety
     /// Cancelling changes nothing.
-    pub async fn drain(&self) -> Result<()> {
+    pub async fn flush(&self) -> Result<()> {
         Ok(self.barrier().await.map(drop)?)
     }
 
-    /// Stops it, and waits until each outstanding operation has ended, with `Closed` unless it had
-    /// completed. Messages that had arrived can still be read.
+    /// [Flushes](Self::flush) it, and then [stops](Self::abort) it. A peer that was connected by IP
+    /// address is told, and its calls fail with `Disconnected`.
+    ///
+    /// On [`Rc`](super::Rc), a send waits for the peer to post a receive, and so does this.
+    ///
+    /// ```
+    #[doc = include_str!("example_pair.txt")]
+    /// let under_way = client.send(device.pool().copy_from_slice(b"last words").await?);
+    /// client.close().await?;
+    /// under_way.await?;
+    /// assert_eq!(*server.recv().await?, b"last words");
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// If a request that it waited for has failed. It is stopped all the same. Closing one that has
+    /// stopped already, or was never connected, succeeds.
+    ///
+    /// # Cancel safety
+    /// Cancelling may leave it open.
+    pub async fn close(&self) -> Result<()> {
+        let stopped = self.poller().inspect(|core| core.engine.failure(self.key()).is_some());
+        let flushed = if stopped { Ok(()) } else { self.flush().await };
+        self.abort().await;
+        flushed.or_else(|error| match error.kind() {
+            ErrorKind::NotConnected => Ok(()),
+            _ => Err(error),
+        })
+    }
+
+    /// Stops it at once, and waits until each outstanding operation has ended, with `Closed` unless
+    /// it had completed. Messages that had arrived can still be read.
     ///
     /// ```
     #[doc = include_str!("example_pair.txt")]
     /// let receive = client.recv_into(device.pool().alloc(64).await?);
-    /// client.close().await;
+    /// client.abort().await;
     /// assert_eq!(receive.await.unwrap_err().into_buffers().capacity(), 64);
     /// # Ok::<(), verbline::Error>(()) }).unwrap();
     /// ```
     ///
     /// # Cancel safety
     /// Once polled, it stops the queue pair whether or not it is cancelled.
-    pub async fn close(&self) {
+    pub async fn abort(&self) {
         let cause = Error::new(ErrorKind::Closed, "the queue pair was closed");
         self.poller().lock().engine.fail(self.key(), cause);
         self.poller().until(|core| core.engine.has_stopped(self.key()).then_some(())).await;
     }
 
-    /// [Closes](Self::close) it, and frees the messages that were not read.
+    /// [Aborts](Self::abort) it, and frees the messages that were not read.
     ///
     /// ```
     #[doc = include_str!("example_pair.txt")]
@@ -134,9 +164,9 @@ impl<T: Transport> QueuePair<T> {
     /// ```
     ///
     /// # Cancel safety
-    /// As for [`close`](Self::close).
+    /// As for [`abort`](Self::abort).
     pub async fn purge(&self) {
-        self.close().await;
+        self.abort().await;
         self.poller().lock().engine.discard_unread(self.key());
     }
 
@@ -156,16 +186,16 @@ impl<T: Transport> QueuePair<T> {
     /// # Cancel safety
     /// Cancelling leaves it closed.
     pub async fn reset(&self) -> Result<()> {
-        self.close().await;
+        self.abort().await;
         self.poller().lock().engine.reset(self.key())
     }
 
-    /// Waits until it has stopped, and tells why: a failure, the peer's disconnecting, or a
-    /// [`close`](Self::close). On a card, a peer's death shows only when something is sent to it.
+    /// Waits until it has stopped, and tells why: a failure, the peer's closing, or this
+    /// end's. On a card, a peer's death shows only when something is sent to it.
     ///
     /// ```
     #[doc = include_str!("example_pair.txt")]
-    /// client.close().await;
+    /// client.abort().await;
     /// assert_eq!(client.closed().await.kind(), verbline::ErrorKind::Closed);
     /// # Ok::<(), verbline::Error>(()) }).unwrap();
     /// ```
@@ -206,7 +236,7 @@ impl<T: Connected> QueuePair<T> {
     }
 
     /// The address that it is connected to.
-    pub fn peer(&self) -> Option<QueuePairAddress> {
+    pub fn peer_address(&self) -> Option<QueuePairAddress> {
         self.poller().inspect(|core| core.engine.peer(self.key()))
     }
 }

@@ -81,16 +81,12 @@ impl<T: Transport> QueuePair<T> {
     #[doc = include_str!("example_pair.txt")]
     /// use futures::TryStreamExt;
     /// client.post_batch(vec![(); 2]).await?;
-    /// let mut messages = server.stream();
+    /// let mut messages = server.messages();
     /// assert!(messages.try_next().await?.is_some());
     /// # Ok::<(), verbline::Error>(()) }).unwrap();
     /// ```
-    pub fn stream(&self) -> RecvStream<T> {
-        RecvStream {
-            pair: self.clone(),
-            waiting: Waiting::new(self.poller().clone()),
-            ended: false,
-        }
+    pub fn messages(&self) -> Messages<T> {
+        Messages { pair: self.clone(), waiting: Waiting::new(self.poller().clone()), ended: false }
     }
 
     #[inline]
@@ -102,19 +98,19 @@ impl<T: Transport> QueuePair<T> {
     }
 }
 
-/// A queue pair's messages, from [`QueuePair::stream`]. It ends after the error that stopped it.
+/// A queue pair's messages, from [`QueuePair::messages`]. It ends after the error that stopped it.
 ///
 /// # Cancel safety
 /// Cancelling `next`, or dropping the stream, loses no message.
 #[derive(Debug)]
 #[must_use = "streams do nothing unless polled"]
-pub struct RecvStream<T: Transport> {
+pub struct Messages<T: Transport> {
     pair: QueuePair<T>,
     waiting: Waiting<Poller>,
     ended: bool,
 }
 
-impl<T: Transport> Stream for RecvStream<T> {
+impl<T: Transport> Stream for Messages<T> {
     type Item = Result<Received<Buffer, T::Source>>;
 
     #[inline]
@@ -129,7 +125,7 @@ impl<T: Transport> Stream for RecvStream<T> {
     }
 }
 
-impl<T: Transport> FusedStream for RecvStream<T> {
+impl<T: Transport> FusedStream for Messages<T> {
     fn is_terminated(&self) -> bool {
         self.ended
     }

@@ -115,7 +115,7 @@ async fn batches<T: Tested>() -> Outcome {
 async fn a_sink_and_a_stream<T: Tested>() -> Outcome {
     let ends = ends_on_this_thread()?;
     let (near, far) = ends.link::<T>(|near| near.send_depth(4), |far| far.receive_ring(8)).await?;
-    let (mut sink, mut stream) = (near.sink(), far.stream());
+    let (mut sink, mut stream) = (near.sink(), far.messages());
     expect_no_allocation(&ends, async || {
         for serial in 0..10 {
             sink.feed(near.message(numbered(near.pool(), serial).await?)).await?;

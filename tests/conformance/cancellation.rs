@@ -82,7 +82,7 @@ fn the_buffer_of_an_abandoned_read_is_not_reused_until_it_is_filled() {
         let rest = scribble(&near, 16_384);
         far.recv_into(()).await?;
         blocker.await?;
-        near.drain().await?;
+        near.flush().await?;
         assert!(is_untouched(&rest));
         assert_eq!(near.pool().usage().in_use, rest.len() * 16_384);
         Ok(())
@@ -183,7 +183,7 @@ async fn receives_cancelled_at_random_lose_no_message<T: Tested>() -> Outcome {
         match random.u8(..3) {
             0 => messages.extend(poll_briefly(&mut random, far.recv()).transpose()?),
             1 => messages
-                .extend(poll_briefly(&mut random, far.stream().next()).flatten().transpose()?),
+                .extend(poll_briefly(&mut random, far.messages().next()).flatten().transpose()?),
             _ => _ = poll_briefly(&mut random, far.recv_batch(&mut messages, 2)).transpose()?,
         }
         smol::future::yield_now().await;

@@ -56,7 +56,7 @@ fn private_data_goes_both_ways_up_to_its_limits() {
                 request.accept(&far, &pattern(2, answered)).await
             })?;
             assert_padded(&reply, &pattern(2, answered));
-            assert_eq!(near.peer().map(|peer| peer.number()), Some(far.address().number()));
+            assert_eq!(near.peer_address().map(|peer| peer.number()), Some(far.address().number()));
             echo(&near, &far).await?;
         }
         Ok(())
@@ -214,12 +214,12 @@ fn disconnecting_delivers_what_was_queued_and_then_tells_the_peer() {
             let (near, far) = connected(&ends).await?;
             let (leaver, stayer) = if caller_leaves { (near, far) } else { (far, near) };
             drop(leaver.post_batch(numbered_batch(leaver.pool(), 0..100).await?));
-            let (left, read) = join!(leaver.disconnect(), expect_in_order(&stayer, 100));
+            let (left, read) = join!(leaver.close(), expect_in_order(&stayer, 100));
             left?;
             read?;
             assert_fails!(stayer.recv().await, Disconnected);
             assert_fails!(stayer.send(()).await, Disconnected);
-            stayer.disconnect().await?;
+            stayer.close().await?;
         }
         ends.all_buffers_return().await;
         Ok(())

@@ -171,7 +171,7 @@ fn a_task_whose_operations_are_always_ready_still_yields() {
         let (near, _far) = Ends::open().rings::<Ud>().await?;
         let mut rounds = 0;
         let greedy = async {
-            while rounds < 100_000 && near.drain().await.is_ok() {
+            while rounds < 100_000 && near.flush().await.is_ok() {
                 rounds += 1;
             }
         };

@@ -8,7 +8,7 @@ const LAYERS: &[&[&str]] = &[
     &["fabric"],
     &["memory"],
     &["reactor"],
-    &["poller", "Poller", "Wait", "Counters"],
+    &["poller", "Poller", "Wait", "PollerCounters"],
     &["device", "Device", "DeviceBuilder", "DeviceEvents", "HostPort", "RawDevice"],
     &["queue"],
     &["connection", "Connection", "Listener", "endpoint", "Endpoint", "mad"],

@@ -1,4 +1,4 @@
-//! Draining, closing, purging and resetting: every operation ends once, and gives its buffers back.
+//! Flushing, closing, aborting and resetting: every operation ends once, and gives its buffers back.
 
 use crate::{messages::expect_in_order, settings::echo, support::*};
 use futures::{SinkExt, StreamExt, future::join_all, join, stream::FusedStream};
@@ -6,46 +6,67 @@ use std::any::Any;
 use verbline::{ErrorKind, memory::Access, queue::*};
 
 on_each_transport!(
-    draining_waits_for_all_that_was_queued,
-    closing_ends_posted_and_waiting_receives,
-    closing_wakes_every_reader,
+    flushing_waits_for_all_that_was_queued,
+    closing_sends_all_that_was_queued_and_then_stops,
+    closing_an_unused_queue_pair_succeeds,
+    aborting_ends_posted_and_waiting_receives,
+    aborting_wakes_every_reader,
     a_closed_queue_pair_refuses_work_with_the_buffers,
-    closing_keeps_what_had_arrived_and_purging_frees_it,
+    aborting_keeps_what_had_arrived_and_purging_frees_it,
     a_reset_queue_pair_is_as_new,
     dropping_with_work_in_flight_returns_every_buffer,
     a_busy_neighbour_is_not_disturbed_by_closing,
 );
 
-async fn draining_waits_for_all_that_was_queued<T: Tested>() -> Outcome {
+async fn flushing_waits_for_all_that_was_queued<T: Tested>() -> Outcome {
     let (near, far) =
         Ends::open().link::<T>(|near| near.send_depth(4), |far| far.receive_ring(8)).await?;
-    near.drain().await?;
+    near.flush().await?;
     let mut batch = near.tell_each(numbered_batch(near.pool(), 0..50).await?);
-    near.drain().await?;
+    near.flush().await?;
     assert_eq!(near.device().poller().counters().requests, 50);
     // The poller makes a task yield now and then, so one poll may be in vain.
     assert!(poll_once(&mut batch).is_ready() || poll_once(&mut batch).is_ready());
     expect_in_order(&far, 50).await
 }
 
-async fn closing_ends_posted_and_waiting_receives<T: Tested>() -> Outcome {
+async fn closing_sends_all_that_was_queued_and_then_stops<T: Tested>() -> Outcome {
+    let (near, far) =
+        Ends::open().link::<T>(|near| near.send_depth(4), |far| far.receive_ring(8)).await?;
+    let batch = near.tell_each(numbered_batch(near.pool(), 0..50).await?);
+    let (closed, read) = join!(near.close(), expect_in_order(&far, 50));
+    closed?;
+    assert_eq!(batch.await?.len(), 50);
+    assert_fails!(near.flush().await, Closed);
+    near.close().await?;
+    read
+}
+
+async fn closing_an_unused_queue_pair_succeeds<T: Tested>() -> Outcome {
+    let pair = Ends::open().near.queue_pair::<T>().build()?;
+    pair.close().await?;
+    assert_eq!(pair.closed().await.kind(), ErrorKind::Closed);
+    Ok(())
+}
+
+async fn aborting_ends_posted_and_waiting_receives<T: Tested>() -> Outcome {
     let (_near, far) = Ends::open().link::<T>(|near| near, |far| far.receive_depth(4)).await?;
     let buffers = numbered_batch(far.pool(), 0..10).await?;
     let addresses: Vec<_> = buffers.iter().map(|buffer| buffer.as_ptr()).collect();
     let receives = join_all(buffers.into_iter().map(|buffer| far.recv_into(buffer)));
-    let (outcomes, ()) = join!(receives, far.close());
+    let (outcomes, ()) = join!(receives, far.abort());
     let returned = outcomes.into_iter().map(|outcome| assert_fails!(outcome, Closed));
     assert!(returned.map(|failed| failed.into_buffers().as_ptr()).eq(addresses));
     assert_eq!(far.pool().usage().in_use, 0);
     Ok(())
 }
 
-async fn closing_wakes_every_reader<T: Tested>() -> Outcome {
+async fn aborting_wakes_every_reader<T: Tested>() -> Outcome {
     let (_near, far) = Ends::open().rings::<T>().await?;
-    let (mut stream, mut messages) = (far.stream(), Vec::new());
+    let (mut stream, mut messages) = (far.messages(), Vec::new());
     let close = async {
         pause(10).await;
-        far.close().await;
+        far.abort().await;
     };
     let (single, batch, streamed, cause, ()) =
         join!(far.recv(), far.recv_batch(&mut messages, 8), stream.next(), far.closed(), close);
@@ -59,22 +80,22 @@ async fn closing_wakes_every_reader<T: Tested>() -> Outcome {
 
 async fn a_closed_queue_pair_refuses_work_with_the_buffers<T: Tested>() -> Outcome {
     let (near, _far) = Ends::open().lists::<T>().await?;
-    near.close().await;
-    near.close().await;
+    near.abort().await;
+    near.abort().await;
     let buffer = assert_fails!(near.tell(numbered(near.pool(), 7).await?).await, Closed);
     let buffer = assert_fails!(near.recv_into(buffer.into_buffers()).await, Closed).into_buffers();
     assert_eq!(serial_of(&buffer), 7);
     assert_eq!(assert_fails!(near.tell_each(vec![buffer]).await, Closed).into_buffers().len(), 1);
     assert_fails!(near.sink().send(near.message(())).await, Closed);
-    assert_fails!(near.drain().await, Closed);
+    assert_fails!(near.flush().await, Closed);
     Ok(())
 }
 
-async fn closing_keeps_what_had_arrived_and_purging_frees_it<T: Tested>() -> Outcome {
+async fn aborting_keeps_what_had_arrived_and_purging_frees_it<T: Tested>() -> Outcome {
     let (near, far) = Ends::open().rings::<T>().await?;
     near.tell_each(numbered_batch(near.pool(), 0..5).await?).await?;
     eventually("all have arrived", || far.device().poller().counters().receives == 5).await;
-    far.close().await;
+    far.abort().await;
     expect_in_order(&far, 2).await?;
     assert_ne!(far.pool().usage().in_use, 0);
     far.purge().await;
@@ -144,7 +165,7 @@ fn closing_ends_each_send_once_whether_posted_or_waiting() {
         let sends = join_all(rest.into_iter().map(|message| near.send(message)));
         assert_eq!(join!(receives, first).1?.len(), 3);
 
-        let (outcomes, ()) = join!(sends, near.close());
+        let (outcomes, ()) = join!(sends, near.abort());
         let returned = outcomes.into_iter().map(|outcome| assert_fails!(outcome, Closed));
         assert!(returned.map(|failed| serial_of(&failed.into_buffers())).eq(3..30));
         assert_eq!(near.pool().usage().in_use, 0);
@@ -163,7 +184,7 @@ fn a_batch_that_is_cut_short_tells_how_far_it_got() {
         }
         eventually("some have completed", || near.device().poller().counters().completions > 0)
             .await;
-        near.close().await;
+        near.abort().await;
         let failed = assert_fails!(batch.await, Closed);
         // The last acknowledgements may have been on their way.
         assert!((1..=4).contains(&failed.completed()), "{}", failed.completed());
@@ -193,7 +214,7 @@ fn closing_or_resetting_before_connecting_works() {
     run(async {
         let (near, far) = Ends::open().builders::<Rc>();
         let (near, far) = (near.receive_ring(8).build()?, far.receive_ring(8).build()?);
-        near.close().await;
+        near.abort().await;
         assert_fails!(near.connect(&far.address()).await, Closed);
         near.reset().await?;
         far.reset().await?;
@@ -218,7 +239,7 @@ fn handles_may_be_dropped_in_any_order() {
 
             let mut handles: Vec<Box<dyn Any>> = vec![
                 Box::new(near.sink::<()>()),
-                Box::new(far.stream()),
+                Box::new(far.messages()),
                 Box::new(ends.near.events()),
                 Box::new(ends.near.pool().clone()),
                 Box::new(ends.far.poller().clone()),

@@ -38,7 +38,7 @@ fn query(modifier: u32) -> Mad {
 }
 
 /// Answers with data that tells the request's modifier.
-async fn answer(server: &MadAgent, request: &Incoming) -> verbline::Result<()> {
+async fn answer(server: &MadAgent, request: &Received) -> verbline::Result<()> {
     let data = [request.header.attribute_modifier as u8; Mad::DATA_LEN];
     server.respond(request, Status::SUCCESS, &data).await
 }
@@ -52,7 +52,7 @@ fn a_subscriber_gets_a_report_and_its_answer_reaches_the_administrator() {
         notice.details[6..22].fill(0xff);
         let subscriber = async {
             client.subscribe(&to_server, info).await?;
-            let report = client.incoming().next().await.expect("the agent works")?;
+            let report = client.messages().next().await.expect("the agent works")?;
             assert_eq!(
                 (report.header.method, Notice::from_mad(&report)),
                 (Method::REPORT, Some(notice))
@@ -104,7 +104,7 @@ fn many_requests_are_matched_though_answered_out_of_order_and_the_rest_wait() {
             for round in 1..=5 {
                 let batch = try_join_all((0..20).map(|_| server.recv())).await?;
                 pause(5).await;
-                assert!(poll_once(&mut server.incoming().next()).is_pending(), "round {round}");
+                assert!(poll_once(&mut server.messages().next()).is_pending(), "round {round}");
                 for request in batch.iter().rev() {
                     answer(&server, request).await?;
                 }

@@ -188,7 +188,7 @@ async fn a_sink_feeds_a_stream<T: Tested>() -> Outcome {
         }
         sink.close().await
     };
-    let read = far.stream().take(count).map_ok(|message| serial_of(&message)).try_collect();
+    let read = far.messages().take(count).map_ok(|message| serial_of(&message)).try_collect();
     let ((), serials): (_, Vec<_>) = try_join!(feed, read)?;
     assert!(serials.into_iter().eq(0..count));
     assert_eq!(near.pool().usage().in_use, 0, "a flushed sink holds no buffer");
@@ -251,9 +251,12 @@ async fn one_frozen_payload_goes_to_many_peers<T: Tested>() -> Outcome {
 async fn a_connected_queue_pair_knows_its_peer<T: Tested + Connected>() -> Outcome {
     let (near, far) = Ends::open().builders::<T>();
     let (near, far) = (near.build()?, far.build()?);
-    assert_eq!(near.peer(), None);
+    assert_eq!(near.peer_address(), None);
     let (near, far) = link(near, far).await?;
-    assert_eq!((near.peer(), far.peer()), (Some(far.address()), Some(near.address())));
+    assert_eq!(
+        (near.peer_address(), far.peer_address()),
+        (Some(far.address()), Some(near.address()))
+    );
     Ok(())
 }
 

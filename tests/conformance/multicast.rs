@@ -44,7 +44,7 @@ fn every_member_hears_each_datagram_once_and_so_does_its_sender() {
         let joined = futures::future::try_join_all(members.iter().map(|ud| ud.join(group))).await?;
         assert!(joined[0].group().gid().is_multicast());
         for serial in 0..10 {
-            announce(&members[0], joined[0].handle(), serial).await?;
+            announce(&members[0], joined[0].address_handle(), serial).await?;
         }
         for member in &members {
             for serial in 0..10 {
@@ -65,7 +65,7 @@ fn a_send_only_member_is_heard_and_answered_but_does_not_hear() {
         let (sender, listener) = (member_on(&ends.near)?, member_on(&ends.far)?);
         let (sending, _listening) =
             (sender.join_send_only(group).await?, listener.join(group).await?);
-        announce(&sender, sending.handle(), 1).await?;
+        announce(&sender, sending.address_handle(), 1).await?;
         let datagram = listener.recv().await?;
         assert_eq!(serial_of(&datagram), 1);
         announce(&listener, &listener.address_handle(datagram.source()).await?, 2).await?;
@@ -84,12 +84,12 @@ fn dropping_the_last_membership_leaves_that_group_alone() {
         let (first, second) = (listener.join(left).await?, listener.join(left).await?);
         let _kept = listener.join(kept).await?;
         drop(first);
-        announce(&sender, to_left.handle(), 1).await?;
+        announce(&sender, to_left.address_handle(), 1).await?;
         assert_eq!(serial_of(&listener.recv().await?), 1);
 
         drop(second);
-        announce(&sender, to_left.handle(), 2).await?;
-        announce(&sender, to_kept.handle(), 3).await?;
+        announce(&sender, to_left.address_handle(), 2).await?;
+        announce(&sender, to_kept.address_handle(), 3).await?;
         assert_eq!(serial_of(&listener.recv().await?), 3);
         expect_silence(&sender, &listener).await
     });
@@ -103,11 +103,11 @@ fn a_queue_pair_attaches_to_a_group_that_another_joined() {
         let (sending, joined) = (sender.join_send_only(group).await?, joiner.join(group).await?);
         let listener = member_on(&ends.far)?;
         let attached = listener.attach(joined.group().gid(), joined.group().lid()).await?;
-        announce(&sender, sending.handle(), 1).await?;
+        announce(&sender, sending.address_handle(), 1).await?;
         assert_eq!(serial_of(&listener.recv().await?), 1);
 
         drop(attached);
-        announce(&sender, sending.handle(), 2).await?;
+        announce(&sender, sending.address_handle(), 2).await?;
         assert_eq!([serial_of(&joiner.recv().await?), serial_of(&joiner.recv().await?)], [1, 2]);
         expect_silence(&sender, &listener).await
     });
@@ -120,7 +120,7 @@ fn a_membership_outlasts_a_reset_and_the_queue_pairs_other_handles() {
         let member = member_on(&ends.near)?;
         let joined = member.join(group).await?;
         member.reset().await?;
-        announce(&member, joined.handle(), 1).await?;
+        announce(&member, joined.address_handle(), 1).await?;
         assert_eq!(serial_of(&member.recv().await?), 1);
         drop(member);
         drop(joined);

@@ -3,7 +3,7 @@
 use crate::{messages::expect_in_order, support::*};
 use futures::future::try_join_all;
 use verbline::{
-    Counters,
+    PollerCounters,
     address::{Mtu, PKey, Psn},
     info::FabricKind,
     queue::*,
@@ -25,7 +25,7 @@ on_each_transport!(
 /// The sender's counters after one batch of 64 messages.
 async fn counters_of_batch<T: Tested>(
     set: impl FnOnce(QueuePairBuilder<T>) -> QueuePairBuilder<T>,
-) -> Outcome<Counters> {
+) -> Outcome<PollerCounters> {
     let (near, far) = Ends::open().link(set, |far| far.receive_ring(8)).await?;
     near.tell_each(numbered_batch(near.pool(), 0..64).await?).await?;
     expect_in_order(&far, 64).await?;

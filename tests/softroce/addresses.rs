@@ -46,7 +46,7 @@ fn rdma_cm_connects_either_device_to_either_over_ipv4_and_ipv6() {
             for (server, addresses) in &ends {
                 for (source, address) in sources.iter().zip(addresses) {
                     let pairs = connect(client, server, ip(address)).await?;
-                    assert_eq!(pairs[1].peer().unwrap().gid().to_ip(), ip(source));
+                    assert_eq!(pairs[1].peer_address().unwrap().gid().to_ip(), ip(source));
                     exchange(&pairs).await?;
                 }
             }

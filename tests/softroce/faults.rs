@@ -74,7 +74,7 @@ fn a_fallen_port_ends_its_work_and_serves_again_once_it_is_up() {
             pair.reset().await?;
         }
         join_up().await?;
-        pairs[0].close().await;
+        pairs[0].abort().await;
         drop(pairs);
         assert_eq!(near.device.pool().usage().in_use, idle);
         Ok(())

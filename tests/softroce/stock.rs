@@ -63,7 +63,7 @@ fn an_rping_server_reads_our_window_and_writes_it_back() {
                 }
                 assert_eq!(&sink.revoke().await?[..text.len()], text.as_bytes());
             }
-            pair.disconnect().await?;
+            pair.close().await?;
             let printed = rping.finish().await;
             assert_eq!(printed.matches("of verbline").count(), ROUNDS, "{printed}");
         }
@@ -178,7 +178,7 @@ fn mckey_hears_what_we_send_to_its_group() {
             Program::start(&format!("mckey -m {group} -b {} -C {ROUNDS} -S {SIZE}", FAR[0]));
         // It gives no sign of having joined, and ends once it has heard enough.
         while !mckey.has_ended() {
-            send_datagram(&pair, membership.handle()).await?;
+            send_datagram(&pair, membership.address_handle()).await?;
             pause(50).await;
         }
         assert!(mckey.finish().await.contains("data transfers complete"));

@@ -153,7 +153,7 @@ fn completion_queues_have_room_for_every_full_queue_pair() {
         let pairs = try_join_all((0..8).map(|_| connect(ring(), b.queue_pair()))).await?;
         let batches: Vec<_> =
             pairs.iter().map(|[pair, _]| pair.post_batch(vec![(); 256])).collect();
-        join_all(pairs.iter().map(|[pair, _]| pair.close())).await;
+        join_all(pairs.iter().map(|[pair, _]| pair.abort())).await;
         for outcome in join_all(batches).await {
             assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Closed);
         }
@@ -184,7 +184,7 @@ fn a_member_hears_itself_and_leaves_before_it_is_destroyed() {
     on(&["infiniband", "roce"], async |a, _| {
         let pair = datagrams(a).build()?;
         let membership = pair.join(Ipv4Addr::new(239, 1, 1, 1).into()).await?;
-        pair.send_to(message(a, 1)?, membership.handle()).await?;
+        pair.send_to(message(a, 1)?, membership.address_handle()).await?;
         assert_eq!(pair.recv().await?[..], [1; LONG]);
         Ok(())
     });

@@ -163,7 +163,7 @@ fn requests_that_are_never_flushed_end_at_a_deadline() {
         let [pair, _peer] = connect(a.queue_pair::<Rc>(), b.queue_pair()).await?;
         standin::hold();
         let send = pair.send(message(a, 1)?);
-        pair.close().await;
+        pair.abort().await;
         assert_eq!(send.await.unwrap_err().kind(), ErrorKind::Closed);
         standin::release();
         Ok(())
@@ -177,7 +177,7 @@ fn a_shared_queue_does_not_wait_for_ever_for_the_last_receive() {
         let member = || b.queue_pair().shared_receives(&shared);
         let [_first, closed] = connect(a.queue_pair(), member()).await?;
         standin::hold();
-        closed.close().await;
+        closed.abort().await;
         standin::release();
         let [pair, peer] = connect(a.queue_pair(), member()).await?;
         exchange(&pair, &peer).await
@@ -215,7 +215,7 @@ fn closing_keeps_a_message_that_was_not_yet_polled() {
         let b = Device::builder().reactor(verbline::reactor::Spin::new()).open_sibling(b)?;
         let [pair, peer] = connect(a.queue_pair(), with_ring(&b)).await?;
         pair.send(message(a, 1)?).await?;
-        peer.close().await;
+        peer.abort().await;
         assert_eq!(peer.recv().await?[..], [1; LONG]);
         Ok(())
     });
@@ -234,7 +234,7 @@ fn a_port_that_falls_fails_each_request_and_reader_of_a_management_agent() {
         let fall =
             async { silent.recv().await.map(|_| standin::raise(0, IBV_EVENT_PORT_ERR as u32, 1)) };
         let (requests, incoming, fell) =
-            futures::join!(requests, agent.incoming().collect::<Vec<_>>(), fall);
+            futures::join!(requests, agent.messages().collect::<Vec<_>>(), fall);
         let errors = requests.into_iter().map(Result::unwrap_err);
         let errors = errors.chain(incoming.into_iter().map(Result::unwrap_err));
         assert!(errors.map(|error| error.kind()).eq([ErrorKind::PortDown; 6]));

@@ -114,7 +114,7 @@ fn the_connection_manager_survives_any_failed_call() {
         let accept = async { listener.accept().await?.accept(&server, b"yes").await };
         try_join(client.connect_to(listener.local_addr(), &ConnectOptions::new()), accept).await?;
         exchange(&client, &server).await?;
-        client.disconnect().await?;
+        client.close().await?;
         server.closed().await;
         Ok(())
     });
@@ -127,7 +127,7 @@ fn datagrams_and_groups_survive_any_failed_call() {
         let sender = a.queue_pair::<Ud>().build()?;
         let member = b.queue_pair::<Ud>().receive_ring(LONG).receive_depth(2).build()?;
         let (sending, _hearing) = (sender.join_send_only(group).await?, member.join(group).await?);
-        sender.send_to(message(a, 1)?, sending.handle()).await?;
+        sender.send_to(message(a, 1)?, sending.address_handle()).await?;
         assert_eq!(member.recv().await?[..], [1; LONG]);
         sender.send_to(message(a, 2)?, &sender.address_handle(&member.address()).await?).await?;
         assert_eq!(member.recv().await?[..], [2; LONG]);

@@ -23,7 +23,7 @@ pub async fn run(session: &mut Session<'_>, size: usize) -> Result<()> {
     let (settings, flags) = (session.settings, &session.settings.flags);
     let mut builder = session.device.connection();
     if let Some(frames) = flags.rx_depth {
-        builder = builder.depth(frames);
+        builder = builder.receive_depth(frames);
     }
     let connections = match settings.is_client() {
         true => connect(session, &builder).await?,

@@ -10,7 +10,7 @@ use anyhow::Result;
 use std::future::ready;
 use verbline::{
     Endpoint, Error,
-    endpoint::{Filter, Message, Peer},
+    endpoint::{Filter, Peer, Received},
     memory::{Buffer, Gather, SharedBuffer},
 };
 
@@ -50,7 +50,7 @@ impl TagLink<'_> {
 }
 
 impl Link for TagLink<'_> {
-    type Message = Message;
+    type Message = Received;
 
     #[inline]
     fn bytes(message: &Self::Message) -> &[u8] {
@@ -76,7 +76,7 @@ impl Link for TagLink<'_> {
     }
 
     #[inline]
-    async fn recv_batch(&self, messages: &mut Vec<Message>, limit: usize) -> Result<()> {
+    async fn recv_batch(&self, messages: &mut Vec<Received>, limit: usize) -> Result<()> {
         self.endpoint.recv_batch(self.filter(), messages, limit).await?;
         Ok(())
     }

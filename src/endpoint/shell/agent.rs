@@ -2,7 +2,7 @@
 
 use super::{
     super::{
-        Counters, EndpointAddress, Peer, PeerEvent,
+        EndpointAddress, EndpointCounters, Peer, PeerEvent,
         address::LaneAddress,
         protocol::{self, Ending, Name, PeerIndex, Protocol, Time},
     },
@@ -192,9 +192,9 @@ impl Shell {
         (event.is_some() || self.life == Life::Stopped).then_some(event)
     }
 
-    pub fn counters(&self) -> Counters {
+    pub fn counters(&self) -> EndpointCounters {
         let (tally, office) = (self.protocol.tally(), &self.office);
-        Counters {
+        EndpointCounters {
             messages_sent: self.messages_sent,
             messages_received: office.inbox.arrived,
             large_direct: office.transfers.direct,

@@ -1,7 +1,7 @@
 //! What the calls that receive do under the lock.
 
 use super::{
-    super::{Filter, Message, Peer, protocol::PeerIndex},
+    super::{Filter, Peer, Received, protocol::PeerIndex},
     Shell,
     inbox::{Content, Item, Receive},
     incoming::Stage,
@@ -32,28 +32,28 @@ impl Run {
     }
 
     #[inline]
-    fn wrapper(&self) -> impl Fn(Buffer) -> Message + use<> {
+    fn wrapper(&self) -> impl Fn(Buffer) -> Received + use<> {
         let Self { source, tag, len, .. } = *self;
-        move |buffers| Message { buffers, source, tag, sent_len: len, truncated: false }
+        move |buffers| Received { buffers, source, tag, sent_len: len, truncated: false }
     }
 
     /// Its one message.
     #[inline]
-    pub fn into_message(mut self) -> Message {
+    pub fn into_message(mut self) -> Received {
         self.buffer.limit(self.len as usize);
         self.wrapper()(self.buffer)
     }
 
     /// Takes off the first of several messages.
     #[inline]
-    pub fn split_first(&mut self) -> Message {
+    pub fn split_first(&mut self) -> Received {
         self.count -= 1;
         self.order += 1;
         self.wrapper()(self.buffer.split_to(self.len as usize))
     }
 
     #[inline]
-    pub fn append_to(mut self, messages: &mut Vec<Message>) {
+    pub fn append_to(mut self, messages: &mut Vec<Received>) {
         if self.count > 1 {
             let wrap = self.wrapper();
             messages.extend(self.buffer.split_run(self.len as usize, self.count - 1).map(wrap));

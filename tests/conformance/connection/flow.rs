@@ -31,7 +31,7 @@ fn a_reader_that_does_not_read_stops_its_sender_and_no_other() {
 fn both_directions_saturated_at_the_smallest_depth_make_progress() {
     run(async {
         let ends = Ends::with(|builder| builder.pool_limit(1 << 20));
-        let (near, far) = ends.connections_with(|settings| settings.depth(1)).await?;
+        let (near, far) = ends.connections_with(|settings| settings.receive_depth(1)).await?;
         let sizes = mixed_sizes(2, scaled(3000), 20_000);
         try_join!(transfer(&near, &far, &sizes), transfer(&far, &near, &sizes)).map(drop)
     });

@@ -110,7 +110,7 @@ fn a_setting_out_of_range_is_named() {
     run(async {
         let ends = Ends::with(|builder| builder.pool_limit(1 << 20));
         let (address, settings) = (ends.listen_address(), || ends.far.connection());
-        assert_fails!(settings().depth(0).listen(address).await, InvalidInput, "depth");
+        assert_fails!(settings().receive_depth(0).listen(address).await, InvalidInput, "depth");
         assert_fails!(settings().backlog(0).listen(address).await, InvalidInput, "backlog");
         assert_fails!(
             settings().max_message_size(2 << 20).listen(address).await,

@@ -278,7 +278,8 @@ fn cancelling_at_random_loses_doubles_and_reorders_nothing() {
     run(async {
         let ends = with_small_pools();
         for (seed, depth) in [(1, 1), (2, 3), (3, 64)] {
-            let (near, far) = ends.connections_with(|settings| settings.depth(depth)).await?;
+            let (near, far) =
+                ends.connections_with(|settings| settings.receive_depth(depth)).await?;
             let [there, back] =
                 [seed, seed + 100].map(|seed| mixed_sizes(seed, scaled(2000), 150_000));
             try_join!(

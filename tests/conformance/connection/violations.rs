@@ -79,7 +79,7 @@ fn a_malformed_frame_closes_its_connection_alone() {
         let ends = Ends::open();
         let address = ends.listen_address();
         let listener =
-            ends.far.connection().max_message_size(5000).depth(2).listen(address).await?;
+            ends.far.connection().max_message_size(5000).receive_depth(2).listen(address).await?;
         let (near, far) = try_join!(ends.near.connect(listener.local_addr()), listener.accept())?;
         for (words, frames) in cases {
             let (pair, connection) = by_hand(&ends, &listener).await?;
