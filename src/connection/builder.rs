@@ -1,7 +1,7 @@
 use super::{
     Connection, Listener,
     hub::{Hub, Place, Terms},
-    protocol::{Hello, Liveness, MAX_DEPTH, MAX_MESSAGE_SIZE, Refusal},
+    protocol::{Hello, Liveness, MAX_DEPTH, MAX_MESSAGE_SIZE, MAX_PULLS, Refusal},
 };
 use crate::{
     Device, Error, ErrorKind, HostPort, Poller, Result,
@@ -173,15 +173,17 @@ impl ConnectionBuilder {
         let liveness = Liveness::within(self.peer_timeout);
         let queue = device.queue_pair::<Rc>().send_depth(SEND_DEPTH).receive_segments(1);
         let queue = queue.ack_timeout(liveness.ack_timeout).retries(Liveness::RETRIES);
-        let lane = queue.clone().receive_depth(SEND_DEPTH).inline_limit(0);
+        let lane = queue.clone().receive_depth(MAX_PULLS).inline_limit(0);
         let lane = lane.send_segments(capabilities.max_segments.min(16));
 
         let device_message_size = capabilities.max_message_size.min(MAX_MESSAGE_SIZE);
         let largest = device_message_size.min(device.pool().max_alloc());
         let usual = largest.min(device.pool().allocator.limit() / 2);
         let size = self.max_message_size.unwrap_or(usual);
+        let mut main = queue.settings()?;
+        main.spec.managed = true;
         Ok(Terms {
-            main: Arc::new(queue.settings()?),
+            main: Arc::new(main),
             lane: Arc::new(lane.settings()?),
             shared_depth: capabilities
                 .shared_receive_queues

@@ -56,6 +56,8 @@ pub(crate) struct QueueSpec {
     /// A connected queue pair whose peer this one will also connect to, by address. A fabric may
     /// carry both over the one path that is known to work.
     pub beside: Option<QueueId>,
+    /// Only the connection manager connects it, so nobody need reach it by its address.
+    pub managed: bool,
     #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only a card uses it"))]
     pub completion_queues: CompletionQueues,
     pub psn: Psn,

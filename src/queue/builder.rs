@@ -213,6 +213,7 @@ impl<T: Transport> QueuePairBuilder<T> {
             inline_limit: self.inline_limit,
             shared_receives: None,
             beside: None,
+            managed: false,
             completion_queues: self.completion_queues,
             psn: match self.psn {
                 Some(psn) => psn,

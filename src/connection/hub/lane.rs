@@ -7,7 +7,7 @@ use super::{Around, Link, link::create_queue, outbox::Parts};
 use crate::{
     Error, ErrorKind, Result,
     address::QueuePairAddress,
-    connection::protocol::{Frame, Violation},
+    connection::protocol::{Frame, MAX_PULLS, Violation},
     memory::{Buffer, SharedBuffer},
     poller::{Engine, OperationKey, QueueKey, QueueSettings},
 };
@@ -204,6 +204,11 @@ impl Link {
             return Err(Violation("a pull for a message that was not announced"));
         };
         let Some(queue) = lane.queue else { return Ok(()) };
+        // Those on the device may have arrived without this end knowing yet.
+        let most = (MAX_PULLS + lane.settings.spec.send_depth) as u64;
+        if lane.posted - around.engine.sends_succeeded(queue) >= most {
+            return Err(Violation("pulls for messages that it does not take"));
+        }
         lane.posted += 1;
         let list = message.next_list(lane.settings.spec.send_segments);
         if let Err(failed) = around.engine.send_detached(queue, list) {
@@ -262,7 +267,8 @@ impl Link {
             }
             if let Some(rest) = rest {
                 message.receive = around.engine.receive_into(queue, None, rest).ok();
-                lane.unsaid_pulls += 1;
+                // A peer can send part after part while no pull is said.
+                lane.unsaid_pulls = lane.unsaid_pulls.saturating_add(1);
             } else {
                 lane.landed += 1;
                 around.engine.notify(&mut self.inbox.readers);
@@ -302,7 +308,7 @@ impl Link {
             let Ok(receive) = around.engine.receive_into(queue, None, buffer) else { break };
             lane.inbound[lane.pulled].receive = Some(receive);
             lane.pulled += 1;
-            lane.unsaid_pulls += 1;
+            lane.unsaid_pulls = lane.unsaid_pulls.saturating_add(1);
             lane.fetched_bytes += len;
             around.commons.fetched.used += len;
         }

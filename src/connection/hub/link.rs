@@ -9,7 +9,7 @@ use crate::{
     address::{Psn, QueuePairAddress},
     connection::{
         ConnectionCounters,
-        protocol::{FRAME_SIZE, Frame, Header, Hello, Violation, Window},
+        protocol::{FRAME_SIZE, Frame, Header, Hello, MAX_DEPTH, Violation, Window},
     },
     fabric::CmAddresses,
     memory::{Buffer, Gather},
@@ -23,6 +23,9 @@ use std::{
 
 /// The deepest ring of a queue pair's own. What it has posted, no other connection can use.
 const OWN_RING_DEPTH: usize = 24;
+/// The peer's credits bound the data frames that have yet to reach it, and this end's bound the
+/// frames that grant them. That leaves ample room for the rest.
+const MOST_UNDELIVERED: u64 = 3 * MAX_DEPTH as u64;
 
 /// A connection's settings, checked against its device.
 #[derive(Clone, Debug)]
@@ -315,6 +318,9 @@ impl Link {
         let credits = if let Frame::Large { .. } = frame { 0 } else { self.grant(around) };
         let bits = Header { frame, credits }.encode();
         self.posted += 1;
+        if self.posted.is_multiple_of(MAX_DEPTH as u64) {
+            self.check_undelivered(around.engine);
+        }
         let staged = if self.plain {
             self.post_with_trailer(around.engine, bits, payload)
         } else {
@@ -323,6 +329,15 @@ impl Link {
         };
         if let Err(error) = staged {
             around.engine.fail(self.main, error);
+        }
+    }
+
+    /// Frames wait in the poller for as long as the peer posts no receive, so one that acts as if
+    /// it had got them could have them pile up without end.
+    #[cold]
+    fn check_undelivered(&self, engine: &mut Engine) {
+        if self.posted - engine.sends_succeeded(self.main) > MOST_UNDELIVERED {
+            engine.fail(self.main, Violation("credits for frames that it does not take").into());
         }
     }
 

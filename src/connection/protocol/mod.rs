@@ -20,6 +20,8 @@ pub(crate) const FRAME_SIZE: usize = 8 << 10;
 pub(crate) const MAX_MESSAGE_SIZE: usize = 1 << 30;
 /// The most credits that one end holds.
 pub(crate) const MAX_DEPTH: usize = 1024;
+/// The most receives that one end has posted on its lane.
+pub(crate) const MAX_PULLS: usize = 32;
 
 /// What a peer did that the protocol forbids. It completes the words "the peer sent …".
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

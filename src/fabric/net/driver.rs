@@ -196,7 +196,9 @@ impl Driver for NetDriver {
         if is_datagram {
             address = self.datagrams.create(id, address, spec, &mut self.sockets)?;
         } else {
-            address.lid = self.direct_port()?;
+            if !spec.managed && spec.beside.is_none() {
+                address.lid = self.direct_port()?;
+            }
             self.streams.create(id, address, spec);
         }
         self.meeting.enrol(id, address, spec.transport);

@@ -33,6 +33,7 @@ pub fn spec(transport: TransportKind) -> QueueSpec {
         inline_limit: 0,
         shared_receives: None,
         beside: None,
+        managed: false,
         completion_queues: CompletionQueues::Shared,
         psn: Psn::new(5),
         qkey: QKey::new(9),

@@ -15,10 +15,11 @@ const LANE: u32 = 4 << 27;
 const FINISH: u32 = 5 << 27;
 const RETURN: u32 = 7 << 27;
 const LARGE: u32 = 1 << 31;
+const HELLO: [u8; 12] = *b"VLCN\x01\0\x01\0\0\0\0\x01";
 
 async fn by_hand(ends: &Ends, listener: &Listener) -> Outcome<(QueuePair<Rc>, Connection)> {
     let pair = ends.near.queue_pair::<Rc>().receive_ring(8192).receive_depth(32).build()?;
-    let options = ConnectOptions::new().private_data(*b"VLCN\x01\0\x01\0\0\0\0\x01");
+    let options = ConnectOptions::new().private_data(HELLO);
     let (_, connection) =
         try_join!(pair.connect_to(listener.local_addr(), &options), listener.accept())?;
     Ok((pair, connection))
@@ -121,6 +122,61 @@ fn random_frames_never_panic_or_leak() {
             while let Ok(Some(_)) = connection.recv().await {}
         }
         ends.all_buffers_return().await;
+        Ok(())
+    });
+}
+
+#[test]
+fn a_peer_that_grants_credits_and_takes_no_frame_is_cut_off() {
+    run(async {
+        let ends = Ends::open();
+        let listener = ends.far.listen(ends.listen_address()).await?;
+        let deaf = ends.near.queue_pair::<Rc>().build()?;
+        let options = ConnectOptions::new().private_data(HELLO);
+        let (_, connection) =
+            try_join!(deaf.connect_to(listener.local_addr(), &options), listener.accept())?;
+        let message = ends.far.pool().copy_from_slice(&[7; 3000]).await?.freeze();
+        let flood = async {
+            for _ in 0..6 {
+                send_frames(&ends, &deaf, &[(PULL | 1000 << 16, b"")]).await.unwrap();
+                for _ in 0..1000 {
+                    connection.send(message.clone()).await?;
+                }
+            }
+            verbline::Result::<()>::Ok(())
+        };
+        assert_fails!(flood.await, Protocol, "frames that it does not take");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_peer_that_pulls_and_takes_no_large_message_is_cut_off() {
+    run(async {
+        let ends = Ends::open();
+        let listener = ends.far.listen(ends.listen_address()).await?;
+        let (pair, connection) = by_hand(&ends, &listener).await?;
+        let message = ends.far.pool().copy_from_slice(&[7; 20_000]).await?.freeze();
+        let flood = async {
+            let mut sent = Ok(());
+            for _ in 0..200 {
+                sent = sent.and(connection.send(message.clone()).await.map_err(Into::into));
+            }
+            verbline::Result::and(sent, connection.flush().await)
+        };
+        let pull = async {
+            while let Ok(frame) = pair.recv().await {
+                let answer = match frame.immediate() {
+                    Some(LARGE..) => (PULL | 1 << 16 | 1, &[][..]),
+                    // The lane is pointed at itself, where no receive is posted.
+                    Some(bits) if bits >> 27 == LANE >> 27 => (LANE, &frame[..]),
+                    _ => continue,
+                };
+                send_frames(&ends, &pair, &[answer]).await.unwrap();
+            }
+            std::future::pending().await
+        };
+        assert_fails!(smol::future::or(flood, pull).await, Protocol, "that it does not take");
         Ok(())
     });
 }
