@@ -204,3 +204,44 @@ fn a_send_that_waits_for_a_receive_outlasts_a_busy_peer_but_not_a_cut_cable() {
 fn a_send_behind_a_closed_window_outlasts_a_busy_peer_but_not_a_cut_cable() {
     a_send_fails_when_the_peer_is_cut_off(32 << 20, true, 2500);
 }
+
+#[test]
+#[ignore = "needs network namespaces: run scripts/test-netns"]
+fn connections_listen_on_no_port_but_the_listeners() {
+    on_two_hosts(async |host| {
+        let device = host.open(IPV4)?;
+        let listener = device.listen((IPV4[host.index], 0)).await?;
+        let other = host.swap(listener.local_addr()).await;
+        let (dialled, accepted) = futures::try_join!(device.connect(other), listener.accept())?;
+        dialled.send_copy(&pattern(1, 100_000)).await?;
+        assert!(accepted.recv().await?.ok_or("no message")?[..] == pattern(1, 100_000));
+        let sockets = std::fs::read_to_string("/proc/thread-self/net/tcp")?;
+        let is_listening = |line: &&str| line.split_whitespace().nth(3) == Some("0A");
+        assert_eq!(sockets.lines().filter(is_listening).count(), 1, "{sockets}");
+        host.swap("").await;
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs network namespaces: run scripts/test-netns"]
+fn a_datagram_above_the_links_mtu_does_not_stop_an_endpoint() {
+    on_two_hosts(async |host| {
+        let endpoint = host.open(IPV4)?.endpoint().build()?;
+        let other = host.swap(endpoint.address()).await;
+        let peer = endpoint.peer(&other.parse()?)?;
+        // An address ends in `:LID/queue pair/MTU`.
+        let lane: Vec<_> = other.rsplit([':', '/']).collect();
+        assert_eq!(lane[0], "1024");
+        let (number, port) = (lane[1].parse::<u32>()?, lane[2].parse::<u16>()?);
+        let header = [number, 2, 0x0123_4567, 0].map(u32::to_le_bytes).concat();
+        let datagram = [b"VD\x01\0", &header[..], &[0; 1400]].concat();
+        let stranger = std::net::UdpSocket::bind((IPV4[host.index], 0))?;
+        stranger.send_to(&datagram, (IPV4[1 - host.index], port))?;
+        host.swap("").await;
+        endpoint.ping(peer).await?;
+        support::eventually("it counts as junk", || endpoint.counters().junk_packets == 1).await;
+        host.swap("").await;
+        Ok(())
+    });
+}

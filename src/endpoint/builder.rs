@@ -5,6 +5,7 @@ use super::{
 };
 use crate::{
     Device, Error, Result,
+    address::Mtu,
     poller::QueueSettings,
     queue::{Rc, Ud, check_range},
 };
@@ -165,9 +166,9 @@ impl EndpointBuilder {
         // A header and at least one part of a message.
         let segments = capabilities.max_segments.clamp(2, 4);
         let lane = device.queue_pair::<Ud>().port(port).send_segments(segments);
-        let mtu = lane.settings()?.spec.mtu;
-        let active = device.ports()?.into_iter().find(|found| found.number == port);
-        let size = active.map_or(mtu, |port| port.active_mtu).bytes();
+        // Whatever the port's MTU: a stray datagram that is larger than its receive would stop the
+        // queue pair, and a link may carry more than the MTU that it is rounded down to.
+        let size = Mtu::MAX.bytes();
         let fitting = device.pool().allocator.limit() / 4 / lanes / (size + size / 4);
         let usual = fitting.clamp(4, MOST_RECEIVE_DEPTH).min(capabilities.max_queue_depth);
         let depth = self.receive_depth.unwrap_or(usual);

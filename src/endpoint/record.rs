@@ -54,6 +54,11 @@ impl Record {
     /// The length of the longest that has bytes after it.
     pub const MAX_PREFIX_LEN: usize = 17;
 
+    /// Whether it brings a new message or a part of one, which a pause holds back.
+    pub fn obeys_pause(&self) -> bool {
+        matches!(self, Self::Run { .. } | Self::Start { .. } | Self::More | Self::Offer { .. })
+    }
+
     #[inline]
     pub fn write(&self, to: &mut impl BufMut) {
         fn begin(to: &mut impl BufMut, kind: u8, claim: &Claim) {

@@ -28,20 +28,23 @@ impl Office {
     #[inline]
     pub fn deliver(&mut self, index: PeerIndex, mut packet: Kept, engine: &mut Engine) -> bool {
         packet.advance(DATA_HEADER_LEN);
-        let (mut pin, paused) = (Pin::new(self.packet_size), self.contacts[index].pause.is_some());
-        let had_messages = self.read_records(index, packet, &mut pin, engine);
-        self.inbox.pins.release(pin);
-        if let (Some(true), true, Some(since)) =
-            (had_messages, paused, &mut self.contacts[index].pause)
+        if let Some(since) = &mut self.contacts[index].pause
+            && Record::read(packet.as_ref()).is_some_and(|(first, _)| first.obeys_pause())
         {
-            // It can have had no more than one window under way.
+            // It can have had no more than one window under way. Nothing is kept of a packet
+            // beyond that, or each new session would add one.
             *since = since.saturating_add(1);
-            return usize::from(*since) <= MAX_WINDOW;
+            if usize::from(*since) > MAX_WINDOW {
+                return false;
+            }
         }
-        had_messages.is_some()
+        let mut pin = Pin::new(self.packet_size);
+        let outcome = self.read_records(index, packet, &mut pin, engine);
+        self.inbox.pins.release(pin);
+        outcome.is_some()
     }
 
-    /// Says whether there were new messages, or `None` at a fault.
+    /// `None` at a fault.
     #[inline]
     fn read_records(
         &mut self,
@@ -49,7 +52,7 @@ impl Office {
         mut packet: Kept,
         pin: &mut Pin,
         engine: &mut Engine,
-    ) -> Option<bool> {
+    ) -> Option<()> {
         loop {
             let (record, record_len) = Record::read(packet.as_ref())?;
             packet.advance(record_len);
@@ -63,7 +66,7 @@ impl Office {
             let run = |bytes| Content::Run { bytes, len: len.into(), count: count.into() };
             if total == packet.len() {
                 self.arrive((index, tag), run(packet), pin, engine);
-                return Some(true);
+                return Some(());
             }
             self.arrive((index, tag), run(packet.split_to(total)), pin, engine);
         }
@@ -91,7 +94,7 @@ impl Office {
         record: Record,
         rest: &[u8],
         engine: &mut Engine,
-    ) -> Option<bool> {
+    ) -> Option<()> {
         let contact = &self.contacts[index];
         let assembling = contact.assembly.is_some();
         if contact.outbox.as_ref().is_some_and(|outbox| outbox.control_len() > MOST_CONTROL_RECORDS)
@@ -104,10 +107,12 @@ impl Office {
                 return self.assemble(index, rest, engine);
             }
             Record::More => return self.assemble(index, rest, engine),
-            Record::Offer { len, tag, offer } if !assembling && len as usize <= MAX_MESSAGE_LEN => {
+            Record::Offer { len, tag, offer }
+                if !assembling && (1..=MAX_MESSAGE_LEN).contains(&(len as usize)) =>
+            {
                 let key = self.transfers.add(index, offer, len, &mut self.contacts);
                 self.arrive((index, tag), Content::Offer(key), &mut Pin::new(0), engine);
-                return Some(true);
+                return Some(());
             }
             Record::Accept { claim, len, way } => {
                 self.outgoing.accept(index, (claim, len, way), &mut self.contacts, engine);
@@ -131,7 +136,7 @@ impl Office {
             }
             Record::Run { .. } | Record::Start { .. } | Record::Offer { .. } => return None,
         }
-        Some(false)
+        Some(())
     }
 
     fn begin_assembly(&mut self, index: PeerIndex, tag: u64, len: usize, engine: &Engine) {
@@ -145,7 +150,7 @@ impl Office {
         self.contacts.touched.push(index);
     }
 
-    fn assemble(&mut self, index: PeerIndex, fragment: &[u8], engine: &mut Engine) -> Option<bool> {
+    fn assemble(&mut self, index: PeerIndex, fragment: &[u8], engine: &mut Engine) -> Option<()> {
         let assembly = &mut self.assemblies[self.contacts[index].assembly? as usize];
         let missing = (assembly.len - assembly.bytes.len()).checked_sub(fragment.len())?;
         assembly.bytes.extend(fragment);
@@ -155,7 +160,7 @@ impl Office {
             self.arrive((index, tag), content, &mut pin, engine);
             self.inbox.pins.release(pin);
         }
-        Some(true)
+        Some(())
     }
 
     fn take_assembly(&mut self, index: PeerIndex) -> Option<Assembly> {

@@ -113,7 +113,9 @@ fn send(
     parts: &mut Remainder,
     engine: &mut Engine,
 ) -> bool {
-    let sent = engine.send_detached(channel.queue, parts.take(usize::MAX, usize::MAX)).is_ok();
+    // A receiver takes one at a time, so only one that accepts and posts no receive fills the queue.
+    let sent = engine.send_room(channel.queue) > 0
+        && engine.send_detached(channel.queue, parts.take(usize::MAX, usize::MAX)).is_ok();
     channel.job = sent.then_some(Job { claim, to_connect: None });
     sent
 }

@@ -3,11 +3,13 @@
 use super::{
     super::{
         Endpoint, Filter, Peer,
+        protocol::wire::DATA_HEADER_LEN,
         record::{Claim, Record, Way},
     },
     contacts::Contact,
+    parts::Kept,
 };
-use crate::{Device, ErrorKind, Result};
+use crate::{Device, ErrorKind, Result, queue::Rc};
 use futures::{executor::block_on, future::try_join};
 
 fn pair(data_queue_pairs: usize) -> Result<(Endpoint, Peer, Endpoint, Peer)> {
@@ -58,6 +60,7 @@ fn a_peer_that_sends_impossible_records_is_dropped_and_harms_no_other() -> Resul
         &[Record::Run { count: 2, len: 50, tag: 0 }],
         &[Record::Start { len: u32::MAX, tag: 0 }],
         &[Record::Offer { len: u32::MAX, tag: 0, offer: 1 }],
+        &[Record::Offer { len: 0, tag: 0, offer: 1 }],
         &[start, start],
         &[start, Record::Run { count: 1, len: 0, tag: 0 }],
     ] {
@@ -95,6 +98,45 @@ fn records_about_transfers_that_do_not_exist_are_ignored() -> Result<()> {
     block_on(near.send(to_far, 0, ()))?;
     block_on(far.recv(0))?;
     assert_eq!(far.counters().junk_packets, 0);
+    Ok(())
+}
+
+#[test]
+fn nothing_more_is_kept_of_a_peer_that_ignores_a_pause_however_often_it_returns() -> Result<()> {
+    let endpoint = Device::open("shm")?.endpoint().unexpected_limit(0).build()?;
+    let peer = endpoint.peer(endpoint.address())?;
+    let mut packet = vec![0; DATA_HEADER_LEN];
+    Record::Run { count: 1, len: 1000, tag: 0 }.write(&mut packet);
+    packet.extend([0; 1000]);
+    endpoint.with(|shell, engine| {
+        let mut deliver = || {
+            let in_order = shell.office.deliver(peer.index, Kept::Heap(packet.clone()), engine);
+            (in_order, shell.office.inbox.charged)
+        };
+        let first_fault = (0..1000).map(|_| deliver()).find(|(in_order, _)| !in_order);
+        assert_eq!(Some(deliver()), first_fault);
+    });
+    Ok(())
+}
+
+#[test]
+fn accepts_that_come_with_no_receive_do_not_pile_up_sends() -> Result<()> {
+    let (near, to_far, far, _) = pair(1)?;
+    let deaf = far.device().queue_pair::<Rc>().build()?;
+    let (address, len) = (deaf.address(), 50_000);
+    block_on(near.send_copy(to_far, 0, &vec![0; len as usize]))?;
+    let refusals = near.with(|shell, engine| {
+        let claim = Claim { offer: shell.last_number, transfer: 0, attempt: 1 };
+        let (outgoing, contacts) = (&mut shell.office.outgoing, &mut shell.office.contacts);
+        outgoing.accept(to_far.index, (claim, len, Way::Unlinked(address)), contacts, engine);
+        outgoing.advance(0, contacts, engine);
+        let before = contacts.outbox(to_far.index).control_len();
+        for _ in 0..100 {
+            outgoing.accept(to_far.index, (claim, len, Way::Linked(address)), contacts, engine);
+        }
+        contacts.outbox(to_far.index).control_len() - before
+    });
+    assert_eq!(refusals, 96, "all but a send queue's worth");
     Ok(())
 }
 
