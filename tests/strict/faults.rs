@@ -69,6 +69,27 @@ fn a_dead_shared_receive_queue_fails_its_readers() {
 }
 
 #[test]
+fn no_queue_pair_starts_on_a_dead_completion_queue_or_shared_receive_queue() {
+    on(&["roce"], async |a, b| {
+        for event in [IBV_EVENT_CQ_ERR, IBV_EVENT_SRQ_ERR] {
+            let is_shared = matches!(event, IBV_EVENT_SRQ_ERR);
+            let shared = a.shared_receive_queue(LONG, 4)?;
+            let builder = a.queue_pair().shared_receives(&shared);
+            let [pair, _peer] = connect(builder.clone(), b.queue_pair()).await?;
+            raise_on(&pair, event);
+            assert_eq!(pair.closed().await.kind(), ErrorKind::DeviceFailed);
+            assert_eq!(pair.reset().await.unwrap_err().kind(), ErrorKind::DeviceFailed);
+            if is_shared {
+                assert_eq!(builder.build().unwrap_err().kind(), ErrorKind::DeviceFailed);
+            }
+            let [fresh, peer] = connect(a.queue_pair(), with_ring(b)).await?;
+            exchange(&fresh, &peer).await?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_fatal_device_event_fails_everything_although_nothing_is_flushed() {
     on(&["roce"], async |a, b| {
         let fault = |_: &_| standin::raise(0, IBV_EVENT_DEVICE_FATAL as u32, 0);

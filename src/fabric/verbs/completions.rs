@@ -224,6 +224,15 @@ impl Completions {
         }
     }
 
+    /// Notes that the card has given up on a queue, which need not make polling it fail.
+    pub fn condemn(&mut self, tag: Tag) {
+        self.queues.iter_mut().for_each(|queue| queue.has_failed |= queue.tag == tag);
+    }
+
+    pub fn has_failed(&self, tag: Tag) -> bool {
+        self.queues.iter().any(|queue| queue.tag == tag && queue.has_failed)
+    }
+
     fn position(&self, tag: Tag) -> Option<usize> {
         self.queues.iter().position(|queue| queue.tag == tag)
     }

@@ -142,6 +142,7 @@ impl CardDriver {
 
     /// Fails the queue pairs that use a completion queue or a shared receive queue.
     fn fail_users(&mut self, tag: Tag, reason: &str) {
+        self.queues.completions.condemn(tag);
         let users = self.queues.pairs.iter().filter(|(_, queue)| {
             queue.shared_receives == Some(tag)
                 || queue.completions.iter().any(|room| room.tag == tag)
@@ -149,8 +150,9 @@ impl CardDriver {
         for id in users.map(|(index, _)| QueueId(index)).collect::<Vec<_>>() {
             self.fail_queue(id, ErrorKind::DeviceFailed, reason);
         }
-        for (index, shared) in &self.queues.shared {
+        for (index, shared) in &mut self.queues.shared {
             if [shared.tag, shared.completions.tag].contains(&tag) {
+                shared.has_failed = true;
                 let device = &self.queues.context.name;
                 let message = format!("a shared receive queue on {device} failed: {reason}");
                 let error = Error::new(ErrorKind::DeviceFailed, message);

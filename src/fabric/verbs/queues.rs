@@ -12,7 +12,7 @@ use super::{
     queue_pair::QueuePair,
 };
 use crate::{
-    Result,
+    Error, ErrorKind, Result,
     address::{Psn, QueuePairAddress},
     fabric::{CompletionQueues, QueueGrant, QueueId, QueueSpec, SharedQueueId},
 };
@@ -61,6 +61,7 @@ pub(super) struct SharedQueue {
     pub tag: Tag,
     /// Sized for this queue, however many queue pairs draw on it.
     pub completions: Room,
+    pub has_failed: bool,
 }
 
 // SAFETY: as for `Queue`.
@@ -93,6 +94,7 @@ impl Queues {
     fn build(&mut self, spec: &QueueSpec, reserved: &mut Reserved) -> Result<(Queue, QueueGrant)> {
         let port = Port::query(&self.context, spec.port.number)?.active()?;
         let shared = spec.shared_receives.map(|id| &self.shared[id.0]);
+        self.check_support(&[], shared.map(|shared| shared.tag))?;
         let mut reserve = |entries| {
             let room = match spec.completion_queues {
                 CompletionQueues::Shared => self.completions.share(entries, &self.mail),
@@ -142,7 +144,27 @@ impl Queues {
         let queue = &mut self.pairs[id.0];
         self.mail.forget(queue.tag);
         queue.ending = Ending::default();
+        let queue = &self.pairs[id.0];
+        self.check_support(&queue.completions, queue.shared_receives)?;
         queue.pair.initialize(&Port::query(&self.context, port)?.active()?, psn)
+    }
+
+    /// A queue that has failed says so once, so a queue pair that began on it would wait for ever.
+    fn check_support(&self, rooms: &[Room], shared: Option<Tag>) -> Result<()> {
+        let is_lost = |queue: &SharedQueue| queue.has_failed && Some(queue.tag) == shared;
+        let what = if rooms.iter().any(|room| self.completions.has_failed(room.tag)) {
+            "completion queue"
+        } else if self.shared.iter().any(|(_, queue)| is_lost(queue)) {
+            "shared receive queue"
+        } else {
+            return Ok(());
+        };
+        let device = &self.context.name;
+        let message = format!(
+            "cannot start a queue pair on {device}: its {what} has failed. Drop all that uses \
+             that, and build anew"
+        );
+        Err(Error::new(ErrorKind::DeviceFailed, message))
     }
 
     pub fn destroy(&mut self, id: QueueId) -> Result<()> {
@@ -176,6 +198,7 @@ impl Queues {
                 handle: Some(handle),
                 tag,
                 completions,
+                has_failed: false,
             }))),
             Err(cause) => {
                 self.completions.release(completions);
