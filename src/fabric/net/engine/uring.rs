@@ -280,7 +280,7 @@ impl Engine for Uring {
     }
 
     unsafe fn send(&mut self, messages: &mut [Message]) {
-        if messages.len() == 1 || self.broken.is_some() {
+        if messages.len() <= 1 || self.broken.is_some() {
             // SAFETY: the caller's promise.
             return messages.iter_mut().for_each(|message| unsafe { message.send() });
         }
@@ -292,9 +292,13 @@ impl Engine for Uring {
         }
         // With MSG_DONTWAIT a send completes inside the call that submits it.
         let mut left = messages.len();
-        while left > 0 && self.broken.is_none() {
+        loop {
             self.enter();
+            // Also if the ring broke above: bytes that went before that must not go again.
             left -= self.reap(messages);
+            if left == 0 || self.broken.is_some() {
+                return;
+            }
         }
     }
 }
