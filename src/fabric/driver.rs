@@ -116,6 +116,22 @@ pub(crate) trait Driver: ConnectionManager + Send {
         unsafe { self.post_sends(queue, first, &requests, sges) }
     }
 
+    /// Like [`Self::post_plain_sends`] for a chain of one.
+    ///
+    /// # Safety
+    /// As for [`Self::post_sends`].
+    unsafe fn post_plain_send(
+        &mut self,
+        queue: QueueId,
+        id: WorkId,
+        flags: u8,
+        sge: &Sge,
+    ) -> Result<()> {
+        // SAFETY: the caller's terms.
+        unsafe { self.post_plain_sends(queue, id, flags, std::slice::from_ref(sge)) }
+            .map_err(|(_, error)| error)
+    }
+
     /// Posts a chain of receives.
     ///
     /// # Safety

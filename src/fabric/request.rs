@@ -28,6 +28,9 @@ impl Sge {
 pub(crate) struct WorkId(pub u64);
 
 impl WorkId {
+    /// No request of the poller's has it.
+    pub const NONE: Self = Self(u64::MAX);
+
     /// The id of the request `count` places further on in the same send queue.
     #[inline]
     pub fn after(self, count: usize) -> Self {

@@ -3,6 +3,7 @@ use super::{
     arena::{ARENA_STEP, Arenas},
     class::{Class, MAX_SIZE},
     lock::{BriefGuard, BriefLock},
+    slot::Slot,
     store::{FreeList, FreeLists, Store, Watch},
 };
 use crate::{
@@ -74,29 +75,28 @@ impl Allocator {
         if size > self.largest { 0 } else { self.limit / Class::of(size).size() }
     }
 
-    /// An empty buffer with room for `size` bytes, if one is free and nobody holds the lock.
+    /// A slot with room for `size` bytes, if one is free and nobody holds the lock.
     #[inline(always)]
-    pub fn take_at_hand(&self, size: usize) -> Option<Buffer> {
-        if size > MAX_SIZE {
-            return None;
-        }
-        let slot = self.store().free.try_lock()?.of(Class::of(size)).pop()?;
-        // SAFETY: a free slot has one count, and its class has `size` bytes.
-        Some(Buffer(unsafe { Span::whole(slot, size as u32) }))
+    pub(super) fn take_at_hand(&self, size: usize) -> Option<Taken> {
+        let class = Class::try_of(size)?;
+        self.store().free.try_lock()?.of(class).pop().map(Taken)
+    }
+
+    /// A slot with room for `size` bytes, or `None` if the pool is spent.
+    #[cold]
+    pub(super) fn take_slowly(&self, size: usize) -> Result<Option<Taken>> {
+        Ok(self.reserve(size, 1)?.and_then(|mut reserved| reserved.list.pop().map(Taken)))
     }
 
     /// An empty buffer with room for `size` bytes, or `None` if the pool is spent.
-    #[inline]
+    #[inline(always)]
     pub fn take(&self, size: usize) -> Result<Option<Buffer>> {
-        match self.take_at_hand(size) {
-            None => self.take_slowly(size),
-            buffer => Ok(buffer),
-        }
-    }
-
-    #[cold]
-    fn take_slowly(&self, size: usize) -> Result<Option<Buffer>> {
-        Ok(self.reserve(size, 1)?.and_then(|reserved| reserved.buffers().next()))
+        let taken = match self.take_at_hand(size) {
+            None => self.take_slowly(size)?,
+            taken => taken,
+        };
+        // SAFETY: it was taken for this size.
+        Ok(taken.map(|taken| unsafe { taken.into_buffer(size) }))
     }
 
     /// Locks the pool with `count` buffers of `size` bytes free, or gives `None` if it is spent.
@@ -263,6 +263,21 @@ impl Allocator {
             registered: arenas.registered(),
             in_use: arenas.bytes_in_use(&free),
         }
+    }
+}
+
+/// A slot off its free list. Unlike a buffer it fits a register, so a rare path that gives one
+/// costs the usual path nothing.
+#[must_use = "it is lost to the pool unless it becomes a buffer"]
+pub(super) struct Taken(NonNull<Slot>);
+
+impl Taken {
+    /// # Safety
+    /// It was taken for `size` bytes.
+    #[inline(always)]
+    pub unsafe fn into_buffer(self, size: usize) -> Buffer {
+        // SAFETY: a free slot has one count, and its class has `size` bytes.
+        Buffer(unsafe { Span::whole(self.0, size as u32) })
     }
 }
 

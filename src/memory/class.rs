@@ -15,6 +15,15 @@ impl Class {
         Self((doublings as usize * 4 + (last >> (doublings + 6))) as u8)
     }
 
+    /// Like [`Self::of`] for any size, and quicker for the smallest.
+    #[inline(always)]
+    pub fn try_of(size: usize) -> Option<Self> {
+        match size.wrapping_sub(1) {
+            last @ 0..512 => Some(Self((last / 64) as u8)),
+            _ => (size <= MAX_SIZE).then(|| Self::of(size)),
+        }
+    }
+
     /// The largest class of at most `size` bytes, which is at least 64.
     pub fn within(size: usize) -> Self {
         let class = Self::of(size.min(MAX_SIZE));
@@ -42,6 +51,7 @@ mod tests {
         for size in (0..5000).chain(edges.flat_map(|n: usize| [n - 1, n, n + 1])).chain([MAX_SIZE])
         {
             let class = Class::of(size);
+            assert_eq!(Class::try_of(size), Some(class));
             assert!(class.size() >= size && class.size().is_multiple_of(64), "{size}");
             assert!(class.0 == 0 || Class(class.0 - 1).size() < size, "{size}");
         }

@@ -1,10 +1,10 @@
-use super::{Allocator, Buffer, Gather, Progress, Until, progress::Patience};
+use super::{Allocator, Buffer, Gather, Progress, Until, allocator::Taken, progress::Patience};
 use crate::{Error, ErrorKind, Result, error::ByteSize};
 use std::{
     fmt,
     pin::Pin,
     sync::Arc,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
 /// A device's registered memory, handed out as [`Buffer`]s with no system call.
@@ -194,8 +194,8 @@ struct Alloc<'a> {
 
 impl Alloc<'_> {
     #[cold]
-    fn poll_slowly(&mut self, cx: &mut Context<'_>) -> Poll<Result<Buffer>> {
-        let attempt = || self.pool.allocator.take(self.size).transpose();
+    fn poll_slowly(&mut self, cx: &mut Context<'_>) -> Poll<Result<Taken>> {
+        let attempt = || self.pool.allocator.take_slowly(self.size).transpose();
         attempt().map_or_else(|| self.waiting.poll(cx, Until::Noticed, attempt), Poll::Ready)
     }
 }
@@ -205,10 +205,13 @@ impl Future for Alloc<'_> {
 
     #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        match self.pool.allocator.take_at_hand(self.size) {
-            Some(buffer) => Poll::Ready(Ok(buffer)),
-            None => self.poll_slowly(cx),
-        }
+        let size = self.size;
+        let taken = match self.pool.allocator.take_at_hand(size) {
+            Some(taken) => taken,
+            None => ready!(self.poll_slowly(cx))?,
+        };
+        // SAFETY: it was taken for this size.
+        Poll::Ready(Ok(unsafe { taken.into_buffer(size) }))
     }
 }
 

@@ -55,9 +55,22 @@ pub(super) struct Limits {
 }
 
 impl Limits {
+    /// The flags of a plain send of `span`, unless it is empty or would be refused.
+    #[inline(always)]
+    pub fn plain_flags(&self, span: &Span) -> Option<u8> {
+        let last = span.len().wrapping_sub(1);
+        if span.domain() != self.domain {
+            None
+        } else if last < self.inline {
+            Some(SendRequest::INLINE)
+        } else {
+            (last < self.len).then_some(0)
+        }
+    }
+
     /// The flags of a plain send of `len` bytes, and the range of lengths that share them.
     #[inline]
-    pub fn plain_class(&self, len: usize) -> (u8, std::ops::RangeInclusive<usize>) {
+    fn plain_class(&self, len: usize) -> (u8, std::ops::RangeInclusive<usize>) {
         if len <= self.inline {
             (SendRequest::INLINE, 1..=self.inline)
         } else {

@@ -93,7 +93,9 @@ impl Core {
     #[inline(always)]
     fn work_up_to(&mut self, completions: usize) -> bool {
         let progress = self.engine.turn(completions);
-        self.active |= progress;
+        if progress {
+            self.active = true;
+        }
         if self.engine.agenda.is_empty() & self.engine.doorbells_due.is_empty() {
             return progress;
         }

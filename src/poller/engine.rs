@@ -150,19 +150,27 @@ impl Engine {
     /// Posts what is due and handles up to `limit` completions. Says whether anything happened.
     #[inline(always)]
     pub(super) fn turn(&mut self, limit: usize) -> bool {
-        let mut progress = false;
-        if self.notice.is_raised() | (self.doorbells_due.len() | self.refills_due.len() != 0) {
-            progress = self.do_what_is_due();
+        if self.notice.is_raised() || self.doorbells_due.len() | self.refills_due.len() != 0 {
+            return self.turn_with_more_due(limit);
         }
-        progress |= self.reap(limit);
-        if !self.events.is_empty() {
-            self.handle_events();
-            progress = true;
-        }
-        progress
+        self.reap_and_handle_events(limit)
     }
 
     #[inline(never)]
+    fn turn_with_more_due(&mut self, limit: usize) -> bool {
+        self.do_what_is_due() | self.reap_and_handle_events(limit)
+    }
+
+    #[inline(always)]
+    fn reap_and_handle_events(&mut self, limit: usize) -> bool {
+        let progress = self.reap(limit);
+        if self.events.is_empty() {
+            return progress;
+        }
+        self.handle_events();
+        true
+    }
+
     fn do_what_is_due(&mut self) -> bool {
         let noticed = self.notice.take();
         if noticed {
@@ -185,10 +193,14 @@ impl Engine {
     fn reap(&mut self, limit: usize) -> bool {
         let room = self.completions.len().min(limit);
         let polled = self.driver.poll(&mut self.completions[..room], &mut self.events);
-        if polled.completions > 0 {
+        if polled.completions == 0 {
+            return polled.busy;
+        }
+        self.counters.completions += polled.completions as u64;
+        if polled.completions > 1 || !self.complete_lone() {
             self.dispatch(polled.completions);
         }
-        polled.completions > 0 || polled.busy
+        true
     }
 
     /// Handles the completions that are there now. Traffic that never pauses cuts this short.
@@ -202,9 +214,8 @@ impl Engine {
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn dispatch(&mut self, count: usize) {
-        self.counters.completions += count as u64;
         let mut index = 0;
         while index < count {
             index += match Tag::split(self.completions[index].id) {

@@ -28,6 +28,8 @@ use std::{
 #[derive(Clone)]
 pub struct Poller(pub(super) Arc<Shared>);
 
+// With the lock first, a guard's two references are one address.
+#[repr(C)]
 pub(super) struct Shared {
     pub core: ManuallyDrop<Mutex<Core>>,
     pub watcher: ManuallyDrop<Mutex<Watcher>>,

@@ -27,8 +27,9 @@ impl Engine {
     pub fn create_queue(&mut self, mut settings: QueueSettings) -> Result<QueueKey> {
         self.check_device()?;
         let index = self.queues.vacant_index();
-        if index > Tag::MAX_INDEX {
-            let message = "a poller holds at most 1,048,576 queue pairs";
+        // The last index is that of `WorkId::NONE`.
+        if index >= Tag::MAX_INDEX {
+            let message = "a poller holds at most 1,048,575 queue pairs";
             return Err(Error::new(ErrorKind::OutOfResources, message));
         }
         settings.spec.beside = settings.beside.and_then(|beside| self.queues[beside].id);

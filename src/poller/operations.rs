@@ -10,6 +10,8 @@ pub(crate) struct OperationKey(u32);
 impl OperationKey {
     /// The end of a list. It is past every index, so one comparison rules out both.
     pub(super) const NONE: Self = Self(u32::MAX);
+    /// The operation that a send queue keeps outside the slab.
+    pub const LONE: Self = Self(u32::MAX - 1);
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,18 +83,21 @@ impl Operations {
         buffers: T,
     ) -> OperationKey {
         self.vacant = OperationKey(self.entries.len() as u32);
-        self.entries.push(Box::new(Operation {
-            stage: Stage::Vacant,
-            queue,
-            next: OperationKey::NONE,
-            count: 0,
-            left: 0,
-            error: None,
-            waiters: WaitList::default(),
-            envelope: Envelope::default(),
-            parcel: Parcel::EMPTY,
-        }));
+        self.entries.push(Box::new(Operation::vacant(0)));
         self.start(queue, count, buffers)
+    }
+
+    /// An operation that has failed before it began.
+    #[cold]
+    pub fn refuse<T: Send + 'static>(
+        &mut self,
+        queue: QueueKey,
+        failed: Failed<T>,
+    ) -> OperationKey {
+        let (error, buffers) = failed.into_parts();
+        let key = self.start(queue, 0, buffers);
+        (self[key].stage, self[key].error) = (Stage::Done, Some(error));
+        key
     }
 
     #[inline(always)]
@@ -107,42 +112,29 @@ impl Operations {
         if operation.stage == Stage::Detached {
             return self.discard(key);
         }
-        operation.stage = Stage::Done;
-        waiters.notify(&mut operation.waiters);
+        operation.mark_done(waiters);
     }
 
     /// Whether it is done. If not, the future that is parking is woken when it is.
     #[inline(always)]
     pub fn is_done(&mut self, key: OperationKey, waiters: &mut Waiters) -> bool {
-        let operation = &mut self[key];
-        let done = operation.stage == Stage::Done;
-        if !done {
-            waiters.enlist(&mut operation.waiters);
-        }
-        done
+        self[key].is_done(waiters)
     }
 
     /// Takes the buffers and the outcome of an operation that is done.
     #[inline(always)]
     pub fn take<T: 'static>(&mut self, key: OperationKey) -> Result<T, Failed<T>> {
         let operation = &mut *self.entries[key.0 as usize];
-        assert!(operation.stage == Stage::Done, "buffers leave the slab only after completion");
-        operation.stage = Stage::Vacant;
+        let outcome = operation.take();
         operation.next = std::mem::replace(&mut self.vacant, key);
-        let buffers = operation.parcel.take();
-        if operation.error.is_none() {
-            return Ok(buffers);
-        }
-        Err(operation.failure(buffers))
+        outcome
     }
 
     /// Frees an operation, and buffers, that the device does not touch.
     pub fn discard(&mut self, key: OperationKey) {
         let operation = &mut *self.entries[key.0 as usize];
-        operation.stage = Stage::Vacant;
-        operation.error = None;
         operation.next = std::mem::replace(&mut self.vacant, key);
-        operation.parcel.clear();
+        operation.clear();
     }
 
     /// Frees what forgotten futures left of a destroyed queue.
@@ -156,10 +148,52 @@ impl Operations {
 }
 
 impl Operation {
-    #[cold]
-    fn failure<T>(&mut self, buffers: T) -> Failed<T> {
-        Failed::new(self.error.take().expect("a failed operation"), buffers)
-            .after(self.count - self.left)
+    pub fn vacant(count: usize) -> Self {
+        Self {
+            stage: Stage::Vacant,
+            queue: QueueKey::default(),
+            next: OperationKey::NONE,
+            count,
+            left: count,
+            error: None,
+            waiters: WaitList::default(),
+            envelope: Envelope::default(),
+            parcel: Parcel::EMPTY,
+        }
+    }
+
+    #[inline(always)]
+    pub fn mark_done(&mut self, waiters: &mut Waiters) {
+        self.stage = Stage::Done;
+        waiters.notify(&mut self.waiters);
+    }
+
+    #[inline(always)]
+    pub fn is_done(&mut self, waiters: &mut Waiters) -> bool {
+        if self.stage == Stage::Done {
+            return true;
+        }
+        waiters.enlist(&mut self.waiters);
+        false
+    }
+
+    #[inline(always)]
+    pub fn take<T: 'static>(&mut self) -> Result<T, Failed<T>> {
+        assert!(self.stage == Stage::Done, "buffers leave the slab only after completion");
+        self.stage = Stage::Vacant;
+        let buffers = self.parcel.take();
+        if self.error.is_some() {
+            crate::sync::unlikely();
+            if let Some(error) = self.error.take() {
+                return Err(Failed::new(error, buffers).after(self.count - self.left));
+            }
+        }
+        Ok(buffers)
+    }
+
+    pub fn clear(&mut self) {
+        (self.stage, self.error) = (Stage::Vacant, None);
+        self.parcel.clear();
     }
 }
 

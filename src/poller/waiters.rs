@@ -96,6 +96,11 @@ impl Waiters {
         keys.into_iter().for_each(|waiter| self.unpark(waiter));
     }
 
+    #[inline(always)]
+    pub(super) fn any_parked(&self) -> bool {
+        self.parked > 0
+    }
+
     pub(super) fn needs_keeper(&self) -> bool {
         self.parked > 0 && self.keeper.is_none()
     }

@@ -1,6 +1,11 @@
 //! How a future waits: it turns the poller, and then spins or parks.
 
-use super::{Core, Poller, core::Backing, handle::Shared, timers::RETRY_PAUSE};
+use super::{
+    Core, OperationKey, Poller, QueueKey,
+    core::Backing,
+    handle::{Guard, Shared},
+    timers::RETRY_PAUSE,
+};
 use crate::memory::{Progress, Ticket, Until};
 use std::{
     task::{Context, Poll},
@@ -30,59 +35,82 @@ impl Default for Wait {
 const BURST: usize = 16;
 const QUICK_BURST: usize = 128;
 
-impl Shared {
+impl<'a> Guard<'a> {
+    /// Drives the poller until `attempt` gives a value, and keeps the lock if it does.
     #[inline(always)]
     fn poll_until<T>(
-        &self,
+        self,
         cx: &mut Context<'_>,
         ticket: &mut Ticket,
-        yield_first: impl FnOnce(&Core) -> bool,
+        yield_first: impl Fn(&Core) -> bool,
         mut attempt: impl FnMut(&mut Core) -> Option<T>,
-    ) -> Poll<T> {
-        let mut guard = self.lock();
+    ) -> Poll<(T, Self)> {
+        let mut guard = self;
         let core = &mut *guard;
         core.budget -= 1;
         // A task whose operations are always ready must not keep its thread for ever.
-        if core.budget > 0 {
-            let mut yield_first = Some(yield_first);
-            let mut step = Step::First;
-            // The one call of `attempt` is in a loop, so that it is inlined only once.
-            loop {
-                if let Some(value) = attempt(core) {
-                    if let Some(waiter) = ticket.0 {
-                        ticket.0 = None;
-                        core.engine.waiters.leave(waiter);
-                    }
-                    return Poll::Ready(value);
-                }
-                step = match step {
-                    Step::First if yield_first.take().is_some_and(|asked| asked(core)) => break,
-                    Step::First => {
-                        core.turn();
-                        Step::Turned
-                    }
-                    Step::Turned => match core.next_step(cx, ticket) {
-                        Some(next) => next,
-                        None => break,
-                    },
-                    Step::Last => break,
-                    Step::Parking => {
-                        core.engine.waiters.end_parking();
-                        core.budget = u8::MAX;
-                        return Poll::Pending;
-                    }
-                };
-            }
+        if core.budget == 0 {
+            return give_way(guard, cx);
         }
-        core.budget = u8::MAX;
-        drop(guard);
-        cx.waker().wake_by_ref();
-        Poll::Pending
+        let mut step = Step::First;
+        // The one call of `attempt` is in a loop, so that it is inlined only once.
+        loop {
+            if let Some(value) = attempt(core) {
+                if let Some(waiter) = ticket.0 {
+                    ticket.0 = None;
+                    core.engine.waiters.leave(waiter);
+                }
+                return Poll::Ready((value, guard));
+            }
+            if step == Step::First && !yield_first(core) {
+                core.turn();
+                step = Step::Turned;
+                continue;
+            }
+            step = match step {
+                Step::First | Step::Last => return give_way(guard, cx),
+                Step::Turned => match core.next_step(cx, ticket) {
+                    Some(next) => next,
+                    None => return give_way(guard, cx),
+                },
+                Step::Parking => {
+                    core.engine.waiters.end_parking();
+                    core.budget = u8::MAX;
+                    return Poll::Pending;
+                }
+            };
+        }
+    }
+
+    /// Drives the poller until a send is done. If this is its `first` poll and its queue is crowded,
+    /// other tasks run before the turn, so that what they send shares its doorbell.
+    #[inline(never)]
+    pub fn poll_sent(
+        self,
+        cx: &mut Context<'_>,
+        ticket: &mut Ticket,
+        (queue, key): (QueueKey, OperationKey),
+        first: bool,
+    ) -> Poll<Self> {
+        let yield_first = |core: &Core| first && core.engine.is_crowded(queue);
+        self.poll_until(cx, ticket, yield_first, |core| {
+            core.engine.is_sent(queue, key).then_some(())
+        })
+        .map(|((), guard)| guard)
     }
 }
 
+/// Lets other tasks run, and has this one polled again after them.
+#[inline(always)]
+fn give_way<T>(mut core: Guard<'_>, cx: &Context<'_>) -> Poll<T> {
+    core.budget = u8::MAX;
+    drop(core);
+    cx.waker().wake_by_ref();
+    Poll::Pending
+}
+
 /// Which attempt of one poll is being made.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Step {
     First,
     Turned,
@@ -127,20 +155,7 @@ impl Poller {
         ticket: &mut Ticket,
         attempt: impl FnMut(&mut Core) -> Option<T>,
     ) -> Poll<T> {
-        self.0.poll_until(cx, ticket, |_| false, attempt)
-    }
-
-    /// Like [`Self::poll_until`], but if the first attempt fails and `yield_first` says so, other
-    /// tasks run before the turn, so that what they send shares its doorbell.
-    #[inline(always)]
-    pub(crate) fn poll_in_company<T>(
-        &self,
-        cx: &mut Context<'_>,
-        ticket: &mut Ticket,
-        yield_first: impl FnOnce(&Core) -> bool,
-        attempt: impl FnMut(&mut Core) -> Option<T>,
-    ) -> Poll<T> {
-        self.0.poll_until(cx, ticket, yield_first, attempt)
+        self.lock().poll_until(cx, ticket, |_| false, attempt).map(|(value, _)| value)
     }
 
     #[inline]
@@ -229,7 +244,7 @@ impl Progress for Shared {
             }
             attempt().then_some(())
         };
-        self.poll_until(cx, ticket, |_| false, attempt)
+        self.lock().poll_until(cx, ticket, |_| false, attempt).map(drop)
     }
 
     #[inline]

@@ -4,10 +4,11 @@ use super::{Connected, QueuePair, Request, RequestOn, Transport};
 use crate::{
     Failed, Poller, Result,
     memory::{Gather, SEAL, Ticket},
-    poller::{OperationKey, QueueKey},
+    poller::{Engine, OperationKey, QueueKey},
 };
 use std::{
     fmt,
+    marker::PhantomData,
     pin::Pin,
     task::{Context, Poll, ready},
 };
@@ -33,8 +34,11 @@ impl<T: Transport> QueuePair<T> {
     /// send without keeping futures, use a [`sink`](Self::sink).
     #[inline(always)]
     pub fn post<R: RequestOn<T>>(&self, request: R) -> Post<'_, R> {
-        let started = self.poller().lock().engine.send(self.key(), request);
-        Post(Submitted::new(self, started))
+        Post(Submitted::new(
+            self,
+            #[inline(always)]
+            |engine, queue| engine.send(queue, request),
+        ))
     }
 
     /// Queues all of `batch`, in order, under one lock and with one wake-up. The future gives the
@@ -58,14 +62,12 @@ impl<T: Transport> QueuePair<T> {
     /// As for [`post`](Self::post), with the batch as one request.
     #[inline(always)]
     pub fn post_batch<R: RequestOn<T>>(&self, batch: Vec<R>) -> PostBatch<'_, R> {
-        let started = self.poller().lock().engine.send_batch(self.key(), batch);
-        PostBatch(Submitted::new(self, started))
+        PostBatch(Submitted::new(self, |engine, queue| engine.send_batch(queue, batch)))
     }
 
     /// Ends when all that is queued before it has.
     pub(super) fn barrier(&self) -> PostBatch<'_, ()> {
-        let started = self.poller().lock().engine.send_batch(self.key(), Vec::new());
-        PostBatch(Submitted::new(self, started))
+        PostBatch(Submitted::new(self, |engine, queue| engine.send_batch(queue, Vec::<()>::new())))
     }
 }
 
@@ -146,39 +148,52 @@ impl<R: Request> fmt::Debug for PostBatch<'_, R> {
     }
 }
 
-/// An operation whose `V` is in the poller's slab, or was refused.
+/// An operation whose `V` is with the poller.
 struct Submitted<'a, V> {
     poller: &'a Poller,
     queue: QueueKey,
+    operation: OperationKey,
     ticket: Ticket,
-    operation: Option<OperationKey>,
-    refused: Option<Box<Failed<V>>>,
-    polled: bool,
+    phase: Phase,
+    value: PhantomData<fn() -> V>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    /// Not polled yet, and alone on its queue.
+    FreshLone,
+    Fresh,
+    Polled,
+    Ended,
 }
 
 impl<'a, V: 'static> Submitted<'a, V> {
     #[inline(always)]
-    fn new<T: Transport>(pair: &'a QueuePair<T>, started: Result<OperationKey, Failed<V>>) -> Self {
-        let (operation, refused) = match started {
-            Ok(operation) => (Some(operation), None),
-            Err(failed) => (None, Some(Box::new(failed))),
-        };
+    fn new<T: Transport>(
+        pair: &'a QueuePair<T>,
+        start: impl FnOnce(&mut Engine, QueueKey) -> OperationKey,
+    ) -> Self {
         let (poller, queue) = (pair.poller(), pair.key());
-        Self { poller, queue, ticket: Ticket::default(), operation, refused, polled: false }
+        let operation = start(&mut poller.lock().engine, queue);
+        let phase = if operation == OperationKey::LONE { Phase::FreshLone } else { Phase::Fresh };
+        Self { poller, queue, operation, ticket: Ticket::default(), phase, value: PhantomData }
     }
 
     #[inline(always)]
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<V, Failed<V>>> {
-        let Some(operation) = self.operation else {
-            return Poll::Ready(Err(*self.refused.take().expect("polled after it was ready")));
-        };
-        let fresh = !std::mem::replace(&mut self.polled, true);
-        self.poller.poll_in_company(
-            cx,
-            &mut self.ticket,
-            |core| fresh && core.engine.is_crowded(self.queue),
-            |core| core.engine.take_sent(operation).inspect(|_| self.operation = None),
-        )
+        let mut core = self.poller.lock();
+        if self.phase == Phase::FreshLone
+            && let Some(outcome) = core.turn_for_lone(self.queue)
+        {
+            self.phase = Phase::Ended;
+            return Poll::Ready(outcome);
+        }
+        assert!(self.phase != Phase::Ended, "polled after it was ready");
+        let first = std::mem::replace(&mut self.phase, Phase::Polled) == Phase::Fresh;
+        let (queue, operation) = (self.queue, self.operation);
+        let mut core = ready!(core.poll_sent(cx, &mut self.ticket, (queue, operation), first));
+        self.phase = Phase::Ended;
+        Poll::Ready(core.engine.take_sent(queue, operation))
     }
 }
 
@@ -186,14 +201,14 @@ impl<V> Drop for Submitted<'_, V> {
     #[inline(always)]
     fn drop(&mut self) {
         #[cold]
-        fn abandon(poller: &Poller, ticket: &mut Ticket, operation: OperationKey) {
+        fn abandon(poller: &Poller, ticket: &mut Ticket, queue: QueueKey, operation: OperationKey) {
             poller.abandon(ticket);
             if let Some(mut core) = poller.lock_to_drop() {
-                core.engine.abandon_send(operation);
+                core.engine.abandon_send(queue, operation);
             }
         }
-        if let Some(operation) = self.operation {
-            abandon(self.poller, &mut self.ticket, operation);
+        if self.phase != Phase::Ended {
+            abandon(self.poller, &mut self.ticket, self.queue, self.operation);
         }
     }
 }

@@ -85,14 +85,13 @@ impl<T: Transport, R: RequestOn<T>> Sink<R> for SendSink<T, R> {
         }
         waiting.poll(cx, |core| {
             if std::mem::take(unflushed) {
-                barrier.take().into_iter().for_each(|outdated| core.engine.abandon_send(outdated));
-                match core.engine.send_batch(pair.key(), Vec::<()>::new()) {
-                    Ok(operation) => *barrier = Some(operation),
-                    Err(failed) => return Some(Err(failed.into())),
+                if let Some(outdated) = barrier.take() {
+                    core.engine.abandon_send(pair.key(), outdated);
                 }
+                *barrier = Some(core.engine.send_batch(pair.key(), Vec::<()>::new()));
             }
-            let outcome = core.engine.take_sent::<Vec<()>>((*barrier)?)?;
-            *barrier = None;
+            let done = barrier.take_if(|barrier| core.engine.is_sent(pair.key(), *barrier))?;
+            let outcome = core.engine.take_sent::<Vec<()>>(pair.key(), done);
             Some(outcome.map(drop).map_err(Error::from))
         })
     }
@@ -105,7 +104,9 @@ impl<T: Transport, R: RequestOn<T>> Sink<R> for SendSink<T, R> {
 impl<T: Transport, R> Drop for SendSink<T, R> {
     fn drop(&mut self) {
         if let Some(mut core) = self.pair.poller().lock_to_drop() {
-            self.barrier.into_iter().for_each(|barrier| core.engine.abandon_send(barrier));
+            if let Some(barrier) = self.barrier {
+                core.engine.abandon_send(self.pair.key(), barrier);
+            }
             core.engine.ring_doorbell(self.pair.key());
         }
     }

@@ -184,6 +184,44 @@ impl Chain<ibv_send_wr> {
     }
 }
 
+/// The request of a plain send that goes alone, and a place for the provider's pointer to it.
+pub(super) struct Single(ibv_send_wr, *mut ibv_send_wr);
+
+// SAFETY: no pointer in it is used again after a post.
+unsafe impl Send for Single {}
+
+impl Single {
+    pub fn new() -> Self {
+        Self(ibv_send_wr { num_sge: 1, opcode: IBV_WR_SEND, ..Plain::zeroed() }, null_mut())
+    }
+
+    /// Gives the provider's status.
+    ///
+    /// # Safety
+    /// `queue_pair` is live, and the terms of `Driver::post_plain_send` hold.
+    #[inline(always)]
+    pub unsafe fn post(
+        &mut self,
+        queue_pair: *mut ibv_qp,
+        id: WorkId,
+        flags: u8,
+        sge: &Sge,
+    ) -> c_int {
+        let Self(request, refused) = self;
+        request.wr_id = id.0;
+        request.sg_list = ptr::from_ref(sge).cast_mut().cast();
+        request.send_flags = (flags | SendRequest::SIGNALLED).into();
+        // SAFETY: the caller's promise. Providers only read the request and its SGE.
+        unsafe { ibv_post_send(queue_pair, request, refused) }
+    }
+
+    /// What the status of the last post means.
+    pub fn outcome(&mut self, status: c_int) -> Result<(), Refused> {
+        let is_named = std::mem::replace(&mut self.1, null_mut()) == &raw mut self.0;
+        check(status).map_err(|cause| Refused { posted: is_named.then_some(0), cause })
+    }
+}
+
 /// # Safety
 /// The request's route, if it has one, is live.
 #[inline]

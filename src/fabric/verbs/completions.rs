@@ -13,6 +13,7 @@ use crate::{
 };
 use std::{
     collections::VecDeque,
+    ffi::c_int,
     io,
     mem::offset_of,
     os::fd::BorrowedFd,
@@ -71,14 +72,16 @@ struct Queue {
 }
 
 impl Queue {
-    #[inline]
     fn poll(&mut self, into: &mut [Completion], failed: &mut Vec<Tag>) -> usize {
+        usize::try_from(self.ask(into)).unwrap_or_else(|_| self.fail(failed))
+    }
+
+    /// Polls, and gives the provider's status.
+    #[inline(always)]
+    fn ask(&self, into: &mut [Completion]) -> c_int {
         // SAFETY: the queue is live; a `Completion` is laid out as an `ibv_wc`, and any bits will
         // do for it. A length that wraps only asks for less.
-        let count = unsafe {
-            ibv_poll_cq(self.handle.as_ptr(), into.len() as i32, into.as_mut_ptr().cast())
-        };
-        usize::try_from(count).unwrap_or_else(|_| self.fail(failed))
+        unsafe { ibv_poll_cq(self.handle.as_ptr(), into.len() as i32, into.as_mut_ptr().cast()) }
     }
 
     #[cold]
@@ -95,6 +98,8 @@ pub(super) struct Completions {
     queues: Vec<Queue>,
     hot: usize,
     polls: usize,
+    /// So many more polls may look at the first queue alone, while it has work.
+    direct_polls: usize,
     next_cold: usize,
     /// Taken out of their queues early. They are older than what is still there.
     early: VecDeque<Completion>,
@@ -129,6 +134,7 @@ impl Completions {
             queues: Vec::new(),
             hot: 0,
             polls: 0,
+            direct_polls: 0,
             next_cold: 0,
             early: VecDeque::new(),
             failed: Vec::new(),
@@ -207,7 +213,7 @@ impl Completions {
             capacity,
             reserved: 0,
         });
-        self.hot = self.hot.max(1);
+        (self.hot, self.direct_polls) = (self.hot.max(1), 0);
         Ok(self.queues.len() - 1)
     }
 
@@ -268,24 +274,46 @@ impl Completions {
         !self.early.is_empty()
     }
 
+    /// Polls the one busy queue and gives the provider's status, unless [`Self::poll`] is due.
+    /// Anything but a count above 0 goes to [`Self::note_nothing`].
+    #[inline(always)]
+    pub fn poll_directly(&mut self, into: &mut [Completion]) -> Option<c_int> {
+        self.direct_polls = self.direct_polls.checked_sub(1)?;
+        let status = self.queues.first()?.ask(into);
+        if status > 0 {
+            self.was_active = true;
+        }
+        Some(status)
+    }
+
+    /// Says whether the direct poll failed.
+    #[inline(always)]
+    pub fn note_nothing(&mut self, status: c_int) -> bool {
+        if self.queues.len() > 1 {
+            self.direct_polls = 0;
+        }
+        if status < 0 {
+            self.queues[0].fail(&mut self.failed);
+        }
+        status < 0
+    }
+
     /// Polls the hot queues, and perhaps a cold one.
     #[inline]
     pub fn poll(&mut self, into: &mut [Completion]) -> usize {
         let count = match &mut self.queues[..] {
             [only] => only.poll(into, &mut self.failed),
-            // One busy queue among idle ones, when it is not the turn of those.
-            [hot, ..]
-                if self.hot == 1 && !self.polls.wrapping_add(1).is_multiple_of(COLD_PERIOD) =>
-            {
-                self.polls = self.polls.wrapping_add(1);
-                match hot.poll(into, &mut self.failed) {
-                    0 => self.poll_cold(into),
-                    count => count,
-                }
-            }
             _ => self.poll_several(into),
         };
         self.was_active |= count > 0;
+        self.direct_polls = 0;
+        if self.queues.len() == 1 {
+            self.direct_polls = usize::MAX;
+        } else if self.hot == 1 && count > 0 {
+            // Up to the next turn of a cold queue.
+            self.direct_polls = COLD_PERIOD - 1 - self.polls % COLD_PERIOD;
+            self.polls += self.direct_polls;
+        }
         count
     }
 

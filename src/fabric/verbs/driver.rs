@@ -2,7 +2,7 @@
 
 use super::sys::{ibv_post_recv, ibv_post_srq_recv, ibv_recv_wr, ibv_send_wr};
 use super::{
-    chain::{self, Chain, Refused},
+    chain::{self, Chain, Refused, Single},
     cm::Manager,
     completions::Completions,
     context::Context,
@@ -21,7 +21,7 @@ use crate::{
     info::DeviceEvent,
 };
 use std::{
-    ffi::c_void,
+    ffi::{c_int, c_void},
     net::{IpAddr, SocketAddr},
     ptr::NonNull,
     sync::Arc,
@@ -30,6 +30,7 @@ use std::{
 
 pub(super) struct CardDriver {
     sends: Chain<ibv_send_wr>,
+    single: Single,
     receives: Chain<ibv_recv_wr>,
     /// The next poll has more to do than ask the hot completion queues.
     needs_care: bool,
@@ -61,6 +62,7 @@ impl CardDriver {
         let watch = |fd| unsafe { Watch::new(selector, fd, Source::DeviceEvents) };
         Ok(Self {
             sends: Chain::new(),
+            single: Single::new(),
             receives: Chain::new(),
             needs_care: false,
             events: Vec::new(),
@@ -80,6 +82,19 @@ impl CardDriver {
         self.queues.completions.disown();
         let message = "this device belongs to the process that forked this one: open it anew";
         Err(Error::new(ErrorKind::Closed, message))
+    }
+
+    #[inline(never)]
+    fn poll_in_rotation(&mut self, into: &mut [Completion]) -> Polled {
+        let count = self.queues.completions.poll(into);
+        self.needs_care = !self.queues.completions.failed.is_empty();
+        Polled { completions: count, busy: self.needs_care }
+    }
+
+    #[inline(never)]
+    fn found_nothing(&mut self, status: c_int) -> Polled {
+        self.needs_care = self.queues.completions.note_nothing(status);
+        Polled { completions: 0, busy: self.needs_care }
     }
 
     #[cold]
@@ -180,6 +195,15 @@ impl CardDriver {
     }
 
     #[cold]
+    #[inline(never)]
+    fn refused_single(&mut self, queue: QueueId, status: c_int) -> Result<()> {
+        let outcome = self.single.outcome(status);
+        outcome
+            .or_else(|refused| self.refused(ReceiveTarget::Queue(queue), "a request", refused))
+            .map_err(|(_, error)| error)
+    }
+
+    #[cold]
     fn refused(
         &mut self,
         target: ReceiveTarget,
@@ -262,6 +286,21 @@ impl Driver for CardDriver {
             .or_else(|refused| self.refused(ReceiveTarget::Queue(queue), "a request", refused))
     }
 
+    unsafe fn post_plain_send(
+        &mut self,
+        queue: QueueId,
+        id: WorkId,
+        flags: u8,
+        sge: &Sge,
+    ) -> Result<()> {
+        let raw = self.queues.pairs[queue.0].raw.as_ptr();
+        // SAFETY: the queue pair is live; the rest is the caller's promise.
+        match unsafe { self.single.post(raw, id, flags, sge) } {
+            0 => Ok(()),
+            status => self.refused_single(queue, status),
+        }
+    }
+
     unsafe fn post_receives(
         &mut self,
         target: ReceiveTarget,
@@ -292,9 +331,11 @@ impl Driver for CardDriver {
         if self.needs_care {
             return self.poll_with_care(completions, events);
         }
-        let count = self.queues.completions.poll(completions);
-        self.needs_care = !self.queues.completions.failed.is_empty();
-        Polled { completions: count, busy: self.needs_care }
+        match self.queues.completions.poll_directly(completions) {
+            Some(count @ 1..) => Polled { completions: count as usize, busy: false },
+            Some(status) => self.found_nothing(status),
+            None => self.poll_in_rotation(completions),
+        }
     }
 
     fn arm(&mut self) -> Result<()> {
