@@ -116,7 +116,7 @@ pub(crate) trait Driver: ConnectionManager + Send {
         unsafe { self.post_sends(queue, first, &requests, sges) }
     }
 
-    /// Like [`Self::post_plain_sends`] for a chain of one.
+    /// Like [`Self::post_plain_sends`] for a chain of one, whose `flags` say that it is signalled.
     ///
     /// # Safety
     /// As for [`Self::post_sends`].

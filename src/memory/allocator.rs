@@ -119,14 +119,6 @@ impl Allocator {
         }
     }
 
-    /// Hands `count` buffers to `each`, on the terms of [`Reserved`], or none if the pool cannot
-    /// give them all now.
-    #[inline]
-    pub fn take_many(&self, size: usize, count: usize, each: impl FnMut(Buffer)) -> Result<bool> {
-        let reserved = self.reserve(size, count)?;
-        Ok(reserved.map(|reserved| reserved.buffers().for_each(each)).is_some())
-    }
-
     /// Frees buffers, with one lock for each run of this pool's of one size class.
     // On its own it has the registers for a tight loop.
     #[inline(never)]

@@ -167,6 +167,7 @@ impl Engine {
         if self.events.is_empty() {
             return progress;
         }
+        crate::sync::unlikely();
         self.handle_events();
         true
     }

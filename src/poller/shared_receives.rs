@@ -155,13 +155,11 @@ impl Engine {
         requests.clear();
         requests.reserve(count);
         shared.posted.reserve(count);
-        let taken = self.allocator.take_many(size, count, |buffer| {
+        let Some(reserved) = self.allocator.reserve(size, count)? else { return Ok(0) };
+        for buffer in reserved.buffers() {
             let sge = buffer.span().room();
             let place = shared.posted.insert(buffer) as u32;
             requests.push(ReceiveRequest { id: shared.tag.id(Tag::SHARED, place), sge });
-        })?;
-        if !taken {
-            return Ok(0);
         }
         self.counters.receive_doorbells += 1;
         // SAFETY: the slab holds each buffer until it completes or the driver has let go.

@@ -110,6 +110,33 @@ fn a_send_that_still_waits_for_room_is_withdrawn_whole() {
 }
 
 #[test]
+fn a_lone_send_counts_against_the_depth_and_comes_before_those_behind_it() {
+    run(async {
+        let (near, far) = Ends::open().link::<Rc>(|near| near.send_depth(2), |far| far).await?;
+        let pool = near.pool();
+        let lone = near.send(numbered(pool, 0).await?);
+        let mut flushed = std::pin::pin!(near.flush());
+        assert!(futures::poll!(&mut flushed).is_pending());
+        drop(near.send(numbered(pool, 1).await?));
+        drop(near.send(numbered(pool, 90).await?));
+        let last = near.send(numbered(pool, 2).await?);
+        for serial in 0..3 {
+            assert_eq!(serial_of(&far.recv_into(far.pool().alloc(16).await?).await?), serial);
+        }
+        flushed.await?;
+        assert_eq!(serial_of(&last.await?), 2);
+        // Its outcome has waited all this while, and waits out another send on the idle queue.
+        for serial in 3..7 {
+            let (sending, room) = (near.send(numbered(pool, serial).await?), far.pool().alloc(16));
+            assert_eq!(serial_of(&far.recv_into(room.await?).await?), serial);
+            assert_eq!(serial_of(&sending.await?), serial);
+        }
+        assert_eq!(serial_of(&lone.await?), 0);
+        Ok(())
+    });
+}
+
+#[test]
 fn what_a_dropped_sink_had_taken_is_sent() {
     run(async {
         let (near, far) = Ends::open().rings::<Rc>().await?;

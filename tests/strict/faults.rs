@@ -146,6 +146,18 @@ fn a_poll_that_fails_ends_the_work_on_its_queue() {
 }
 
 #[test]
+fn a_lone_send_that_the_card_refuses_gives_its_buffer_back() {
+    on(WITH_RC, async |a, b| {
+        let [pair, _peer] = connect(a.queue_pair(), with_ring(b)).await?;
+        standin::fail(c"ibv_post_send", 0, libc::ENOMEM);
+        let failed = pair.send(message(a, 7)?).await.unwrap_err();
+        assert_eq!(failed.error().raw_os_error(), Some(libc::ENOMEM));
+        assert_eq!(failed.into_buffers(), [7; LONG]);
+        Ok(())
+    });
+}
+
+#[test]
 fn half_a_chain_keeps_its_buffers_until_the_device_is_done_with_them() {
     on(WITH_RC, async |a, b| {
         let [pair, _peer] = connect(a.queue_pair(), with_ring(b)).await?;

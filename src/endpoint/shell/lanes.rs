@@ -81,11 +81,11 @@ impl Lanes {
 
     fn add(&mut self, settings: QueueSettings, owner: Owner, engine: &mut Engine) -> Result<()> {
         let (from, depth) = ((settings.spec.port, settings.spec.path), settings.spec.send_depth);
-        let mut heads = VecDeque::with_capacity(depth);
-        if !engine.allocator().take_many(HEAD_SIZE, depth, |head| heads.push_back(head.freeze()))? {
+        let Some(reserved) = engine.allocator().reserve(HEAD_SIZE, depth)? else {
             let message = "the pool has no room for an endpoint's headers now: raise its limit";
             return Err(Error::new(ErrorKind::PoolExhausted, message));
-        }
+        };
+        let heads = reserved.buffers().map(|head| head.freeze()).collect();
         let queue = engine.create_queue(settings)?;
         engine.set_owner(queue, owner);
         let local = engine.address(queue);

@@ -210,7 +210,7 @@ impl Single {
         let Self(request, refused) = self;
         request.wr_id = id.0;
         request.sg_list = ptr::from_ref(sge).cast_mut().cast();
-        request.send_flags = (flags | SendRequest::SIGNALLED).into();
+        request.send_flags = flags.into();
         // SAFETY: the caller's promise. Providers only read the request and its SGE.
         unsafe { ibv_post_send(queue_pair, request, refused) }
     }

@@ -4,7 +4,7 @@
 use super::Sends;
 use crate::{
     Failed,
-    fabric::{Status, WorkId},
+    fabric::{SendRequest, Status, WorkId},
     poller::{
         Core, Engine, OperationKey, QueueKey, Staged,
         operations::Stage,
@@ -52,7 +52,9 @@ impl Engine {
         sends.lone.stage = Stage::Running;
         sends.lone_id = queue.tag.id(Tag::SEND, sends.retired as u32);
         // SAFETY: the queue holds the buffer until it retires or the driver has let go.
-        match unsafe { self.driver.post_plain_send(id, sends.lone_id, flags, &sge) } {
+        match unsafe {
+            self.driver.post_plain_send(id, sends.lone_id, flags | SendRequest::SIGNALLED, &sge)
+        } {
             Ok(()) => sends.note_doorbell(1, &mut self.counters),
             Err(error) => self.fail(key, error),
         }
@@ -62,7 +64,7 @@ impl Engine {
     /// Handles the last poll's first completion if it is the success of a send that is still alone.
     #[inline(always)]
     pub(in crate::poller) fn complete_lone(&mut self) -> bool {
-        let Some(completion) = self.completions.first() else { return false };
+        let completion = &self.completions[0];
         let index = Tag::split(completion.id).1.index();
         let Some(queue) = self.queues.get(QueueKey(index as u32)) else { return false };
         let sends = &mut queue.sends;
