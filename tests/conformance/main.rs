@@ -15,6 +15,7 @@ mod datagrams;
 mod embedding;
 mod endpoint;
 mod executors;
+mod finishing;
 mod layers;
 mod lifecycle;
 mod management;

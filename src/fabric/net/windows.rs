@@ -14,7 +14,7 @@ use std::{
     ptr::NonNull,
     sync::{
         Arc, PoisonError, RwLock,
-        atomic::{AtomicUsize, Ordering},
+        atomic::{AtomicUsize, Ordering, fence},
     },
 };
 
@@ -92,6 +92,8 @@ impl Permit {
     pub fn visit(&self) -> Option<Visit> {
         let enter = |state| (state & REVOKED == 0).then_some(state + 1);
         self.window.state.fetch_update(Ordering::Acquire, Ordering::Relaxed, enter).ok()?;
+        // The owner's threads see accesses in the order of their requests.
+        fence(Ordering::AcqRel);
         Some(Visit(self.window.clone()))
     }
 }

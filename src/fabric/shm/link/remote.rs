@@ -77,6 +77,8 @@ impl<'a> Visit<'a> {
             Segment::fence(SeqCst);
         }
         self.wrote = access == Access::WRITE;
+        // An owner that sees any byte of this access also sees all of those before it.
+        fence(Release);
         // A peer that has closed its links no longer looks at what this driver shows.
         if !halves.peer_is_open() {
             return Outcome::Unfinished;
