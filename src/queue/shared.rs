@@ -12,6 +12,9 @@ use std::{marker::PhantomData, sync::Arc};
 /// Read each queue pair's messages with its own `recv`, or all with [`recv`](Self::recv). Unread
 /// messages count against the depth, so a queue pair that nobody reads holds up the rest in the end.
 ///
+/// On shm and net, a send can complete while this queue is empty. Its message waits for a buffer,
+/// and is lost if the receiving queue pair is closed first.
+///
 /// ```
 /// # futures::executor::block_on(async {
 /// use verbline::{Device, queue::Rc};
