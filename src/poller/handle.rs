@@ -17,6 +17,7 @@ use std::{
     mem::ManuallyDrop,
     ops::{Deref, DerefMut},
     os::fd::AsFd,
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
     task::Waker,
 };
@@ -180,23 +181,29 @@ impl Shared {
         if waiters.to_wake.len() <= 8 {
             let wakers: SmallVec<[Waker; 8]> = waiters.to_wake.drain(..).collect();
             drop(core);
-            wakers.into_iter().for_each(Waker::wake);
+            wakers.into_iter().for_each(|waker| contain(|| waker.wake()));
         } else {
             let mut wakers = std::mem::take(&mut waiters.to_wake);
             drop(core);
-            wakers.drain(..).for_each(Waker::wake);
+            wakers.drain(..).for_each(|waker| contain(|| waker.wake()));
             // The list's memory goes back, so that the steady path allocates nothing.
             let kept = &mut self.core.lock().engine.waiters.to_wake;
             if kept.capacity() < wakers.capacity() && kept.is_empty() {
                 *kept = wakers;
             }
         }
-        drop(stale);
+        stale.into_iter().for_each(|waker| contain(|| drop(waker)));
         jobs.into_iter().for_each(|job| self.run_job(job));
         if rewatch {
             self.watch();
         }
     }
+}
+
+/// Runs a waker's code. Its panic has been reported by the hook, and must neither cost other tasks
+/// their wake-ups nor end this thread, which may be a reactor's or another task's.
+fn contain(foreign: impl FnOnce()) {
+    let _ = catch_unwind(AssertUnwindSafe(foreign));
 }
 
 impl Drop for Shared {

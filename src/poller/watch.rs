@@ -70,7 +70,7 @@ impl Shared {
         struct OnPanic<'a>(&'a Shared);
         impl Drop for OnPanic<'_> {
             fn drop(&mut self) {
-                // Somebody's waker panicked. The next touch of the poller starts the watch again.
+                // The reactor panicked. The next touch of the poller starts the watch again.
                 self.0.core.lock().armed = true;
                 self.0.watch_requests.store(0, Ordering::Release);
             }

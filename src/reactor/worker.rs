@@ -89,7 +89,7 @@ impl Drop for Worker {
         self.shared.wish.lock().stop = true;
         self.shared.ring();
         if !self.is_current_thread() {
-            // A waker that panicked there has been reported already.
+            // A panic there has been reported already.
             let _ = self.thread.take().map(JoinHandle::join);
         }
     }
