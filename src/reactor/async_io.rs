@@ -1,18 +1,23 @@
-use super::Reactor;
+use super::{ProgressThread, Reactor};
+use crate::sync::Process;
 use async_io::{Async, Timer};
 use std::{
     io,
     os::fd::OwnedFd,
     pin::Pin,
+    sync::OnceLock,
     task::{Context, Poll},
     time::Instant,
 };
 
 /// The default: async-io's reactor, whose one thread for the whole process serves any executor.
+///
+/// That thread does not survive a fork, so in a child this is a [`ProgressThread`].
 #[derive(Debug, Default)]
 pub struct AsyncIo {
     descriptor: Option<Async<OwnedFd>>,
     timer: Option<(Instant, Timer)>,
+    after_fork: Option<ProgressThread>,
 }
 
 impl AsyncIo {
@@ -24,6 +29,11 @@ impl AsyncIo {
 
 impl Reactor for AsyncIo {
     fn attach(&mut self, descriptor: OwnedFd) -> io::Result<()> {
+        // A child also shares async-io's epoll set, and would wake its parent's tasks through it.
+        static FIRST_USER: OnceLock<Process> = OnceLock::new();
+        if !FIRST_USER.get_or_init(Process::current).is_current() {
+            return self.after_fork.insert(ProgressThread::new()).attach(descriptor);
+        }
         // async-io panics if its first use finds no room for its three descriptors.
         drop([descriptor.try_clone()?, descriptor.try_clone()?, descriptor.try_clone()?]);
         self.descriptor = Some(Async::new_nonblocking(descriptor)?);
@@ -36,6 +46,9 @@ impl Reactor for AsyncIo {
         readable: bool,
         deadline: Option<Instant>,
     ) -> Poll<io::Result<()>> {
+        if let Some(thread) = &mut self.after_fork {
+            return thread.poll_wait(cx, readable, deadline);
+        }
         if self.timer.as_ref().map(|(at, _)| *at) != deadline {
             self.timer = deadline.map(|at| (at, Timer::at(at)));
         }

@@ -5,6 +5,7 @@
 
 mod async_io;
 mod io_uring;
+mod offload;
 mod progress_thread;
 mod spin;
 #[cfg(feature = "tokio")]
@@ -53,7 +54,7 @@ pub trait Reactor: Send + 'static {
     /// Runs a call that can block for seconds, such as resolving a name or a RoCE neighbour. By
     /// default it goes to a pool of threads that exist only while there is such work.
     fn offload(&mut self, job: Box<dyn FnOnce() + Send>) {
-        blocking::unblock(job).detach();
+        offload::spawn(job);
     }
 
     /// If false, it is never attached or asked to wait, and every pending future spins.

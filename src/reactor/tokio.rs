@@ -1,4 +1,4 @@
-use super::Reactor;
+use super::{Reactor, offload::MustRun};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
     timerfd_settime,
@@ -92,14 +92,7 @@ impl Reactor for Tokio {
     }
 
     fn offload(&mut self, job: Box<dyn FnOnce() + Send>) {
-        /// A runtime that is shut down drops its jobs, but somebody waits for this one.
-        struct MustRun(Option<Box<dyn FnOnce() + Send>>);
-        impl Drop for MustRun {
-            fn drop(&mut self) {
-                self.0.take().into_iter().for_each(|job| job());
-            }
-        }
-
+        // A runtime that is shut down drops its jobs.
         let job = MustRun(Some(job));
         self.runtime.spawn_blocking(move || drop(job));
     }
