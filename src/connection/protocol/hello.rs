@@ -83,7 +83,9 @@ impl std::fmt::Display for Refusal {
                  {VERSION}. Upgrade the older one"
             ),
             Self::BacklogFull => f.write_str("too many connections wait to be accepted"),
-            Self::OutOfResources => f.write_str("the listener is out of memory or queue pairs"),
+            Self::OutOfResources => {
+                f.write_str("the listener is out of memory, descriptors or queue pairs")
+            }
         }
     }
 }

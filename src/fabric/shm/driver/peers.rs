@@ -18,7 +18,11 @@ use crate::{
     address::Gid,
     fabric::{Interest, Ready, Selector},
 };
-use rustix::{io::Errno, net::SocketType};
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    io::Errno,
+    net::SocketType,
+};
 use slab::Slab;
 use std::{
     collections::{BTreeMap, HashMap},
@@ -84,7 +88,9 @@ impl IndexMut<usize> for Peers {
 }
 
 fn gone() -> Error {
-    Error::new(ErrorKind::PeerLost, "the peer is gone: its process has ended, or closed its device")
+    let message =
+        "the peer is gone: its process has ended, closed its device, or run out of descriptors";
+    Error::new(ErrorKind::PeerLost, message)
 }
 
 impl ShmDriver {
@@ -199,10 +205,15 @@ impl ShmDriver {
                 Ok(Some(socket)) => socket,
                 Ok(None) | Err(Errno::INTR | Errno::CONNABORTED) => continue,
                 Err(Errno::AGAIN) => return,
-                Err(_) => {
+                Err(cause) => {
                     // Out of descriptors. The listener stays readable, so it is not watched.
                     let _ = self.selector.modify(&self.peers.listener, LISTENER, Interest::empty());
                     self.peers.retry_at.get_or_insert_with(|| Instant::now() + RETRY);
+                    // The kernel says so even if nobody calls.
+                    let mut listener = [PollFd::new(&self.peers.listener, PollFlags::IN)];
+                    if poll(&mut listener, Some(&Timespec::default())) == Ok(1) {
+                        self.give_up_unheard(&Error::os("take a peer's call", cause));
+                    }
                     return;
                 }
             };
@@ -220,6 +231,13 @@ impl ShmDriver {
         }
     }
 
+    /// Ends the wait for peers to call back, as a caller, who may be any of them, cannot be taken.
+    fn give_up_unheard(&mut self, error: &Error) {
+        let known = self.peers.by_gid.values().copied();
+        let unheard: Vec<_> = known.filter(|&peer| self.peers[peer].inbound.is_none()).collect();
+        unheard.into_iter().for_each(|peer| self.lose_peer(peer, error));
+    }
+
     fn hear_stranger(&mut self, token: u64) {
         let Some(socket) = self.peers.strangers.remove(&token) else { return };
         let hello = match control::hear(&socket) {
@@ -234,6 +252,9 @@ impl ShmDriver {
             Ok(hello) => hello,
             Err(error) => {
                 tracing::warn!(%error, "an shm peer is turned away");
+                if error.kind() == ErrorKind::OutOfResources {
+                    self.give_up_unheard(&error);
+                }
                 return self.selector.remove(socket);
             }
         };

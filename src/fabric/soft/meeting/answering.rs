@@ -30,6 +30,7 @@ pub(super) struct Listener {
     serves: Purpose,
     /// The most requests that may be unanswered.
     backlog: usize,
+    has_warned: bool,
 }
 
 impl<M: Medium> Meeting<M> {
@@ -57,7 +58,9 @@ impl<M: Medium> Meeting<M> {
     ) -> Result<CmId> {
         let id = self.new_id();
         let line = Line::new(socket, &self.selector, id.0)?;
-        self.set(id, State::Listening(Listener { line, serves, backlog })).addresses.local = local;
+        self.set(id, State::Listening(Listener { line, serves, backlog, has_warned: false }))
+            .addresses
+            .local = local;
         Ok(id)
     }
 
@@ -117,7 +120,7 @@ impl<M: Medium> Meeting<M> {
     }
 
     pub(super) fn take_callers(&mut self, id: CmId, now: Instant) {
-        for _ in 0..CALLERS_A_TURN {
+        for taken in 0..CALLERS_A_TURN {
             if self.silent.len() >= MOST_SILENT {
                 self.dismiss_oldest(now, CROWDED_PATIENCE);
             }
@@ -130,13 +133,31 @@ impl<M: Medium> Meeting<M> {
                 Some(Err(Errno::AGAIN)) => return,
                 Some(Err(Errno::INTR | Errno::CONNABORTED)) => {}
                 // No room, or no descriptor. The listener stays readable, so it is not watched.
-                _ => {
+                refusal => {
                     listener.line.wait_for(Interest::empty());
                     self.paused.insert(id.0);
                     self.resume_at.get_or_insert(now + PAUSE);
+                    // The kernel says so even if nobody calls, and only the first is sure to.
+                    if let (Some(Err(cause)), 0) = (refusal, taken) {
+                        self.report_shortage(id, &Error::os("take a peer's call", cause));
+                    }
                     return;
                 }
             }
+        }
+    }
+
+    /// A listener's callers have deadlines, and may wait. Those by address have none.
+    fn report_shortage(&mut self, id: CmId, error: &Error) {
+        let Some(State::Listening(listener)) = self.entries.get_mut(&id.0).map(|it| &mut it.state)
+        else {
+            return;
+        };
+        if !std::mem::replace(&mut listener.has_warned, true) {
+            tracing::warn!(%error, "callers are kept waiting");
+        }
+        if listener.serves == Purpose::Direct {
+            self.give_up_awaiting_calls(error);
         }
     }
 

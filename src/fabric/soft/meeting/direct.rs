@@ -97,6 +97,23 @@ impl<M: Medium> Meeting<M> {
         self.close(id);
     }
 
+    /// Fails the queue pairs that wait for their peer's call.
+    pub(super) fn give_up_awaiting_calls(&mut self, error: &Error) {
+        let awaiting = self.queues.iter().filter_map(|(&queue, enrolled)| {
+            let (peer, own_call) = enrolled.peer.zip(enrolled.id)?;
+            let is_calling = matches!(self.state(own_call), Some(State::Calling(_)));
+            (is_calling && identity(&peer) < identity(&enrolled.address)).then_some((
+                QueueId(queue),
+                peer,
+                own_call,
+            ))
+        });
+        for (queue, peer, own_call) in awaiting.collect::<Vec<_>>() {
+            self.entries.remove(&own_call.0);
+            self.end_direct_call(queue, peer, Err(error.clone()));
+        }
+    }
+
     pub(super) fn end_direct_call(
         &mut self,
         queue: QueueId,
