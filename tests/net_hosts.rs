@@ -8,7 +8,7 @@ use futures::{
     channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded},
 };
 use std::{net::IpAddr, process::Command, sync::Barrier, time::Duration};
-use support::{Outcome, assert_fails, pattern, patterned, pause, run};
+use support::{Layer, Outcome, Temper, Work, assert_fails, pattern, patterned, pause, run};
 use verbline::{
     Device,
     address::QueuePairAddress,
@@ -241,6 +241,29 @@ fn a_datagram_above_the_links_mtu_does_not_stop_an_endpoint() {
         host.swap("").await;
         endpoint.ping(peer).await?;
         support::eventually("it counts as junk", || endpoint.counters().junk_packets == 1).await;
+        host.swap("").await;
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs network namespaces: run scripts/test-netns"]
+fn a_pulled_cable_loses_the_peer_on_every_layer() {
+    on_two_hosts(async |host| {
+        let (device, mut sides) = (host.open(IPV4)?, Vec::new());
+        for layer in Layer::all_on(&device) {
+            let listen_at = (host.index == 1).then_some((IPV4[1].parse::<IpAddr>()?, 0).into());
+            let swap = async |line| Ok(host.swap(line).await);
+            sides.push(layer.open(&device, listen_at, Temper::Hasty, swap).await?);
+        }
+        host.swap("").await;
+        Work::of(&sides).finish().await?;
+        host.swap("").await;
+        if host.index == 0 {
+            let work = Work::in_flight(&sides, 20).await;
+            ip("link set cable down");
+            work.expect_loss(support::is_loss).await;
+        }
         host.swap("").await;
         Ok(())
     });

@@ -7,7 +7,7 @@ mod by_hand;
 mod library;
 mod report;
 #[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../../tests/strict/standin.rs"]
+#[path = "../../tests/support/standin.rs"]
 mod standin;
 
 use std::{process::ExitCode, time::Instant};

@@ -1,19 +1,8 @@
 //! Joining, hearing and leaving multicast groups.
 
 use crate::support::*;
-use std::{
-    net::{IpAddr, Ipv4Addr},
-    sync::atomic::{AtomicU8, Ordering},
-};
+use std::net::Ipv4Addr;
 use verbline::{Device, queue::*};
-
-/// A group that no other test of this machine is in.
-fn new_group() -> IpAddr {
-    static NEXT: AtomicU8 = AtomicU8::new(0);
-    let ([.., top, high, low], test) =
-        (std::process::id().to_be_bytes(), NEXT.fetch_add(1, Ordering::Relaxed));
-    Ipv4Addr::new(239, 128 | (top & 7) << 4 | test & 15, high, low).into()
-}
 
 fn ends() -> Ends {
     Ends::open().require("multicast", |has| has.multicast).clone()

@@ -1,7 +1,7 @@
 //! What a user with no privileges runs into.
 
 use crate::machine::{FAR, connect, exchange, in_own_process, ip, run};
-use crate::support::{assert_fails, eventually};
+use crate::support::{NOBODY, assert_fails, eventually};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use verbline::{
     Device, ErrorKind,
@@ -10,7 +10,6 @@ use verbline::{
     queue::{Rc, Ud},
 };
 
-const NOBODY: u32 = 65534;
 const MIB: usize = 1 << 20;
 
 fn limit(resource: Resource, value: usize) {

@@ -4,7 +4,6 @@ use crate::support::{self, Outcome, is_emulated, pause};
 use std::{
     io::Read,
     net::{IpAddr, Ipv4Addr},
-    os::unix::process::CommandExt,
     process::{Child, Command, Stdio},
 };
 use verbline::{
@@ -31,19 +30,8 @@ pub fn ip(text: &str) -> IpAddr {
 
 /// Whether this is the calling test's own process. If not, runs the test in one as `user`.
 pub fn in_own_process(user: u32) -> bool {
-    const INSIDE: &str = "VERBLINE_TEST_OWN_PROCESS";
     require_machine();
-    if std::env::var_os(INSIDE).is_some() {
-        return true;
-    }
-    let test = std::thread::current().name().unwrap().to_owned();
-    // This path works even for a user who may not enter the program's folder.
-    let mut command = Command::new("/proc/self/exe");
-    command.args(["--exact", &test, "--ignored", "--nocapture"]).env(INSIDE, "1");
-    let output = command.uid(user).gid(user).output().unwrap();
-    let printed = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success() && printed.contains("1 passed"), "{printed}");
-    false
+    support::in_own_process(Some(user))
 }
 
 /// Another program, killed if the test ends first.

@@ -4,8 +4,12 @@
 
 mod cards;
 mod faults;
+mod layers;
 mod raw;
 mod rig;
 mod rules;
-mod standin;
+#[path = "../support/mod.rs"]
+mod support;
 mod sweep;
+
+use support::standin;

@@ -9,22 +9,29 @@
 // Each test binary uses a part of this.
 #![allow(dead_code, unused_imports, unused_macros)]
 
+mod census;
 mod connections;
 mod ends;
+mod layers;
 mod link;
 mod payload;
 mod process;
 mod run;
+pub mod standin;
+mod work;
 
+pub use census::Census;
 pub use connections::{expect_patterns, mixed_sizes, send_patterns, transfer};
 pub use ends::{Ends, far_builder, near_builder, open_device};
+pub use layers::{Layer, Side, Temper, new_group};
 pub use link::{End, Tested, link};
 pub use payload::{numbered, numbered_batch, pattern, patterned, serial_of};
-pub use process::{Peer, in_two_processes};
+pub use process::{NOBODY, Peer, in_own_process, in_two_processes};
 pub use run::{
     Outcome, PATIENCE, WakeFlag, block_on, eventually, is_emulated, pause, poll_once, require, run,
     scaled, skip, skippable,
 };
+pub use work::{Work, converse, is_loss};
 
 /// Makes a test of `async fn NAME<T: Tested>() -> Outcome` for each transport that is listed.
 macro_rules! on_transports {

@@ -1,4 +1,4 @@
-//! A test with a second process, which can be stopped and killed.
+//! A test in a process of its own, or with a second one that can be stopped and killed.
 
 use super::{Outcome, PATIENCE, run};
 use rustix::process::{self, Pid, Signal, WaitOptions};
@@ -6,13 +6,39 @@ use std::{
     io::{BufRead, BufReader, Write},
     os::{
         fd::{AsFd, OwnedFd},
-        unix::net::UnixStream,
+        unix::{net::UnixStream, process::CommandExt},
     },
     process::{Child, Command, Stdio},
     str::FromStr,
 };
 
 const IN_CHILD: &str = "VERBLINE_TEST_CHILD";
+
+/// A user with no privileges.
+pub const NOBODY: u32 = 65534;
+
+/// Whether this is the calling test's own process. If not, runs the test in one: as `user` if that
+/// is given and this is root.
+pub fn in_own_process(user: Option<u32>) -> bool {
+    const INSIDE: &str = "VERBLINE_TEST_OWN_PROCESS";
+    if std::env::var_os(INSIDE).is_some() {
+        return true;
+    }
+    let test = std::thread::current().name().unwrap().to_owned();
+    // This path works even for a user who may not enter the program's folder.
+    let mut command = Command::new("/proc/self/exe");
+    command.args(["--exact", &test, "--include-ignored", "--nocapture"]).env(INSIDE, "1");
+    if let Some(user) = user.filter(|_| process::geteuid().is_root()) {
+        command.uid(user).gid(user);
+    }
+    let output = command.output().unwrap();
+    let printed = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && printed.contains("1 passed"), "{printed}");
+    for line in printed.lines().filter(|line| line.starts_with("SKIPPED")) {
+        writeln!(std::io::stderr(), "{line}").unwrap();
+    }
+    false
+}
 
 /// The other process.
 pub struct Peer {
@@ -33,7 +59,8 @@ pub fn in_two_processes(
         let (near, far) = UnixStream::pair()?;
         near.set_read_timeout(Some(PATIENCE))?;
         let child = Command::new(std::env::current_exe()?)
-            .args(["--exact", "--nocapture", std::thread::current().name().ok_or("no name")?])
+            .args(["--exact", "--include-ignored", "--nocapture"])
+            .arg(std::thread::current().name().ok_or("no name")?)
             .env(IN_CHILD, "1")
             .stdin(OwnedFd::from(far))
             .stdout(Stdio::null())

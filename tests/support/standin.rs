@@ -1,4 +1,5 @@
 //! Loading the stand-in device, and steering it.
+#![allow(unsafe_code)]
 
 use std::{
     ffi::{CStr, c_char, c_void},
@@ -9,6 +10,11 @@ use std::{
 
 /// Tells a process that it was started to run on the stand-in.
 const INSIDE: &str = "VERBLINE_STANDIN_INSIDE";
+
+/// Whether it is loaded, be that by [`command`] or by `scripts/standin`.
+pub fn is_in_use() -> bool {
+    std::env::var_os("VERBLINE_STANDIN").is_some()
+}
 
 pub fn is_loaded() -> bool {
     std::env::var_os(INSIDE).is_some()

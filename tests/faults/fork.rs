@@ -1,0 +1,108 @@
+//! A child that is forked and calls no `exec`. It shares its parent's rings, sockets and queues,
+//! and has none of its threads.
+
+use crate::{run_alone, support::*};
+use futures::try_join;
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use verbline::{ErrorKind, Wait, info::FabricKind};
+
+/// Killed if the test ends first.
+struct Child(Option<Pid>);
+
+impl Child {
+    /// Gives `None` in the child, which must go on to [`exit_after`].
+    fn fork() -> Option<Self> {
+        // SAFETY: the child uses the allocator, which is safe after a fork, and the library.
+        let pid = unsafe { libc::fork() };
+        assert!(pid >= 0, "cannot fork");
+        Pid::from_raw(pid).map(|pid| Self(Some(pid)))
+    }
+
+    fn expect_success(mut self) -> Outcome {
+        let (_, status) = waitpid(self.0.take(), WaitOptions::empty())?.ok_or("no child")?;
+        assert_eq!(status.exit_status(), Some(0), "the child ended with {status:?}");
+        Ok(())
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        if let Some(pid) = self.0 {
+            kill_process(pid, Signal::KILL)
+                .and_then(|()| waitpid(self.0, WaitOptions::empty()))
+                .ok();
+        }
+    }
+}
+
+fn exit_after(body: impl FnOnce()) -> ! {
+    // SAFETY: neither takes a pointer. A hang ends in `SIGALRM`.
+    unsafe {
+        libc::alarm(PATIENCE.as_secs() as u32 + 5);
+        libc::_exit(catch_unwind(AssertUnwindSafe(body)).is_err().into())
+    }
+}
+
+#[test]
+fn a_child_that_drops_all_it_inherited_takes_nothing_from_its_parent() {
+    run_alone(async |_| {
+        let ends = Ends::with(|builder| builder.wait(Wait::Sleep));
+        let sides = ends.sides(&ends.layers(), Temper::Patient).await?;
+        converse(&sides).await?;
+        let (work, events) = (Work::in_flight(&sides[0], 20).await, ends.near.events());
+        let Some(child) = Child::fork() else {
+            if catch_unwind(AssertUnwindSafe(|| drop(work))).is_err() {
+                std::process::abort();
+            }
+            exit_after(|| drop((events, sides, ends)))
+        };
+        child.expect_success()?;
+        try_join!(work.finish(), Work::of(&sides[1]).finish())?;
+        // The groups, the windows and the watched descriptors are all still there.
+        converse(&sides).await?;
+        converse(&ends.sides(&ends.layers(), Temper::Patient).await?).await
+    });
+}
+
+#[test]
+fn a_child_that_keeps_all_it_inherited_hides_no_closing_from_the_peer() {
+    run_alone(async |_| {
+        let ends = Ends::open();
+        let is_told = |layer: &Layer| match layer {
+            Layer::Managed | Layer::Connection | Layer::Endpoint => true,
+            Layer::Rc | Layer::Shared => ends.near.fabric() != FabricKind::Verbs,
+            Layer::Uc | Layer::Ud | Layer::Mad => false,
+        };
+        let layers: Vec<_> = ends.layers().into_iter().filter(is_told).collect();
+        let sides = ends.sides(&layers, Temper::Patient).await?;
+        converse(&sides).await?;
+        let [near, far] = sides;
+        let work = Work::in_flight(&near, 20).await;
+        let Some(_child) = Child::fork() else { exit_after(|| std::thread::sleep(PATIENCE * 2)) };
+        drop((far, ends));
+        work.expect_loss(|_, kind| matches!(kind, ErrorKind::Disconnected | ErrorKind::PeerLost))
+            .await;
+        Ok(())
+    });
+}
+
+#[test]
+fn a_child_works_on_devices_of_its_own_and_so_does_its_parent() {
+    async fn use_every_layer() -> Outcome {
+        let ends = Ends::with(|builder| builder.wait(Wait::Sleep));
+        converse(&ends.sides(&ends.layers(), Temper::Patient).await?).await?;
+        if ends.near.fabric() != FabricKind::Verbs {
+            // This takes a thread for blocking calls, as connecting does on a card.
+            ends.near.listen("localhost:0").await?;
+        }
+        Ok(())
+    }
+    run_alone(async |census| {
+        use_every_layer().await?;
+        census.returns_but_for_threads("the first use").await;
+        let Some(child) = Child::fork() else { exit_after(|| run(use_every_layer())) };
+        use_every_layer().await?;
+        child.expect_success()
+    });
+}

@@ -1,0 +1,58 @@
+//! A port that falls and a card that is removed, under every layer at once.
+
+use crate::{
+    rig::*,
+    standin,
+    support::{self, Ends, Outcome, Temper, assert_fails, converse},
+};
+use futures::StreamExt;
+use rdma_sys::ibv_event_type::*;
+use verbline::{ErrorKind, info::DeviceEvent};
+
+/// Nothing may be left behind; see [`on`].
+fn on_ends(profiles: &[&str], body: impl AsyncFn(&Ends) -> Outcome) {
+    on(profiles, async |near, far| {
+        support::run(body(&Ends { near: near.clone(), far: far.clone() }));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_port_that_falls_fails_every_layer_and_serves_them_again_when_it_is_up() {
+    on_ends(EVERY_CARD, async |ends| {
+        let mut events = ends.far.events();
+        let fall = async || standin::raise(1, IBV_EVENT_PORT_ERR as u32, 1);
+        ends.strike(fall, ErrorKind::PortDown, "down").await?;
+        standin::raise(1, IBV_EVENT_PORT_ACTIVE as u32, 1);
+        while !matches!(events.next().await.ok_or("no event")?, DeviceEvent::PortActive(1)) {}
+        converse(&ends.sides(&ends.layers(), Temper::Patient).await?).await
+    });
+}
+
+#[test]
+fn a_removed_card_fails_every_layer() {
+    on_ends(EVERY_CARD, async |ends| {
+        ends.strike(async || standin::remove(1), ErrorKind::DeviceFailed, "standin1").await
+    });
+}
+
+#[test]
+fn a_removed_card_fails_a_listener_and_every_new_handle() {
+    on_ends(&["roce"], async |ends| {
+        let listener = ends.far.listen(ends.listen_address()).await?;
+        let (accepted, ()) = futures::join!(listener.accept(), async { standin::remove(1) });
+        assert_fails!(accepted, DeviceFailed);
+        assert_fails!(ends.far.listen(ends.listen_address()).await, DeviceFailed);
+        assert_fails!(ends.far.connect((address(0), 7)).await, DeviceFailed);
+        assert_fails!(ends.far.endpoint().build(), DeviceFailed);
+        assert_fails!(ends.far.mad_agent().build(), DeviceFailed);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_peer_whose_port_falls_is_lost_on_every_layer() {
+    on_ends(&["roce"], async |ends| {
+        ends.cut_off(async || standin::raise(1, IBV_EVENT_PORT_ERR as u32, 1)).await
+    });
+}
