@@ -26,7 +26,7 @@ async fn run(port: Option<String>) -> Result<()> {
 
     let response = if let Some(port) = port {
         let (lid, gid) = match port.parse() {
-            Ok(lid) => (Lid::new(lid), Gid::UNSPECIFIED),
+            Ok(lid) => (lid, Gid::UNSPECIFIED),
             Err(_) => (Lid::default(), port.parse()?),
         };
         agent.request(&agent.general_services(lid, gid).await?, query).await?

@@ -6,7 +6,17 @@ use std::{borrow::Cow, fmt, io, sync::Arc};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failure: its [kind](ErrorKind) for programs, and for people a message that says what was
-/// tried, why it failed and, where there is one, the remedy.
+/// tried, why it failed and, where there is one, the remedy. The words may change in later releases.
+///
+/// `?` turns it into an [`io::Error`] of the [nearest kind](ErrorKind#as-an-ioerror), which still
+/// holds it:
+///
+/// ```
+/// use {std::io, verbline::{Device, Error, ErrorKind}};
+/// let error = io::Error::from(Device::open("no such card").unwrap_err());
+/// assert_eq!(error.kind(), io::ErrorKind::NotFound);
+/// assert_eq!(error.downcast::<Error>().unwrap().kind(), ErrorKind::NotFound);
+/// ```
 #[derive(Clone)]
 pub struct Error(Arc<Details>);
 
@@ -17,7 +27,25 @@ struct Details {
     rejection: Option<Box<[u8]>>,
 }
 
-/// The causes that a program may want to tell apart.
+/// The causes that a program may want to tell apart. Each call's "Errors" names its own.
+///
+/// # As an `io::Error`
+///
+/// | [`io::ErrorKind`] | from |
+/// |---|---|
+/// | `NotFound`, `Unsupported`, `NotConnected`, `TimedOut` | the kind of that name |
+/// | `InvalidInput` | `InvalidInput`, `InvalidAddress`, `ForeignBuffer`, `TooManySegments`, `TooLarge`, `OutOfBounds`, `Misaligned` |
+/// | `AddrInUse` | `AddressInUse` |
+/// | `PermissionDenied` | `PermissionDenied`, `RemoteAccess` |
+/// | `OutOfMemory` | `LockedMemoryLimit`, `PoolExhausted`, `OutOfResources` |
+/// | `InvalidData` | `ReceiveTooSmall`, `Protocol` |
+/// | `ResourceBusy` | `ReceiverNotReady` |
+/// | `ConnectionRefused` | `Rejected` |
+/// | `ConnectionReset` | `PeerLost`, `RemoteOperation` |
+/// | `BrokenPipe` | `Disconnected` |
+/// | `ConnectionAborted` | `Closed` |
+/// | `NetworkDown` | `PortDown`, `DeviceFailed` |
+/// | `Other` | `Other` |
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -65,7 +93,7 @@ pub enum ErrorKind {
     PeerLost,
     /// The peer closed its end.
     Disconnected,
-    /// This end was closed, purged or reset before the operation finished.
+    /// This end was closed, aborted or reset before the operation finished.
     Closed,
     /// A deadline passed.
     TimedOut,
@@ -166,10 +194,10 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {}
 
-impl From<Error> for io::Error {
-    fn from(error: Error) -> Self {
+impl From<ErrorKind> for io::ErrorKind {
+    fn from(kind: ErrorKind) -> Self {
         use {ErrorKind::*, io::ErrorKind as Io};
-        let kind = match error.kind() {
+        match kind {
             NotFound => Io::NotFound,
             Unsupported => Io::Unsupported,
             InvalidInput | InvalidAddress | ForeignBuffer | TooManySegments | TooLarge
@@ -180,14 +208,20 @@ impl From<Error> for io::Error {
             ReceiveTooSmall | Protocol => Io::InvalidData,
             NotConnected => Io::NotConnected,
             Rejected => Io::ConnectionRefused,
-            PeerLost => Io::ConnectionReset,
+            ReceiverNotReady => Io::ResourceBusy,
+            PeerLost | RemoteOperation => Io::ConnectionReset,
             Disconnected => Io::BrokenPipe,
             Closed => Io::ConnectionAborted,
             TimedOut => Io::TimedOut,
-            PortDown => Io::NetworkDown,
-            RemoteOperation | ReceiverNotReady | DeviceFailed | Other => Io::Other,
-        };
-        io::Error::new(kind, error)
+            PortDown | DeviceFailed => Io::NetworkDown,
+            Other => Io::Other,
+        }
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        io::Error::new(error.kind().into(), error)
     }
 }
 

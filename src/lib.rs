@@ -7,7 +7,8 @@
 //! # futures::executor::block_on(async {
 //! let device = Device::open_default()?; // an RDMA card, else a software fabric
 //! let listener = device.listen("127.0.0.1:0").await?;
-//! let (client, server) = futures::try_join!(device.connect(listener.local_addr()), listener.accept())?;
+//! let client = device.connect(listener.local_addr()).await?;
+//! let server = listener.accept().await?;
 //!
 //! let mut body = device.pool().alloc(4096).await?; // registered already
 //! body.extend_from_slice(b"hello");
@@ -39,6 +40,16 @@
 //! | `verbs` (default) | InfiniBand and RoCE cards; needs cmake and libclang to build |
 //! | `tokio` | waiting through tokio's reactor, and tokio's I/O traits |
 //! | `serde` | `Serialize` and `Deserialize` for addresses and remote windows |
+//!
+//! # What stays stable
+//!
+//! Handles, futures and streams are `Send`. Types of these crates are part of the interface: `bytes`
+//! 1; `futures-core`, `futures-io` and `futures-sink` 0.3; and with their features, `tokio` 1 and
+//! `serde` 1. The words of an error's message and of `Debug` output are not.
+
+// A sealed trait's supertrait is private, so that its methods are too.
+#![allow(private_bounds)]
+#![warn(unnameable_types)]
 
 #[cfg(not(target_os = "linux"))]
 compile_error!("verbline runs on Linux only");

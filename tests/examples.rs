@@ -5,6 +5,7 @@ use std::{
     path::Path,
     process::{Command, Stdio},
 };
+use verbline::Device;
 
 /// The status with which an example says that this machine or device cannot run it.
 const CANNOT_RUN: i32 = 77;
@@ -13,6 +14,7 @@ const CANNOT_RUN: i32 = 77;
 fn every_example_runs_to_its_end() {
     let built = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("examples");
     let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("examples");
+    let lacks_connections = !Device::open_default().unwrap().capabilities().reliable_connected;
     let (mut ran, mut failures) = (0, Vec::new());
     for source in sources.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
         if source.extension().is_none_or(|extension| extension != "rs") {
@@ -31,6 +33,9 @@ fn every_example_runs_to_its_end() {
         match output.status.code() {
             Some(0) => ran += 1,
             Some(CANNOT_RUN) => say_skipped(name, errors.trim()),
+            _ if lacks_connections && errors.contains("unsupported on") => {
+                say_skipped(name, errors.trim());
+            }
             _ => failures.push(format!("{name}: {}\n{errors}", output.status)),
         }
     }

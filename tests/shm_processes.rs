@@ -88,7 +88,7 @@ fn a_killed_peer_is_noticed_after_what_it_sent_and_leaves_nothing_behind() {
 
             let gid = pair.peer_address().ok_or("no peer")?.gid().to_string();
             assert!(!String::from_utf8_lossy(&fs::read("/proc/net/unix")?).contains(&gid));
-            CmListener::<Rc>::bind(&device, listened).await?;
+            drop(CmListener::<Rc>::bind(&device, listened).await?);
             Ok(())
         },
         async |killer| {

@@ -44,11 +44,6 @@ fn limits(has: &Capabilities) -> [(&'static str, usize); 6] {
     ]
 }
 
-/// The name of an enum's variant, in lower case.
-pub fn word(value: impl std::fmt::Debug) -> String {
-    format!("{value:?}").to_lowercase()
-}
-
 fn describe(device: &DeviceInfo, is_default: bool) -> Result<()> {
     let DeviceInfo { name, fabric, description, ports, capabilities, .. } = device;
     let mark = if is_default { ", the default" } else { "" };
@@ -64,11 +59,11 @@ fn describe(device: &DeviceInfo, is_default: bool) -> Result<()> {
             _ => String::new(),
         };
         let PortInfo { number, state, active_mtu, .. } = port;
-        print(format_args!("  port {number}: {}{link}, MTU {active_mtu}", word(state)))?;
+        print(format_args!("  port {number}: {state}{link}, MTU {active_mtu}"))?;
         for entry in &port.gids {
             let interface = entry.interface.as_ref().map(|name| format!(" on {name}"));
             let (index, gid, interface) = (entry.index, entry.gid, interface.unwrap_or_default());
-            print(format_args!("    GID {index}: {gid} ({}{interface})", word(entry.kind)))?;
+            print(format_args!("    GID {index}: {gid} ({}{interface})", entry.kind))?;
         }
     }
     Ok(())
@@ -80,14 +75,14 @@ fn object(device: &DeviceInfo, is_default: bool) -> Value {
             json!({
                 "index": entry.index,
                 "gid": entry.gid.to_string(),
-                "kind": word(entry.kind),
+                "kind": entry.kind.to_string(),
                 "interface": entry.interface,
             })
         });
         json!({
             "number": port.number,
-            "state": word(port.state),
-            "link_layer": word(port.link_layer),
+            "state": port.state.to_string(),
+            "link_layer": port.link_layer.to_string(),
             "mtu": port.active_mtu.bytes(),
             "lid": port.lid.get(),
             "gids": Value::from_iter(gids),

@@ -1,6 +1,6 @@
 //! `verbline-perf doctor`: what stands between this machine and a message, and how to mend it.
 
-use crate::{devices::word, payload::Pattern, report::print};
+use crate::{payload::Pattern, report::print};
 use anyhow::{Context, Result, ensure};
 use async_io::Timer;
 use futures_util::future::{Either, select, try_join};
@@ -45,7 +45,8 @@ pub fn run() -> Result<()> {
     let mut faults = 0;
     let mut tell = |Finding { health, subject, text }| {
         faults += usize::from(health == Health::Fault);
-        print(format_args!("{:5}  {subject:18} {text}", word(health)))
+        let health = format!("{health:?}").to_lowercase();
+        print(format_args!("{health:5}  {subject:18} {text}"))
     };
     if has_card {
         tell(finding(Health::Ok, "rdma-core", "libibverbs loads, and finds a card"))?;

@@ -8,7 +8,7 @@ pub use gid::Gid;
 pub use numbers::{Lid, LocalKey, Mtu, PKey, Psn, QKey, QueuePairNumber, RemoteAddress, RemoteKey};
 pub use queue_pair::QueuePairAddress;
 
-pub(crate) use numbers::number;
+pub(crate) use numbers::{number, parse_number};
 pub(crate) use queue_pair::expect_same_fabric;
 
 /// Makes serde use a type's `Display` and `FromStr` form, which carries its version.

@@ -1,5 +1,5 @@
 use crate::{Error, Result};
-use std::fmt;
+use std::{fmt, str::FromStr};
 
 macro_rules! number {
     ($(#[$doc:meta])* $name:ident($int:ty) $(& $mask:literal)?) => {
@@ -28,12 +28,30 @@ macro_rules! number {
 
         impl std::fmt::Display for $name {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                write!(f, "{:#x}", self.0)
+                f.pad(&format!("{:#x}", self.0))
+            }
+        }
+
+        /// Takes decimal, or hexadecimal after `0x`.
+        impl std::str::FromStr for $name {
+            type Err = crate::Error;
+
+            fn from_str(text: &str) -> crate::Result<Self> {
+                let most = Self::new(<$int>::MAX).0;
+                let value = crate::address::parse_number(text, stringify!($name), most.into())?;
+                Ok(Self(value as $int))
             }
         }
     };
 }
 pub(crate) use number;
+
+pub(crate) fn parse_number(text: &str, name: &str, most: u64) -> Result<u64> {
+    let (digits, radix) = text.strip_prefix("0x").map_or((text, 10), |digits| (digits, 16));
+    u64::from_str_radix(digits, radix).ok().filter(|&value| value <= most).ok_or_else(|| {
+        Error::invalid(format!("{text:?} is no {name}, which is a number from 0 to {most:#x}"))
+    })
+}
 
 number! {
     /// The key (lkey) under which the local device knows a buffer's memory.
@@ -107,5 +125,13 @@ impl Mtu {
 impl fmt::Display for Mtu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
+    }
+}
+
+impl FromStr for Mtu {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Self::new(parse_number(text, "MTU", Self::MAX.0.into())? as usize)
     }
 }

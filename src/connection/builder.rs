@@ -40,8 +40,17 @@ pub struct ConnectionBuilder {
 }
 
 impl Device {
-    /// Connects to a [`Listener`], with the default [settings](Self::connection). See the
-    /// [module](crate::connection) for an example.
+    /// Connects to a [`Listener`], with the default [settings](Self::connection).
+    ///
+    /// ```
+    /// # futures::executor::block_on(async {
+    /// # let device = verbline::Device::open_default()?;
+    /// # let listener = device.listen("127.0.0.1:0").await?;
+    /// # let port = listener.local_addr().port();
+    /// let connection = device.connect(("127.0.0.1", port)).await?;
+    /// connection.send_copy(b"hello").await?;
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// As for [`ConnectionBuilder::connect`].
@@ -53,7 +62,15 @@ impl Device {
     }
 
     /// Listens for [`Connection`]s, with the default [settings](Self::connection). Port 0 picks a
-    /// free one. See the [module](crate::connection) for an example.
+    /// free one.
+    ///
+    /// ```
+    /// # futures::executor::block_on(async {
+    /// # let device = verbline::Device::open_default()?;
+    /// let listener = device.listen("127.0.0.1:0").await?;
+    /// assert_ne!(listener.local_addr().port(), 0);
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// As for [`ConnectionBuilder::listen`].
@@ -108,7 +125,16 @@ impl ConnectionBuilder {
         Self { backlog: connections, ..self }
     }
 
-    /// Connects to a [`Listener`]. See [`ConnectionBuilder`] for an example.
+    /// Connects to a [`Listener`].
+    ///
+    /// ```
+    /// # futures::executor::block_on(async {
+    /// # let device = verbline::Device::open_default()?;
+    /// # let listener = device.listen("127.0.0.1:0").await?;
+    /// let settings = device.connection().handshake_timeout(std::time::Duration::from_secs(30));
+    /// let connection = settings.connect(listener.local_addr()).await?;
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// `Rejected` if nothing listens there, or the listener refuses and says why; `Protocol` if it
@@ -147,7 +173,15 @@ impl ConnectionBuilder {
         Ok(Connection::new(self.device.clone(), place))
     }
 
-    /// Listens on `address`. Port 0 picks a free one. See [`ConnectionBuilder`] for an example.
+    /// Listens on `address`. Port 0 picks a free one.
+    ///
+    /// ```
+    /// # futures::executor::block_on(async {
+    /// # let device = verbline::Device::open_default()?;
+    /// let listener = device.connection().max_message_size(4096).listen("127.0.0.1:0").await?;
+    /// assert_eq!(device.connect(listener.local_addr()).await?.max_send_size(), 4096);
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// `AddressInUse`; `InvalidAddress` if the address is not this device's; `InvalidInput` for a

@@ -30,6 +30,7 @@ const LONGEST_WRITE: usize = 128 << 10;
 /// # Ok::<(), std::io::Error>(()) }).unwrap();
 /// ```
 #[derive(Debug)]
+#[must_use = "dropping it closes the connection"]
 pub struct ByteStream {
     connection: Connection,
     /// What is left of the message that is being read.

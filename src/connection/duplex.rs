@@ -16,6 +16,10 @@ use std::{
 /// Reliable, ordered messages to and from one peer; also a `Sink` and a `Stream` of them. Get one
 /// from [`Device::connect`] or [`Listener::accept`](super::Listener::accept).
 ///
+/// Any number of tasks may send and receive at once, through a reference or an `Arc`. Messages are
+/// never mixed up, and each goes to one receive. No call has a deadline: put your runtime's timeout
+/// round it, which is safe as its "Cancel safety" says.
+///
 /// Dropping it [closes](Self::close) it in the background, for up to a minute, if the process
 /// lives that long.
 pub struct Connection {
@@ -23,23 +27,23 @@ pub struct Connection {
     pub(super) receiver: RecvHalf,
     pub(super) sender: SendHalf,
     addresses: CmAddresses,
-    max_send_size: usize,
 }
 
 impl Connection {
     pub(super) fn new(device: Device, place: Place) -> Self {
         let receiver = RecvHalf::new(device.poller().clone(), place);
         let sender = SendHalf::new(device, place);
-        let (addresses, max_send_size) =
-            sender.with_link(|link, _| (link.addresses, link.max_send_size()));
-        Self { receiver, sender, addresses, max_send_size }
+        let addresses = sender.with_link(|link, _| link.addresses);
+        Self { receiver, sender, addresses }
     }
 
     /// Sends one buffer, or a list of them, as one message.
     ///
-    /// It waits while the connection's queue is full, and **finishes when the message is queued**:
-    /// its place in the order is fixed, and it leaves with no further call. [`flush`](Self::flush)
-    /// tells that it has arrived. The buffers go back to their pool once they are sent.
+    /// It starts when it is first polled, waits while the connection's queue is full, and
+    /// **finishes when the message is queued**: its place in the order is fixed, and it leaves with
+    /// no further call. [`flush`](Self::flush) tells that it has arrived. The buffers go back to
+    /// their pool once they are sent; to send one payload again, clone a
+    /// [`SharedBuffer`](crate::memory::SharedBuffer).
     ///
     /// A lone message goes to the device within this call. Messages of up to 2 KiB that come in a
     /// burst are copied into one work request, which leaves when it is full or the poller next turns.
@@ -137,7 +141,17 @@ impl Connection {
     /// The next message, or `None` once the peer has ended its stream and all of it has been read.
     ///
     /// The buffer is the one that the device wrote into. Packed messages are slices of one; keeping
-    /// them holds the sender back in no way. See [`send`](Self::send) for an example.
+    /// them holds the sender back in no way.
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// client.send_copy(b"only").await?;
+    /// client.shutdown().await?;
+    /// while let Some(message) = server.recv().await? {
+    ///     assert_eq!(message, b"only");
+    /// }
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// What broke the connection, such as `PeerLost` or `Protocol`, after the messages before it.
@@ -201,7 +215,16 @@ impl Connection {
     }
 
     /// Stops reading, and [shuts down](Self::shutdown). When it has finished the process may exit:
-    /// the peer still reads every message and then the end. See the [module](super) for an example.
+    /// the peer still reads every message and then the end.
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// client.send_copy(b"last words").await?;
+    /// client.close().await?;
+    /// assert_eq!(server.recv().await?.unwrap(), b"last words");
+    /// assert!(server.recv().await?.is_none());
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// As for [`flush`](Self::flush).
@@ -215,6 +238,7 @@ impl Connection {
     }
 
     /// Two halves that can move to different tasks.
+    #[must_use = "dropping the halves closes the connection"]
     pub fn split(self) -> (SendHalf, RecvHalf) {
         (self.sender, self.receiver)
     }
@@ -226,7 +250,7 @@ impl Connection {
 
     /// The largest message that the peer takes.
     pub fn max_send_size(&self) -> usize {
-        self.max_send_size
+        self.sender.max_send_size()
     }
 
     /// This end's address, where the fabric tells it.
@@ -241,7 +265,7 @@ impl Connection {
 
     /// Its device, whose pool has the buffers to send.
     pub fn device(&self) -> &Device {
-        &self.sender.device
+        self.sender.device()
     }
 
     /// What it has done so far.

@@ -6,7 +6,7 @@ use crate::{
     Device, Poller, Result,
     poller::{AgentKey, Core, Waiting},
 };
-use futures_core::Stream;
+use futures_core::{FusedStream, Stream};
 use std::{
     fmt,
     net::SocketAddr,
@@ -14,22 +14,31 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-/// Accepts [`Connection`]s, also as a `Stream`. Get one from [`Device::listen`].
+/// Accepts [`Connection`]s, also as a `Stream` that ends after an error. Get one from
+/// [`Device::listen`].
 ///
 /// Handshakes go on side by side whether or not [`accept`](Self::accept) is being awaited, so a
 /// silent or foreign peer holds up nobody. Dropping it fails the connections that were not accepted.
+#[must_use = "dropping it stops the listening"]
 pub struct Listener {
     device: Device,
     hub: AgentKey,
     key: ListenerKey,
     local: SocketAddr,
     stream: Waiting<Poller>,
+    ended: bool,
 }
 
 impl Listener {
     pub(super) fn new(device: Device, address: SocketAddr, terms: Terms) -> Result<Self> {
         let (hub, key, local) = Hub::listen(&mut device.poller().lock(), address, terms)?;
-        Ok(Self { stream: Waiting::new(device.poller().clone()), device, hub, key, local })
+        let stream = Waiting::new(device.poller().clone());
+        Ok(Self { device, hub, key, local, stream, ended: false })
+    }
+
+    /// The device that it is on.
+    pub fn device(&self) -> &Device {
+        &self.device
     }
 
     /// The address that it listens on.
@@ -37,7 +46,17 @@ impl Listener {
         self.local
     }
 
-    /// The next connection. See the [module](super) for an example.
+    /// The next connection.
+    ///
+    /// ```
+    /// # futures::executor::block_on(async {
+    /// # let device = verbline::Device::open_default()?;
+    /// # let listener = device.listen("127.0.0.1:0").await?;
+    /// # let client = device.connect(listener.local_addr()).await?;
+    /// let connection = listener.accept().await?;
+    /// connection.send_copy(b"welcome").await?;
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// If the device has failed. What one peer does never shows here.
@@ -59,9 +78,19 @@ impl Stream for Listener {
     type Item = Result<Connection>;
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Self { device, hub, key, stream, .. } = self.get_mut();
+        let Self { device, hub, key, stream, ended, .. } = self.get_mut();
+        if *ended {
+            return Poll::Ready(None);
+        }
         let place = ready!(stream.poll(cx, |core| take(core, *hub, *key)));
+        *ended = place.is_err();
         Poll::Ready(Some(place.map(|place| Connection::new(device.clone(), place))))
+    }
+}
+
+impl FusedStream for Listener {
+    fn is_terminated(&self) -> bool {
+        self.ended
     }
 }
 

@@ -16,13 +16,13 @@ use std::{
 ///
 /// Dropping it discards what is unread, and the peer's sends then fail with `Disconnected`.
 pub struct RecvHalf {
-    place: Place,
+    pub(super) place: Place,
     stream: Waiting<Poller>,
     ended: bool,
 }
 
 #[inline]
-fn attempt_recv(place: Place, core: &mut Core) -> Option<Result<Option<Buffer>>> {
+pub(super) fn attempt_recv(place: Place, core: &mut Core) -> Option<Result<Option<Buffer>>> {
     place.drive_until(core, |link, around| link.recv(around))
 }
 
@@ -31,13 +31,42 @@ impl RecvHalf {
         Self { place, stream: Waiting::new(poller), ended: false }
     }
 
-    /// See [`Connection::recv`](super::Connection::recv).
+    /// As [`Connection::recv`](super::Connection::recv).
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// let (_sender, receiver) = server.split();
+    /// client.send_copy(b"hello").await?;
+    /// assert_eq!(receiver.recv().await?.unwrap(), b"hello");
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`Connection::recv`](super::Connection::recv).
+    ///
+    /// # Cancel safety
+    /// Cancelling loses no message.
     #[inline]
     pub fn recv(&self) -> impl Future<Output = Result<Option<Buffer>>> + Send + Unpin {
         self.stream.poller.until(|core| attempt_recv(self.place, core))
     }
 
-    /// See [`Connection::recv_batch`](super::Connection::recv_batch).
+    /// As [`Connection::recv_batch`](super::Connection::recv_batch).
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// let (_sender, receiver) = server.split();
+    /// client.send_copy(b"hello").await?;
+    /// let mut messages = Vec::new();
+    /// assert_eq!(receiver.recv_batch(&mut messages, 64).await?, 1);
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`Connection::recv_batch`](super::Connection::recv_batch).
+    ///
+    /// # Cancel safety
+    /// Cancelling loses no message.
     #[inline]
     pub fn recv_batch(
         &self,

@@ -19,8 +19,9 @@ use std::{
 ///
 /// Dropping it ends the stream after what is queued, without waiting for that.
 pub struct SendHalf {
-    pub(super) device: Device,
+    device: Device,
     place: Place,
+    max_send_size: usize,
     sink: Waiting<Poller>,
     /// What the sink's flush waits for.
     mark: Option<Mark>,
@@ -28,7 +29,10 @@ pub struct SendHalf {
 
 impl SendHalf {
     pub(super) fn new(device: Device, place: Place) -> Self {
-        Self { sink: Waiting::new(device.poller().clone()), device, place, mark: None }
+        let sink = Waiting::new(device.poller().clone());
+        let max_send_size =
+            place.drive(&mut device.poller().lock(), |link, _| link.max_send_size());
+        Self { device, place, max_send_size, sink, mark: None }
     }
 
     #[inline]
@@ -43,7 +47,20 @@ impl SendHalf {
         self.place.drive(&mut self.device.poller().lock(), work)
     }
 
-    /// See [`Connection::send`](super::Connection::send).
+    /// As [`Connection::send`](super::Connection::send).
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// let (sender, _receiver) = client.split();
+    /// sender.send(sender.device().pool().copy_from_slice(b"hello").await?).await?;
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`Connection::send`](super::Connection::send).
+    ///
+    /// # Cancel safety
+    /// A send that has not finished has sent nothing. Cancelling frees its buffers.
     #[inline]
     pub fn send<B: Gather>(
         &self,
@@ -53,7 +70,20 @@ impl SendHalf {
         self.until(move |link, around| link.send(around, &mut slot, false))
     }
 
-    /// See [`Connection::send_copy`](super::Connection::send_copy).
+    /// As [`Connection::send_copy`](super::Connection::send_copy).
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// let (sender, _receiver) = client.split();
+    /// sender.send_copy(b"hello").await?;
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`Connection::send_copy`](super::Connection::send_copy).
+    ///
+    /// # Cancel safety
+    /// A send that has not finished has sent nothing.
     #[inline]
     pub async fn send_copy(&self, bytes: &[u8]) -> Result<()> {
         if bytes.len() <= FRAME_SIZE {
@@ -68,7 +98,21 @@ impl SendHalf {
         Ok(())
     }
 
-    /// See [`Connection::send_batch`](super::Connection::send_batch).
+    /// As [`Connection::send_batch`](super::Connection::send_batch).
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// let (sender, _receiver) = client.split();
+    /// let tick = device.pool().copy_from_slice(b"tick").await?.freeze();
+    /// sender.send_batch(&mut vec![tick; 10]).await?;
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`Connection::send_batch`](super::Connection::send_batch).
+    ///
+    /// # Cancel safety
+    /// Those that have left `batch` are sent, and the others are not.
     #[inline]
     pub fn send_batch<B: Gather>(
         &self,
@@ -78,16 +122,54 @@ impl SendHalf {
         self.until(move |link, around| link.send_batch(around, batch, &mut alone))
     }
 
-    /// See [`Connection::flush`](super::Connection::flush).
+    /// As [`Connection::flush`](super::Connection::flush).
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// let (sender, _receiver) = client.split();
+    /// sender.send_copy(b"commit").await?;
+    /// sender.flush().await?;
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`Connection::flush`](super::Connection::flush).
+    ///
+    /// # Cancel safety
+    /// Cancelling changes nothing.
     pub fn flush(&self) -> impl Future<Output = Result<()>> + Send {
         let mut mark = None;
         self.until(move |link, around| link.flush(around, &mut mark))
     }
 
-    /// See [`Connection::shutdown`](super::Connection::shutdown).
+    /// As [`Connection::shutdown`](super::Connection::shutdown).
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// let (sender, _receiver) = client.split();
+    /// sender.shutdown().await?;
+    /// assert!(server.recv().await?.is_none());
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`Connection::shutdown`](super::Connection::shutdown).
+    ///
+    /// # Cancel safety
+    /// Once it has been polled, the stream ends whether or not it is awaited to the end.
     pub fn shutdown(&self) -> impl Future<Output = Result<()>> + Send {
         let mut mark = None;
         self.until(move |link, around| link.shutdown(around, &mut mark))
+    }
+
+    /// The largest message that the peer takes.
+    pub fn max_send_size(&self) -> usize {
+        self.max_send_size
+    }
+
+    /// Its device, whose pool has the buffers to send.
+    pub fn device(&self) -> &Device {
+        &self.device
     }
 
     /// The counters of the whole connection.

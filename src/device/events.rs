@@ -1,8 +1,8 @@
 use crate::{Poller, info::DeviceEvent, poller::Waiting};
-use futures_core::Stream;
+use futures_core::{FusedStream, Stream};
 use std::{
     pin::Pin,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
 /// The events of a device, from [`Device::events`](super::Device::events). Each stream gets all.
@@ -17,20 +17,18 @@ use std::{
 /// }
 /// # Ok::<(), verbline::Error>(()) }).unwrap();
 /// ```
-///
-/// # Cancel safety
-/// Cancelling `next` loses no event.
 #[derive(Debug)]
 #[must_use = "streams do nothing unless polled"]
 pub struct DeviceEvents {
     waiting: Waiting<Poller>,
     cursor: u64,
+    ended: bool,
 }
 
 impl DeviceEvents {
     pub(super) fn new(poller: Poller) -> Self {
         let cursor = poller.inspect(|core| core.engine.event_cursor());
-        Self { waiting: Waiting::new(poller), cursor }
+        Self { waiting: Waiting::new(poller), cursor, ended: false }
     }
 }
 
@@ -38,10 +36,18 @@ impl Stream for DeviceEvents {
     type Item = DeviceEvent;
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<DeviceEvent>> {
-        let Self { waiting, cursor } = self.get_mut();
-        waiting.poll(cx, |core| match core.engine.next_event(cursor) {
+        let Self { waiting, cursor, ended } = self.get_mut();
+        let next = ready!(waiting.poll(cx, |core| match core.engine.next_event(cursor) {
             None => core.engine.check_device().is_err().then_some(None),
             event => Some(event),
-        })
+        }));
+        *ended = next.is_none();
+        Poll::Ready(next)
+    }
+}
+
+impl FusedStream for DeviceEvents {
+    fn is_terminated(&self) -> bool {
+        self.ended
     }
 }

@@ -1,40 +1,41 @@
 use crate::{Error, ErrorKind, Poller, Result};
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6, ToSocketAddrs};
 
-/// Where to listen or connect: `"host:port"`, a [`SocketAddr`], or a host and a port as a pair.
+/// Where to listen or connect: `"host:port"`, a [`SocketAddr`], a host's name or IP address and a
+/// port as a pair, or a reference to one of these. It is sealed.
 ///
 /// A name is looked up off the executor.
-pub trait HostPort: sealed::Sealed + Send {}
+pub trait HostPort: Sealed + Send {}
 
-impl<T: sealed::Sealed + Send> HostPort for T {}
+impl<T: Sealed + Send + ?Sized> HostPort for T {}
 
-mod sealed {
-    pub trait Sealed {
-        fn to_text(&self) -> String;
-    }
+pub(crate) trait Sealed {
+    fn to_text(&self) -> String;
 }
 
-macro_rules! as_displayed {
-    ($($type:ty),*) => {$(
-        impl sealed::Sealed for $type {
+macro_rules! as_text {
+    ($($($type:ty),+ => |$host:pat_param| $text:expr;)+) => {$($(
+        impl Sealed for $type {
             fn to_text(&self) -> String {
-                self.to_string()
+                let $host = self;
+                $text
             }
         }
-    )*};
-}
-as_displayed!(&str, String, &String, SocketAddr, &SocketAddr);
-
-impl sealed::Sealed for (IpAddr, u16) {
-    fn to_text(&self) -> String {
-        SocketAddr::from(*self).to_string()
-    }
+    )+)+};
 }
 
-impl sealed::Sealed for (&str, u16) {
+as_text! {
+    str, String, SocketAddr, SocketAddrV4, SocketAddrV6 => |address| address.to_string();
+    (IpAddr, u16), (Ipv4Addr, u16), (Ipv6Addr, u16) => |&pair| SocketAddr::from(pair).to_string();
+    (&str, u16), (String, u16) => |(host, port)| match host.parse::<IpAddr>() {
+        Ok(ip) => (ip, *port).to_text(),
+        Err(_) => format!("{host}:{port}"),
+    };
+}
+
+impl<T: Sealed + ?Sized> Sealed for &T {
     fn to_text(&self) -> String {
-        let (host, port) = *self;
-        host.parse::<IpAddr>().map_or_else(|_| format!("{host}:{port}"), |ip| (ip, port).to_text())
+        T::to_text(self)
     }
 }
 
@@ -59,4 +60,22 @@ pub(crate) async fn resolve_host(poller: &Poller, host: impl HostPort) -> Result
         if addresses.is_empty() { Err(unknown("it has no address".into())) } else { Ok(addresses) }
     };
     poller.unblock(look_up).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_form_of_a_host_and_port_reads_alike() {
+        let address = SocketAddrV6::new(Ipv6Addr::LOCALHOST, 7, 0, 0);
+        let texts = [
+            address.to_text(),
+            (Ipv6Addr::LOCALHOST, 7).to_text(),
+            ("::1", 7).to_text(),
+            (String::from("::1"), 7).to_text(),
+        ];
+        assert_eq!(texts, ["[::1]:7"; 4]);
+        assert_eq!(("db1", 7).to_text(), "db1:7");
+    }
 }

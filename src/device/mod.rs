@@ -128,6 +128,20 @@ impl Device {
     }
 
     /// What happens to it from now on, as a `Stream`.
+    ///
+    /// ```
+    /// # futures::executor::block_on(async {
+    /// # let device = verbline::Device::open_default()?;
+    /// use futures::{FutureExt, StreamExt};
+    /// let mut events = device.events();
+    /// while let Some(Some(event)) = events.next().now_or_never() {
+    ///     println!("{event:?}");
+    /// }
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Cancel safety
+    /// Cancelling `next` loses no event.
     pub fn events(&self) -> DeviceEvents {
         DeviceEvents::new(self.poller.clone())
     }

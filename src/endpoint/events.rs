@@ -1,13 +1,13 @@
 use super::{Endpoint, Peer, shell::Shell};
 use crate::{Poller, poller::Waiting};
-use futures_core::Stream;
+use futures_core::{FusedStream, Stream};
 use std::{
     pin::Pin,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
 /// Something that has happened to a peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum PeerEvent {
     /// It is heard for the first time, or for the first time since any other event of it.
@@ -29,6 +29,7 @@ pub struct PeerEvents {
     waiting: Waiting<Poller>,
     endpoint: Endpoint,
     cursor: u64,
+    ended: bool,
 }
 
 impl Endpoint {
@@ -52,7 +53,8 @@ impl Endpoint {
     /// Cancelling `next` loses no event.
     pub fn events(&self) -> PeerEvents {
         let cursor = self.with(|shell: &mut Shell, _| shell.event_cursor());
-        PeerEvents { waiting: Waiting::new(self.poller().clone()), endpoint: self.clone(), cursor }
+        let waiting = Waiting::new(self.poller().clone());
+        PeerEvents { waiting, endpoint: self.clone(), cursor, ended: false }
     }
 }
 
@@ -60,7 +62,16 @@ impl Stream for PeerEvents {
     type Item = PeerEvent;
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<PeerEvent>> {
-        let Self { waiting, endpoint, cursor } = self.get_mut();
-        waiting.poll(cx, endpoint.attempt(|shell, engine| shell.next_event(cursor, engine)))
+        let Self { waiting, endpoint, cursor, ended } = self.get_mut();
+        let attempt = endpoint.attempt(|shell, engine| shell.next_event(cursor, engine));
+        let next = ready!(waiting.poll(cx, attempt));
+        *ended = next.is_none();
+        Poll::Ready(next)
+    }
+}
+
+impl FusedStream for PeerEvents {
+    fn is_terminated(&self) -> bool {
+        self.ended
     }
 }

@@ -22,7 +22,7 @@ pub struct Peer {
 /// let any_request = Filter::tag(0x100).mask(0xff00);
 /// assert_ne!(any_request, Filter::from(0x100));
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Filter {
     pub(super) source: Option<Peer>,
@@ -125,6 +125,13 @@ impl<B: Gathered> Gathered for Received<B> {
     #[inline]
     fn only_span(&self) -> Option<&Span> {
         self.buffers.only_span()
+    }
+}
+
+impl<B: AsRef<[u8]>> AsRef<[u8]> for Received<B> {
+    #[inline]
+    fn as_ref(&self) -> &[u8] {
+        self.buffers.as_ref()
     }
 }
 

@@ -34,7 +34,14 @@ impl Endpoint {
         self.until_queued(|shell, engine| shell.send((peer, tag), &mut slot, engine)).await
     }
 
-    /// [Sends](Self::send) a copy of `bytes`. See the [module](super) for an example.
+    /// [Sends](Self::send) a copy of `bytes`.
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// client.send_copy(to_server, 7, b"hello").await?;
+    /// assert_eq!(*server.recv(7).await?, b"hello");
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// As for [`send`](Self::send) and [`Pool::alloc`](crate::memory::Pool::alloc).

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 /// A stretch of registered memory, laid out as `ibv_sge`. A posted one is never empty.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub struct Sge {
+pub(crate) struct Sge {
     /// A pointer whose provenance is exposed.
     pub(crate) address: u64,
     pub(crate) len: u32,

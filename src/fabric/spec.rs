@@ -1,9 +1,13 @@
 use super::{QueueId, SharedQueueId};
 use crate::address::{Mtu, PKey, Psn, QKey, QueuePairAddress};
-use std::{ops::BitOr, time::Duration};
+use std::{
+    fmt,
+    ops::{BitOr, BitOrAssign},
+    time::Duration,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum TransportKind {
+pub(crate) enum TransportKind {
     ReliableConnected,
     UnreliableConnected,
     UnreliableDatagram,
@@ -26,7 +30,7 @@ pub(crate) struct Path {
 }
 
 /// Where a queue pair's completions go on a card. Its poller polls all of them either way.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum CompletionQueues {
     /// To a queue shared with the poller's other queue pairs, so that idle ones cost nothing.
@@ -96,7 +100,7 @@ pub(crate) enum Service {
 }
 
 /// What peers may do to a window. Combine rights with `|`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Access(pub(crate) u8);
 
 impl Access {
@@ -118,5 +122,19 @@ impl BitOr for Access {
 
     fn bitor(self, other: Self) -> Self {
         Self(self.0 | other.0)
+    }
+}
+
+impl BitOrAssign for Access {
+    fn bitor_assign(&mut self, other: Self) {
+        self.0 |= other.0;
+    }
+}
+
+impl fmt::Debug for Access {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rights = [(Self::READ, "READ"), (Self::WRITE, "WRITE"), (Self::ATOMIC, "ATOMIC")];
+        let held = rights.into_iter().filter(|&(right, _)| self.contains(right));
+        write!(f, "Access({})", held.map(|(_, name)| name).collect::<Vec<_>>().join(" | "))
     }
 }

@@ -1,5 +1,5 @@
 /// A device's features and limits. A call that needs a missing feature fails as `Unsupported`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Capabilities {
     /// Reliable connected (RC) queue pairs.
@@ -10,6 +10,9 @@ pub struct Capabilities {
     pub unreliable_datagram: bool,
     /// Connecting from a peer's queue pair address. iWARP connects only by IP address.
     pub connect_by_address: bool,
+    /// Whether a datagram tells its [source](crate::queue::Received::source), so that it can be
+    /// answered.
+    pub datagram_sources: bool,
     /// Compare-and-swap and fetch-and-add.
     pub atomics: bool,
     /// Multicast groups.

@@ -41,7 +41,7 @@ impl fmt::Display for FabricKind {
 }
 
 /// A device as it was when it was listed or opened.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DeviceInfo {
     /// The name that opens it.

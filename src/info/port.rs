@@ -1,7 +1,8 @@
 use crate::address::{Gid, Lid, Mtu, PKey};
+use std::fmt;
 
 /// One port of a device.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PortInfo {
     /// Its number, from 1.
@@ -47,7 +48,7 @@ pub enum LinkLayer {
 }
 
 /// One entry of a port's GID table.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct GidEntry {
     /// Its place in the table, which may have gaps.
@@ -72,4 +73,21 @@ pub enum GidKind {
     RoceV2,
     /// A software fabric's own.
     Other,
+}
+
+macro_rules! display {
+    ($($type:ident: $($variant:ident $word:literal),+;)+) => {$(
+        /// One word in lower case, which stays the same in later releases.
+        impl fmt::Display for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self {$(Self::$variant => $word),+})
+            }
+        }
+    )+};
+}
+
+display! {
+    PortState: Down "down", Initializing "initializing", Active "active";
+    LinkLayer: InfiniBand "infiniband", Ethernet "ethernet", Other "other";
+    GidKind: InfiniBand "infiniband", RoceV1 "rocev1", RoceV2 "rocev2", Other "other";
 }

@@ -1,6 +1,6 @@
 use super::{InformInfo, Mad, MadCounters, Received, Status, TransactionId, exchange::Exchange};
 use crate::{
-    Error, ErrorKind, Poller, Result,
+    Device, Error, ErrorKind, Poller, Result,
     address::{Gid, Lid, QKey, QueuePairAddress, QueuePairNumber},
     info::{FabricKind, LinkLayer},
     poller::{AgentKey, Core, Engine, Waiting},
@@ -41,6 +41,11 @@ impl MadAgent {
     /// The Q_Key of every general service.
     pub const QKEY: QKey = QKey::new(0x8001_0000);
 
+    /// The device that it is on.
+    pub fn device(&self) -> &Device {
+        self.0.pair.device()
+    }
+
     /// The address at which it receives.
     pub fn address(&self) -> QueuePairAddress {
         self.0.pair.address()
@@ -52,7 +57,13 @@ impl MadAgent {
     }
 
     /// A handle for another agent, or for a service that a redirection names.
-    /// See [`MadAgent`] for an example.
+    ///
+    /// ```
+    #[doc = include_str!("example_agents.txt")]
+    /// let mad = Mad::new(Class::DEVICE, Method::SEND, AttributeId::new(0x10));
+    /// client.send(&to_server, &mad).await?;
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// As for [`QueuePair::address_handle`].
@@ -90,8 +101,17 @@ impl MadAgent {
         self.address_handle(&port.with_qkey(Self::QKEY)).await
     }
 
-    /// A handle for the subnet administrator, where the port finds it now. See the
-    /// [module](super) for an example.
+    /// A handle for the subnet administrator, where the port finds it now.
+    ///
+    /// ```no_run
+    /// # futures::executor::block_on(async {
+    /// use verbline::{Device, mad::*};
+    /// let agent = Device::open_default()?.mad_agent().build()?;
+    /// let administrator = agent.subnet_administrator().await?;
+    /// let query = Mad::administration(Method::GET, AttributeId::CLASS_PORT_INFO, 0, &[]);
+    /// println!("{:?}", agent.request(&administrator, query).await?.record());
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// `Unsupported` unless the port is an InfiniBand one. Otherwise as for
@@ -108,7 +128,16 @@ impl MadAgent {
     }
 
     /// Sends `mad` under a new transaction id, again if need be, and gives its response, whatever
-    /// the [status](super::Header::status). See [`MadAgent`] for an example.
+    /// the [status](super::Header::status).
+    ///
+    /// ```
+    #[doc = include_str!("example_agents.txt")]
+    /// # let serve = async { server.respond(&server.recv().await?, Status::BUSY, &[0; 232]).await };
+    /// let query = Mad::new(Class::PERFORMANCE, Method::GET, AttributeId::CLASS_PORT_INFO);
+    /// let (response, ()) = futures::try_join!(client.request(&to_server, query), serve)?;
+    /// assert_eq!(response.header.status, Status::BUSY);
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// `TimedOut` after the last retry; `InvalidInput` for a method that has no response; or what
@@ -166,7 +195,15 @@ impl MadAgent {
     }
 
     /// The next MAD that is no response, such as a Report. A sender whose response was late or lost
-    /// sends the same MAD again. See [`MadAgent`] for an example.
+    /// sends the same MAD again.
+    ///
+    /// ```
+    #[doc = include_str!("example_agents.txt")]
+    /// client.send(&to_server, &Notice::generic(TrapNumber::GID_IN_SERVICE).to_mad()).await?;
+    /// let report = server.recv().await?;
+    /// assert_eq!(Notice::from_mad(&report).unwrap().trap, TrapNumber::GID_IN_SERVICE);
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// What stopped the queue pair, once all that came before has been read.
@@ -178,13 +215,31 @@ impl MadAgent {
     }
 
     /// What [`recv`](Self::recv) gives, as a `Stream`.
+    ///
+    /// ```
+    #[doc = include_str!("example_agents.txt")]
+    /// use futures::TryStreamExt;
+    /// client.send(&to_server, &Notice::generic(TrapNumber::GID_IN_SERVICE).to_mad()).await?;
+    /// assert_eq!(server.messages().try_next().await?.unwrap().header.method, Method::REPORT);
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Cancel safety
+    /// Cancelling `next`, or dropping the stream, loses no MAD.
     pub fn messages(&self) -> Messages {
         let waiting = Waiting::new(self.0.poller().clone());
         Messages { agent: self.clone(), waiting, ended: false }
     }
 
     /// Answers `request` under its own header, with the method that responds to it.
-    /// See [`MadAgent`] for an example.
+    ///
+    /// ```
+    #[doc = include_str!("example_agents.txt")]
+    /// client.send(&to_server, &Notice::generic(TrapNumber::GID_IN_SERVICE).to_mad()).await?;
+    /// let report = server.recv().await?;
+    /// server.respond(&report, Status::SUCCESS, &report.data).await?;
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// `InvalidInput` for a method that has no response. Otherwise as for [`send`](Self::send).
@@ -204,7 +259,15 @@ impl MadAgent {
 
     /// Asks the administrator at `to` to report events to this agent. Answer each Report, or it is
     /// sent again. The subscription outlasts the agent: [`unsubscribe`](Self::unsubscribe) first.
-    /// See the [module](super) for an example.
+    ///
+    /// ```
+    #[doc = include_str!("example_agents.txt")]
+    /// # let request = server.recv();
+    /// # let serve = async { server.respond(&request.await?, Status::SUCCESS, &[0; 232]).await };
+    /// let info = InformInfo::generic(TrapNumber::GID_IN_SERVICE);
+    /// futures::try_join!(client.subscribe(&to_server, info), serve)?;
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// `Rejected`, with the status, if it refuses. Otherwise as for [`request`](Self::request).
@@ -216,6 +279,15 @@ impl MadAgent {
     }
 
     /// Ends the subscription that [`subscribe`](Self::subscribe) began with the same `info`.
+    ///
+    /// ```
+    #[doc = include_str!("example_agents.txt")]
+    /// # let request = server.recv();
+    /// # let serve = async { server.respond(&request.await?, Status::SUCCESS, &[0; 232]).await };
+    /// let info = InformInfo::generic(TrapNumber::GID_IN_SERVICE);
+    /// futures::try_join!(client.unsubscribe(&to_server, info), serve)?;
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// As for [`subscribe`](Self::subscribe).
@@ -281,9 +353,6 @@ impl Drop for OpenTransaction<'_> {
 }
 
 /// Unsolicited MADs, from [`MadAgent::messages`]. It ends after the error that stopped the agent.
-///
-/// # Cancel safety
-/// Cancelling `next`, or dropping the stream, loses no MAD.
 #[derive(Debug)]
 #[must_use = "streams do nothing unless polled"]
 pub struct Messages {

@@ -16,7 +16,7 @@ use std::{collections::VecDeque, ops::Deref};
 const PLACE_BITS: u32 = 16;
 
 /// A MAD that answers no request of this agent's, and which it derefs to.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Received {
     mad: Mad,
     source: QueuePairAddress,

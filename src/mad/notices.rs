@@ -5,7 +5,7 @@ use crate::address::{Gid, Lid, QueuePairNumber};
 use bytes::{Buf, BufMut};
 
 /// Which events to be told of; see [`MadAgent::subscribe`](super::MadAgent::subscribe).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct InformInfo {
     /// The port whose events are wanted. If it is unspecified, the LIDs tell.
@@ -83,7 +83,7 @@ impl InformInfo {
 }
 
 /// An event in the subnet, as a Report tells it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Notice {
     /// Whether the event is one of the standard's, rather than a vendor's.

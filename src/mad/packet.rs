@@ -12,7 +12,7 @@ const COMPONENT_MASK_AT: usize = 24;
 const RECORD_AT: usize = Mad::DATA_LEN - Mad::RECORD_LEN;
 
 /// The header that all classes share.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Header {
     /// The manager or service that the MAD is for.
@@ -42,7 +42,7 @@ pub struct Header {
 /// assert_eq!(Mad::from_bytes(&mad.to_bytes())?, mad);
 /// # Ok::<(), verbline::Error>(())
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Mad {
     /// What it is.

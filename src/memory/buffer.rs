@@ -11,6 +11,8 @@ use std::{
 /// A send takes its [`len`](slice::len) bytes. A receive overwrites it from the start, up to its
 /// capacity, and sets the length. Dropping it, on any thread, returns it to its pool.
 ///
+/// Fill it as a [`BufMut`] or an [`io::Write`], and parse it as a [`Buf`] or a slice.
+///
 /// ```
 /// # futures::executor::block_on(async {
 /// use std::io::Write;
@@ -106,6 +108,7 @@ impl Buffer {
 
     /// Makes it read-only and cheap to clone, so that one payload can go to many peers.
     #[inline]
+    #[must_use]
     pub fn freeze(self) -> SharedBuffer {
         SharedBuffer(self.0)
     }
@@ -267,6 +270,18 @@ macro_rules! readable {
         }
 
         impl Eq for $type {}
+
+        impl std::hash::Hash for $type {
+            fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+                (**self).hash(state);
+            }
+        }
+
+        impl std::borrow::Borrow<[u8]> for $type {
+            fn borrow(&self) -> &[u8] {
+                self
+            }
+        }
 
         /// No copy: the memory returns to its pool when the last `Bytes` is dropped.
         impl From<$type> for bytes::Bytes {

@@ -10,6 +10,7 @@ use std::{fmt, os::fd::AsFd};
 ///
 /// Peers reach it through [`remote`](Self::remote) until it is dropped. This has not run on
 /// hardware.
+#[must_use = "dropping it deregisters the memory"]
 pub struct DmaBuf {
     region: Box<dyn Region>,
     remote: RemoteWindow,

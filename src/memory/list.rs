@@ -6,11 +6,15 @@ use smallvec::SmallVec;
 use std::ops::{Deref, DerefMut};
 
 /// Buffers to send as one message: a [`Buffer`], a [`SharedBuffer`], a [`BufferList`], a tuple or
-/// an array of these, `()` for an empty message, or a message that was received.
+/// an array of these, `()` for an empty message, or a message that was received. It is sealed.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not registered memory that a send can own",
+    note = "take a buffer from the device's `Pool`, or pass a slice to `send_copy`"
+)]
 pub trait Gather: Gathered {}
 
 /// Buffers to receive one message into, each filled to its capacity before the next: a [`Buffer`],
-/// a [`BufferList`] of them, or a tuple or an array of these.
+/// a [`BufferList`] of them, or a tuple or an array of these. It is sealed.
 pub trait Scatter: Gather + Scattered {}
 
 impl<T: Gathered> Gather for T {}
@@ -21,11 +25,11 @@ pub(super) mod sealed {
 
     /// A sealed trait's methods can be called through a bound, but not without this.
     #[derive(Debug)]
-    pub struct Seal(());
+    pub(crate) struct Seal(());
 
     pub(crate) const SEAL: Seal = Seal(());
 
-    pub trait Gathered: Send + Sized + 'static {
+    pub(crate) trait Gathered: Send + Sized + 'static {
         /// It is one buffer, and `into_each` drops no other.
         const SINGLE: bool = false;
 
@@ -55,7 +59,7 @@ pub(super) mod sealed {
         }
     }
 
-    pub trait Scattered: Gathered {
+    pub(crate) trait Scattered: Gathered {
         fn each_buffer(&mut self, visit: &mut impl FnMut(&mut Buffer));
 
         #[inline]
@@ -114,7 +118,7 @@ pub(super) mod sealed {
 /// assert_eq!((list.len(), list.total_len()), (2, 10));
 /// # Ok::<(), verbline::Error>(()) }).unwrap();
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BufferList<B = Buffer>(SmallVec<[B; 4]>);
 
 impl<B> BufferList<B> {
@@ -180,6 +184,57 @@ impl<B> FromIterator<B> for BufferList<B> {
 impl<B> Extend<B> for BufferList<B> {
     fn extend<I: IntoIterator<Item = B>>(&mut self, buffers: I) {
         self.0.extend(buffers);
+    }
+}
+
+impl<B> From<Vec<B>> for BufferList<B> {
+    fn from(buffers: Vec<B>) -> Self {
+        Self(buffers.into())
+    }
+}
+
+/// The buffers of a [`BufferList`], by value.
+#[derive(Clone, Debug)]
+pub struct IntoIter<B>(smallvec::IntoIter<[B; 4]>);
+
+impl<B> Iterator for IntoIter<B> {
+    type Item = B;
+
+    fn next(&mut self) -> Option<B> {
+        self.0.next()
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        self.0.size_hint()
+    }
+}
+
+impl<B> ExactSizeIterator for IntoIter<B> {}
+
+impl<B> IntoIterator for BufferList<B> {
+    type Item = B;
+    type IntoIter = IntoIter<B>;
+
+    fn into_iter(self) -> IntoIter<B> {
+        IntoIter(self.0.into_iter())
+    }
+}
+
+impl<'a, B> IntoIterator for &'a BufferList<B> {
+    type Item = &'a B;
+    type IntoIter = std::slice::Iter<'a, B>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter()
+    }
+}
+
+impl<'a, B> IntoIterator for &'a mut BufferList<B> {
+    type Item = &'a mut B;
+    type IntoIter = std::slice::IterMut<'a, B>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter_mut()
     }
 }
 

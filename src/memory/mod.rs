@@ -19,7 +19,7 @@ mod window;
 pub use crate::fabric::Access;
 pub use buffer::Buffer;
 pub use dmabuf::DmaBuf;
-pub use list::{BufferList, Gather, Scatter};
+pub use list::{BufferList, Gather, IntoIter, Scatter};
 pub use pool::{Pool, PoolUsage};
 pub use remote::RemoteWindow;
 pub use shared::SharedBuffer;

@@ -10,7 +10,7 @@ use std::{cell::Cell, mem::ManuallyDrop, ptr::NonNull, sync::Arc};
 
 /// Tells open devices apart. A slot keeps its device open, so no other can take the value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Domain(usize);
+pub(crate) struct Domain(usize);
 
 impl Domain {
     pub(crate) fn of(fabric: &Arc<dyn Fabric>) -> Self {
@@ -38,7 +38,7 @@ pub(super) struct Slot {
 
 /// A counted view of part of a slot: `len` bytes in use out of `capacity`.
 #[derive(Debug)]
-pub struct Span {
+pub(crate) struct Span {
     slot: NonNull<Slot>,
     start: NonNull<u8>,
     len: u32,

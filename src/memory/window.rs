@@ -31,6 +31,7 @@ use std::{
 /// assert_eq!(&buffer[8..12], b"news");
 /// # Ok::<(), verbline::Error>(()) }).unwrap();
 /// ```
+#[must_use = "dropping it revokes it"]
 pub struct Window {
     /// `None` once revoked.
     open: Option<Open>,
@@ -171,7 +172,15 @@ impl Window {
     }
 
     /// Closes the window and gives the buffer back. A later access by a peer fails.
-    /// See [`Window`] for an example.
+    ///
+    /// ```
+    /// # futures::executor::block_on(async {
+    /// # let device = verbline::Device::open_default()?;
+    /// # let buffer = device.pool().copy_from_slice(b"rows").await?;
+    /// let window = device.pool().open_window(buffer, verbline::memory::Access::READ)?;
+    /// assert_eq!(window.revoke().await?, b"rows");
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// If the device cannot revoke the key. The buffer is then never reused.

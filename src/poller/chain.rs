@@ -15,7 +15,7 @@ use std::mem::MaybeUninit;
 /// # Safety
 /// What `stage` puts on the chain stays valid while the value lives, wherever it is moved, and
 /// memory that the device writes has no other owner.
-pub unsafe trait Staged: Send + Sized + 'static {
+pub(crate) unsafe trait Staged: Send + Sized + 'static {
     /// Adds exactly one request to the chain, unless it refuses.
     fn stage(&self, chain: &mut Chain) -> Result<(), Refusal>;
 
@@ -32,7 +32,7 @@ pub unsafe trait Staged: Send + Sized + 'static {
 
 /// Why a request cannot be posted. It is put into words off the steady path.
 #[derive(Clone, Copy, Debug)]
-pub enum Refusal {
+pub(crate) enum Refusal {
     ForeignBuffer,
     ForeignHandle,
     TooManySegments { count: usize, limit: usize },
@@ -106,7 +106,7 @@ impl Limits {
 
 /// Checked requests that are not posted yet, with their SGEs in one flat list.
 #[derive(Debug)]
-pub struct Chain {
+pub(crate) struct Chain {
     pub(super) requests: Vec<SendRequest>,
     pub(super) sges: Vec<Sge>,
     pub(super) limits: Limits,

@@ -6,7 +6,7 @@ use crate::{
 /// What a completion says about a message.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(align(8))]
-pub struct Envelope {
+pub(crate) struct Envelope {
     len: u32,
     immediate: u32,
     pub(crate) source_number: QueuePairNumber,

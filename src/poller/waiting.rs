@@ -13,7 +13,7 @@ use std::{
 };
 
 /// What a future does while its operation is not complete.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Wait {
     /// Poll the device, yielding to the executor in between: the lowest latency, for a whole core.

@@ -18,7 +18,7 @@ use std::{
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What goes with a connection request or a look-up.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct ConnectOptions {
     private_data: Vec<u8>,
@@ -165,7 +165,14 @@ impl QueuePair<Rc> {
     /// Connects to a [`CmListener`](super::CmListener), or any rdma_cm server, and gives the private
     /// data that it accepted with, which may be padded with zeros.
     ///
-    /// See [`CmListener`](super::CmListener) for an example.
+    /// ```
+    #[doc = include_str!("example_listener.txt")]
+    /// let accept = async { listener.accept().await?.accept(&server, b"welcome").await };
+    /// let connect = client.connect_to(listener.local_addr(), &options);
+    /// let (reply, ()) = futures::try_join!(connect, accept)?;
+    /// assert!(reply.starts_with(b"welcome"));
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// `Rejected`, with [`Error::rejection_data`], if the peer says no or nothing listens;

@@ -5,7 +5,7 @@ use super::{
     request::{Extras, extras, request},
 };
 use crate::{
-    Result,
+    Error, Result,
     address::{Gid, Psn, QKey, QueuePairAddress, QueuePairNumber},
     fabric::{GRH_LEN, Route, RouteTarget, Verb},
     memory::{Domain, Gather},
@@ -87,16 +87,30 @@ impl QueuePair<Ud> {
     /// A handle for sending to `peer`. The first one for a port asks the device, off the executor
     /// where that can block; later ones come from a cache. Keep it rather than ask for each message.
     ///
-    /// See [`send_to`](Self::send_to) for an example.
+    /// ```
+    /// # futures::executor::block_on(async {
+    /// # let device = verbline::Device::open_default()?;
+    /// # use verbline::queue::*;
+    /// # let peer = device.queue_pair::<Ud>().receive_ring(4096).build()?;
+    /// let ud = device.queue_pair::<Ud>().build()?;
+    /// let to_peer = ud.address_handle(&peer.address()).await?;
+    /// ud.send_to((), &to_peer).await?;
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
-    /// `InvalidAddress` if the peer is on another fabric; the device's error if it finds no path.
+    /// `InvalidAddress` if the peer is on another fabric; `Unsupported` for a datagram's source on
+    /// a device that does not tell it; the device's error if it finds no path.
     ///
     /// # Cancel safety
     /// Cancelling changes nothing.
     pub async fn address_handle(&self, peer: &QueuePairAddress) -> Result<AddressHandle> {
         let pair = &self.handle;
         peer.expect_fabric(pair.local.fabric)?;
+        let nowhere = peer.gid == Gid::UNSPECIFIED && peer.lid.get() == 0;
+        if nowhere && !pair.device.capabilities().datagram_sources {
+            return Err(Error::unsupported(pair.device.name(), "replies to a datagram's source"));
+        }
         let target = RouteTarget { from: pair.port, gid: peer.gid, lid: peer.lid, path: pair.path };
         let mut pending = None;
         let route = self.poller().until(|core| {

@@ -32,6 +32,7 @@ pub(crate) const BACKLOG: usize = 1024;
 /// # Ok::<(), verbline::Error>(()) }).unwrap();
 /// ```
 #[derive(Debug)]
+#[must_use = "dropping it stops the listening"]
 pub struct CmListener<T: Managed> {
     id: OwnedId,
     local: SocketAddr,
@@ -40,6 +41,7 @@ pub struct CmListener<T: Managed> {
 
 /// A peer's request to a [`CmListener`]. Dropping it rejects it.
 #[derive(Debug)]
+#[must_use = "dropping it rejects it"]
 pub struct CmRequest<T: Managed> {
     id: OwnedId,
     peer: Option<SocketAddr>,
@@ -48,7 +50,16 @@ pub struct CmRequest<T: Managed> {
 }
 
 impl<T: Managed> CmListener<T> {
-    /// Listens on `address`. Port 0 picks a free one. See [`CmListener`] for an example.
+    /// Listens on `address`. Port 0 picks a free one.
+    ///
+    /// ```
+    /// # futures::executor::block_on(async {
+    /// # let device = verbline::Device::open_default()?;
+    /// # use verbline::queue::*;
+    /// let listener = CmListener::<Rc>::bind(&device, "127.0.0.1:0").await?;
+    /// assert_ne!(listener.local_addr().port(), 0);
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// `AddressInUse`, or `InvalidAddress` if the address is not this device's.
@@ -70,7 +81,17 @@ impl<T: Managed> CmListener<T> {
         self.local
     }
 
-    /// The next request. See [`CmListener`] for an example.
+    /// The next request.
+    ///
+    /// ```
+    #[doc = include_str!("example_listener.txt")]
+    /// let refuse = async { listener.accept().await?.reject(b"busy") };
+    /// let connect = client.connect_to(listener.local_addr(), &options);
+    /// let (outcome, refused) = futures::join!(connect, refuse);
+    /// refused?;
+    /// assert!(outcome.unwrap_err().rejection_data().unwrap().starts_with(b"busy"));
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// If the device has failed.
@@ -119,7 +140,14 @@ impl<T: Managed> CmRequest<T> {
 
 impl CmRequest<Rc> {
     /// Connects `pair`, a new queue pair, to the peer, with up to 196 bytes of private data.
-    /// See [`CmListener`] for an example.
+    ///
+    /// ```
+    #[doc = include_str!("example_listener.txt")]
+    /// let accept = async { listener.accept().await?.accept(&server, b"").await };
+    /// futures::try_join!(accept, client.connect_to(listener.local_addr(), &options))?;
+    /// assert!(server.peer_address().is_some());
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// `InvalidInput` if `pair` is not new, or is on another device. `Rejected`, `PeerLost`, or

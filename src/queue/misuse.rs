@@ -58,6 +58,9 @@ forbidden! {
     posting_a_type_of_ones_own: E0277,
         "struct Own; impl Gather for Own {}",
         "struct Own; impl Unpin for Own {}";
+    calling_a_sealed_traits_method: E0624,
+        "fn len(buffers: impl Gather) { buffers.byte_len(); }",
+        "fn len(buffers: BufferList) { buffers.total_len(); }";
 }
 
 // Nothing writes into what is shared.

@@ -9,19 +9,9 @@ use crate::{
 };
 use std::net::IpAddr;
 
-/// A queue pair's place in a multicast group. Dropping it leaves the group, although datagrams that
-/// are on their way may still arrive. A member that sends hears itself.
-///
-/// ```no_run
-/// # futures::executor::block_on(async {
-/// use verbline::{Device, queue::Ud};
-/// let device = Device::open_default()?;
-/// let ud = device.queue_pair::<Ud>().receive_ring(4096).build()?;
-/// let group = ud.join("239.1.2.3".parse().unwrap()).await?;
-/// ud.send_to(device.pool().copy_from_slice(b"tick").await?, group.address_handle()).await?;
-/// assert_eq!(*ud.recv().await?, b"tick");
-/// # Ok::<(), verbline::Error>(()) }).unwrap();
-/// ```
+/// A queue pair's place in a multicast group, from [`QueuePair::join`]. Dropping it leaves the
+/// group, although datagrams that are on their way may still arrive. A member that sends hears
+/// itself.
 #[derive(Debug)]
 #[must_use = "dropping it leaves the group"]
 pub struct Membership {
@@ -56,7 +46,15 @@ impl Drop for Membership {
 
 impl QueuePair<Ud> {
     /// Joins the group with this IP address through the connection manager, which on InfiniBand
-    /// asks the subnet administrator. See [`Membership`] for an example.
+    /// asks the subnet administrator.
+    ///
+    /// ```
+    #[doc = include_str!("example_group.txt")]
+    /// let group = ud.join([239, 1, 2, 3].into()).await?;
+    /// ud.send_to(device.pool().copy_from_slice(b"tick").await?, group.address_handle()).await?;
+    /// assert_eq!(*ud.recv().await?, b"tick");
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// `Unsupported`; `InvalidAddress` unless it is a multicast address; `InvalidInput` if the
@@ -70,6 +68,13 @@ impl QueuePair<Ud> {
 
     /// Like [`join`](Self::join), but only to send: the group's traffic does not come here.
     ///
+    /// ```
+    #[doc = include_str!("example_group.txt")]
+    /// let group = ud.join_send_only([239, 1, 2, 4].into()).await?;
+    /// ud.send_to(device.pool().copy_from_slice(b"tick").await?, group.address_handle()).await?;
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
     /// # Errors
     /// As for [`join`](Self::join), with any Q_Key.
     ///
@@ -80,6 +85,13 @@ impl QueuePair<Ud> {
     }
 
     /// Attaches to a group that was joined some other way, without telling the network.
+    ///
+    /// ```
+    #[doc = include_str!("example_group.txt")]
+    /// let member = ud.attach("ff0e::1:2".parse()?, Lid::new(0xc001)).await?;
+    /// assert!(member.group().gid().is_multicast());
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// `Unsupported`, or `InvalidAddress` unless `gid` is a multicast one.

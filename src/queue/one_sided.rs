@@ -223,7 +223,15 @@ impl QueuePair<Rc> {
     }
 
     /// Stores `new` in the word at the start of `remote` if that is `expected`, and gives what was
-    /// there before. See [`fetch_add`](Self::fetch_add) for an example.
+    /// there before.
+    ///
+    /// ```
+    #[doc = include_str!("example_pair.txt")]
+    #[doc = include_str!("example_window.txt")]
+    /// let took_the_lock = client.compare_swap(remote, 0, 1).await? == 0;
+    /// assert!(took_the_lock);
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// As for [`fetch_add`](Self::fetch_add).

@@ -222,7 +222,16 @@ impl<T: Connected> QueuePair<T> {
     /// [`address`](Self::address) in turn. This does not wait for that; on a card, what is sent
     /// earlier is retried for half a second on [`Rc`](super::Rc), and lost on [`Uc`](super::Uc).
     ///
-    /// See the [module](super) for an example.
+    /// ```
+    /// # futures::executor::block_on(async {
+    /// # let device = verbline::Device::open_default()?;
+    /// # use verbline::queue::*;
+    /// let (left, right) = (device.queue_pair::<Rc>().build()?, device.queue_pair::<Rc>().build()?);
+    /// left.connect(&right.address()).await?;
+    /// right.connect(&left.address()).await?;
+    /// assert_eq!(left.peer_address(), Some(right.address()));
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// `InvalidAddress` if the peer is on another fabric; `InvalidInput` if this one is connected

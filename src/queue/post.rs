@@ -21,7 +21,16 @@ impl<T: Transport> QueuePair<T> {
     /// queue holds it until there is room.
     ///
     /// On [`Rc`](super::Rc), success means that the peer's device has it. On the other transports it
-    /// means only that it has left. See [`Message`](super::Message) for an example.
+    /// means only that it has left.
+    ///
+    /// ```
+    #[doc = include_str!("example_pair.txt")]
+    /// let first = client.post(Message::new(()).immediate(1));
+    /// let second = client.post(Message::new(()).immediate(2));
+    /// futures::try_join!(second, first)?;
+    /// assert_eq!(server.recv().await?.immediate(), Some(1));
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// With nothing sent and the queue pair unharmed: `ForeignBuffer`, `TooManySegments`,
@@ -72,7 +81,8 @@ impl<T: Transport> QueuePair<T> {
 }
 
 impl<T: Connected> QueuePair<T> {
-    /// Sends `buffers` as one message, with no copy.
+    /// Sends `buffers` as one message, with no copy. It starts at the call and **finishes when the
+    /// device has completed it**, giving the buffers back. To pipeline, keep several futures.
     ///
     /// ```
     #[doc = include_str!("example_pair.txt")]

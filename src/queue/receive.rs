@@ -16,7 +16,12 @@ impl<T: Transport> QueuePair<T> {
     /// The next message, in the pool buffer that the device wrote into. It needs a
     /// [`receive_ring`](super::QueuePairBuilder::receive_ring) or a shared queue.
     ///
-    /// See the [module](super) for an example.
+    /// ```
+    #[doc = include_str!("example_pair.txt")]
+    /// client.send(device.pool().copy_from_slice(b"hello").await?).await?;
+    /// assert_eq!(*server.recv().await?, b"hello");
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// What stopped the queue pair, once all that arrived before has been read: `ReceiveTooSmall`,
@@ -85,6 +90,9 @@ impl<T: Transport> QueuePair<T> {
     /// assert!(messages.try_next().await?.is_some());
     /// # Ok::<(), verbline::Error>(()) }).unwrap();
     /// ```
+    ///
+    /// # Cancel safety
+    /// Cancelling `next`, or dropping the stream, loses no message.
     pub fn messages(&self) -> Messages<T> {
         Messages { pair: self.clone(), waiting: Waiting::new(self.poller().clone()), ended: false }
     }
@@ -99,9 +107,6 @@ impl<T: Transport> QueuePair<T> {
 }
 
 /// A queue pair's messages, from [`QueuePair::messages`]. It ends after the error that stopped it.
-///
-/// # Cancel safety
-/// Cancelling `next`, or dropping the stream, loses no message.
 #[derive(Debug)]
 #[must_use = "streams do nothing unless polled"]
 pub struct Messages<T: Transport> {

@@ -48,7 +48,8 @@ impl<B, S> Received<B, S> {
 
 impl<B> Received<B, QueuePairAddress> {
     /// The sender, to [reply](super::QueuePair::address_handle) to. A datagram does not tell its
-    /// sender's Q_Key, so this has the receiver's.
+    /// sender's Q_Key, so this has the receiver's. Some cards
+    /// [do not tell](crate::info::Capabilities::datagram_sources) the sender's port either.
     #[inline]
     pub fn source(&self) -> &QueuePairAddress {
         &self.source
@@ -87,6 +88,13 @@ impl<B: Gathered, S: Copy + Send + 'static> Gathered for Received<B, S> {
     #[inline]
     fn only_span(&self) -> Option<&Span> {
         self.arrival.buffer.only_span()
+    }
+}
+
+impl<B: AsRef<[u8]>, S> AsRef<[u8]> for Received<B, S> {
+    #[inline]
+    fn as_ref(&self) -> &[u8] {
+        self.arrival.buffer.as_ref()
     }
 }
 

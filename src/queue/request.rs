@@ -7,7 +7,7 @@ use crate::{
 
 /// Something to [post](super::QueuePair::post): buffers to send, a [`Message`], a
 /// [`Datagram`](super::Datagram), a [`Write`](super::Write), a [`Read`](super::Read) or an
-/// [`Atomic`](super::Atomic). It owns its buffers until it has completed.
+/// [`Atomic`](super::Atomic). It owns its buffers until it has completed. The trait is sealed.
 pub trait Request: Staged {
     /// The buffers that it was made of.
     type Buffers;

@@ -65,7 +65,18 @@ impl Device {
 
 impl<T: Transport> SharedReceiveQueue<T> {
     /// The next message of any of its queue pairs, with that one's number. They take turns.
-    /// See [`SharedReceiveQueue`] for an example.
+    ///
+    /// ```
+    /// # futures::executor::block_on(async {
+    /// # let device = verbline::Device::open_default()?;
+    /// # use verbline::queue::*;
+    /// # let shared = device.shared_receive_queue::<Ud>(4096, 16)?;
+    /// let ud = device.queue_pair().shared_receives(&shared).build()?;
+    /// ud.send_to((), &ud.address_handle(&ud.address()).await?).await?;
+    /// let (number, _datagram) = shared.recv().await?;
+    /// assert_eq!(number, ud.address().number());
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// If the device has failed. One queue pair's failure shows only on that queue pair.

@@ -16,9 +16,6 @@ use std::{
 ///
 /// Flushing waits until all that was fed has completed. Closing flushes, and leaves the queue pair
 /// open.
-///
-/// # Cancel safety
-/// What the sink has taken is sent, whether or not a flush is cancelled.
 #[must_use = "sinks do nothing unless polled"]
 pub struct SendSink<T: Transport, R> {
     pair: QueuePair<T>,
@@ -43,6 +40,9 @@ impl<T: Transport> QueuePair<T> {
     /// sink.flush().await?;
     /// # Ok::<(), verbline::Error>(()) }).unwrap();
     /// ```
+    ///
+    /// # Cancel safety
+    /// What the sink has taken is sent, whether or not a flush is cancelled.
     pub fn sink<R: RequestOn<T>>(&self) -> SendSink<T, R> {
         SendSink {
             pair: self.clone(),

@@ -7,7 +7,7 @@ use crate::{
 use std::fmt::Debug;
 
 /// Reliable connected: one peer; every message arrives once and in order. It has all operations.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Rc {}
 
 /// Unreliable connected: one peer; messages may be lost. It has sends and WRITE.
@@ -18,7 +18,7 @@ pub enum Rc {}
 ///     let _ = pair.read(buffer, remote);
 /// }
 /// ```
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Uc {}
 
 /// Unreliable datagram: any number of peers; messages fit the MTU and may be lost.
@@ -29,10 +29,10 @@ pub enum Uc {}
 ///     let _ = pair.post(Write::new(buffer, remote));
 /// }
 /// ```
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Ud {}
 
-/// [`Rc`], [`Uc`] or [`Ud`].
+/// [`Rc`], [`Uc`] or [`Ud`]. It is sealed.
 pub trait Transport: sealed::Kind + Debug + Send + Sync + Unpin + 'static {
     /// What a message tells of its sender: an address on [`Ud`], else nothing.
     type Source: Copy + Debug + Send + Sync + Unpin + sealed::Source;
@@ -47,11 +47,11 @@ pub trait Managed: Transport {}
 pub(super) mod sealed {
     use super::*;
 
-    pub trait Kind {
+    pub(crate) trait Kind {
         const KIND: TransportKind;
     }
 
-    pub trait Source {
+    pub(crate) trait Source {
         fn of(grh: &[u8], envelope: &Envelope, local: &QueuePairAddress) -> Self;
     }
 

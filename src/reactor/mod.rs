@@ -30,7 +30,8 @@ use std::{
 ///
 /// The waker that it is given is not a task's. Waking it does a bounded turn of the poller on the
 /// spot and calls [`poll_wait`](Self::poll_wait) again, so hold no lock that this needs meanwhile.
-/// Every method may be called from any thread, one at a time.
+/// Every method may be called from any thread, one at a time. Methods that later releases add
+/// will have defaults.
 pub trait Reactor: Send + 'static {
     /// Takes the poller's descriptor, once, before any wait. It is only ever waited on, never read.
     ///

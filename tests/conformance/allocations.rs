@@ -185,7 +185,7 @@ fn a_shared_receive_queue() {
 fn replies_to_the_source_of_a_datagram() {
     run(async {
         let ends = ends_on_this_thread()?;
-        ends.require("source addresses", |has| has.reliable_connected);
+        ends.require("source addresses", |has| has.datagram_sources);
         let (near, far) = ends.rings::<Ud>().await?;
         expect_no_allocation(&ends, async || {
             near.tell(()).await?;

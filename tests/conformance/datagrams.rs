@@ -4,8 +4,23 @@ use crate::support::*;
 use verbline::{address::QKey, queue::*};
 
 fn require_sources(ends: &Ends) {
-    // The cards that have only UD send no GRH, so a receiver cannot tell who sent.
-    ends.require("source addresses", |has| has.reliable_connected);
+    ends.require("source addresses", |has| has.datagram_sources);
+}
+
+#[test]
+fn a_source_can_be_answered_only_where_the_device_says_so() {
+    run(async {
+        let (near, far) = Ends::open().rings::<Ud>().await?;
+        near.tell(()).await?;
+        let sender = far.address_handle(far.recv().await?.source()).await;
+        if far.device().capabilities().datagram_sources {
+            far.send_to((), &sender?).await?;
+            near.recv().await?;
+        } else {
+            assert_fails!(sender, Unsupported, "a datagram's source");
+        }
+        Ok(())
+    });
 }
 
 #[test]

@@ -21,7 +21,7 @@ struct Agents {
 /// Unless `set` says otherwise, no request is ever sent again.
 async fn agents(set: impl Fn(MadAgentBuilder) -> MadAgentBuilder) -> Outcome<Agents> {
     let ends = Ends::open();
-    ends.require("source addresses", |has| has.reliable_connected);
+    ends.require("source addresses", |has| has.datagram_sources);
     let client = match set(ends.near.mad_agent().timeout(Duration::MAX)).build() {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => skip(error),
         built => built?,

@@ -34,6 +34,7 @@ pub(crate) fn device_info(
         unreliable_connected: true,
         unreliable_datagram: true,
         connect_by_address: true,
+        datagram_sources: true,
         atomics: true,
         multicast: true,
         shared_receive_queues: true,

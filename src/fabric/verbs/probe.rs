@@ -30,6 +30,8 @@ pub(super) fn describe(context: &Context) -> Result<DeviceInfo> {
         shared_receive_queues: card.max_srq > 0 && card.max_srq_wr > 0,
         // The cards that lack RC, such as EFA, are those that want every send signalled.
         selective_signalling: reliable,
+        // Nor do they put a GRH before a datagram.
+        datagram_sources: datagram && reliable,
         locks_memory: true,
         max_message_size: largest_message.unwrap_or(1 << 30),
         // Both queues of a pair must fit into one completion queue.

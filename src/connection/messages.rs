@@ -1,0 +1,64 @@
+use super::{Connection, hub::Place, recv_half::attempt_recv};
+use crate::{Poller, Result, memory::Buffer, poller::Waiting};
+use futures_core::{FusedStream, Stream};
+use std::{
+    fmt,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+/// The stream of [`Connection::messages`]. It ends with the peer's stream, or after an error.
+#[must_use = "streams do nothing unless polled"]
+pub struct Messages<'a> {
+    place: Place,
+    waiting: Waiting<&'a Poller>,
+    ended: bool,
+}
+
+impl Connection {
+    /// What [`recv`](Self::recv) gives, as a `Stream` that leaves the connection free for sending.
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// use futures::TryStreamExt;
+    /// client.send_copy(b"echo").await?;
+    /// client.shutdown().await?;
+    /// server.messages().try_for_each(async |message| Ok(server.send(message).await?)).await?;
+    /// assert_eq!(client.recv().await?.unwrap(), b"echo");
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Cancel safety
+    /// Cancelling `next`, or dropping the stream, loses no message.
+    pub fn messages(&self) -> Messages<'_> {
+        let waiting = Waiting::new(self.device().poller());
+        Messages { place: self.receiver.place, waiting, ended: false }
+    }
+}
+
+impl Stream for Messages<'_> {
+    type Item = Result<Buffer>;
+
+    #[inline]
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let Self { place, waiting, ended } = self.get_mut();
+        if *ended {
+            return Poll::Ready(None);
+        }
+        let next = ready!(waiting.poll(cx, |core| attempt_recv(*place, core))).transpose();
+        *ended = !matches!(next, Some(Ok(_)));
+        Poll::Ready(next)
+    }
+}
+
+impl FusedStream for Messages<'_> {
+    fn is_terminated(&self) -> bool {
+        self.ended
+    }
+}
+
+impl fmt::Debug for Messages<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Messages").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,5 @@
+//! What the public interface promises as a whole: its traits, and its documentation.
+
+mod documentation;
+mod source;
+mod traits;
