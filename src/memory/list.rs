@@ -23,12 +23,6 @@ impl<T: Scattered> Scatter for T {}
 pub(super) mod sealed {
     use super::*;
 
-    /// A sealed trait's methods can be called through a bound, but not without this.
-    #[derive(Debug)]
-    pub(crate) struct Seal(());
-
-    pub(crate) const SEAL: Seal = Seal(());
-
     pub(crate) trait Gathered: Send + Sized + 'static {
         /// It is one buffer, and `into_each` drops no other.
         const SINGLE: bool = false;
@@ -97,7 +91,7 @@ pub(super) mod sealed {
 
         /// Says that a device wrote the first `len` bytes.
         #[inline]
-        fn set_filled(&mut self, mut len: usize, _: Seal) {
+        fn set_filled(&mut self, mut len: usize) {
             self.each_buffer(&mut |buffer| {
                 buffer.set_received(len);
                 len -= buffer.len();

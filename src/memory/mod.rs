@@ -26,6 +26,6 @@ pub use shared::SharedBuffer;
 pub use window::Window;
 
 pub(crate) use allocator::Allocator;
-pub(crate) use list::sealed::{Gathered, SEAL, Scattered, Seal};
+pub(crate) use list::sealed::{Gathered, Scattered};
 pub(crate) use progress::{Notice, Progress, Ticket, Until};
 pub(crate) use slot::{Domain, Span};

@@ -5,7 +5,7 @@ use crate::{
     address::RemoteAddress,
     error::ByteSize,
     fabric::{SendRequest, Sge, Verb},
-    memory::{Domain, Gather, Scatter, Seal, Span},
+    memory::{Domain, Gather, Scatter, Span},
 };
 
 use std::mem::MaybeUninit;
@@ -27,7 +27,7 @@ pub(crate) unsafe trait Staged: Send + Sized + 'static {
 
     /// Called after it succeeded.
     #[inline]
-    fn finish(&mut self, _: Seal) {}
+    fn finish(&mut self) {}
 }
 
 /// Why a request cannot be posted. It is put into words off the steady path.

@@ -37,7 +37,7 @@ pub(crate) use self::core::Core;
 pub(crate) use agent::{Agent, AgentKey, Flow, Owner};
 pub(crate) use chain::{Chain, Refusal, Staged};
 pub(crate) use cm::Greeting;
-pub(crate) use engine::{Engine, PollerCounters as Counters};
+pub(crate) use engine::Engine;
 pub(crate) use envelope::Envelope;
 pub(crate) use event_log::EventLog;
 pub(crate) use handle::{Driving, PollerSettings};

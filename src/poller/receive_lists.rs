@@ -123,7 +123,7 @@ impl Engine {
         Some(match self.operations.take::<(Option<Buffer>, B)>(key) {
             Ok((mut grh, mut buffers)) => {
                 grh.iter_mut().for_each(|grh| grh.set_received(envelope.received_len()));
-                buffers.set_filled(payload_len(&envelope, grh.is_some()), crate::memory::SEAL);
+                buffers.set_filled(payload_len(&envelope, grh.is_some()));
                 Ok(Landed { grh, buffers, envelope })
             }
             Err(failed) => Err(failed.map(|(_, buffers)| buffers)),

@@ -7,7 +7,7 @@ use super::{
 use crate::{
     Result,
     fabric::Verb,
-    memory::{Buffer, Gather, RemoteWindow, Scatter, Seal},
+    memory::{Buffer, Gather, RemoteWindow, Scatter},
     poller::{Chain, Refusal, Staged},
 };
 
@@ -79,8 +79,8 @@ unsafe impl<B: Scatter> Staged for Read<B> {
     }
 
     #[inline]
-    fn finish(&mut self, _: Seal) {
-        self.buffers.set_filled(self.remote.len() as usize, crate::memory::SEAL);
+    fn finish(&mut self) {
+        self.buffers.set_filled(self.remote.len() as usize);
     }
 }
 
@@ -141,7 +141,7 @@ unsafe impl Staged for Atomic {
     }
 
     #[inline]
-    fn finish(&mut self, _: Seal) {
+    fn finish(&mut self) {
         self.buffer.set_received(8);
     }
 }

@@ -3,7 +3,7 @@
 use super::{Connected, QueuePair, Request, RequestOn, Transport};
 use crate::{
     Failed, Poller, Result,
-    memory::{Gather, SEAL, Ticket},
+    memory::{Gather, Ticket},
     poller::{Engine, OperationKey, QueueKey},
 };
 use std::{
@@ -119,7 +119,7 @@ impl<R: Request> Future for Post<'_, R> {
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         Poll::Ready(match ready!(self.0.poll(cx)) {
             Ok(mut request) => {
-                request.finish(SEAL);
+                request.finish();
                 Ok(request.into_buffers())
             }
             Err(failed) => Err(failed.map(R::into_buffers)),
@@ -133,7 +133,7 @@ impl<R: Request> Future for PostBatch<'_, R> {
     #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let finish = |mut batch: Vec<R>, count| {
-            batch.iter_mut().take(count).for_each(|request| request.finish(SEAL));
+            batch.iter_mut().take(count).for_each(|request| request.finish());
             batch
         };
         Poll::Ready(match ready!(self.0.poll(cx)) {

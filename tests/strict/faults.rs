@@ -112,6 +112,17 @@ fn a_removed_device_fails_its_listeners_and_gives_its_windows_back() {
 }
 
 #[test]
+fn a_listeners_stream_ends_after_its_device_is_removed() {
+    on(&["roce"], async |a, _| {
+        let mut listener = a.listen((address(0), 0)).await?;
+        standin::remove(0);
+        assert_eq!(listener.next().await.unwrap().unwrap_err().kind(), ErrorKind::DeviceFailed);
+        assert!(listener.next().await.is_none());
+        Ok(())
+    });
+}
+
+#[test]
 fn a_port_that_falls_fails_its_work_and_serves_again_when_it_is_up() {
     on(&["infiniband", "roce"], async |a, b| {
         let mut events = a.events();

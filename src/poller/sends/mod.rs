@@ -5,7 +5,7 @@ mod lone;
 mod posting;
 
 use super::{
-    Chain, Counters, Engine, OperationKey, QueueKey, QueueSettings, WaitList,
+    Chain, Engine, OperationKey, PollerCounters, QueueKey, QueueSettings, WaitList,
     chain::Limits,
     operations::{Operation, Operations},
     queue::Tag,
@@ -116,7 +116,7 @@ impl Sends {
     }
 
     #[inline(always)]
-    fn note_doorbell(&mut self, requests: usize, counters: &mut Counters) {
+    fn note_doorbell(&mut self, requests: usize, counters: &mut PollerCounters) {
         self.in_flight += requests;
         self.doorbells += 1;
         counters.doorbells += 1;

@@ -186,6 +186,21 @@ fn the_halves_work_as_a_sink_and_a_stream_on_other_threads() {
 }
 
 #[test]
+fn a_borrowed_stream_loses_nothing_when_dropped_and_ends_with_the_peers() {
+    run(async {
+        let (near, far) = Ends::open().connections().await?;
+        assert!(poll_once(&mut far.messages().next()).is_pending());
+        for word in ["one", "two", "three"] {
+            near.send_copy(word.as_bytes()).await?;
+        }
+        near.shutdown().await?;
+        assert_eq!(far.messages().try_next().await?.ok_or("too few")?, "one");
+        assert_eq!(far.messages().try_collect::<Vec<_>>().await?, ["two", "three"]);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_byte_stream_carries_bytes_whatever_the_writes_and_reads() {
     run(async {
         let (near, far) = with_small_pools().connections().await?;
