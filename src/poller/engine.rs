@@ -198,8 +198,10 @@ impl Engine {
             return polled.busy;
         }
         self.counters.completions += polled.completions as u64;
-        if polled.completions > 1 || !self.complete_lone() {
+        if polled.completions > 1 {
             self.dispatch(polled.completions);
+        } else if !self.complete_lone() {
+            self.dispatch_one();
         }
         true
     }
@@ -212,6 +214,16 @@ impl Engine {
             if self.counters.completions == before {
                 break;
             }
+        }
+    }
+
+    /// A message that comes alone is waited for, so it gets code with no loops.
+    #[inline(never)]
+    fn dispatch_one(&mut self) {
+        match Tag::split(self.completions[0].id) {
+            (Tag::RECEIVE, tag, _) => _ = self.complete_run(tag, 0..1),
+            (Tag::SHARED, tag, place) => self.complete_shared(tag, place, 0),
+            _ => self.dispatch(1),
         }
     }
 

@@ -56,6 +56,12 @@ impl<T> Fifo<T> {
         if start < front.len() { &mut front[start..] } else { &mut back[start - front.len()..] }
     }
 
+    /// The entry at `index`, if there is one.
+    #[inline]
+    pub fn only(&mut self, index: usize) -> &mut [ManuallyDrop<T>] {
+        self.0.get_mut(index).map_or(&mut [], std::slice::from_mut)
+    }
+
     /// Appends the first `count` entries to `to`.
     #[inline]
     pub fn move_front<U>(

@@ -10,7 +10,7 @@ use crate::{
     fabric::{Completion, ReceiveRequest, ReceiveTarget, Sge, Status},
     memory::Buffer,
 };
-use std::mem::ManuallyDrop;
+use std::{mem::ManuallyDrop, ops::Range};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RingSettings {
@@ -273,7 +273,12 @@ impl Engine {
     /// Handles the run of one queue's receives at the front of this part of the last poll, and says
     /// how long it is.
     #[inline(never)]
-    pub(super) fn complete_receives(&mut self, tag: Tag, part: std::ops::Range<usize>) -> usize {
+    pub(super) fn complete_receives(&mut self, tag: Tag, part: Range<usize>) -> usize {
+        self.complete_run(tag, part)
+    }
+
+    #[inline(always)]
+    pub(super) fn complete_run(&mut self, tag: Tag, part: Range<usize>) -> usize {
         let Some(queue) = self.queues.tagged(tag) else { return 1 };
         let (completions, index) = (&self.completions[part.clone()], part.start);
         let (key, inbox) = (queue.key(), &mut queue.inbox);
@@ -281,7 +286,10 @@ impl Engine {
             self.complete_list(key, &{ self.completions[index] });
             return 1;
         }
-        let entries = inbox.entries.from(inbox.arrived);
+        let entries = match completions {
+            [_] => inbox.entries.only(inbox.arrived),
+            _ => inbox.entries.from(inbox.arrived),
+        };
         let count = match queue.sends.limits().datagrams {
             true => land::<true>(entries, completions),
             false => land::<false>(entries, completions),

@@ -1,6 +1,7 @@
 //! One poller's queue pairs, and their links to peers.
 
 mod datagrams;
+mod lone;
 mod peers;
 mod progress;
 mod queues;
@@ -23,7 +24,7 @@ use crate::{
     address::{Gid, Lid, Mtu, Psn, QKey, QueuePairAddress, QueuePairNumber},
     fabric::{
         Completion, Driver, Event, Job, Polled, QueueGrant, QueueId, QueueSpec, Ready,
-        ReceiveRequest, ReceiveTarget, Selector, SendRequest, Sge, SharedQueueId, WorkId,
+        ReceiveRequest, ReceiveTarget, Selector, SendRequest, Sge, SharedQueueId, Verb, WorkId,
         driver::PartlyPosted,
         soft::{Meeting, Meets, Outbox},
     },
@@ -106,7 +107,7 @@ impl ShmDriver {
 
     /// # Safety
     /// As for [`Driver::post_sends`].
-    #[inline(always)]
+    #[inline(never)]
     unsafe fn post(
         &mut self,
         queue: QueueId,
@@ -169,6 +170,33 @@ impl ShmDriver {
         }
     }
 
+    #[inline(never)]
+    fn poll_all(&mut self, completions: &mut [Completion], events: &mut Vec<Event>) -> Polled {
+        let known_events = events.len();
+        let mut batch = Batch { slots: completions, len: 0 };
+        // Receives complete straight into the batch, so what is older must go first.
+        if !self.outbox.is_empty() {
+            batch.len = self.outbox.drain(batch.slots, events);
+        }
+        let mut busy = self.look_at_links(&mut batch);
+        if !self.outbox.is_empty() {
+            batch.len += self.outbox.drain(&mut batch.slots[batch.len..], events);
+            busy |= !self.outbox.is_empty();
+        }
+        if self.meeting.has_news() {
+            self.link_those_met();
+            self.meeting.take_events(events);
+            busy = true;
+        }
+        busy |= events.len() > known_events;
+        // A link that is still hot was stirred after arming, and has not asked to be rung for.
+        if self.asleep && (busy || batch.len > 0 || !self.hot.is_empty()) {
+            self.set_asleep(false);
+            busy = true;
+        }
+        Polled { completions: batch.len, busy }
+    }
+
     fn set_asleep(&mut self, asleep: bool) {
         self.asleep = asleep;
         self.sleeps += u64::from(asleep);
@@ -213,6 +241,13 @@ impl Driver for ShmDriver {
         requests: &[SendRequest],
         sges: &[Sge],
     ) -> Result<(), PartlyPosted> {
+        if let ([request], [sge]) = (requests, sges)
+            && matches!((request.verb, request.segments), (Verb::Send, 1))
+            // SAFETY: the caller's promise is the same.
+            && unsafe { self.post_one(queue, first, request, sge) }
+        {
+            return Ok(());
+        }
         // SAFETY: the caller's promise is the same.
         unsafe { self.post(queue, first, requests, sges) }
     }
@@ -224,8 +259,15 @@ impl Driver for ShmDriver {
         flags: u8,
         sges: &[Sge],
     ) -> Result<(), PartlyPosted> {
+        let chain = Plain { flags: flags & !SendRequest::IMMEDIATE, sges };
+        if let [sge] = sges
+            // SAFETY: the caller's promise is the same.
+            && unsafe { self.post_one(queue, first, &chain.request(0), sge) }
+        {
+            return Ok(());
+        }
         // SAFETY: the caller's promise is the same.
-        unsafe { self.post(queue, first, Plain { flags, sges }, sges) }
+        unsafe { self.post(queue, first, chain, sges) }
     }
 
     unsafe fn post_receives(
@@ -247,29 +289,7 @@ impl Driver for ShmDriver {
     }
 
     fn poll(&mut self, completions: &mut [Completion], events: &mut Vec<Event>) -> Polled {
-        let known_events = events.len();
-        let mut batch = Batch { slots: completions, len: 0 };
-        // Receives complete straight into the batch, so what is older must go first.
-        if !self.outbox.is_empty() {
-            batch.len = self.outbox.drain(batch.slots, events);
-        }
-        let mut busy = self.look_at_links(&mut batch);
-        if !self.outbox.is_empty() {
-            batch.len += self.outbox.drain(&mut batch.slots[batch.len..], events);
-            busy |= !self.outbox.is_empty();
-        }
-        if self.meeting.has_news() {
-            self.link_those_met();
-            self.meeting.take_events(events);
-            busy = true;
-        }
-        busy |= events.len() > known_events;
-        // A link that is still hot was stirred after arming, and has not asked to be rung for.
-        if self.asleep && (busy || batch.len > 0 || !self.hot.is_empty()) {
-            self.set_asleep(false);
-            busy = true;
-        }
-        Polled { completions: batch.len, busy }
+        self.poll_one(completions).unwrap_or_else(|| self.poll_all(completions, events))
     }
 
     fn arm(&mut self) -> Result<()> {

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// A link cools after so many looks, at it and at the other hot links, have found it idle.
-const PATIENCE: usize = 1 << 14;
+pub(super) const PATIENCE: usize = 1 << 14;
 
 /// The end of a link whose peer closed with so many completed sends still in the ring.
 fn disconnected(unreceived: u32) -> Error {

@@ -187,26 +187,54 @@ impl Link {
             count = unsafe {
                 halves.write_small(chain, sges, covered, sending.credit.size, Header::UNAWAITED)
             };
-            if count == chain.len() {
-                halves.finish(around.peer);
-                if halves.peer_is_open() {
-                    sending.completed = sending.completed.wrapping_add(count as u32);
+        }
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.follow_covered(around, first, chain, sges, count) }
+    }
 
-                    let signalled =
-                        |&i: &usize| chain.request(i).flags & SendRequest::SIGNALLED != 0;
-                    if let Some(last) = (0..count).rfind(signalled) {
-                        around.outbox.end(
-                            self.pairing.local.number,
-                            first.after(last),
-                            Status::SUCCESS,
-                        );
-                    }
-                    return Ok(());
+    /// Publishes a small send that has credit and nothing before it, by the shortest way. If it
+    /// does, [`Self::follow_covered`] comes next.
+    ///
+    /// # Safety
+    /// The memory of `sge` is readable.
+    #[inline(always)]
+    pub unsafe fn publish_one(&mut self, request: &SendRequest, sge: &Sge) -> bool {
+        let sending = &self.sending;
+        sending.is_idle()
+            && self.lost.is_none()
+            && sending.credit.covers(sending.completed, sge.len)
+            // SAFETY: the caller's promise is the same.
+            && unsafe { self.halves.publish_small(request, sge) }
+    }
+
+    /// Completes a chain whose first `covered` requests are in the ring with credit, if that is
+    /// all of it.
+    ///
+    /// # Safety
+    /// As for [`Self::post`].
+    #[inline(always)]
+    pub unsafe fn follow_covered(
+        &mut self,
+        around: &mut Surroundings<'_>,
+        first: WorkId,
+        chain: impl Chain,
+        sges: &[Sge],
+        covered: usize,
+    ) -> Result<(), Trouble> {
+        if covered == chain.len() {
+            self.halves.finish(around.peer);
+            if self.halves.peer_is_open() {
+                self.sending.completed = self.sending.completed.wrapping_add(covered as u32);
+                let signalled = |&i: &usize| chain.request(i).flags & SendRequest::SIGNALLED != 0;
+                if let Some(last) = (0..covered).rfind(signalled) {
+                    let number = self.pairing.local.number;
+                    around.outbox.end(number, first.after(last), Status::SUCCESS);
                 }
+                return Ok(());
             }
         }
         // SAFETY: the caller's promise is the same.
-        unsafe { self.post_rest(around, first, chain, sges, count) }
+        unsafe { self.post_rest(around, first, chain, sges, covered) }
     }
 
     /// Goes on with a chain whose first `covered` requests are in the ring, and have credit.

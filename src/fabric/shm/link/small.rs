@@ -25,7 +25,37 @@ fn is_small(request: &SendRequest, limit: u32) -> bool {
     matches!(request.verb, Verb::Send) && request.segments == 1 && request.len <= limit
 }
 
+/// # Safety
+/// `record` is aligned and has room for all that `header` says, and `sge` has so many bytes.
+#[inline(always)]
+unsafe fn write_whole(record: *mut u8, header: Header, sge: &Sge) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        record.cast::<u64>().write(header.encode());
+        copy(sge.as_ptr(), record.add(WORD), header.len);
+    }
+}
+
 impl Halves {
+    /// Publishes one message that has credit, if the open batch has room for it.
+    ///
+    /// # Safety
+    /// The memory of `sge` is readable.
+    #[inline(always)]
+    pub(super) unsafe fn publish_small(&mut self, request: &SendRequest, sge: &Sge) -> bool {
+        let header =
+            Header { flags: Header::UNAWAITED, ..Header::new(Kind::Whole, sge.len as usize) };
+        let (at, room) = self.writer.space::<super::Segment>();
+        if header.size() > room {
+            return false;
+        }
+        // SAFETY: the record is aligned, lies in the open batch, and is not published yet.
+        unsafe { write_whole(self.own.bytes(at, room), with_immediate(header, request), sge) };
+        self.writer.fill(header.size());
+        self.writer.publish(&self.own);
+        true
+    }
+
     /// Writes the run at the start of `range`, of messages up to `limit` bytes, while the ring has
     /// room. Returns where it ended.
     ///
@@ -57,10 +87,7 @@ impl Halves {
                 }
                 // SAFETY: the record is aligned, lies in the open batch, and is not published yet.
                 // The request's length is that of its one SGE.
-                unsafe {
-                    start.add(used).cast::<u64>().write(with_immediate(header, request).encode());
-                    copy(sge.as_ptr(), start.add(used + WORD), header.len);
-                }
+                unsafe { write_whole(start.add(used), with_immediate(header, request), sge) };
                 (used, count) = (used + header.size(), count + 1);
             }
             if used == 0 {
@@ -80,12 +107,13 @@ struct Run {
     flags: u8,
 }
 
-/// Delivers the run at the front of `len` bytes of records.
+/// Delivers the run at the front of `len` bytes of records; with `ONLY_ALL`, only a record that
+/// takes up all of them.
 ///
 /// # Safety
 /// `records` is aligned and mapped for `len` bytes, a multiple of 8. The receives are posted.
 #[inline(always)]
-unsafe fn unpack(
+unsafe fn unpack<const ONLY_ALL: bool>(
     records: *mut u8,
     len: usize,
     receives: &[ReceiveRequest],
@@ -99,7 +127,7 @@ unsafe fn unpack(
         // SAFETY: as above.
         let word = unsafe { AtomicU64::from_ptr(record.cast()) }.load(Relaxed);
         let Some(header) = Header::decode_whole(word, len - run.bytes) else { break };
-        if !ReceiveQueue::is_plain(receive, header.len) {
+        if !ReceiveQueue::is_plain(receive, header.len) || (ONLY_ALL && header.size() != len) {
             break;
         }
         // SAFETY: the record lies within `len`, and the receive holds its payload.
@@ -118,6 +146,35 @@ unsafe fn unpack(
 }
 
 impl Link {
+    /// Delivers the next batch of an open peer if that is one small message.
+    #[inline(always)]
+    pub fn receive_one(&mut self, receives: &mut ReceiveQueue, slot: &mut Completion) -> bool {
+        let other = &self.halves.other;
+        let (Ok(Some((at, len))), Some(receive)) =
+            (self.receiving.reader.peek(other), receives.next())
+        else {
+            return false;
+        };
+        let (receives_of_one, slots) = (std::slice::from_ref(receive), std::slice::from_mut(slot));
+        // SAFETY: the reader gives whole words, and `bytes` checks that they are mapped.
+        let run = unsafe {
+            unpack::<true>(
+                other.bytes(at, len),
+                len,
+                receives_of_one,
+                slots,
+                self.pairing.local.number,
+            )
+        };
+        if run.count == 0 {
+            return false;
+        }
+        receives.discard(1);
+        self.receiving.reader.advance(len);
+        self.receiving.count(1, run.flags);
+        true
+    }
+
     /// Delivers small messages from an open peer, and returns whether there were any.
     #[inline(always)]
     pub fn receive_small(&mut self, receives: &mut ReceiveQueue, batch: &mut Batch<'_>) -> bool {
@@ -125,8 +182,9 @@ impl Link {
         while let Ok(Some((at, len))) = self.receiving.reader.peek(other) {
             let slots = &mut batch.slots[batch.len..];
             // SAFETY: the reader gives whole words, and `bytes` checks that they are mapped.
-            let run =
-                unsafe { unpack(other.bytes(at, len), len, receives.next_few(), slots, number) };
+            let run = unsafe {
+                unpack::<false>(other.bytes(at, len), len, receives.next_few(), slots, number)
+            };
             if run.count == 0 {
                 break;
             }

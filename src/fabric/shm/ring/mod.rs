@@ -126,8 +126,9 @@ impl Writer {
         (W::LAP - (self.start - self.consumed) as usize).saturating_sub(LINE + WORD)
     }
 
+    /// Publishes the open batch. [`Self::finish`] must follow.
     #[inline]
-    fn publish<W: Words>(&mut self, own: &W) {
+    pub fn publish<W: Words>(&mut self, own: &W) {
         if self.filled == 0 {
             return;
         }
@@ -172,7 +173,7 @@ pub(super) struct Reader {
 
 impl Reader {
     /// The offset of the next record and the bytes from there to its batch's end, if there is one.
-    #[inline]
+    #[inline(always)]
     pub fn peek<W: Words>(&mut self, other: &W) -> Result<Option<(usize, usize)>, Fault> {
         let at = offset::<W>(self.start);
         if self.left == 0 {

@@ -1,0 +1,84 @@
+//! The shortest ways for a message that travels alone, where every instruction is latency. They
+//! decline whatever is unusual, which the general paths then meet.
+
+use super::{
+    super::{
+        link::{Glance, Surroundings},
+        ring::bell,
+    },
+    ShmDriver,
+    progress::PATIENCE,
+};
+use crate::fabric::{Completion, Polled, QueueId, SendRequest, Sge, WorkId};
+
+impl ShmDriver {
+    /// Posts a send of the one `sge`, unless it declines.
+    ///
+    /// # Safety
+    /// As for [`Driver::post_sends`](crate::fabric::Driver::post_sends).
+    #[inline(always)]
+    pub(super) unsafe fn post_one(
+        &mut self,
+        queue: QueueId,
+        id: WorkId,
+        request: &SendRequest,
+        sge: &Sge,
+    ) -> bool {
+        let Some(index) = self.queues[queue.0].link else { return false };
+        // SAFETY: the caller's promise is the same.
+        unsafe {
+            let published = self.links[index].publish_one(request, sge);
+            if published {
+                self.follow_one(index, id, *request, sge);
+            }
+            published
+        }
+    }
+
+    /// The part of posting that can wait until the message is on its way.
+    ///
+    /// # Safety
+    /// As for [`Self::post_one`], and the link has just published the request.
+    #[inline(never)]
+    unsafe fn follow_one(&mut self, index: usize, id: WorkId, request: SendRequest, sge: &Sge) {
+        let link = &mut self.links[index];
+        let peer = &self.peers[link.peer];
+        let around = &mut Surroundings { peer, exports: &self.exports, outbox: &mut self.outbox };
+        // SAFETY: the caller's promise is the same.
+        match unsafe { link.follow_covered(around, id, &[request][..], &[*sge], 1) } {
+            Ok(()) => self.heat(index),
+            Err(trouble) => self.give_up(index, trouble),
+        }
+    }
+
+    /// A whole poll, if one link is hot and it is quiet or brings one message after a wait.
+    #[inline(always)]
+    pub(super) fn poll_one(&mut self, completions: &mut [Completion]) -> Option<Polled> {
+        let (&[index], [slot, ..]) = (&self.hot[..], completions) else { return None };
+        if self.asleep
+            || !self.outbox.is_empty()
+            || self.meeting.has_news()
+            || bell::has_rung(&self.bell)
+        {
+            return None;
+        }
+        let link = &mut self.links[index];
+        if link.watching != 0 || !(1..PATIENCE).contains(&link.idle) {
+            return None;
+        }
+        match link.glance() {
+            Glance::Quiet => {
+                link.idle += 1;
+                Some(Polled::default())
+            }
+            Glance::Messages if link.receive_one(&mut self.receives[link.receives].queue, slot) => {
+                link.idle = 0;
+                if link.owes_report() {
+                    link.report_progress(&self.peers[link.peer]);
+                }
+                Some(Polled { completions: 1, busy: true })
+            }
+            _ => None,
+        }
+    }
+}
