@@ -6,7 +6,7 @@ use std::{io::ErrorKind, process::Command};
 /// Instructions are the difference between a run of this many messages and one of thrice as many.
 const COUNTED: usize = 1 << 17;
 /// Timings are the median of so many pairs, run in turn.
-const PAIRS: usize = 5;
+const PAIRS: usize = 9;
 
 #[derive(Debug)]
 pub struct Run {
@@ -85,11 +85,11 @@ pub fn instructions() {
 pub fn timings() {
     println!("| rate | million a second | beside | ratio | spread |\n|---|---|---|---|---|");
     for (ours, threads, other, count) in [
-        ("two-threads", 2.0, "send-batch", 40_000_000),
-        ("two-threads-by-hand", 2.0, "send-batch-by-hand", 100_000_000),
+        ("two-threads", 2.0, "send-batch", 120_000_000),
+        ("two-threads-by-hand", 2.0, "send-batch-by-hand", 300_000_000),
         ("send-batch", 1.0, "send-batch-by-hand", 20_000_000),
-        ("beside-idle", 1.0, "send-one", 4_000_000),
-        ("pool", 1.0, "vec", 20_000_000),
+        ("beside-idle", 1.0, "send-one", 8_000_000),
+        ("pool", 1.0, "vec", 50_000_000),
     ] {
         // A run with no messages takes the time of setting up.
         let rate = |name| count as f64 / (run(name, count).seconds - run(name, 0).seconds) / 1e6;

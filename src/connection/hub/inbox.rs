@@ -77,7 +77,7 @@ impl Inbox {
 }
 
 impl Link {
-    #[inline]
+    #[inline(always)]
     pub(super) fn on_data(
         &mut self,
         around: &mut Around<'_>,

@@ -238,7 +238,7 @@ impl Link {
         self.notify_senders(around);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_arrivals(&mut self, around: &mut Around<'_>) {
         while let Some(arrival) = around.engine.next_arrival(self.main) {
             if let Err(violation) = self.on_frame(around, arrival) {
@@ -254,6 +254,20 @@ impl Link {
             Some(bits) if envelope.written().is_none() && !self.plain => bits,
             _ => self.take_trailer(&mut buffer)?,
         };
+        if let Some(credits) = Header::credits_of_message(bits) {
+            self.outbox.on_credits(credits)?;
+            return self.on_data(around, Frame::Message, buffer);
+        }
+        self.on_other_frame(around, bits, buffer)
+    }
+
+    #[inline(never)]
+    fn on_other_frame(
+        &mut self,
+        around: &mut Around<'_>,
+        bits: u32,
+        buffer: Buffer,
+    ) -> Result<(), Violation> {
         let Header { frame, credits } = Header::decode(bits)?;
         self.outbox.on_credits(credits)?;
         if frame.is_data() {

@@ -36,13 +36,15 @@ impl Stock {
     }
 
     /// Posts what is missing for `credits` more. False means that the pool ran out.
-    #[inline]
+    #[inline(always)]
     pub fn refill(&mut self, engine: &mut Engine, credits: usize) -> bool {
         let needed = self.promised + self.reserve + credits + self.ahead;
         let posted = engine.receives_posted(self.ring);
-        if posted >= needed.min(self.depth) {
-            return true;
-        }
+        posted >= needed.min(self.depth) || self.post(engine, needed, posted)
+    }
+
+    #[inline(never)]
+    fn post(&mut self, engine: &mut Engine, needed: usize, posted: usize) -> bool {
         let missing = (needed + 2 * self.ahead).min(self.depth) - posted;
         engine.post_receives(self.ring, missing).is_ok_and(|count| count == missing)
     }

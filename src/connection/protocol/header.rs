@@ -71,6 +71,13 @@ impl Header {
         kind << 27 | u32::from(self.credits) << 16 | u32::from(argument)
     }
 
+    /// A shortcut of [`Self::decode`] for the frame of a lone message, whose latency counts.
+    #[inline(always)]
+    pub fn credits_of_message(bits: u32) -> Option<u16> {
+        let bare = Self { frame: Frame::Message, credits: 0 }.encode();
+        (bits & !(0x7ff << 16) == bare).then_some((bits >> 16) as u16 & 0x7ff)
+    }
+
     #[inline]
     pub fn decode(bits: u32) -> Result<Self, Violation> {
         if bits & LARGE != 0 {
@@ -106,6 +113,8 @@ mod tests {
         let mut decoded = 0;
         for _ in 0..100_000 {
             let bits = random.u32(..) & if random.bool() { !0 } else { !0xffff };
+            let message = Header::decode(bits).ok().filter(|header| header.frame == Frame::Message);
+            assert_eq!(Header::credits_of_message(bits), message.map(|header| header.credits));
             if let Ok(header) = Header::decode(bits) {
                 assert_eq!(header.encode(), bits, "{header:?}");
                 decoded += 1;

@@ -162,7 +162,28 @@ impl Engine {
     }
 
     /// Posts as much of what is staged as the queue has room for.
+    #[inline]
     pub fn ring_doorbell(&mut self, key: QueueKey) {
+        let queue = &mut self.queues[key];
+        let (id, first, sends) =
+            (queue.ready_id(), queue.sends.next_id(queue.tag), &mut queue.sends);
+        match (id, &mut sends.chain.requests[..]) {
+            (None, _) | (_, []) => {}
+            (Some(id), only @ [_]) if sends.next_request == 0 && sends.in_flight < sends.depth => {
+                only[0].flags |= SendRequest::SIGNALLED;
+                // SAFETY: as in `ring_in_chains`.
+                match unsafe { self.driver.post_sends(id, first, only, &sends.chain.sges) } {
+                    Ok(()) => sends.note_doorbell(1, &mut self.counters),
+                    Err((_, error)) => return self.fail(key, error),
+                }
+                sends.drop_staged();
+            }
+            _ => self.ring_in_chains(key),
+        }
+    }
+
+    #[inline(never)]
+    fn ring_in_chains(&mut self, key: QueueKey) {
         let queue = &mut self.queues[key];
         let (State::Ready, Some(id)) = (&queue.state, queue.id) else { return };
         let sends = &mut queue.sends;

@@ -127,7 +127,7 @@ impl Writer {
     }
 
     /// Publishes the open batch. [`Self::finish`] must follow.
-    #[inline]
+    #[inline(always)]
     pub fn publish<W: Words>(&mut self, own: &W) {
         if self.filled == 0 {
             return;
