@@ -137,6 +137,25 @@ fn a_lone_send_counts_against_the_depth_and_comes_before_those_behind_it() {
 }
 
 #[test]
+fn withdrawing_the_end_of_a_chain_does_not_send_its_front_again() {
+    run(async {
+        let (near, far) = Ends::open().link::<Rc>(|near| near.send_depth(2), |far| far).await?;
+        let pool = near.pool();
+        let mut sends =
+            vec![near.send(numbered(pool, 0).await?), near.send(numbered(pool, 1).await?)];
+        drop(near.send(numbered(pool, 90).await?));
+        for serial in 0..3 {
+            assert_eq!(serial_of(&far.recv_into(far.pool().alloc(16).await?).await?), serial);
+            sends.remove(0).await?;
+            if serial == 1 {
+                sends.push(near.send(numbered(pool, 2).await?));
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn what_a_dropped_sink_had_taken_is_sent() {
     run(async {
         let (near, far) = Ends::open().rings::<Rc>().await?;
