@@ -23,6 +23,9 @@ is_present() {
     ibverbs-providers) compgen -G '/etc/libibverbs.d/*.driver' >/dev/null ;;
     ibverbs-utils) has ibv_devinfo ;;
     rdmacm-utils) has rping && has udaddy && has mckey ;;
+    gcc-aarch64-linux-gnu) has aarch64-linux-gnu-gcc ;;
+    libc6-dev-arm64-cross) aarch64-linux-gnu-gcc -E -include pthread.h - </dev/null &>/dev/null ;;
+    llvm) has llvm-symbolizer ;;
     perftest) has ib_send_lat ;;
     ucx-utils) has ucx_perftest ;;
     iproute2) has ip && has rdma ;;
@@ -56,21 +59,40 @@ need_packages() {
   apt_get install -y --no-install-recommends "${missing[@]}"
 }
 
+least_rust_version() { sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml; }
+
+rust_version() { rustc --version 2>/dev/null | cut -d ' ' -f 2; }
+
+is_at_least() { printf '%s\n' "$2" "$1" | sort -CV; }
+
+may_use_rustup() { has rustup && [[ -z ${VERBLINE_NO_INSTALL:-} ]]; }
+
+# Whether rustup has the toolchain $1, or can get it.
+get_toolchain() {
+  RUSTUP_AUTO_INSTALL=0 rustup run "$1" rustc --version &>/dev/null ||
+    { may_use_rustup && rustup toolchain install --no-self-update --profile minimal "$1"; }
+}
+
+# Whether Rust's standard library for the target $1 is here, or rustup can get it.
+get_target() {
+  [[ -d $(rustc --print target-libdir --target "$1") ]] || { may_use_rustup && rustup target add "$1"; }
+}
+
 # Checks for a toolchain that is new enough, with the components named (clippy, rustfmt).
 need_rust() {
   local least found component
-  least=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
+  least=$(least_rust_version)
   if ! has cargo && ! has rustup && may_install; then
     # Debian 13 and Ubuntu 24.04 package rustup. The rustc that they package is too old.
     apt_get update
     if apt-cache show rustup &>/dev/null; then need_packages rustup; fi
   fi
-  if has rustup && ! cargo --version &>/dev/null && [[ -z ${VERBLINE_NO_INSTALL:-} ]]; then
+  if may_use_rustup && ! cargo --version &>/dev/null; then
     rustup default stable
   fi
-  found=$(rustc --version 2>/dev/null | cut -d ' ' -f 2) ||
+  found=$(rust_version) ||
     die "Rust $least or later is needed: get it from https://rustup.rs"
-  printf '%s\n' "$least" "$found" | sort -CV ||
+  is_at_least "$found" "$least" ||
     die "Rust $least or later is needed, not $found: run 'rustup update', or see https://rustup.rs"
   for component; do
     cargo "${component#rust}" --version &>/dev/null || { has rustup && rustup component add "$component"; } ||
