@@ -200,7 +200,7 @@ impl Completions {
             }),
         };
         let handle = handle.map_err(|cause| {
-            let attempt = format_args!("create a completion queue of {capacity} entries");
+            let attempt = format!("create a completion queue of {capacity} entries");
             self.context.pinning_error(attempt, cause)
         })?;
         self.queues.push(Queue {

@@ -369,7 +369,7 @@ impl Attempt {
 
 #[cold]
 fn creation_error(context: &Context, spec: &QueueSpec, cause: io::Error) -> Error {
-    let attempt = format_args!(
+    let attempt = format!(
         "create a queue pair for {} sends of {} buffers and {} receives of {}",
         spec.send_depth, spec.send_segments, spec.receive_depth, spec.receive_segments
     );

@@ -202,7 +202,7 @@ impl Queues {
             }))),
             Err(cause) => {
                 self.completions.release(completions);
-                let attempt = format_args!("create a shared receive queue of depth {depth}");
+                let attempt = format!("create a shared receive queue of depth {depth}");
                 Err(self.context.pinning_error(attempt, cause))
             }
         }
