@@ -43,7 +43,7 @@ async fn closing_sends_all_that_was_queued_and_then_stops<T: Tested>() -> Outcom
 }
 
 async fn closing_an_unused_queue_pair_succeeds<T: Tested>() -> Outcome {
-    let pair = Ends::open().near.queue_pair::<T>().build()?;
+    let pair = Ends::open().builders::<T>().0.build()?;
     pair.close().await?;
     assert_eq!(pair.closed().await.kind(), ErrorKind::Closed);
     Ok(())
