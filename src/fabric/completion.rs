@@ -67,7 +67,9 @@ impl Status {
             Self::LOCAL_PROTECTION => {
                 (ErrorKind::ForeignBuffer, "the device cannot reach the memory of a buffer")
             }
-            Self::FLUSHED => (ErrorKind::Closed, "the queue pair is in the error state"),
+            Self::FLUSHED => {
+                (ErrorKind::Closed, "the device has stopped the queue pair, and gives no cause")
+            }
             Self::REMOTE_INVALID_REQUEST | Self::REMOTE_OPERATION => (
                 ErrorKind::RemoteOperation,
                 "the peer refused the request: its receive buffer is too small, \

@@ -91,9 +91,13 @@ impl Engine {
         }
         let (depth, size, limit) =
             (ring.depth, ByteSize(ring.size), ByteSize(self.allocator.limit()));
+        let origin = match self.allocator.fabric().info().capabilities.locks_memory {
+            true => ", which by default follows the locked-memory limit (`ulimit -l`)",
+            false => "",
+        };
         let message = format!(
             "cannot post {depth} receive buffers of {size}: the pool's {limit} have room for \
-             {posted} now. Lower the receive depth, or raise the pool's limit"
+             {posted} now. Lower the receive depth, or raise the pool's limit{origin}"
         );
         Err(Error::new(ErrorKind::PoolExhausted, message))
     }

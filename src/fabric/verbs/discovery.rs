@@ -57,6 +57,12 @@ fn absent(reason: &str) -> Error {
 
 /// libibverbs leaves out what it cannot use without saying why, so this asks the kernel.
 fn explain_absence(root: &Path) -> Error {
+    // It also finds nothing when it has no descriptors to look with.
+    let spare: io::Result<Vec<_>> = (0..4).map(|_| fs::read_dir(root)).collect();
+    let lack = spare.err().map(|cause| Error::os("list the RDMA devices", cause));
+    if let Some(lack) = lack.filter(|error| error.kind() == ErrorKind::OutOfResources) {
+        return lack;
+    }
     let entries = fs::read_dir(root.join("sys/class/infiniband")).into_iter().flatten().flatten();
     let names: Vec<_> = entries.map(|entry| entry.file_name().display().to_string()).collect();
     let names = names.join(", ");
