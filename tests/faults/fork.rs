@@ -94,7 +94,7 @@ fn a_child_works_on_devices_of_its_own_and_so_does_its_parent() {
         converse(&ends.sides(&ends.layers(), Temper::Patient).await?).await?;
         if ends.near.fabric() != FabricKind::Verbs {
             // This takes a thread for blocking calls, as connecting does on a card.
-            ends.near.listen("localhost:0").await?;
+            drop(ends.near.listen("localhost:0").await?);
         }
         Ok(())
     }

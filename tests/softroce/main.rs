@@ -8,6 +8,7 @@ mod connections;
 mod endpoints;
 mod faults;
 mod fork;
+mod layers;
 mod limits;
 mod machine;
 mod management;

@@ -104,6 +104,12 @@ impl Layer {
         });
         let reliable = || {
             let builder = device.queue_pair::<Rc>().send_depth(4).receive_depth(2);
+            // Soft-RoCE's retries are the processor's work.
+            let builder = if super::is_emulated() {
+                builder.rnr_delay(Duration::from_millis(30))
+            } else {
+                builder
+            };
             if hasty { builder.ack_timeout(timeout / 8).retries(3) } else { builder }
         };
         let mut dependants = Vec::<Box<dyn Any + Send + Sync>>::new();

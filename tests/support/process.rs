@@ -35,7 +35,8 @@ pub fn in_own_process(user: Option<u32>) -> bool {
     let printed = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() && printed.contains("1 passed"), "{printed}");
     for line in printed.lines().filter(|line| line.starts_with("SKIPPED")) {
-        writeln!(std::io::stderr(), "{line}").unwrap();
+        // Past the harness's capture.
+        std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
     }
     false
 }
