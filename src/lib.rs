@@ -65,6 +65,11 @@ mod device;
 pub mod endpoint;
 mod error;
 mod fabric;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
+#[cfg(any(test, fuzzing))]
+mod fuzz_input;
 pub mod info;
 pub mod mad;
 pub mod memory;

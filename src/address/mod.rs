@@ -1,5 +1,7 @@
 //! Keys, numbers and addresses, each a type of its own.
 
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod gid;
 mod numbers;
 mod queue_pair;

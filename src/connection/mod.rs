@@ -24,6 +24,8 @@ mod builder;
 mod byte_stream;
 mod counters;
 mod duplex;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod hub;
 mod listener;
 mod messages;

@@ -2,6 +2,8 @@
 
 mod builder;
 mod events;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod host;
 #[cfg(all(test, verbline_loom))]
 mod loom_tests;

@@ -26,6 +26,8 @@ mod address;
 mod builder;
 mod counters;
 mod events;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod handle;
 mod matching;
 mod message;

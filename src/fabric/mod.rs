@@ -30,6 +30,11 @@ pub(crate) use selector::{Interest, Ready, Selector};
 pub use spec::{Access, CompletionQueues};
 pub(crate) use spec::{Path, PortChoice, QueueGrant, QueueSpec, Service, TransportKind};
 
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz {
+    pub(crate) use super::{net::fuzz as net, shm::fuzz as shm, soft::meeting_frame};
+}
+
 use crate::{
     Error, Result,
     address::{Gid, Lid, LocalKey, RemoteAddress, RemoteKey},

@@ -25,6 +25,8 @@
 mod agent;
 mod builder;
 mod exchange;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod notices;
 mod numbers;
 mod packet;

@@ -6,6 +6,8 @@ mod buffer;
 mod class;
 mod dmabuf;
 mod foreign;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod list;
 mod lock;
 mod pool;

@@ -167,7 +167,7 @@ pub(crate) fn source_of(
 /// RoCE v2 puts an IPv4 header into the last 20 bytes and leaves junk before it, so only that
 /// header's checksum tells it from an IPv6 one.
 #[inline]
-fn source_gid(grh: &[u8; GRH_LEN]) -> Gid {
+pub(super) fn source_gid(grh: &[u8; GRH_LEN]) -> Gid {
     let ipv4 = &grh[20..];
     let checksum_holds = || {
         let words = ipv4.chunks_exact(2).map(|word| u32::from(word[0]) << 8 | u32::from(word[1]));

@@ -26,6 +26,8 @@
 mod builder;
 mod cm;
 mod datagram;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod listener;
 #[cfg(doctest)]
 mod misuse;

@@ -4,7 +4,18 @@ use std::path::Path;
 
 /// From the bottom up. Each has the names by which the crate's root re-exports its items.
 const LAYERS: &[&[&str]] = &[
-    &["error", "Error", "ErrorKind", "Failed", "Result", "sync", "random", "address", "info"],
+    &[
+        "fuzz_input",
+        "error",
+        "Error",
+        "ErrorKind",
+        "Failed",
+        "Result",
+        "sync",
+        "random",
+        "address",
+        "info",
+    ],
     &["fabric"],
     &["memory"],
     &["reactor"],
@@ -12,6 +23,7 @@ const LAYERS: &[&[&str]] = &[
     &["device", "Device", "DeviceBuilder", "DeviceEvents", "HostPort", "RawDevice"],
     &["queue"],
     &["connection", "Connection", "Listener", "endpoint", "Endpoint", "mad"],
+    &["fuzz"],
 ];
 
 fn height(name: &str) -> Option<usize> {

@@ -5,6 +5,8 @@ mod agent;
 mod channels;
 mod contacts;
 mod delivery;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod inbox;
 mod incoming;
 mod lanes;

@@ -6,6 +6,8 @@
 pub(crate) mod datagram;
 mod driver;
 mod engine;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod interface;
 mod medium;
 mod message;

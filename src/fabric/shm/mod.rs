@@ -9,6 +9,8 @@ mod chain;
 mod control;
 mod driver;
 mod exports;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod groups;
 mod link;
 mod peer;

@@ -6,12 +6,15 @@ mod grh;
 mod meeting;
 mod outbox;
 mod receives;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
+#[cfg_attr(not(test), allow(dead_code, reason = "the fuzz checks use a part of it"))]
 pub(crate) mod rig;
 
 pub(crate) use cursor::Cursor;
 pub(crate) use device::{MAX_READS, PORT, PlainRegion, device_info, only_partition, only_port};
 pub(crate) use grh::synthetic_grh;
+#[cfg(any(test, fuzzing))]
+pub(crate) use meeting::fuzz::meeting_frame;
 pub(crate) use meeting::{Medium, Meeting, Meets, Met};
 pub(crate) use outbox::Outbox;
 pub(crate) use receives::{Landing, ReceiveQueue};

@@ -15,6 +15,7 @@ use std::{
 
 const PATH: Path = Path { service_level: 0, traffic_class: 0, path_bits: 0, hop_limit: 1 };
 
+#[cfg(test)]
 pub fn pattern(seed: usize, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     fastrand::Rng::with_seed(seed as u64).fill(&mut bytes);
@@ -71,6 +72,9 @@ pub struct End<F: Rigged> {
 }
 
 impl<F: Rigged> End<F> {
+    /// The id of every receive.
+    pub const RECEIVE: WorkId = WorkId(2);
+
     pub fn new(transport: TransportKind) -> Self {
         Self::on(F::open(), |_| spec(transport))
     }
@@ -118,15 +122,19 @@ impl<F: Rigged> End<F> {
     }
 
     pub fn post(&mut self, verb: Verb, sges: &[Sge]) {
+        self.post_as(WorkId(1), verb, sges);
+    }
+
+    pub fn post_as(&mut self, id: WorkId, verb: Verb, sges: &[Sge]) {
         let (len, segments) = (sges.iter().map(|sge| sge.len).sum(), sges.len() as u8);
         let request =
             SendRequest { len, segments, flags: SendRequest::SIGNALLED, immediate: 0, verb };
         // SAFETY: the tests keep their memory until its request has completed.
-        unsafe { self.driver.post_sends(self.queue, WorkId(1), &[request], sges) }.unwrap();
+        unsafe { self.driver.post_sends(self.queue, id, &[request], sges) }.unwrap();
     }
 
     pub fn receive(&mut self, at: usize, len: usize) {
-        let request = ReceiveRequest { id: WorkId(2), sge: self.span(at, len) };
+        let request = ReceiveRequest { id: Self::RECEIVE, sge: self.span(at, len) };
         // SAFETY: the arena outlives the driver.
         unsafe { self.driver.post_receives(ReceiveTarget::Queue(self.queue), &[request]) }.unwrap();
     }

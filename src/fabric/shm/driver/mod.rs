@@ -1,10 +1,14 @@
 //! One poller's queue pairs, and their links to peers.
 
 mod datagrams;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod lone;
 mod peers;
 mod progress;
 mod queues;
+#[cfg(any(test, fuzzing))]
+mod rig;
 #[cfg(test)]
 mod tests;
 

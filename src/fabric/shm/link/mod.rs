@@ -65,7 +65,7 @@ pub(super) struct Halves {
 }
 
 impl Halves {
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub fn own(&self) -> &Segment {
         &self.own
     }

@@ -8,6 +8,8 @@ mod answering;
 mod calling;
 mod direct;
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod line;
 mod manager;
 #[cfg(test)]

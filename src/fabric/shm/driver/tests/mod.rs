@@ -1,7 +1,6 @@
 //! What only shm does, tried through the seam. The conformance suite has the rest.
 
 mod corruption;
-mod rig;
 mod sleeping;
 
 use super::*;
@@ -9,9 +8,9 @@ use crate::fabric::{
     Access, Fabric, Status,
     TransportKind::*,
     Verb,
-    soft::rig::{Rigged, spec},
+    soft::rig::{Rigged, pattern, spec},
 };
-use rig::{End, pattern};
+use rig::End;
 
 /// A group that nobody else knows, which a queue pair like `member` can hear.
 fn new_group(member: QueuePairAddress) -> QueuePairAddress {

@@ -1,10 +1,8 @@
-use super::super::{
+use super::{
     super::{Shm, info},
     *,
 };
 use crate::fabric::soft::rig;
-
-pub use rig::pattern;
 
 pub type End = rig::End<Shm>;
 
