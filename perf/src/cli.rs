@@ -29,6 +29,24 @@ pub enum Command {
     },
     /// Check this machine, pass a message on each device, and say how to mend each fault
     Doctor,
+    /// Run random, checked traffic with cancellations and reconnects, and watch for leaks
+    Soak(SoakFlags),
+}
+
+#[derive(Debug, Args)]
+pub struct SoakFlags {
+    /// A card, shm or net [default: VERBLINE_DEVICE, else an active card, else net]
+    #[arg(short, long = "ib-dev", visible_alias = "device")]
+    pub device: Option<String>,
+    /// The other end's device, also on this machine [default: the same]
+    #[arg(long, value_name = "DEVICE")]
+    pub peer_device: Option<String>,
+    /// Run for so long
+    #[arg(short = 'D', long, value_name = "SECONDS", default_value = "60", value_parser = parse_seconds)]
+    pub duration: Duration,
+    /// Repeat the choices of an earlier run [default: a random one]
+    #[arg(long)]
+    pub seed: Option<u64>,
 }
 
 /// What a benchmark does with the fabric.

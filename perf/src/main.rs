@@ -14,6 +14,7 @@ mod report;
 mod runtime;
 mod session;
 mod settings;
+mod soak;
 
 use anyhow::Result;
 use clap::Parser;
@@ -34,6 +35,7 @@ fn main() -> ExitCode {
     let outcome = match command {
         Command::Devices { json } => devices::list(json),
         Command::Doctor => doctor::run(),
+        Command::Soak(flags) => soak::run(&flags),
         Command::Benchmark(benchmark) => match Settings::new(benchmark) {
             Ok(settings) => benchmark_here(settings),
             Err(error) => return fail(&error.to_string(), ExitCode::from(BAD_USAGE)),

@@ -1,6 +1,6 @@
 //! What messages hold, and how `--verify` checks it.
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use std::sync::LazyLock;
 use verbline::memory::{Buffer, Pool, SharedBuffer};
 
@@ -50,10 +50,10 @@ impl Pattern {
         match wrong {
             None => Ok(()),
             Some(..STAMP_LEN) => {
-                bail!("--verify: another message came in place of number {number} on lane {lane}")
+                bail!("another message came in place of number {number} on lane {lane}")
             }
             Some(at) => {
-                bail!("--verify: message {number} on lane {lane} is wrong at byte {at} of {len}")
+                bail!("message {number} on lane {lane} is wrong at byte {at} of {len}")
             }
         }
     }
@@ -118,7 +118,7 @@ impl Payloads {
         if bytes.len() != self.size {
             return Err(self.wrong_length(bytes.len()));
         }
-        if self.are_verified() { pattern.check(bytes) } else { Ok(()) }
+        if self.are_verified() { pattern.check(bytes).context("--verify") } else { Ok(()) }
     }
 
     #[cold]

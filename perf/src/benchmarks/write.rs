@@ -13,7 +13,7 @@ use crate::{
     session::Session,
     settings::Settings,
 };
-use anyhow::Result;
+use anyhow::{Context, Result};
 use std::time::{Duration, Instant};
 use verbline::{
     Error,
@@ -144,7 +144,7 @@ impl<T: Wiring + Connected> Writes<'_, T> {
         let (started, mut bytes) = (Instant::now(), vec![0; len]);
         loop {
             lane.local.read(self.slots.offset(pattern), &mut bytes)?;
-            let outcome = pattern.check(&bytes);
+            let outcome = pattern.check(&bytes).context("--verify");
             if outcome.is_ok() || started.elapsed() > LANDING_PATIENCE {
                 return outcome;
             }

@@ -1,0 +1,137 @@
+//! The workloads, and what each keeps from one session to the next.
+
+use super::{
+    chance::Chance,
+    protocols::{self, Kept},
+    queue_pairs,
+};
+use anyhow::{Context, Result};
+use futures_util::{StreamExt, future::LocalBoxFuture, stream::FuturesUnordered};
+use std::{
+    fmt,
+    net::IpAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Instant,
+};
+use verbline::Device;
+
+#[derive(Clone)]
+pub struct Ends {
+    pub near: Device,
+    pub far: Device,
+    /// Where the far end listens.
+    pub far_ip: Option<IpAddr>,
+}
+
+#[derive(Default)]
+pub struct Tally {
+    pub sessions: AtomicU64,
+    pub messages: AtomicU64,
+    pub bytes: AtomicU64,
+    pub cancelled: AtomicU64,
+}
+
+impl Tally {
+    pub fn note_checked(&self, len: usize) {
+        self.messages.fetch_add(1, Relaxed);
+        self.bytes.fetch_add(len as u64, Relaxed);
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [sessions, messages, cancelled] =
+            [&self.sessions, &self.messages, &self.cancelled].map(|count| count.load(Relaxed));
+        write!(f, "{sessions} sessions, {messages} messages checked, {cancelled} calls cancelled")
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Workload {
+    Sends,
+    Windows,
+    Connections,
+    Endpoints,
+}
+
+impl fmt::Display for Workload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Sends => "sends",
+            Self::Windows => "windows",
+            Self::Connections => "connections",
+            Self::Endpoints => "endpoints",
+        })
+    }
+}
+
+impl Workload {
+    pub const ALL: [Self; 4] = [Self::Sends, Self::Windows, Self::Connections, Self::Endpoints];
+
+    pub fn obstacle(self, ends: &Ends) -> Option<&'static str> {
+        let both = [ends.near.capabilities(), ends.far.capabilities()];
+        match self {
+            Self::Endpoints if both.iter().all(|has| has.unreliable_datagram) => None,
+            Self::Endpoints => Some("a device has no UD queue pairs"),
+            _ if !both.iter().all(|has| has.reliable_connected) => {
+                Some("a device has no RC queue pairs")
+            }
+            Self::Connections if ends.far_ip.is_none() => Some("no GID gives an IP address"),
+            _ => None,
+        }
+    }
+
+    pub fn runner(self, ends: Ends, random: fastrand::Rng) -> Runner {
+        Runner { workload: self, kept: Kept::default(), ends, random, tally: Arc::default() }
+    }
+}
+
+pub struct Runner {
+    workload: Workload,
+    kept: Kept,
+    ends: Ends,
+    random: fastrand::Rng,
+    tally: Arc<Tally>,
+}
+
+impl Runner {
+    pub fn tally(&self) -> Arc<Tally> {
+        self.tally.clone()
+    }
+
+    /// Runs sessions until `end`, and at least one.
+    pub fn run_until(&mut self, end: Instant) -> Result<()> {
+        let Self { workload, kept, ends, random, tally } = self;
+        loop {
+            let chance = Chance { random: random.fork(), tally };
+            let session = async {
+                match workload {
+                    Workload::Sends => queue_pairs::sends(ends, chance).await,
+                    Workload::Windows => queue_pairs::windows(ends, chance).await,
+                    Workload::Connections => protocols::connections(ends, kept, chance).await,
+                    Workload::Endpoints => protocols::endpoints(ends, kept, chance).await,
+                }
+            };
+            futures_executor::block_on(session).with_context(|| {
+                format!("session {} of {workload}", tally.sessions.load(Relaxed))
+            })?;
+            tally.sessions.fetch_add(1, Relaxed);
+            if Instant::now() >= end {
+                return Ok(());
+            }
+        }
+    }
+}
+
+pub type Task<'a> = LocalBoxFuture<'a, Result<()>>;
+
+/// Runs tasks to their ends or, to `cut` the session off, until the first has ended. Each has a waker
+/// of its own, so that a lost wake-up is not made good by another's.
+pub async fn run_tasks(tasks: impl IntoIterator<Item = Task<'_>>, cut: bool) -> Result<()> {
+    let mut tasks: FuturesUnordered<_> = tasks.into_iter().collect();
+    while tasks.next().await.transpose()?.is_some() && !cut {}
+    Ok(())
+}
