@@ -1,3 +1,9 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| verbline::fuzz::run("formats", bytes));
+#[path = "../../perf/src/control/key.rs"]
+mod perftest_key;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| match bytes {
+    [u8::MAX, edits @ ..] => _ = perftest_key::fuzz(edits),
+    _ => verbline::fuzz::run("formats", bytes),
+});

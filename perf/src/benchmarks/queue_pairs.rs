@@ -2,10 +2,7 @@
 
 use crate::{
     cli::spelling,
-    control::{
-        dial,
-        perftest::{Key, Moment},
-    },
+    control::{Key, dial, perftest::Moment},
     session::Session,
 };
 use anyhow::{Context, Result, bail};

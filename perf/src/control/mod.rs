@@ -4,13 +4,16 @@
 //! Two verbline ends go on in JSON frames; with a stock end, this one follows [`perftest::steps`].
 
 mod channel;
+mod key;
 pub mod perftest;
 
 pub use channel::{Channel, HungUp, News, card_ip, dial, yield_now};
+pub use key::Key;
 
 use crate::{measure::Bandwidth, settings::Settings};
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
-use perftest::{Key, KeyForm, Moment, Step};
+use key::KeyForm;
+use perftest::{Moment, Step};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use std::time::Duration;
 use verbline::{
@@ -187,7 +190,9 @@ impl<'a> Control<'a> {
     async fn swap_key(&mut self, ours: Key) -> Result<Key> {
         let bytes = ours.encode(self.key_form);
         debug_assert_eq!(bytes.len(), self.key_form.len());
-        Key::decode(&self.swap_bytes(&bytes).await?, self.key_form)
+        Key::decode(&self.swap_bytes(&bytes).await?, self.key_form).context(
+            "the peer's key is malformed: give both ends the same test, flags and use of -x",
+        )
     }
 
     /// Does what a stock peer does at `moment`. Gives its figures if it traded them for `ours`.
