@@ -50,6 +50,21 @@ pub(crate) const PLAIN_CHAIN: usize = 64;
 /// A chain that was posted in part: how many requests went in, and why the next did not.
 pub(crate) type PartlyPosted = (usize, Error);
 
+/// What became of a send in [`Driver::post_lone_send`].
+pub(crate) enum LoneSend {
+    Posted,
+    /// It has succeeded already, and no completion follows.
+    Succeeded,
+    Refused(Error),
+}
+
+impl From<Result<(), PartlyPosted>> for LoneSend {
+    #[inline]
+    fn from(outcome: Result<(), PartlyPosted>) -> Self {
+        outcome.map_or_else(|(_, error)| Self::Refused(error), |()| Self::Posted)
+    }
+}
+
 /// One poller's queues. Calls come from any thread, one at a time, and none may block.
 ///
 /// A send queue completes in order. A failed request completes whether signalled or not, stops its
@@ -116,20 +131,20 @@ pub(crate) trait Driver: ConnectionManager + Send {
         unsafe { self.post_sends(queue, first, &requests, sges) }
     }
 
-    /// Like [`Self::post_plain_sends`] for a chain of one, whose `flags` say that it is signalled.
+    /// Like [`Self::post_plain_sends`] for one send on a queue that has none outstanding. Its
+    /// `flags` say that it is signalled.
     ///
     /// # Safety
     /// As for [`Self::post_sends`].
-    unsafe fn post_plain_send(
+    unsafe fn post_lone_send(
         &mut self,
         queue: QueueId,
         id: WorkId,
         flags: u8,
         sge: &Sge,
-    ) -> Result<()> {
+    ) -> LoneSend {
         // SAFETY: the caller's terms.
-        unsafe { self.post_plain_sends(queue, id, flags, std::slice::from_ref(sge)) }
-            .map_err(|(_, error)| error)
+        unsafe { self.post_plain_sends(queue, id, flags, std::slice::from_ref(sge)) }.into()
     }
 
     /// Posts a chain of receives.

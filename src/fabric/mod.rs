@@ -19,7 +19,7 @@ mod verbs;
 
 pub(crate) use completion::{Completion, Status};
 pub(crate) use driver::{
-    CmId, ConnectionManager, Driver, Job, PLAIN_CHAIN, Polled, QueueId, ReceiveTarget,
+    CmId, ConnectionManager, Driver, Job, LoneSend, PLAIN_CHAIN, Polled, QueueId, ReceiveTarget,
     SharedQueueId,
 };
 pub(crate) use event::{CmAddresses, CmEvent, Event};

@@ -95,7 +95,7 @@ impl Inbox {
 
 impl Engine {
     /// The next message of a queue pair with a ring or a shared queue.
-    #[inline]
+    #[inline(always)]
     pub fn next_arrival(&mut self, queue: QueueKey) -> Option<Arrival> {
         let inbox = &mut self.queues[queue].inbox;
         inbox.arrived = inbox.arrived.checked_sub(1)?;

@@ -69,10 +69,12 @@ impl<'a> Guard<'a> {
             }
             step = match step {
                 Step::First | Step::Last => return give_way(guard, cx),
-                Step::Turned => match core.next_step(cx, ticket) {
-                    Some(next) => next,
-                    None => return give_way(guard, cx),
-                },
+                Step::Turned | Step::Early => {
+                    match core.next_step(cx, ticket, step == Step::Turned) {
+                        Some(next) => next,
+                        None => return give_way(guard, cx),
+                    }
+                }
                 Step::Parking => {
                     core.engine.waiters.end_parking();
                     core.budget = u8::MAX;
@@ -114,6 +116,8 @@ fn give_way<T>(mut core: Guard<'_>, cx: &Context<'_>) -> Poll<T> {
 enum Step {
     First,
     Turned,
+    /// It follows a burst by a future that has not joined the waiters.
+    Early,
     /// If it fails, the future wakes itself.
     Last,
     /// It says what the future waits for.
@@ -123,16 +127,23 @@ enum Step {
 impl Core {
     /// Decides how a future goes on that a turn did not finish. `None` is to wake itself.
     #[inline(never)]
-    fn next_step(&mut self, cx: &Context<'_>, ticket: &mut Ticket) -> Option<Step> {
+    fn next_step(
+        &mut self,
+        cx: &Context<'_>,
+        ticket: &mut Ticket,
+        first_burst: bool,
+    ) -> Option<Step> {
+        // A wait that ends within the first burst is spared joining the waiters and leaving them.
+        if first_burst && self.engine.waiters.len() == 0 && self.may_spin() && self.burst() {
+            return Some(Step::Early);
+        }
         let waiters = &mut self.engine.waiters;
         let me = *ticket.0.get_or_insert_with(|| waiters.join());
         let keeps = *waiters.keeper.get_or_insert(me) == me;
         let (newest, alone) = (waiters.newest == Some(me), waiters.len() == 1);
         let unbacked = self.backing == Backing::Nothing && self.hosts == 0;
         if unbacked || ((keeps || newest) && self.may_spin()) {
-            let burst = if self.turns_are_quick { QUICK_BURST } else { BURST };
-            let turns = if alone { burst } else { 0 };
-            return (0..turns).any(|_| self.turn()).then_some(Step::Last);
+            return (alone && self.burst()).then_some(Step::Last);
         }
         // The keeper may be a future that nobody polls any more.
         if (keeps || !self.may_spin()) && self.is_watched() && !self.try_arm() {
@@ -140,6 +151,13 @@ impl Core {
         }
         self.engine.waiters.begin_parking(me, cx.waker());
         Some(Step::Parking)
+    }
+
+    /// Turns until something happens, or it is time to yield.
+    #[inline(always)]
+    fn burst(&mut self) -> bool {
+        let turns = if self.turns_are_quick { QUICK_BURST } else { BURST };
+        (0..turns).any(|_| self.turn())
     }
 }
 

@@ -97,7 +97,7 @@ impl<T: Transport> QueuePair<T> {
         Messages { pair: self.clone(), waiting: Waiting::new(self.poller().clone()), ended: false }
     }
 
-    #[inline]
+    #[inline(always)]
     fn attempt_recv(&self, core: &mut Core) -> Option<Result<Received<Buffer, T::Source>>> {
         match core.engine.next_arrival(self.key()) {
             Some(arrival) => Some(Ok(unwrap_arrival::<T>(arrival, &self.handle.local))),

@@ -78,23 +78,18 @@ impl<L: Link> Messages<'_, L> {
             leg.meter.count_received(1);
             incoming.next().map_or(Ok(()), |pattern| payloads.check(pattern, &message))
         };
-        let mut previous = None;
+        let mut awaits_message = !leads;
         for pattern in leg.patterns(0) {
             let outgoing = payloads.message(pattern).await?;
-            let arrived = match leads && previous.is_none() {
-                true => None,
-                false => Some(link.recv().await?),
+            let arrived = match std::mem::replace(&mut awaits_message, true) {
+                true => Some(link.recv().await?),
+                false => None,
             };
             let sending = link.send(outgoing).await?;
             stopwatch.lap();
             leg.meter.count_sent(1);
-            if let Some(previous) = previous.replace(sending) {
-                previous.await?;
-            }
             arrived.map_or(Ok(()), &mut accept)?;
-        }
-        if let Some(last) = previous {
-            last.await?;
+            sending.await?;
         }
         if leads { accept(link.recv().await?) } else { Ok(()) }
     }

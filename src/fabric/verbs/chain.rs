@@ -198,7 +198,7 @@ impl Single {
     /// Gives the provider's status.
     ///
     /// # Safety
-    /// `queue_pair` is live, and the terms of `Driver::post_plain_send` hold.
+    /// `queue_pair` is live, and the terms of `Driver::post_lone_send` hold.
     #[inline(always)]
     pub unsafe fn post(
         &mut self,

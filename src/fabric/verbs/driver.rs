@@ -14,9 +14,9 @@ use crate::{
     Error, ErrorKind, Result,
     address::{Gid, Lid, Psn, QueuePairAddress},
     fabric::{
-        CmAddresses, CmId, Completion, ConnectionManager, Driver, Event, Job, Polled, QueueGrant,
-        QueueId, QueueSpec, Ready, ReceiveRequest, ReceiveTarget, Selector, SendRequest, Service,
-        Sge, SharedQueueId, WorkId, driver::PartlyPosted,
+        CmAddresses, CmId, Completion, ConnectionManager, Driver, Event, Job, LoneSend, Polled,
+        QueueGrant, QueueId, QueueSpec, Ready, ReceiveRequest, ReceiveTarget, Selector,
+        SendRequest, Service, Sge, SharedQueueId, WorkId, driver::PartlyPosted,
     },
     info::DeviceEvent,
 };
@@ -196,11 +196,11 @@ impl CardDriver {
 
     #[cold]
     #[inline(never)]
-    fn refused_single(&mut self, queue: QueueId, status: c_int) -> Result<()> {
+    fn refused_single(&mut self, queue: QueueId, status: c_int) -> LoneSend {
         let outcome = self.single.outcome(status);
         outcome
             .or_else(|refused| self.refused(ReceiveTarget::Queue(queue), "a request", refused))
-            .map_err(|(_, error)| error)
+            .into()
     }
 
     #[cold]
@@ -286,17 +286,17 @@ impl Driver for CardDriver {
             .or_else(|refused| self.refused(ReceiveTarget::Queue(queue), "a request", refused))
     }
 
-    unsafe fn post_plain_send(
+    unsafe fn post_lone_send(
         &mut self,
         queue: QueueId,
         id: WorkId,
         flags: u8,
         sge: &Sge,
-    ) -> Result<()> {
+    ) -> LoneSend {
         let raw = self.queues.pairs[queue.0].raw.as_ptr();
         // SAFETY: the queue pair is live; the rest is the caller's promise.
         match unsafe { self.single.post(raw, id, flags, sge) } {
-            0 => Ok(()),
+            0 => LoneSend::Posted,
             status => self.refused_single(queue, status),
         }
     }

@@ -4,7 +4,7 @@
 use super::Sends;
 use crate::{
     Failed,
-    fabric::{SendRequest, Status, WorkId},
+    fabric::{LoneSend, SendRequest, Status, WorkId},
     poller::{
         Core, Engine, OperationKey, QueueKey, Staged,
         operations::Stage,
@@ -18,6 +18,14 @@ impl Sends {
     #[inline(always)]
     pub(super) fn has_lone(&self) -> bool {
         self.lone_id != WorkId::NONE
+    }
+
+    /// Ends with success a lone send that has nothing behind it.
+    #[inline(always)]
+    fn retire_lone(&mut self, waiters: &mut Waiters) {
+        self.in_flight = 0;
+        self.retired += 1;
+        self.finish_lone(waiters);
     }
 
     #[inline(always)]
@@ -53,12 +61,22 @@ impl Engine {
         sends.lone_id = queue.tag.id(Tag::SEND, sends.retired as u32);
         // SAFETY: the queue holds the buffer until it retires or the driver has let go.
         match unsafe {
-            self.driver.post_plain_send(id, sends.lone_id, flags | SendRequest::SIGNALLED, &sge)
+            self.driver.post_lone_send(id, sends.lone_id, flags | SendRequest::SIGNALLED, &sge)
         } {
-            Ok(()) => sends.note_doorbell(1, &mut self.counters),
-            Err(error) => self.fail(key, error),
+            LoneSend::Posted => sends.note_doorbell(1, &mut self.counters),
+            LoneSend::Succeeded => self.note_instant_success(key),
+            LoneSend::Refused(error) => self.fail(key, error),
         }
         Ok(())
+    }
+
+    #[inline(never)]
+    fn note_instant_success(&mut self, key: QueueKey) {
+        let queue = &mut self.queues[key];
+        queue.sends.note_doorbell(1, &mut self.counters);
+        queue.sends.retire_lone(&mut self.waiters);
+        self.counters.completions += 1;
+        self.agenda.tell(queue.owner);
     }
 
     /// Handles the last poll's first completion if it is the success of a send that is still alone.
@@ -77,9 +95,7 @@ impl Engine {
         {
             return false;
         }
-        sends.in_flight = 0;
-        sends.retired += 1;
-        sends.finish_lone(&mut self.waiters);
+        sends.retire_lone(&mut self.waiters);
         true
     }
 }

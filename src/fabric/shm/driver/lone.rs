@@ -9,7 +9,7 @@ use super::{
     ShmDriver,
     progress::PATIENCE,
 };
-use crate::fabric::{Completion, Polled, QueueId, SendRequest, Sge, WorkId};
+use crate::fabric::{Completion, LoneSend, Polled, QueueId, SendRequest, Sge, WorkId};
 
 impl ShmDriver {
     /// Posts a send of the one `sge`, unless it declines.
@@ -33,6 +33,34 @@ impl ShmDriver {
             }
             published
         }
+    }
+
+    /// Like [`Self::post_one`] for a queue with nothing outstanding, so that a success needs no
+    /// completion.
+    ///
+    /// # Safety
+    /// As for [`Self::post_one`].
+    #[inline(always)]
+    pub(super) unsafe fn post_lone(
+        &mut self,
+        queue: QueueId,
+        id: WorkId,
+        request: &SendRequest,
+        sge: &Sge,
+    ) -> Option<LoneSend> {
+        let index = self.queues[queue.0].link?;
+        let link = &mut self.links[index];
+        // SAFETY: the caller's promise is the same.
+        if !unsafe { link.publish_one(request, sge) } {
+            return None;
+        }
+        if link.complete_covered(&self.peers[link.peer], 1) {
+            self.heat(index);
+            return Some(LoneSend::Succeeded);
+        }
+        // SAFETY: the caller's promise is the same, and the request is published.
+        unsafe { self.follow_one(index, id, *request, sge) };
+        Some(LoneSend::Posted)
     }
 
     /// The part of posting that can wait until the message is on its way.
@@ -63,7 +91,7 @@ impl ShmDriver {
             return None;
         }
         let link = &mut self.links[index];
-        if link.watching != 0 || !(1..PATIENCE).contains(&link.idle) {
+        if link.watching != 0 || link.idle >= PATIENCE {
             return None;
         }
         match link.glance() {
@@ -71,7 +99,10 @@ impl ShmDriver {
                 link.idle += 1;
                 Some(Polled::default())
             }
-            Glance::Messages if link.receive_one(&mut self.receives[link.receives].queue, slot) => {
+            Glance::Messages
+                if link.idle > 0
+                    && link.receive_one(&mut self.receives[link.receives].queue, slot) =>
+            {
                 link.idle = 0;
                 if link.owes_report() {
                     link.report_progress(&self.peers[link.peer]);

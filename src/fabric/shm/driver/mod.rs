@@ -27,7 +27,7 @@ use crate::{
     Error, ErrorKind, Result,
     address::{Gid, Lid, Mtu, Psn, QKey, QueuePairAddress, QueuePairNumber},
     fabric::{
-        Completion, Driver, Event, Job, Polled, QueueGrant, QueueId, QueueSpec, Ready,
+        Completion, Driver, Event, Job, LoneSend, Polled, QueueGrant, QueueId, QueueSpec, Ready,
         ReceiveRequest, ReceiveTarget, Selector, SendRequest, Sge, SharedQueueId, Verb, WorkId,
         driver::PartlyPosted,
         soft::{Meeting, Meets, Outbox},
@@ -272,6 +272,22 @@ impl Driver for ShmDriver {
         }
         // SAFETY: the caller's promise is the same.
         unsafe { self.post(queue, first, chain, sges) }
+    }
+
+    unsafe fn post_lone_send(
+        &mut self,
+        queue: QueueId,
+        id: WorkId,
+        flags: u8,
+        sge: &Sge,
+    ) -> LoneSend {
+        let chain =
+            Plain { flags: flags & !SendRequest::IMMEDIATE, sges: std::slice::from_ref(sge) };
+        // SAFETY: the caller's promise is the same.
+        unsafe {
+            self.post_lone(queue, id, &chain.request(0), sge)
+                .unwrap_or_else(|| self.post(queue, id, chain, chain.sges).into())
+        }
     }
 
     unsafe fn post_receives(

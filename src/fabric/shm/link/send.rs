@@ -4,6 +4,7 @@ use super::{
     super::{
         backlog::{Backlog, Successes},
         chain::Chain,
+        peer::Peer,
         record::{Credit, Header, Kind, PIECE, SMALL, State, precedes},
         ring::{ACCEPTED, CREDIT, Fault, WORD, Words},
     },
@@ -221,20 +222,27 @@ impl Link {
         sges: &[Sge],
         covered: usize,
     ) -> Result<(), Trouble> {
-        if covered == chain.len() {
-            self.halves.finish(around.peer);
-            if self.halves.peer_is_open() {
-                self.sending.completed = self.sending.completed.wrapping_add(covered as u32);
-                let signalled = |&i: &usize| chain.request(i).flags & SendRequest::SIGNALLED != 0;
-                if let Some(last) = (0..covered).rfind(signalled) {
-                    let number = self.pairing.local.number;
-                    around.outbox.end(number, first.after(last), Status::SUCCESS);
-                }
-                return Ok(());
+        if covered == chain.len() && self.complete_covered(around.peer, covered) {
+            let signalled = |&i: &usize| chain.request(i).flags & SendRequest::SIGNALLED != 0;
+            if let Some(last) = (0..covered).rfind(signalled) {
+                around.outbox.end(self.pairing.local.number, first.after(last), Status::SUCCESS);
             }
+            return Ok(());
         }
         // SAFETY: the caller's promise is the same.
         unsafe { self.post_rest(around, first, chain, sges, covered) }
+    }
+
+    /// Announces the last `count` messages, which had credit, and says whether they have succeeded.
+    /// A peer that is still open after that will deliver them.
+    #[inline(always)]
+    pub fn complete_covered(&mut self, peer: &Peer, count: usize) -> bool {
+        self.halves.finish(peer);
+        let is_open = self.halves.peer_is_open();
+        if is_open {
+            self.sending.completed = self.sending.completed.wrapping_add(count as u32);
+        }
+        is_open
     }
 
     /// Goes on with a chain whose first `covered` requests are in the ring, and have credit.
