@@ -68,7 +68,7 @@ impl Status {
                 (ErrorKind::ForeignBuffer, "the device cannot reach the memory of a buffer")
             }
             Self::FLUSHED => {
-                (ErrorKind::Closed, "the device has stopped the queue pair, and gives no cause")
+                (ErrorKind::Other, "the device has stopped the queue pair, and gives no cause")
             }
             Self::REMOTE_INVALID_REQUEST | Self::REMOTE_OPERATION => (
                 ErrorKind::RemoteOperation,

@@ -172,7 +172,11 @@ impl Manager {
             self.tell(Event::new(handle, cm_event::ADDR_ERROR, -libc::EHOSTUNREACH));
             return Ok(());
         }
-        local.set_ip(address_of(from, remote.ip()));
+        // The kernel also gives a caller of this host that has no card the loopback address.
+        let loopback: IpAddr =
+            if remote.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
+        let is_loopback = id.port.is_none() && is_cardless(remote.ip());
+        local.set_ip(if is_loopback { loopback } else { address_of(from, remote.ip()) });
         (id.port, id.remote, id.stage) = (Some(from), Some((remote, to)), Stage::AddressResolved);
         id.publish(handle);
         self.tell(Event::new(handle, cm_event::ADDR_RESOLVED, 0));
