@@ -167,6 +167,9 @@ pub(crate) trait Driver: ConnectionManager + Send {
     /// An event never overtakes completions that came before it: those are handled first.
     fn poll(&mut self, completions: &mut [Completion], events: &mut Vec<Event>) -> Polled;
 
+    /// Has the next poll ask every queue, also those that polls ask only now and then.
+    fn look_everywhere(&mut self) {}
+
     /// Asks to be woken. If the next poll finds nothing and is not busy, whatever happens later
     /// makes the selector readable or falls due at [`Self::deadline`]. Any other call undoes this.
     fn arm(&mut self) -> Result<()>;

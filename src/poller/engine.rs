@@ -210,6 +210,7 @@ impl Engine {
     pub fn reap_backlog(&mut self) {
         for _ in 0..1024 {
             let before = self.counters.completions;
+            self.driver.look_everywhere();
             self.reap(usize::MAX);
             if self.counters.completions == before {
                 break;

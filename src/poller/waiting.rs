@@ -134,7 +134,8 @@ impl Core {
         first_burst: bool,
     ) -> Option<Step> {
         // A wait that ends within the first burst is spared joining the waiters and leaving them.
-        if first_burst && self.engine.waiters.len() == 0 && self.may_spin() && self.burst() {
+        let early = first_burst && self.engine.waiters.len() == 0 && self.may_spin();
+        if early && self.burst() {
             return Some(Step::Early);
         }
         let waiters = &mut self.engine.waiters;
@@ -143,7 +144,7 @@ impl Core {
         let (newest, alone) = (waiters.newest == Some(me), waiters.len() == 1);
         let unbacked = self.backing == Backing::Nothing && self.hosts == 0;
         if unbacked || ((keeps || newest) && self.may_spin()) {
-            return (alone && self.burst()).then_some(Step::Last);
+            return (alone && !early && self.burst()).then_some(Step::Last);
         }
         // The keeper may be a future that nobody polls any more.
         if (keeps || !self.may_spin()) && self.is_watched() && !self.try_arm() {

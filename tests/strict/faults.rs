@@ -7,7 +7,7 @@ use verbline::{
     Device, ErrorKind, Result,
     info::DeviceEvent,
     memory::Access,
-    queue::{CmListener, QueuePair, Rc},
+    queue::{CmListener, CompletionQueues, QueuePair, Rc},
 };
 
 fn raise_on(pair: &QueuePair<Rc>, event: ibv_event_type) {
@@ -165,6 +165,32 @@ fn a_lone_send_that_the_card_refuses_gives_its_buffer_back() {
         assert_eq!(failed.error().raw_os_error(), Some(libc::ENOMEM));
         assert_eq!(failed.into_buffers(), [7; LONG]);
         Ok(())
+    });
+}
+
+#[test]
+fn a_queue_that_only_looks_full_withdraws_nothing_however_cold_it_is() {
+    on(&["roce"], async |a, b| {
+        // With no reactor, nothing polls but the calls below.
+        let a = Device::builder().hosted().open_sibling(a)?;
+        a.poller().block_on(async {
+            let own = || a.queue_pair().send_depth(1).completion_queues(CompletionQueues::Own);
+            let mut pairs = Vec::new();
+            for _ in 0..8 {
+                pairs.push(connect(own(), with_ring(b)).await?);
+            }
+            for [pair, _] in pairs.iter().rev() {
+                drop(pair.send(message(&a, 1)?));
+                drop(pair.send(message(&a, 2)?));
+                pair.send(message(&a, 3)?).await?;
+            }
+            for [_, peer] in &pairs {
+                for byte in 1..=3 {
+                    assert_eq!(peer.recv().await?[..], [byte; LONG]);
+                }
+            }
+            Ok(())
+        })
     });
 }
 

@@ -286,16 +286,17 @@ impl Completions {
         Some(status)
     }
 
-    /// Says whether the direct poll failed.
+    /// Notes a direct poll that brought nothing, and says whether other queues are still to be asked.
     #[inline(always)]
     pub fn note_nothing(&mut self, status: c_int) -> bool {
-        if self.queues.len() > 1 {
-            self.direct_polls = 0;
-        }
         if status < 0 {
             self.queues[0].fail(&mut self.failed);
         }
-        status < 0
+        let others = self.queues.len() > 1;
+        if others {
+            self.direct_polls = 0;
+        }
+        others
     }
 
     /// Polls the hot queues, and perhaps a cold one.

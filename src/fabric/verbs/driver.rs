@@ -93,8 +93,9 @@ impl CardDriver {
 
     #[inline(never)]
     fn found_nothing(&mut self, status: c_int) -> Polled {
-        self.needs_care = self.queues.completions.note_nothing(status);
-        Polled { completions: 0, busy: self.needs_care }
+        let others_to_ask = self.queues.completions.note_nothing(status);
+        self.needs_care = !self.queues.completions.failed.is_empty();
+        Polled { completions: 0, busy: self.needs_care || others_to_ask }
     }
 
     #[cold]
@@ -336,6 +337,10 @@ impl Driver for CardDriver {
             Some(status) => self.found_nothing(status),
             None => self.poll_in_rotation(completions),
         }
+    }
+
+    fn look_everywhere(&mut self) {
+        self.needs_care = true;
     }
 
     fn arm(&mut self) -> Result<()> {
