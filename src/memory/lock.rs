@@ -36,7 +36,7 @@ impl<T> BriefLock<T> {
 
     #[inline]
     fn acquire(&self) -> bool {
-        !self.locked.swap(true, Ordering::Acquire)
+        self.locked.compare_exchange(false, true, Ordering::Acquire, Ordering::Relaxed).is_ok()
     }
 
     #[cold]

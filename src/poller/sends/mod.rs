@@ -47,7 +47,8 @@ pub(super) struct Sends {
 impl Sends {
     pub fn new(settings: &QueueSettings, limits: Limits) -> Self {
         Self {
-            chain: Chain { requests: Vec::new(), sges: Vec::new(), limits },
+            // Left to grow they would start with four, and most queues stage one at a time.
+            chain: Chain { requests: Vec::with_capacity(1), sges: Vec::with_capacity(1), limits },
             next_request: 0,
             next_sge: 0,
             oldest: OperationKey::NONE,
