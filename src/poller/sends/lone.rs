@@ -40,7 +40,8 @@ impl Sends {
 }
 
 impl Engine {
-    /// Posts `request` if it is a valid plain send on an idle queue that is not crowded, and else gives it back.
+    /// Posts `request` if it is a valid plain send on an idle queue that is not crowded, and else
+    /// gives it back.
     #[inline(always)]
     pub(super) fn post_lone<R: Staged>(&mut self, key: QueueKey, request: R) -> Result<(), R> {
         let queue = &mut self.queues[key];
