@@ -11,13 +11,14 @@ die() {
 
 has() { command -v "$1" >/dev/null; }
 
-has_library() { ldconfig -p | grep -F "$1" >/dev/null; }
+has_library() { ldconfig -p | grep -E "$1" >/dev/null; }
 
 # Whether what Debian's package $1 provides is here, under whatever name.
 is_present() {
   case $1 in
     build-essential) has cc && has make ;;
-    libclang-dev) [[ -n ${LIBCLANG_PATH:-} ]] || has_library libclang ;;
+    # Not libclang-cpp, which other packages bring and bindgen cannot use.
+    libclang-dev) [[ -n ${LIBCLANG_PATH:-} ]] || has_library 'libclang(-[0-9.]+)?\.so' ;;
     libibverbs1) has_library libibverbs.so.1 ;;
     librdmacm1) has_library librdmacm.so.1 ;;
     ibverbs-providers) compgen -G '/etc/libibverbs.d/*.driver' >/dev/null ;;
