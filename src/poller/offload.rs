@@ -4,7 +4,8 @@ use super::Engine;
 use crate::sync::Mutex;
 use std::sync::Arc;
 
-/// The result of a job, once it has run. Dropping this discards the result.
+/// The result of a job, once it has run. Dropping this discards the result, and a job that
+/// has not begun: a peer could else queue up slow calls faster than they run.
 pub(crate) struct Offloaded<T>(Arc<Mutex<Option<T>>>);
 
 impl<T> Offloaded<T> {
@@ -24,8 +25,9 @@ impl Engine {
         job: impl FnOnce() -> T + Send + 'static,
     ) -> Offloaded<T> {
         let result = Arc::new(Mutex::new(None));
-        let (slot, notice) = (result.clone(), self.notice.clone());
+        let (slot, notice) = (Arc::downgrade(&result), self.notice.clone());
         self.jobs.push(Box::new(move || {
+            let Some(slot) = slot.upgrade() else { return };
             let value = job();
             *slot.lock() = Some(value);
             drop(slot);

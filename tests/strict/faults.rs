@@ -1,13 +1,21 @@
 //! Faults with work in flight: each operation ends once, with its cause and its buffers.
 
 use crate::{rig::*, standin};
-use futures::{StreamExt, future::join_all};
+use futures::{FutureExt, StreamExt, future::join_all};
 use rdma_sys::ibv_event_type::{self, *};
+use std::{
+    io,
+    os::fd::OwnedFd,
+    sync::mpsc,
+    task::{Context, Poll},
+    time::Instant,
+};
 use verbline::{
     Device, ErrorKind, Result,
     info::DeviceEvent,
     memory::Access,
     queue::{CmListener, CompletionQueues, QueuePair, Rc},
+    reactor::Reactor,
 };
 
 fn raise_on(pair: &QueuePair<Rc>, event: ibv_event_type) {
@@ -85,6 +93,18 @@ fn no_queue_pair_starts_on_a_dead_completion_queue_or_shared_receive_queue() {
             let [fresh, peer] = connect(a.queue_pair(), with_ring(b)).await?;
             exchange(&fresh, &peer).await?;
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_queue_pair_that_cannot_start_says_why_its_shared_receive_queue_failed() {
+    on(&["roce"], async |a, _| {
+        let shared = a.shared_receive_queue(LONG, 4)?;
+        standin::fail(c"ibv_poll_cq", 0, libc::EIO);
+        assert_eq!(shared.recv().await.unwrap_err().kind(), ErrorKind::DeviceFailed);
+        let error = a.queue_pair::<Rc>().shared_receives(&shared).build().unwrap_err();
+        assert!(error.to_string().contains("cannot be polled"), "{error}");
         Ok(())
     });
 }
@@ -309,5 +329,45 @@ fn a_port_that_falls_fails_each_request_and_reader_of_a_management_agent() {
         let errors = errors.chain(incoming.into_iter().map(Result::unwrap_err));
         assert!(errors.map(|error| error.kind()).eq([ErrorKind::PortDown; 6]));
         fell
+    });
+}
+
+#[test]
+fn a_neighbour_is_not_looked_for_once_its_queue_pair_is_gone() {
+    /// Keeps jobs waiting, as when every thread is blocked on an absent host.
+    struct Busy(mpsc::Sender<Box<dyn FnOnce() + Send>>);
+    impl Reactor for Busy {
+        fn attach(&mut self, _: OwnedFd) -> io::Result<()> {
+            Ok(())
+        }
+
+        fn poll_wait(
+            &mut self,
+            _: &mut Context<'_>,
+            _: bool,
+            _: Option<Instant>,
+        ) -> Poll<io::Result<()>> {
+            Poll::Pending
+        }
+
+        fn offload(&mut self, job: Box<dyn FnOnce() + Send>) {
+            self.0.send(job).unwrap();
+        }
+    }
+
+    on(&["roce"], async |_, b| {
+        let (jobs, waiting) = mpsc::channel();
+        let a = Device::builder().name("standin0").reactor(Busy(jobs)).open()?;
+        let peer = b.queue_pair::<Rc>().build()?.address();
+        for is_wanted in [true, false] {
+            let pair = a.queue_pair::<Rc>().build()?;
+            assert!(pair.connect(&peer).now_or_never().is_none());
+            let _kept = is_wanted.then_some(pair);
+            standin::fail(c"ibv_create_ah", 0, libc::ETIMEDOUT);
+            waiting.recv().unwrap()();
+            let looked = !standin::call_off();
+            assert_eq!(looked, is_wanted);
+        }
+        Ok(())
     });
 }

@@ -48,6 +48,8 @@ const COLD_PERIOD: usize = 32;
 /// The shortest and the longest sleep on a card that cannot wake its poller.
 const NAPS: (Duration, Duration) = (Duration::from_micros(50), Duration::from_millis(20));
 
+pub(super) const CANNOT_BE_POLLED: &str = "its completion queue cannot be polled";
+
 /// Entries set aside in one completion queue.
 #[derive(Clone, Copy)]
 pub(super) struct Room {
@@ -64,7 +66,8 @@ struct Queue {
     empty_polls: u32,
     /// Notification was asked for, and its event has not been taken.
     armed: bool,
-    has_failed: bool,
+    /// Why it is of no more use.
+    failure: Option<String>,
     is_shared: bool,
     tag: Tag,
     capacity: usize,
@@ -86,7 +89,8 @@ impl Queue {
 
     #[cold]
     fn fail(&mut self, failed: &mut Vec<Tag>) -> usize {
-        if !std::mem::replace(&mut self.has_failed, true) {
+        if self.failure.is_none() {
+            self.failure = Some(CANNOT_BE_POLLED.into());
             failed.push(self.tag);
         }
         0
@@ -149,7 +153,7 @@ impl Completions {
 
     /// Sets room aside in a queue that others share, so that none can overrun.
     pub fn share(&mut self, entries: usize, mail: &Subscription) -> Result<Room> {
-        let shared = |queue: &Queue| queue.is_shared && !queue.has_failed;
+        let shared = |queue: &Queue| queue.is_shared && queue.failure.is_none();
         let fits = |queue: &Queue| shared(queue) && queue.capacity - queue.reserved >= entries;
         if let Some(index) = self.queues.iter().position(fits) {
             return Ok(self.reserve(index, entries));
@@ -207,7 +211,7 @@ impl Completions {
             handle,
             empty_polls: 0,
             armed: false,
-            has_failed: false,
+            failure: None,
             is_shared: false,
             tag,
             capacity,
@@ -231,12 +235,14 @@ impl Completions {
     }
 
     /// Notes that the card has given up on a queue, which need not make polling it fail.
-    pub fn condemn(&mut self, tag: Tag) {
-        self.queues.iter_mut().for_each(|queue| queue.has_failed |= queue.tag == tag);
+    pub fn condemn(&mut self, tag: Tag, reason: &str) {
+        if let Some(index) = self.position(tag) {
+            self.queues[index].failure.get_or_insert_with(|| reason.into());
+        }
     }
 
-    pub fn has_failed(&self, tag: Tag) -> bool {
-        self.queues.iter().any(|queue| queue.tag == tag && queue.has_failed)
+    pub fn failure(&self, tag: Tag) -> Option<&str> {
+        self.queues[self.position(tag)?].failure.as_deref()
     }
 
     fn position(&self, tag: Tag) -> Option<usize> {
@@ -404,7 +410,8 @@ impl Completions {
     }
 
     fn request_notification(&mut self) -> io::Result<()> {
-        for queue in self.queues.iter_mut().filter(|queue| !queue.armed && !queue.has_failed) {
+        for queue in self.queues.iter_mut().filter(|queue| !queue.armed && queue.failure.is_none())
+        {
             // SAFETY: the queue is live.
             check(unsafe { ibv_req_notify_cq(queue.handle.as_ptr(), 0) })?;
             queue.armed = true;

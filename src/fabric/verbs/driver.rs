@@ -4,6 +4,7 @@ use super::sys::{ibv_post_recv, ibv_post_srq_recv, ibv_recv_wr, ibv_send_wr};
 use super::{
     chain::{self, Chain, Refused, Single},
     cm::Manager,
+    completions::CANNOT_BE_POLLED,
     completions::Completions,
     context::Context,
     notices::{Notice, Subscription, Tag},
@@ -114,7 +115,7 @@ impl CardDriver {
     /// completions that came before them, in cold queues too, are lined up for the next polls.
     fn report(&mut self, events: &mut Vec<Event>) {
         for tag in std::mem::take(&mut self.queues.completions.failed) {
-            self.fail_users(tag, "its completion queue cannot be polled");
+            self.fail_users(tag, CANNOT_BE_POLLED);
         }
         if !self.events.is_empty() {
             self.queues.completions.take_all_early();
@@ -158,7 +159,7 @@ impl CardDriver {
 
     /// Fails the queue pairs that use a completion queue or a shared receive queue.
     fn fail_users(&mut self, tag: Tag, reason: &str) {
-        self.queues.completions.condemn(tag);
+        self.queues.completions.condemn(tag, reason);
         let users = self.queues.pairs.iter().filter(|(_, queue)| {
             queue.shared_receives == Some(tag)
                 || queue.completions.iter().any(|room| room.tag == tag)
@@ -168,7 +169,7 @@ impl CardDriver {
         }
         for (index, shared) in &mut self.queues.shared {
             if [shared.tag, shared.completions.tag].contains(&tag) {
-                shared.has_failed = true;
+                shared.failure.get_or_insert_with(|| reason.into());
                 let device = &self.queues.context.name;
                 let message = format!("a shared receive queue on {device} failed: {reason}");
                 let error = Error::new(ErrorKind::DeviceFailed, message);

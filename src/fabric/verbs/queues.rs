@@ -61,7 +61,8 @@ pub(super) struct SharedQueue {
     pub tag: Tag,
     /// Sized for this queue, however many queue pairs draw on it.
     pub completions: Room,
-    pub has_failed: bool,
+    /// Why it is of no more use.
+    pub failure: Option<String>,
 }
 
 // SAFETY: as for `Queue`.
@@ -151,18 +152,12 @@ impl Queues {
 
     /// A queue that has failed says so once, so a queue pair that began on it would wait for ever.
     fn check_support(&self, rooms: &[Room], shared: Option<Tag>) -> Result<()> {
-        let is_lost = |queue: &SharedQueue| queue.has_failed && Some(queue.tag) == shared;
-        let what = if rooms.iter().any(|room| self.completions.has_failed(room.tag)) {
-            "completion queue"
-        } else if self.shared.iter().any(|(_, queue)| is_lost(queue)) {
-            "shared receive queue"
-        } else {
-            return Ok(());
-        };
+        let shared = self.shared.iter().find(|(_, queue)| Some(queue.tag) == shared);
+        let failure = rooms.iter().find_map(|room| self.completions.failure(room.tag));
+        let Some(reason) = failure.or_else(|| shared?.1.failure.as_deref()) else { return Ok(()) };
         let device = &self.context.name;
         let message = format!(
-            "cannot start a queue pair on {device}: its {what} has failed. Drop all that uses \
-             that, and build anew"
+            "cannot start a queue pair on {device}: {reason}. Drop all that uses that, and build anew"
         );
         Err(Error::new(ErrorKind::DeviceFailed, message))
     }
@@ -198,7 +193,7 @@ impl Queues {
                 handle: Some(handle),
                 tag,
                 completions,
-                has_failed: false,
+                failure: None,
             }))),
             Err(cause) => {
                 self.completions.release(completions);
