@@ -163,9 +163,10 @@ impl Endpoint {
 impl Drop for Handle {
     fn drop(&mut self) {
         if let Some(mut core) = self.device.poller().lock_to_drop() {
+            let lifeline = core.lifeline(self.device.poller());
             let (shell, engine) = core.agent::<Shell>(self.key);
-            shell.abandon(engine);
-            // The poller may be gone next: one turn posts the goodbyes, and one sees them out.
+            shell.abandon(engine, lifeline);
+            // The process may end next: one turn posts the goodbyes, and one sees them out.
             core.turn();
             core.turn();
         }

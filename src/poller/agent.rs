@@ -7,7 +7,8 @@ use std::{any::Any, collections::VecDeque, time::Instant};
 
 /// A protocol's state, kept under the poller's lock.
 ///
-/// It must hold no `Poller`, `Pool` or `Device`, which would keep the poller alive for ever.
+/// It must hold no `Poller`, `Pool` or `Device`, which would keep the poller alive for ever, except
+/// a [`Core::lifeline`] for a bounded time.
 pub(crate) trait Agent: Any + Send {
     /// Does a bounded amount of work. It is called in the turn after one of its queues had news
     /// ([`Engine::next_news`]), its time came, or it was woken.

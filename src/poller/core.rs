@@ -1,6 +1,6 @@
 //! All that is under the poller's lock, and its rhythm of turns, clock readings and sleep.
 
-use super::{Agent, Engine, Wait};
+use super::{Agent, Engine, Poller, Wait};
 use std::time::{Duration, Instant};
 
 /// The clock is read once in so many turns.
@@ -187,9 +187,10 @@ impl Core {
         }
     }
 
-    /// Whether it goes on working when no future or host drives it.
-    pub fn has_reactor(&self) -> bool {
-        self.backing == Backing::Reactor
+    /// A handle with which an agent that has lost its own keeps `poller` alive while it winds down.
+    /// There is none without a reactor, as nothing might then let the agent finish.
+    pub fn lifeline(&self, poller: &Poller) -> Option<Poller> {
+        (self.backing == Backing::Reactor).then(|| poller.clone())
     }
 
     /// Whether the reactor is the one to drive the poller when no future does.

@@ -104,6 +104,11 @@ impl Engine {
         arrival
     }
 
+    /// How many messages wait to be taken.
+    pub fn arrivals(&self, queue: QueueKey) -> usize {
+        self.queues[queue].inbox.arrived
+    }
+
     /// Appends up to `limit` messages to `messages`, and says how many.
     #[inline]
     pub fn take_arrivals<T>(

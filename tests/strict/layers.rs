@@ -7,7 +7,7 @@ use crate::{
 };
 use futures::StreamExt;
 use rdma_sys::ibv_event_type::*;
-use verbline::{ErrorKind, info::DeviceEvent};
+use verbline::{Device, ErrorKind, endpoint::PeerEvent, info::DeviceEvent};
 
 /// Nothing may be left behind; see [`on`].
 fn on_ends(profiles: &[&str], body: impl AsyncFn(&Ends) -> Outcome) {
@@ -54,5 +54,21 @@ fn a_removed_card_fails_a_listener_and_every_new_handle() {
 fn a_peer_whose_port_falls_is_lost_on_every_layer() {
     on_ends(&["roce"], async |ends| {
         ends.cut_off(async || standin::raise(1, IBV_EVENT_PORT_ERR as u32, 1)).await
+    });
+}
+
+#[test]
+fn a_dropped_endpoint_says_goodbye_although_the_card_is_slow_and_its_device_is_dropped_too() {
+    on_ends(&["roce"], async |ends| {
+        let device = Device::open(ends.near.name())?;
+        let (leaving, staying) = (device.endpoint().build()?, ends.far.endpoint().build()?);
+        let mut events = staying.events();
+        leaving.ping(leaving.peer(staying.address())?).await?;
+        standin::hold();
+        drop((leaving, device));
+        standin::release();
+        assert!(matches!(events.next().await, Some(PeerEvent::Seen(_))));
+        assert!(matches!(events.next().await, Some(PeerEvent::SaidGoodbye(_))));
+        Ok(())
     });
 }

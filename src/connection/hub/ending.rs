@@ -157,11 +157,11 @@ impl Link {
         let _ = engine.send_detached(self.main, Probe);
     }
 
-    pub(super) fn lose_handle(&mut self, keeper: Option<Poller>) {
+    pub(super) fn lose_handle(&mut self, lifeline: Option<Poller>) {
         self.ending.handles_lost += 1;
         if self.ending.handles_lost == 2 {
-            (self.phase, self.keeper) =
-                (Phase::Lingering { deadline: Instant::now() + LINGER }, keeper);
+            (self.phase, self.lifeline) =
+                (Phase::Lingering { deadline: Instant::now() + LINGER }, lifeline);
         }
     }
 

@@ -26,6 +26,8 @@ const OWN_RING_DEPTH: usize = 24;
 /// The peer's credits bound the data frames that have yet to reach it, and this end's bound the
 /// frames that grant them. That leaves ample room for the rest.
 const MOST_UNDELIVERED: u64 = 3 * MAX_DEPTH as u64;
+/// A peer that has heard nothing yet has cause for one control frame of each kind at most.
+const MOST_EARLY_CONTROL_FRAMES: usize = 16;
 
 /// A connection's settings, checked against its device.
 #[derive(Clone, Debug)]
@@ -94,7 +96,7 @@ pub(in crate::connection) struct Link {
     pub(super) tick_interval: Duration,
     pub(super) next_tick: Instant,
     /// Keeps the poller alive while the link lingers.
-    pub(super) keeper: Option<Poller>,
+    pub(super) lifeline: Option<Poller>,
     pub addresses: CmAddresses,
     pub(super) counters: ConnectionCounters,
 }
@@ -149,7 +151,7 @@ impl Link {
             wants_turn: false,
             tick_interval: terms.tick_interval,
             next_tick: Instant::now() + terms.tick_interval,
-            keeper: None,
+            lifeline: None,
             addresses: CmAddresses::default(),
             counters: ConnectionCounters::default(),
         })
@@ -212,7 +214,7 @@ impl Link {
     #[inline]
     pub(super) fn run(&mut self, around: &mut Around<'_>) {
         if self.phase == Phase::Dialling {
-            return;
+            return self.check_early_frames(around.engine);
         }
         if self.failure.is_none() {
             self.take_arrivals(around);
@@ -236,6 +238,14 @@ impl Link {
             }
         }
         self.notify_senders(around);
+    }
+
+    /// Frames are left unread until `connect` is polled again, which may be never.
+    #[cold]
+    fn check_early_frames(&self, engine: &mut Engine) {
+        if engine.arrivals(self.main) > self.window.promised() + MOST_EARLY_CONTROL_FRAMES {
+            engine.fail(self.main, Violation("a frame without a credit").into());
+        }
     }
 
     #[inline(always)]

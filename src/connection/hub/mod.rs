@@ -96,10 +96,10 @@ impl Place {
     /// Lets go of a half of the link with `release`. With both gone, it winds down by itself.
     pub fn release(self, poller: &Poller, release: fn(&mut Link, &mut Around<'_>)) {
         let Some(mut core) = poller.lock_to_drop() else { return };
-        let keeper = core.has_reactor().then(|| poller.clone());
+        let lifeline = core.lifeline(poller);
         let (link, mut around) = self.find(&mut core);
         release(link, &mut around);
-        link.lose_handle(keeper);
+        link.lose_handle(lifeline);
         link.wake(&mut around);
         // The first stages and posts the last frames, and a fabric may send them only in the second.
         core.turn();

@@ -61,6 +61,10 @@ impl Window {
         self.due() * 2 >= self.size
     }
 
+    pub fn promised(&self) -> usize {
+        self.promised
+    }
+
     #[inline]
     pub fn unread(&self) -> usize {
         self.unread

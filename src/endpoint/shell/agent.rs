@@ -17,7 +17,7 @@ use super::{
     parts::Kept,
 };
 use crate::{
-    Error, ErrorKind, Result,
+    Error, ErrorKind, Poller, Result,
     fabric::GRH_LEN,
     poller::{Agent, AgentKey, Engine, EventLog, Flow, Owner, QueueSettings, Receiving, WaitList},
 };
@@ -81,6 +81,8 @@ pub struct Shell {
     life: Life,
     /// No handle is left.
     abandoned: bool,
+    /// Keeps the poller alive from then until the last packets have left.
+    _lifeline: Option<Poller>,
     stop_waiters: WaitList,
 }
 
@@ -140,6 +142,7 @@ impl Shell {
             began: Instant::now(),
             life: Life::Running,
             abandoned: false,
+            _lifeline: None,
             stop_waiters: WaitList::default(),
         })
     }
@@ -265,8 +268,8 @@ impl Shell {
     }
 
     /// The last handle is gone: what can leave at once does, and a goodbye after it.
-    pub fn abandon(&mut self, engine: &mut Engine) {
-        self.abandoned = true;
+    pub fn abandon(&mut self, engine: &mut Engine, lifeline: Option<Poller>) {
+        (self.abandoned, self._lifeline) = (true, lifeline);
         if !matches!(self.life, Life::Draining { .. } | Life::Stopped) {
             let now = self.now();
             self.office.keep_open = false;

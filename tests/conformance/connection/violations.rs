@@ -4,7 +4,7 @@ use crate::support::*;
 use futures::try_join;
 use verbline::{
     Connection, ErrorKind, Listener,
-    queue::{ConnectOptions, Message, QueuePair, Rc},
+    queue::{CmListener, ConnectOptions, Message, QueuePair, Rc},
 };
 
 const PULL: u32 = 0;
@@ -146,6 +146,27 @@ fn a_peer_that_grants_credits_and_takes_no_frame_is_cut_off() {
             verbline::Result::<()>::Ok(())
         };
         assert_fails!(flood.await, Protocol, "frames that it does not take");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_peer_that_floods_a_connect_that_nobody_polls_is_cut_off() {
+    run(async {
+        let ends = Ends::open();
+        ends.require("shared receive queues", |has| has.shared_receive_queues);
+        let listener = CmListener::<Rc>::bind(&ends.far, ends.listen_address()).await?;
+        let mut connecting = std::pin::pin!(ends.near.connect(listener.local_addr()));
+        let unanswered = async { panic!("it ended: {:?}", connecting.as_mut().await) };
+        let request = smol::future::or(listener.accept(), unanswered).await?;
+        let pair = ends.far.queue_pair::<Rc>().build()?;
+        request.accept(&pair, &HELLO).await?;
+        let (payload, mut sent) = (ends.far.pool().copy_from_slice(b"x").await?.freeze(), 0);
+        while pair.post(Message::new(payload.clone()).immediate(MESSAGE)).await.is_ok() {
+            sent += 1;
+            assert!(sent < 20_000, "the frames pile up");
+        }
+        assert_fails!(connecting.await, Protocol, "without a credit");
         Ok(())
     });
 }
