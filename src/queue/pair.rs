@@ -3,7 +3,7 @@ use crate::{
     Device, Error, ErrorKind, Poller, Result,
     address::QueuePairAddress,
     fabric::{Path, PortChoice},
-    poller::{QueueKey, QueueSettings},
+    poller::{Core, QueueKey, QueueSettings},
 };
 use std::{ffi::c_void, fmt, marker::PhantomData, ptr::NonNull, sync::Arc};
 
@@ -125,13 +125,16 @@ impl<T: Transport> QueuePair<T> {
     /// # Cancel safety
     /// Cancelling may leave it open.
     pub async fn close(&self) -> Result<()> {
-        let stopped = self.poller().inspect(|core| core.engine.failure(self.key()).is_some());
+        let look = || {
+            self.poller().inspect(|Core { engine, .. }| {
+                (engine.failure(self.key()).is_some(), engine.sends_failed(self.key()))
+            })
+        };
+        let (stopped, failed_before) = look();
         let flushed = if stopped { Ok(()) } else { self.flush().await };
         self.abort().await;
-        flushed.or_else(|error| match error.kind() {
-            ErrorKind::NotConnected => Ok(()),
-            _ => Err(error),
-        })
+        // A flush also fails with nothing to wait for: if the peer has just left, or there is none.
+        if look().1 == failed_before { Ok(()) } else { flushed }
     }
 
     /// Stops it at once, and waits until each outstanding operation has ended, with `Closed` unless

@@ -178,6 +178,11 @@ impl Engine {
         sends.retired - sends.passed_over - sends.failed
     }
 
+    /// How many of those that have ended failed.
+    pub fn sends_failed(&self, queue: QueueKey) -> u64 {
+        self.queues[queue].sends.failed
+    }
+
     pub fn doorbells(&self, queue: QueueKey) -> u64 {
         self.queues[queue].sends.doorbells
     }
