@@ -23,15 +23,6 @@ impl Engine {
 
     #[inline(never)]
     fn send_listed<R: Staged>(&mut self, queue: QueueKey, request: R) -> OperationKey {
-        let (id, sends) = (self.queues[queue].ready_id(), &mut self.queues[queue].sends);
-        if let Some((id, span)) = id.zip(request.plain())
-            && sends.in_flight + sends.staged() == 0
-            && let Some(flags) = sends.limits().plain_flags(span)
-        {
-            let sge = span.filled();
-            sends.crowding = sends.crowding.saturating_sub(1);
-            return self.post_plain(queue, id, request, flags, &[sge]);
-        }
         let key = match self.stage(queue, request, 1, R::stage) {
             Ok(key) => key,
             Err(failed) => return self.operations.refuse(queue, failed),
