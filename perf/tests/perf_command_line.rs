@@ -66,9 +66,10 @@ fn an_absent_server_or_a_taken_port_gives_one_line() {
     let address = taken.local_addr().unwrap();
     run(&format!("send-lat -d shm --source_ip 127.0.0.1 -p {}", address.port()))
         .failed_with("cannot listen");
-    // The near end of a connection holds a port on which nothing listens.
-    let held = TcpStream::connect(address).unwrap();
-    let port = held.local_addr().unwrap().port();
+    // An accepted connection holds the port when nothing listens on it any more.
+    let _held = (TcpStream::connect(address).unwrap(), taken.accept().unwrap());
+    drop(taken);
+    let port = address.port();
     run(&format!("send-lat -d shm -p {port} 127.0.0.1")).failed_with("cannot reach a server");
 }
 

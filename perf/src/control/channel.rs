@@ -119,6 +119,10 @@ impl Channel {
             let mut failure = io::Error::other("it has no address");
             for address in addresses {
                 match TcpStream::connect_timeout(address, CONNECT_TIMEOUT) {
+                    // With no server there, the kernel may pick that very port for this end.
+                    Ok(stream) if stream.local_addr()? == stream.peer_addr()? => {
+                        failure = io::ErrorKind::ConnectionRefused.into();
+                    }
                     Ok(stream) => return Self::on_tcp(stream, *address),
                     Err(error) => failure = error,
                 }
