@@ -87,7 +87,10 @@ async fn a_message_larger_than_its_receive_fails_the_receiver<T: Tested>() -> Ou
     assert_eq!(assert_fails!(next.await, ReceiveTooSmall).into_buffers().capacity(), 999);
     // A software fabric may have completed the send before the receiver saw it.
     if let Err(failed) = sent {
-        assert!(T::RELIABLE && failed.kind() == ErrorKind::RemoteOperation, "{failed:?}");
+        // Without acknowledgements, it can only learn that the receiver has stopped.
+        let expected =
+            if T::RELIABLE { ErrorKind::RemoteOperation } else { ErrorKind::Disconnected };
+        assert_eq!(failed.kind(), expected, "{failed:?}");
         assert_eq!(failed.into_buffers(), pattern(2, 201));
     }
     Ok(())

@@ -1,7 +1,7 @@
 //! Connections over a cable that loses packets or is cut.
 
 use crate::{
-    machine::{End, execute, new_cable, run},
+    machine::{End, impair, new_cable, new_impairable_cable, run},
     support::{Outcome, assert_fails, mixed_sizes, pause, transfer},
 };
 use futures::try_join;
@@ -14,12 +14,6 @@ async fn connect([near, far]: &[End; 2], timeout: Duration) -> Outcome<(Connecti
     Ok(try_join!(dialler.connect(listener.local_addr()), listener.accept())?)
 }
 
-async fn lose(cable: &[End; 2], percent: u8) {
-    for End { interface, .. } in cable {
-        execute(&format!("tc qdisc replace dev {interface} root netem loss {percent}%")).await;
-    }
-}
-
 fn counter(end: &End, name: &str) -> Outcome<u64> {
     let path = format!("/sys/class/infiniband/{}/ports/1/hw_counters/{name}", end.device.name());
     Ok(std::fs::read_to_string(path)?.trim().parse()?)
@@ -29,9 +23,9 @@ fn counter(end: &End, name: &str) -> Outcome<u64> {
 #[ignore = "needs Soft-RoCE: run scripts/test"]
 fn a_connection_delivers_everything_under_one_percent_loss() {
     run(async {
-        let cable = new_cable(40).await?;
+        let cable = new_impairable_cable(40).await?;
         let (near, far) = connect(&cable, Duration::from_secs(4)).await?;
-        lose(&cable, 1).await;
+        impair(&cable, "loss 1%").await;
         let sizes = [mixed_sizes(1, 300, 100_000), vec![2 << 20]].concat();
         try_join!(transfer(&near, &far, &sizes), transfer(&far, &near, &sizes))?;
         try_join!(near.close(), far.close())?;
@@ -62,11 +56,11 @@ fn a_slow_reader_never_causes_a_receiver_not_ready() {
 #[ignore = "needs Soft-RoCE: run scripts/test"]
 fn a_short_cut_heals_and_a_lasting_one_fails_an_idle_connection_at_both_ends() {
     run(async {
-        let cable = new_cable(42).await?;
+        let cable = new_impairable_cable(42).await?;
         let (patient, hasty) = (Duration::from_secs(60), Duration::from_secs(2));
         let ((near, far), (idle_near, idle_far)) =
             (connect(&cable, patient).await?, connect(&cable, hasty).await?);
-        lose(&cable, 100).await;
+        impair(&cable, "loss 100%").await;
         let cut = Instant::now();
         near.send_copy(b"across the cut").await?;
         let (first, second) = futures::join!(idle_near.recv(), idle_far.recv());
@@ -74,7 +68,7 @@ fn a_short_cut_heals_and_a_lasting_one_fails_an_idle_connection_at_both_ends() {
         assert_fails!(first, PeerLost);
         assert_fails!(second, PeerLost);
         assert_fails!(idle_near.send_copy(b"more").await, PeerLost);
-        lose(&cable, 0).await;
+        impair(&cable, "loss 0%").await;
         assert_eq!(far.recv().await?.ok_or("no message")?, b"across the cut");
         Ok(())
     });

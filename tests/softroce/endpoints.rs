@@ -1,6 +1,6 @@
 //! Endpoints on a cable that loses, repeats and reorders packets, or falls.
 
-use crate::machine::{execute, new_cable, run};
+use crate::machine::{execute, impair, new_cable, new_impairable_cable, run};
 use crate::support::{assert_fails, pattern};
 use futures::future::try_join;
 
@@ -8,15 +8,12 @@ use futures::future::try_join;
 #[ignore = "needs Soft-RoCE: run scripts/test"]
 fn tagged_messages_survive_loss_duplication_and_reordering() {
     run(async {
-        let cable = new_cable(20).await?;
+        let cable = new_impairable_cable(20).await?;
         let [near, far] = [0, 1].map(|side| cable[side].device.endpoint().build());
         let (near, far) = (near?, far?);
         let peer = near.peer(far.address())?;
         near.ping(peer).await?;
-        for end in &cable {
-            let weather = "delay 1ms loss 5% duplicate 5% reorder 25%";
-            execute(&format!("tc qdisc add dev {} root netem {weather}", end.interface)).await;
-        }
+        impair(&cable, "delay 1ms loss 5% duplicate 5% reorder 25%").await;
         let mut lengths = [0, 64, 64, 700, 64, 9000, 3].repeat(60);
         lengths.insert(200, 40_000);
         let sending = async {

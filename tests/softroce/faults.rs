@@ -1,7 +1,8 @@
 //! Cables, addresses and devices that go away with work in flight.
 
 use crate::machine::{
-    Program, connect, exchange, execute, in_own_process, ip, new_cable, receiver, run,
+    Program, connect, exchange, execute, impair, in_own_process, ip, new_cable,
+    new_impairable_cable, receiver, run,
 };
 use crate::support::{Outcome, assert_fails, pause};
 use futures::{StreamExt, future::join_all, join};
@@ -85,10 +86,10 @@ fn a_fallen_port_ends_its_work_and_serves_again_once_it_is_up() {
 #[ignore = "needs Soft-RoCE: run scripts/test"]
 fn a_cut_path_ends_its_work_as_a_lost_peer() {
     run(async {
-        let [near, far] = new_cable(2).await?;
+        let cable @ [near, far] = &new_impairable_cable(2).await?;
         let pairs = connect(&near.device, &far.device, far.ip).await?;
         exchange(&pairs).await?;
-        execute(&format!("tc qdisc add dev {} root netem loss 100%", near.interface)).await;
+        impair(&cable[..1], "loss 100%").await;
         interrupt(&pairs[0], async {}, ErrorKind::PeerLost, "does not answer").await
     });
 }

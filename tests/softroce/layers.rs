@@ -1,7 +1,7 @@
 //! A cable that is cut or pulled and a device that is removed, under every layer at once.
 
 use crate::{
-    machine::{Program, execute, in_own_process, new_cable, run},
+    machine::{Program, execute, impair, in_own_process, new_cable, new_impairable_cable, run},
     support::{Ends, Outcome, Temper, converse},
 };
 use futures::StreamExt;
@@ -36,11 +36,9 @@ fn a_fallen_port_fails_every_layer_and_serves_them_again_once_it_is_up() {
 #[ignore = "needs Soft-RoCE: run scripts/test"]
 fn a_cut_path_loses_the_peer_on_every_layer() {
     run(async {
-        let (ends, [interface, _]) = new_ends(51).await?;
-        // Adding a queueing discipline refuses packets for a moment, which is not the same as a cut.
-        execute(&format!("tc qdisc add dev {interface} root netem")).await;
-        let cut = format!("tc qdisc change dev {interface} root netem loss 100%");
-        ends.cut_off(async || execute(&cut).await).await
+        let cable = new_impairable_cable(51).await?;
+        let ends = Ends { near: cable[0].device.clone(), far: cable[1].device.clone() };
+        ends.cut_off(async || impair(&cable[..1], "loss 100%").await).await
     });
 }
 

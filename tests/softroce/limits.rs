@@ -1,10 +1,10 @@
 //! What a user with no privileges runs into.
 
 use crate::machine::{FAR, connect, exchange, in_own_process, ip, run};
-use crate::support::{NOBODY, assert_fails, eventually};
+use crate::support::{NOBODY, assert_fails, eventually, pause};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use verbline::{
-    Device, ErrorKind,
+    Device, DeviceBuilder, ErrorKind, Wait,
     address::QKey,
     memory::Access,
     queue::{Rc, Ud},
@@ -24,7 +24,11 @@ fn holdings() -> (usize, String) {
 }
 
 async fn converse() -> verbline::Result<()> {
-    let (near, far) = (Device::open("rxe0")?, Device::open("rxe1")?);
+    converse_on(Device::builder).await
+}
+
+async fn converse_on(builder: impl Fn() -> DeviceBuilder) -> verbline::Result<()> {
+    let (near, far) = (builder().name("rxe0").open()?, builder().name("rxe1").open()?);
     exchange(&connect(&near, &far, ip(FAR[0])).await?).await
 }
 
@@ -94,8 +98,10 @@ fn running_out_of_descriptors_at_any_step_is_named_and_leaks_nothing() {
         return;
     }
     run(async {
-        // librdmacm and the reactor keep what they open on first use.
-        converse().await?;
+        // async-io and librdmacm keep what they open on first use. Hosted pollers let go of
+        // everything before their drop returns.
+        pause(1).await;
+        converse_on(|| Device::builder().hosted().wait(Wait::Spin)).await?;
         let before = holdings();
         for spare in 0.. {
             limit(Resource::Nofile, before.0 - 1 + spare);

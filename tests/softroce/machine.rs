@@ -105,6 +105,23 @@ pub async fn new_cable(number: u8) -> verbline::Result<[End; 2]> {
     Ok([open(1).await?, open(2).await?])
 }
 
+/// Like [`new_cable`], ready for [`impair`]. Adding a queueing discipline refuses packets for a
+/// moment, which stops a queue pair that sends just then; changing one does not.
+pub async fn new_impairable_cable(number: u8) -> verbline::Result<[End; 2]> {
+    let cable = new_cable(number).await?;
+    for End { interface, .. } in &cable {
+        execute(&format!("tc qdisc add dev {interface} root netem")).await;
+    }
+    Ok(cable)
+}
+
+/// Gives what leaves by each of `ends` the `faults` of netem.
+pub async fn impair(ends: &[End], faults: &str) {
+    for End { interface, .. } in ends {
+        execute(&format!("tc qdisc change dev {interface} root netem {faults}")).await;
+    }
+}
+
 pub fn receiver(device: &Device) -> verbline::Result<QueuePair<Rc>> {
     device.queue_pair::<Rc>().receive_ring(256).receive_depth(8).build()
 }

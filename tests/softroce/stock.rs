@@ -93,7 +93,14 @@ fn an_rping_client_gets_its_data_back_from_us() {
                 // Any message of that size tells it to go on.
                 advertise(&pair, source).await?;
                 pair.write(data, advertised(&pair).await?).await?;
-                advertise(&pair, source).await?;
+                match advertise(&pair, source).await {
+                    // It leaves once it has the last message, which can be before the ack does.
+                    Err(error) if round == ROUNDS - 1 => {
+                        assert_eq!(error.kind(), ErrorKind::Disconnected, "{error}");
+                        eprintln!("LAST SEND FLUSHED");
+                    }
+                    outcome => outcome?,
+                }
             }
             assert_eq!(pair.closed().await.kind(), ErrorKind::Disconnected);
             let printed = rping.finish().await;

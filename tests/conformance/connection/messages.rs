@@ -136,7 +136,8 @@ fn a_message_above_the_peers_limit_is_refused_at_the_sender() {
             assert_eq!(refused.into_buffers().len(), len);
             assert_fails!(near.send_copy(&pattern(0, len)).await, TooLarge);
         }
-        assert_eq!(ends.far.pool().usage().in_use, before);
+        // It may have fallen, since an idle connection gives credits back.
+        assert!(ends.far.pool().usage().in_use <= before);
         let mut batch = vec![
             patterned(pool, 0, 100).await?,
             patterned(pool, 1, 101).await?,

@@ -89,6 +89,7 @@ fn a_peer_that_stands_still_for_longer_than_the_timeout_is_not_taken_for_dead() 
             };
             futures::try_join!(send_patterns(&connection, &SIZES), resume)?;
             connection.close().await?;
+            child.meet()?;
             child.expect_success()
         },
         async |parent| {
@@ -96,7 +97,8 @@ fn a_peer_that_stands_still_for_longer_than_the_timeout_is_not_taken_for_dead() 
             send_patterns(&connection, &SIZES).await?;
             expect_patterns(&connection, &SIZES).await?;
             assert!(connection.recv().await?.is_none());
-            Ok(())
+            // An exit now could overtake the acknowledgement for which `close` waits.
+            parent.meet()
         },
     );
 }
