@@ -68,9 +68,3 @@ async fn hold_a_thousand() -> Outcome {
 fn a_thousand_idle_connections_take_at_most_16_kib_each() {
     run(hold_a_thousand());
 }
-
-#[test]
-#[ignore = "needs Soft-RoCE: run scripts/test"]
-fn a_thousand_idle_connections_take_at_most_16_kib_each_on_verbs() {
-    run(hold_a_thousand());
-}

@@ -1,5 +1,6 @@
-//! What the public interface promises as a whole: its traits, and its documentation.
+//! What the public interface promises as a whole: its traits, its documentation and its layers.
 
 mod documentation;
+mod layers;
 mod source;
 mod traits;

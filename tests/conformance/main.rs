@@ -16,7 +16,6 @@ mod embedding;
 mod endpoint;
 mod executors;
 mod finishing;
-mod layers;
 mod lifecycle;
 mod management;
 mod messages;

@@ -1,4 +1,4 @@
-//! Run with `RUSTFLAGS="--cfg verbline_loom" cargo test --lib loom`.
+//! Run with `scripts/test loom`.
 
 use super::*;
 use loom::{
