@@ -174,19 +174,29 @@ impl Allocator {
 
     /// Frees the buffers of `lists` with one lock. Those of other pools wait in `others` until it
     /// is left.
-    #[inline]
+    #[inline(never)]
     pub fn free_lists(&self, lists: impl Iterator<Item = impl Gather>, others: &mut Vec<Span>) {
         let mut free = self.store().free.lock();
-        for list in lists {
-            list.into_each(&mut |part| {
+        // A local copy of the last class's list stays in registers.
+        let mut class = Class::of(0);
+        let mut list = *free.of(class);
+        for parts in lists {
+            parts.into_each(&mut |part| {
                 if part.0.slot().store != Some(self.store) {
-                    others.push(part.0);
-                } else if let Some(slot) = part.0.release() {
-                    // SAFETY: the slot is of this store, and its last view is gone.
-                    unsafe { free.put(slot) };
+                    return others.push(part.0);
+                }
+                if part.0.slot().class != class {
+                    *free.of(class) = list;
+                    class = part.0.slot().class;
+                    list = *free.of(class);
+                }
+                if let Some(slot) = part.0.release() {
+                    // SAFETY: the slot is of this store and class, and its last view is gone.
+                    unsafe { list.push(slot) };
                 }
             });
         }
+        *free.of(class) = list;
         // SAFETY: the guard is this store's, and this is its allocator.
         unsafe { Store::announce(self.store, free) };
         others.clear();

@@ -4,7 +4,7 @@ use super::{LinkKey, stock::Stock};
 use crate::{
     Result,
     connection::protocol::{Budget, FRAME_SIZE},
-    memory::{Buffer, Span},
+    memory::{Buffer, Gather, Span},
     poller::{AgentKey, Engine, RingOwner, RingSettings, SharedKey},
 };
 
@@ -48,7 +48,7 @@ pub(super) struct Commons {
     frames_until_count: usize,
     pool_frames: usize,
     /// Scratch space for freeing a batch.
-    pub spans: Vec<Span>,
+    spans: Vec<Span>,
 }
 
 impl Commons {
@@ -148,4 +148,14 @@ impl Commons {
 pub(in crate::connection) struct Around<'a> {
     pub engine: &'a mut Engine,
     pub(super) commons: &'a mut Commons,
+}
+
+impl Around<'_> {
+    /// Frees messages that have been copied.
+    #[inline]
+    pub(super) fn free(&mut self, messages: impl ExactSizeIterator<Item = impl Gather>) {
+        if messages.len() > 0 {
+            self.engine.allocator().free_lists(messages, &mut self.commons.spans);
+        }
+    }
 }

@@ -5,7 +5,7 @@ use crate::{
     Error, ErrorKind, Failed, Result,
     connection::protocol::{FRAME_SIZE, Frame, Hello, MAX_DEPTH, Packer, Violation},
     error::ByteSize,
-    memory::{Buffer, BufferList, Domain, Gather, SharedBuffer},
+    memory::{Buffer, BufferList, Domain, Gather, SharedBuffer, Span, copy_slice},
     poller::WaitList,
 };
 use std::{
@@ -32,6 +32,13 @@ enum Queued {
     Large(Outbound),
     /// A large message of a plain link, which has been announced.
     Pieces(Outbound),
+}
+
+#[derive(Clone, Copy)]
+struct Shape {
+    len: usize,
+    /// It fits one frame and one request as it is.
+    whole: bool,
 }
 
 /// Whether [`Link::pack_copy`] took the bytes.
@@ -131,9 +138,8 @@ impl Outbox {
         self.credits > 1
     }
 
-    /// A message's length and its buffers that are not empty.
     #[inline]
-    fn measure(&self, message: &impl Gather) -> Result<(usize, usize)> {
+    fn measure(&self, message: &impl Gather) -> Result<Shape> {
         let (mut len, mut segments, mut foreign) = (0, 0, false);
         message.each_span(&mut |span| {
             len += span.len();
@@ -143,7 +149,8 @@ impl Outbox {
         if foreign {
             return Err(Error::foreign_buffer());
         }
-        self.check_len(len).map(|()| (len, segments))
+        let whole = len <= self.frame_payload && segments <= self.segments;
+        self.check_len(len).map(|()| Shape { len, whole })
     }
 
     #[inline]
@@ -176,7 +183,7 @@ fn too_large(len: usize, limit: usize) -> Error {
 fn copy_into(mut room: &mut [u8], message: &impl Gather) {
     message.each_span(&mut |span| {
         let (here, rest) = std::mem::take(&mut room).split_at_mut(span.len());
-        here.copy_from_slice(span.bytes());
+        copy_slice(span.bytes(), here);
         room = rest;
     });
 }
@@ -214,11 +221,11 @@ impl Link {
         forced: bool,
     ) -> Option<Result<(), Failed<B>>> {
         let message = slot.as_ref().expect("a send is not polled after it was ready");
-        let (len, segments) = match self.outbox.measure(message) {
+        let shape = match self.outbox.measure(message) {
             Ok(shape) => shape,
             Err(error) => return Some(Err(Failed::new(error, slot.take()?))),
         };
-        if let Some(room) = self.outbox.pack_room(len) {
+        if let Some(room) = self.outbox.pack_room(shape.len) {
             copy_into(room, message);
             *slot = None;
         } else {
@@ -228,9 +235,9 @@ impl Link {
                 _ => {}
             }
             let alone = self.is_alone();
-            self.take_message(around, slot.take()?, len, segments, alone);
+            self.take_message(around, slot.take()?, shape, alone);
         }
-        self.count_sent(1, len);
+        self.count_sent(1, shape.len);
         Some(Ok(()))
     }
 
@@ -247,30 +254,30 @@ impl Link {
         let lone = alone && batch.len() == 1 && self.outbox.is_empty();
         // The same memory, from whose front messages go without moving the rest.
         let mut rest = VecDeque::from(std::mem::take(batch));
-        let (count, mut bytes) = (rest.len(), 0);
+        // Those at the front that are `packed` are freed together.
+        let (count, mut packed, mut bytes) = (rest.len(), 0, 0);
         let outcome = loop {
-            let packed = self.pack_front(rest.make_contiguous(), &mut bytes);
-            if packed > 0 {
-                around
-                    .engine
-                    .allocator()
-                    .free_lists(rest.drain(..packed), &mut around.commons.spans);
-            }
-            let Some(next) = rest.front() else { break Some(Ok(())) };
+            packed += self.pack_front(&rest.make_contiguous()[packed..], &mut bytes);
+            let Some(next) = rest.get(packed) else { break Some(Ok(())) };
             if self.wants_turn {
                 break None;
             }
             let Some(ready) = self.ready(around) else { break None };
-            match ready.and_then(|()| self.outbox.measure(next)) {
-                Ok((len, segments)) => {
-                    self.take_message(around, rest.pop_front()?, len, segments, lone);
-                    bytes += len;
-                }
+            let shape = match ready.and_then(|()| self.outbox.measure(next)) {
+                Ok(shape) => shape,
                 Err(error) => break Some(Err(error)),
+            };
+            bytes += shape.len;
+            if !lone && self.open_pack(around, next, shape) {
+                packed += 1;
+            } else {
+                around.free(rest.drain(..std::mem::take(&mut packed)));
+                self.take_message(around, rest.pop_front()?, shape, lone);
             }
         };
-        self.count_sent(count - rest.len(), bytes);
         *batch = rest.into();
+        around.free(batch.drain(..packed));
+        self.count_sent(count - batch.len(), bytes);
         if alone && outcome.is_some() {
             self.push(around);
         }
@@ -283,7 +290,7 @@ impl Link {
         let Some(mut packer) = self.outbox.open.take() else { return 0 };
         let longest = PACKED_UP_TO.min(self.outbox.max_message_size);
         let (domain, mut count) = (self.outbox.domain, 0);
-        for message in batch {
+        while let Some(message) = batch.get(count) {
             let (mut len, mut foreign) = (0, false);
             message.each_span(&mut |span| {
                 len += span.len();
@@ -294,7 +301,14 @@ impl Link {
             }
             let Some(room) = packer.add(len) else { break };
             copy_into(room, message);
-            (count, *bytes) = (count + 1, *bytes + len);
+            let rest = &batch[count + 1..];
+            let alike = match rest.first().is_some_and(|next| next.byte_len() == len) {
+                true => packer.repeat(rest, |next| {
+                    next.only_span().filter(|span| span.domain() == domain).map(Span::bytes)
+                }),
+                false => 0,
+            };
+            (count, *bytes) = (count + 1 + alike, *bytes + (1 + alike) * len);
         }
         self.outbox.open = Some(packer);
         count
@@ -309,7 +323,7 @@ impl Link {
         let Some(room) = self.outbox.pack_room(bytes.len()) else {
             return Some(self.ready(around)?.map(|()| Copied::NeedsBuffer));
         };
-        room.copy_from_slice(bytes);
+        copy_slice(bytes, room);
         self.count_sent(1, bytes.len());
         Some(Ok(Copied::Packed))
     }
@@ -333,19 +347,17 @@ impl Link {
         &mut self,
         around: &mut Around<'_>,
         message: impl Gather,
-        len: usize,
-        segments: usize,
+        shape: Shape,
         alone: bool,
     ) {
-        self.outbox.accepted += 1;
-        let whole = len <= self.outbox.frame_payload && segments <= self.outbox.segments;
-        if alone && whole && self.outbox.credits > 0 && self.can_post(around) {
+        if alone && shape.whole && self.outbox.credits > 0 && self.can_post(around) {
             self.post_data(around, Frame::Message, message);
             around.engine.ring_doorbell(self.main);
+            self.outbox.accepted += 1;
             self.outbox.dispatched += 1;
             self.ask_for_turn();
         } else {
-            self.enqueue(around, message, len, whole);
+            self.enqueue(around, message, shape);
             if alone {
                 self.push(around);
             }
@@ -353,26 +365,38 @@ impl Link {
     }
 
     #[inline(never)]
-    fn enqueue(&mut self, around: &mut Around<'_>, message: impl Gather, len: usize, whole: bool) {
+    fn enqueue(&mut self, around: &mut Around<'_>, message: impl Gather, shape: Shape) {
+        if self.open_pack(around, &message, shape) {
+            return;
+        }
+        let (Shape { len, whole }, mut parts) = (shape, Parts::new());
+        message.into_each(&mut |part| parts.extend(Some(part).filter(|part| !part.is_empty())));
+        self.lane.accepted += u64::from(!whole && !self.plain);
         self.seal();
-        let capacity = self.outbox.frame_payload;
+        self.outbox.queue.push_back(match whole {
+            true => Queued::Whole(parts),
+            false => Queued::Large(Outbound::new(parts, len)),
+        });
+        self.note_queued(around, if whole { FRAME_SIZE } else { len });
+    }
+
+    /// Starts a new pack with a copy of `message`, unless that is large or the pool has no frame.
+    #[inline(never)]
+    fn open_pack(&mut self, around: &mut Around<'_>, message: &impl Gather, shape: Shape) -> bool {
+        let (Shape { len, whole }, capacity) = (shape, self.outbox.frame_payload);
         let packs = len <= PACKED_UP_TO || (!whole && len <= Packer::longest(capacity));
         let frame =
             (packs && !around.commons.dry).then(|| around.engine.allocator().take(capacity));
-        let bytes = if let Some(Ok(Some(frame))) = frame {
-            let room = self.outbox.open.insert(Packer::new(frame)).add(len);
-            copy_into(room.expect("an empty pack has room"), &message);
-            FRAME_SIZE
-        } else {
-            let mut parts = Parts::new();
-            message.into_each(&mut |part| parts.extend(Some(part).filter(|part| !part.is_empty())));
-            self.lane.accepted += u64::from(!whole && !self.plain);
-            self.outbox.queue.push_back(match whole {
-                true => Queued::Whole(parts),
-                false => Queued::Large(Outbound::new(parts, len)),
-            });
-            if whole { FRAME_SIZE } else { len }
-        };
+        let Some(Ok(Some(frame))) = frame else { return false };
+        self.seal();
+        let room = self.outbox.open.insert(Packer::new(frame)).add(len);
+        copy_into(room.expect("an empty pack has room"), message);
+        self.note_queued(around, FRAME_SIZE);
+        true
+    }
+
+    fn note_queued(&mut self, around: &mut Around<'_>, bytes: usize) {
+        self.outbox.accepted += 1;
         self.outbox.queued_bytes += bytes;
         around.commons.queued.used += bytes;
         self.pump(around);

@@ -1,7 +1,7 @@
 //! Several small messages in one frame: runs of equal length, each under a four-byte heading.
 
 use super::Violation;
-use crate::memory::Buffer;
+use crate::memory::{Buffer, copy_slice};
 
 const HEADING: usize = 4;
 /// Without it, a frame of empty messages would never fill.
@@ -45,6 +45,26 @@ impl Packer {
         self.run_count += 1;
         self.messages += 1;
         Some(self.frame.grow(len))
+    }
+
+    /// Adds as many of `messages` as fit, while they have bytes, and as many as the last one had.
+    /// Says how many that were.
+    // On its own it has the registers for a tight loop.
+    #[inline(never)]
+    pub fn repeat<T>(&mut self, messages: &[T], bytes_of: impl Fn(&T) -> Option<&[u8]>) -> usize {
+        let (len, start) = (self.run_len, self.frame.len());
+        let mut room = self.frame.grow(self.frame.capacity() - start);
+        let mut count = 0;
+        for message in messages.iter().take(MAX_MESSAGES - self.messages) {
+            let Some(bytes) = bytes_of(message).filter(|bytes| bytes.len() == len) else { break };
+            let Some(place) = room.split_off_mut(..len) else { break };
+            copy_slice(bytes, place);
+            count += 1;
+        }
+        self.frame.truncate(start + count * len);
+        self.run_count += count as u16;
+        self.messages += count;
+        count
     }
 
     #[inline]
@@ -153,6 +173,9 @@ mod tests {
             while let Some(room) = packer.add(random.usize(..=longest)) {
                 random.fill(room);
                 sent.push(room.to_vec());
+                let lengths = [room.len(), room.len(), random.usize(..=longest)];
+                let more = lengths.map(|len| vec![random.u8(..); len]);
+                sent.extend_from_slice(&more[..packer.repeat(&more, |bytes| Some(bytes))]);
             }
             let pack = packer.finish();
             assert_eq!(count_messages(&pack, longest), Ok(sent.len()));

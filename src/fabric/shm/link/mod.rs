@@ -18,6 +18,7 @@ use super::{
 use crate::{
     Error, Result,
     fabric::{SendRequest, Sge, soft::Cursor, soft::Outbox},
+    memory::copy_raw,
 };
 use receive::Receiving;
 use send::Sending;
@@ -134,7 +135,7 @@ impl Halves {
             record.cast::<u64>().add(1).copy_from_nonoverlapping(words.as_ptr(), words.len());
             let payload = record.add(WORD + size_of_val(words));
             match sges {
-                [sge] if sge.len as usize == len => copy(sge.as_ptr(), payload, len),
+                [sge] if sge.len as usize == len => copy_raw(sge.as_ptr(), payload, len),
                 _ => drop(Cursor::default().gather(sges, payload, len)),
             }
         }
@@ -152,26 +153,6 @@ pub(super) fn with_immediate(header: Header, request: &SendRequest) -> Header {
             immediate: request.immediate,
             ..header
         },
-    }
-}
-
-/// `copy_nonoverlapping` without the call for the smallest sizes, where the call is most of it.
-///
-/// # Safety
-/// As for that function.
-#[inline(always)]
-unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: each stretch lies within the `len` bytes.
-    let ends = |size: usize| unsafe {
-        to.copy_from_nonoverlapping(from, size);
-        to.add(len - size).copy_from_nonoverlapping(from.add(len - size), size);
-    };
-    match len {
-        8..=16 => ends(8),
-        17..=32 => ends(16),
-        33..=64 => ends(32),
-        // SAFETY: the caller's promise.
-        _ => unsafe { to.copy_from_nonoverlapping(from, len) },
     }
 }
 

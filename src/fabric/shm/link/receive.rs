@@ -9,7 +9,7 @@ use super::{
         ring::{ACCEPTED, LAP, Reader, WORD, Words, news},
         segment::Segment,
     },
-    COPY_BUDGET, Link, Trouble, copy,
+    COPY_BUDGET, Link, Trouble,
 };
 use crate::{
     address::{Gid, LocalKey, QueuePairAddress, QueuePairNumber},
@@ -17,6 +17,7 @@ use crate::{
         Completion, GRH_LEN, Status, WorkId,
         soft::{Landing, Outbox, ReceiveQueue, synthetic_grh},
     },
+    memory::copy_raw,
 };
 use std::{
     sync::atomic::Ordering::{Acquire, Relaxed, Release},
@@ -342,7 +343,7 @@ impl Link {
             // SAFETY: the receive holds both, and the payload lies in the segment.
             unsafe {
                 receive.sge.as_ptr().cast::<[u8; GRH_LEN]>().write(grh);
-                copy(payload, receive.sge.as_ptr().add(GRH_LEN), len);
+                copy_raw(payload, receive.sge.as_ptr().add(GRH_LEN), len);
             }
             receive.id
         } else {

@@ -7,13 +7,14 @@ use super::{
         record::{Header, Kind, SMALL},
         ring::WORD,
     },
-    Batch, Halves, Link, copy,
+    Batch, Halves, Link,
     receive::completion,
     with_immediate,
 };
 use crate::{
     address::QueuePairNumber,
     fabric::{Completion, ReceiveRequest, SendRequest, Sge, Verb, soft::ReceiveQueue},
+    memory::copy_raw,
 };
 use std::{
     ops::Range,
@@ -32,7 +33,7 @@ unsafe fn write_whole(record: *mut u8, header: Header, sge: &Sge) {
     // SAFETY: the caller's promise.
     unsafe {
         record.cast::<u64>().write(header.encode());
-        copy(sge.as_ptr(), record.add(WORD), header.len);
+        copy_raw(sge.as_ptr(), record.add(WORD), header.len);
     }
 }
 
@@ -131,7 +132,7 @@ unsafe fn unpack<const ONLY_ALL: bool>(
             break;
         }
         // SAFETY: the record lies within `len`, and the receive holds its payload.
-        unsafe { copy(record.add(WORD), receive.sge.as_ptr(), header.len) };
+        unsafe { copy_raw(record.add(WORD), receive.sge.as_ptr(), header.len) };
         *slot = completion(receive.id, number, header, header.len);
         run = Run {
             count: run.count + 1,
