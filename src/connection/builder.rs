@@ -139,7 +139,8 @@ impl ConnectionBuilder {
     /// # Errors
     /// `Rejected` if nothing listens there, or the listener refuses and says why; `Protocol` if it
     /// is not verbline's; `TimedOut`; `NotFound` or `InvalidAddress` if the host has no route from
-    /// this device; `InvalidInput` for a setting out of range; `Unsupported` without RC.
+    /// this device; `InvalidInput` for a setting out of range; `Unsupported` without RC;
+    /// `PoolExhausted` if the pool is below 1 MiB.
     ///
     /// # Cancel safety
     /// Cancelling gives up the attempt. The listener may accept a connection that has failed.
@@ -185,7 +186,8 @@ impl ConnectionBuilder {
     ///
     /// # Errors
     /// `AddressInUse`; `InvalidAddress` if the address is not this device's; `InvalidInput` for a
-    /// setting out of range; `Unsupported` without RC.
+    /// setting out of range; `Unsupported` without RC;
+    /// `PoolExhausted` if the pool is below 1 MiB.
     ///
     /// # Cancel safety
     /// Cancelling changes nothing.
@@ -204,6 +206,7 @@ impl ConnectionBuilder {
         if self.handshake_timeout > hour {
             return Err(Error::invalid("a handshake timeout is at most an hour"));
         }
+        device.pool().allocator.check_room_for("connections")?;
         let liveness = Liveness::within(self.peer_timeout);
         let queue = device.queue_pair::<Rc>().send_depth(SEND_DEPTH).receive_segments(1);
         let queue = queue.ack_timeout(liveness.ack_timeout).retries(Liveness::RETRIES);
@@ -212,7 +215,7 @@ impl ConnectionBuilder {
 
         let device_message_size = capabilities.max_message_size.min(MAX_MESSAGE_SIZE);
         let largest = device_message_size.min(device.pool().max_alloc());
-        let usual = largest.min(device.pool().allocator.limit() / 2);
+        let usual = largest.min(device.pool().allocator.largest_beside(0));
         let size = self.max_message_size.unwrap_or(usual);
         let mut main = queue.settings()?;
         main.spec.managed = true;

@@ -124,12 +124,14 @@ impl EndpointBuilder {
     ///
     /// # Errors
     /// `Unsupported` if the device has no UD; `InvalidInput`, naming the setting that is out of
-    /// range; `NotFound` or `PortDown` for a port; `PoolExhausted` if its rings do not fit.
+    /// range; `NotFound` or `PortDown` for a port; `PoolExhausted` if the pool is below 1 MiB, or
+    /// its rings do not fit.
     pub fn build(&self) -> Result<Endpoint> {
         let (device, capabilities) = (&self.device, self.device.capabilities());
         if self.peer_timeout < Duration::from_millis(1) {
             return Err(Error::invalid("a peer timeout is at least 1 ms"));
         }
+        device.pool().allocator.check_room_for("endpoints")?;
         let ports = check_range(device, "the number of ports", self.ports.len(), 1..=MAX_LANES)?;
         let lanes = self.queue_pairs.unwrap_or(ports);
         check_range(device, "the number of queue pairs", lanes, ports..=MAX_LANES)?;

@@ -32,8 +32,8 @@ impl Endpoint {
     ///
     /// # Errors
     /// If it names a source that has nothing more for it: `PeerLost` or `Disconnected`. `TooLarge`
-    /// if the pool can never hold the message, which stays for the next receive. `InvalidInput` for
-    /// an invalid handle; `Closed`, or what stopped the endpoint.
+    /// for a message above about a third of the pool, which stays for the next receive.
+    /// `InvalidInput` for an invalid handle; `Closed`, or what stopped the endpoint.
     ///
     /// # Cancel safety
     /// Cancelling loses nothing: a message that it had been given goes to the next receive.

@@ -14,6 +14,8 @@ use crate::{
 };
 use std::{ptr::NonNull, sync::Arc};
 
+const LEAST_FOR_PROTOCOLS: usize = 1 << 20;
+
 /// The side of a pool that never waits. When it has no room, it raises the poller's notice as soon
 /// as a buffer comes back.
 pub(crate) struct Allocator {
@@ -68,6 +70,22 @@ impl Allocator {
     /// The largest buffer that an otherwise empty pool gives.
     pub fn largest(&self) -> usize {
         self.largest
+    }
+
+    /// The largest buffer that is sure to find room beside receives of `posted` bytes. Small
+    /// buffers pass through those, and so come to lie all over the part of the pool that they use.
+    pub fn largest_beside(&self, posted: usize) -> usize {
+        Class::within((self.limit.saturating_sub(posted) / 2).max(64)).size()
+    }
+
+    /// Refuses a pool in which `protocols` could come to wait for ever for their own buffers.
+    pub fn check_room_for(&self, protocols: &str) -> Result<()> {
+        if self.limit >= LEAST_FOR_PROTOCOLS {
+            return Ok(());
+        }
+        let least = ByteSize(LEAST_FOR_PROTOCOLS);
+        let message = format!("{protocols} need a pool of {least}: {}", self.advice());
+        Err(Error::new(ErrorKind::PoolExhausted, message))
     }
 
     /// How many buffers of `size` bytes the limit has room for.
@@ -236,18 +254,19 @@ impl Allocator {
     #[cold]
     fn never(&self, size: usize, count: usize) -> Error {
         let times = if count == 1 { String::new() } else { format!("{count} buffers of ") };
-        let reason = if size > MAX_SIZE {
-            "a buffer holds at most 2 GiB".into()
-        } else {
-            format!(
-                "the pool's limit is {}. Raise it (`DeviceBuilder::pool_limit`), \
-                 and on a card the locked-memory limit (`ulimit -l`) with it",
-                ByteSize(self.limit)
-            )
-        };
+        let reason =
+            if size > MAX_SIZE { "a buffer holds at most 2 GiB".into() } else { self.advice() };
         Error::new(
             ErrorKind::TooLarge,
             format!("cannot allocate {times}{}: {reason}", ByteSize(size)),
+        )
+    }
+
+    fn advice(&self) -> String {
+        format!(
+            "the pool's limit is {}. Raise it (`DeviceBuilder::pool_limit`), \
+             and on a card the locked-memory limit (`ulimit -l`) with it",
+            ByteSize(self.limit)
         )
     }
 

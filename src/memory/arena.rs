@@ -11,14 +11,31 @@ use crate::{
     fabric::{Fabric, HUGE_PAGE, Region},
     sync::atomic::AtomicU32,
 };
-use std::{cell::Cell, ops::Range, ptr::NonNull, sync::Arc};
+use std::{
+    cell::Cell,
+    ops::{Range, RangeInclusive},
+    ptr::NonNull,
+    sync::Arc,
+};
 
 /// Slabs are multiples of this.
 const CHUNK: usize = 16 << 10;
 /// Arenas are multiples of this, the largest base page that Linux has.
 pub(super) const ARENA_STEP: usize = 64 << 10;
-/// Arenas grow with the pool, to keep registrations few, but not past this unless one buffer must.
-const LARGEST_SHARED_ARENA: usize = 64 << 20;
+/// Shared arenas grow with the pool, to keep registrations few, up to an eighth of its limit
+/// within these bounds.
+const LARGEST_SHARED_ARENA: RangeInclusive<usize> = 128 << 10..=64 << 20;
+
+/// What an arena is for. Small buffers stay posted for as long as no message comes, and if they
+/// lay all over the pool, a large buffer would never find room between them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    /// Buffers of up to a [`CHUNK`].
+    Small,
+    Large,
+    /// One buffer that is too large for a shared arena, which then has this length.
+    Single(usize),
+}
 
 pub(super) struct Arenas {
     slabs: slab::Slab<Slab>,
@@ -33,6 +50,7 @@ pub(super) struct Arenas {
 struct Arena {
     region: Box<dyn Region>,
     len: usize,
+    purpose: Purpose,
     /// The stretches that no slab uses, in order and never adjacent.
     gaps: Vec<Range<usize>>,
 }
@@ -79,25 +97,7 @@ impl Arenas {
 
     /// Adds a slab of `class` to the store's free list. False means that the limit is reached.
     pub fn grow(&mut self, store: &Store, home: NonNull<Store>, class: Class) -> Result<bool> {
-        let least = class.size().next_multiple_of(CHUNK);
-        // The first length that slots fill with nothing left over.
-        let exact = (class.size() >> class.size().trailing_zeros().min(CHUNK.ilog2())) * CHUNK;
-        let mut place = self.find_gap(exact);
-        let mut failure = None;
-        if place.is_none() {
-            failure = self.add_arena(least).err();
-            place = self.find_gap(exact).or_else(|| self.find_gap(least));
-        }
-        if place.is_none() {
-            self.dissolve_free_slabs(store, class);
-            place = self.find_gap(least);
-        }
-        if place.is_none() && self.drop_empty_arenas() {
-            failure = self.add_arena(least).err();
-            place = self.find_gap(least);
-        }
-        let Some((arena, bytes)) = place else { return failure.map_or(Ok(false), Err) };
-
+        let Some((arena, bytes)) = self.find_place(store, class)? else { return Ok(false) };
         let (region, slab) = (&self.arenas[arena].region, self.slabs.vacant_key() as u32);
         let slots = (0..bytes.len() / class.size()).map(|index| Slot {
             spans: AtomicU32::new(1),
@@ -124,9 +124,47 @@ impl Arenas {
         Ok(true)
     }
 
+    /// The arena and the bytes for a new slab, by the cheapest means that gives any.
+    fn find_place(&mut self, store: &Store, class: Class) -> Result<Option<(usize, Range<usize>)>> {
+        let least = class.size().next_multiple_of(CHUNK);
+        // The first length that slots fill with nothing left over.
+        let exact = (class.size() >> class.size().trailing_zeros().min(CHUNK.ilog2())) * CHUNK;
+        let purpose = match least {
+            CHUNK => Purpose::Small,
+            _ if least <= self.largest_shared() => Purpose::Large,
+            _ => Purpose::Single(least.next_multiple_of(ARENA_STEP)),
+        };
+        let mut place = self.find_gap(purpose, exact);
+        let mut failure = None;
+        if place.is_none() {
+            failure = self.add_arena(purpose, least, exact).err();
+            place = self.find_gap(purpose, exact).or_else(|| self.find_gap(purpose, least));
+        }
+        if place.is_none() {
+            self.dissolve_free_slabs(store, class);
+            place = self.find_gap(purpose, least);
+        }
+        if place.is_none() && self.drop_empty_arenas() {
+            failure = self.add_arena(purpose, least, exact).err();
+            place = self.find_gap(purpose, least);
+        }
+        // Mixing the sizes is better than waiting beside free memory.
+        for purpose in [Purpose::Small, Purpose::Large] {
+            place = place.or_else(|| self.find_gap(purpose, least));
+        }
+        failure.filter(|_| place.is_none()).map_or(Ok(place), Err)
+    }
+
+    fn largest_shared(&self) -> usize {
+        let (least, most) = LARGEST_SHARED_ARENA.into_inner();
+        let len = (self.limit / 8).clamp(least, most);
+        len - len % if len < HUGE_PAGE { ARENA_STEP } else { HUGE_PAGE }
+    }
+
     /// Takes `len` bytes from the first gap that has them, which keeps later arenas empty.
-    fn find_gap(&mut self, len: usize) -> Option<(usize, Range<usize>)> {
-        self.arenas.iter_mut().find_map(|(key, arena)| {
+    fn find_gap(&mut self, purpose: Purpose, len: usize) -> Option<(usize, Range<usize>)> {
+        let mut fitting = self.arenas.iter_mut().filter(|(_, arena)| arena.purpose == purpose);
+        fitting.find_map(|(key, arena)| {
             let index = arena.gaps.iter().position(|gap| gap.len() >= len)?;
             let start = arena.gaps[index].start;
             arena.gaps[index].start += len;
@@ -135,15 +173,22 @@ impl Arenas {
         })
     }
 
-    /// Registers an arena of at least `least` bytes, if the limit leaves room for one.
-    fn add_arena(&mut self, least: usize) -> Result<()> {
+    /// Registers an arena of at least `least` bytes, for slabs of `slab` bytes, if the limit leaves
+    /// room for one.
+    fn add_arena(&mut self, purpose: Purpose, least: usize, slab: usize) -> Result<()> {
         let least = least.next_multiple_of(ARENA_STEP);
-        let room = self.limit - self.registered;
+        let (room, largest) = (self.limit - self.registered, self.largest_shared());
         if least > room {
             return Ok(());
         }
-        let usual = (self.registered / 2).clamp(HUGE_PAGE, LARGEST_SHARED_ARENA);
-        let wanted = usual.max(least).next_multiple_of(HUGE_PAGE).min(room);
+        let wanted = match purpose {
+            Purpose::Single(len) => len,
+            // The busiest buffers get a huge page also in the pool of an unprivileged user.
+            Purpose::Small if self.arenas.is_empty() && room >= 3 * HUGE_PAGE => HUGE_PAGE,
+            _ if largest < HUGE_PAGE => (largest - largest % slab).next_multiple_of(ARENA_STEP),
+            _ => (self.registered / 2).clamp(least, largest).next_multiple_of(HUGE_PAGE),
+        };
+        let wanted = wanted.clamp(least, room);
         let (region, len) = match self.fabric.allocate(wanted) {
             Ok(region) => (region, wanted),
             Err(_) if least < wanted => (self.fabric.allocate(least)?, least),
@@ -151,7 +196,8 @@ impl Arenas {
         };
         tracing::debug!(bytes = len, total = self.registered + len, "registered an arena");
         self.registered += len;
-        self.arenas.insert(Arena { region, len, gaps: std::iter::once(0..len).collect() });
+        let gaps = std::iter::once(0..len).collect();
+        self.arenas.insert(Arena { region, len, purpose, gaps });
         Ok(())
     }
 

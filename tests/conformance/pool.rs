@@ -101,6 +101,19 @@ fn a_pool_that_grew_in_small_steps_still_gives_its_largest_buffer() -> Outcome {
 }
 
 #[test]
+fn small_buffers_that_are_kept_do_not_stand_in_the_way_of_a_large_one() -> Outcome {
+    let device = near_builder().pool_limit(6 << 20).open()?;
+    let (pool, mut kept, mut passing) = (device.pool(), Vec::new(), Vec::new());
+    for _ in 0..10 {
+        passing.push(pool.try_alloc(384 << 10)?);
+        pool.try_alloc_batch(8192, 4, &mut kept)?;
+    }
+    drop(passing);
+    assert_eq!(pool.try_alloc(3 << 20)?.capacity(), 3 << 20);
+    Ok(())
+}
+
+#[test]
 fn a_spent_pool_makes_the_caller_wait_for_a_drop_on_another_thread() {
     run(async {
         let device = small_device();

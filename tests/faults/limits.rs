@@ -97,8 +97,7 @@ fn running_out_of_descriptors_at_any_step_is_named_or_outlasted() {
 #[test]
 fn running_out_of_locked_memory_at_any_step_is_named_or_does_no_harm() {
     let most = getrlimit(Resource::Memlock).maximum.unwrap_or(u64::MAX) as usize;
-    // Between 64 and 512 KiB, a pool is too small for the messages, and rightly makes them wait.
-    let steps = [0, 64, 512, 2048, 8192].map(|kib| most.min(kib << 10));
+    let steps = [0, 64, 128, 256, 512, 2048, 8192].map(|kib| most.min(kib << 10));
     sweep(
         |_| steps.into(),
         async |layer, fabric, limit| {

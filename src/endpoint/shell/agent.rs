@@ -26,6 +26,8 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
+/// Headers and waiting messages are of many sizes, and each size takes a slab of the pool.
+const PARTLY_USED_SLABS: usize = 384 << 10;
 /// How long the last packets may take to leave.
 const DRAIN_PATIENCE: Time = 1_000_000_000;
 const EVENTS_KEPT: usize = 4096;
@@ -132,7 +134,7 @@ impl Shell {
             key,
             eager_limit: plan.eager_limit,
             send_backlog: plan.send_backlog,
-            largest_alloc: engine.allocator().largest().min(pool.saturating_sub(ring_bytes)),
+            largest_alloc: engine.allocator().largest_beside(ring_bytes + PARTLY_USED_SLABS),
             offer_limit: pool / 4,
             corked: false,
             burst: 0,

@@ -38,6 +38,22 @@ fn both_directions_saturated_at_the_smallest_depth_make_progress() {
 }
 
 #[test]
+fn the_largest_message_finds_room_in_a_small_pool_after_any_mix_of_others() {
+    run(async {
+        for limit in [1 << 20, 2 << 20] {
+            let ends = Ends::with(|builder| builder.pool_limit(limit));
+            let (near, far) = ends.connections().await?;
+            assert_eq!(near.max_send_size(), limit / 2);
+            let mut sizes = mixed_sizes(3, scaled(200), limit / 2);
+            sizes.iter_mut().skip(15).step_by(40).for_each(|size| *size = limit / 2);
+            transfer(&near, &far, &sizes).await?;
+            transfer(&far, &near, &sizes).await?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn slices_that_are_kept_do_not_use_up_the_pool() {
     run(async {
         let ends = Ends::with(|builder| builder.pool_limit(1 << 20));

@@ -111,6 +111,8 @@ fn a_setting_out_of_range_is_named() {
         let ends = Ends::with(|builder| builder.pool_limit(1 << 20));
         let (address, settings) = (ends.listen_address(), || ends.far.connection());
         assert_fails!(settings().receive_depth(0).listen(address).await, InvalidInput, "depth");
+        let cramped = far_builder().pool_limit(512 << 10).open()?;
+        assert_fails!(cramped.listen(address).await, PoolExhausted, "need a pool of 1 MiB");
         assert_fails!(settings().backlog(0).listen(address).await, InvalidInput, "backlog");
         assert_fails!(
             settings().max_message_size(2 << 20).listen(address).await,

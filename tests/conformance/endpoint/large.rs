@@ -76,6 +76,20 @@ fn a_cancelled_receive_passes_on_a_large_message_whole() {
 }
 
 #[test]
+fn a_small_pool_takes_the_largest_message_that_it_does_not_refuse_after_any_mix_of_others() {
+    run(async {
+        const LARGEST: usize = 160 << 10;
+        let pair = Pair::on(Ends::with(|builder| builder.pool_limit(1 << 20)), |builder| builder)?;
+        let mut lengths = mixed_sizes(4, scaled(1000), LARGEST);
+        lengths.iter_mut().skip(15).step_by(40).for_each(|len| *len = LARGEST);
+        pair.stream(&lengths).await?;
+        pair.send(1, LARGEST + 1).await?;
+        assert_fails!(pair.far.recv(1).await, TooLarge, "160 KiB");
+        Ok(())
+    });
+}
+
+#[test]
 fn a_message_above_the_pool_stays_for_a_receive_into() {
     run(async {
         let ends = Ends { near: open_device(), far: far_builder().pool_limit(1 << 20).open()? };

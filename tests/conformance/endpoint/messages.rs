@@ -187,6 +187,8 @@ fn bad_settings_handles_and_addresses_are_named() {
     run(async {
         let pair = Pair::open()?;
         let builder = || pair.ends.near.endpoint();
+        let cramped = near_builder().pool_limit(512 << 10).open()?;
+        assert_fails!(cramped.endpoint().build(), PoolExhausted, "need a pool of 1 MiB");
         assert_fails!(builder().queue_pairs(5).build(), InvalidInput, "queue pairs");
         assert_fails!(builder().ports([]).build(), InvalidInput, "ports");
         assert_fails!(builder().eager_limit(0).build(), InvalidInput, "eager limit");
