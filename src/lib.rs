@@ -61,6 +61,7 @@ struct Readme;
 
 pub mod address;
 pub mod connection;
+mod copy;
 mod device;
 pub mod endpoint;
 mod error;

@@ -32,7 +32,7 @@ impl Endpoint {
     ///
     /// # Errors
     /// If it names a source that has nothing more for it: `PeerLost` or `Disconnected`. `TooLarge`
-    /// for a message above about a third of the pool, which stays for the next receive.
+    /// for a message above what the pool can spare, which stays for the next receive.
     /// `InvalidInput` for an invalid handle; `Closed`, or what stopped the endpoint.
     ///
     /// # Cancel safety

@@ -72,8 +72,8 @@ impl Allocator {
         self.largest
     }
 
-    /// The largest buffer that is sure to find room beside receives of `posted` bytes. Small
-    /// buffers pass through those, and so come to lie all over the part of the pool that they use.
+    /// The largest buffer that a protocol counts on beside receives of `posted` bytes. Its small
+    /// buffers pass through those, and so come to pin all the arenas that they ever needed.
     pub fn largest_beside(&self, posted: usize) -> usize {
         Class::within((self.limit.saturating_sub(posted) / 2).max(64)).size()
     }

@@ -33,7 +33,7 @@ enum Purpose {
     /// Buffers of up to a [`CHUNK`].
     Small,
     Large,
-    /// One buffer that is too large for a shared arena, which then has this length.
+    /// One buffer that is too large for a shared arena, and the length that it needs.
     Single(usize),
 }
 
@@ -142,6 +142,7 @@ impl Arenas {
         }
         if place.is_none() {
             self.dissolve_free_slabs(store, class);
+            self.rededicate(purpose);
             place = self.find_gap(purpose, least);
         }
         if place.is_none() && self.drop_empty_arenas() {
@@ -153,6 +154,21 @@ impl Arenas {
             place = place.or_else(|| self.find_gap(purpose, least));
         }
         failure.filter(|_| place.is_none()).map_or(Ok(place), Err)
+    }
+
+    /// Spares buffers of changing sizes a registration each: one may have the empty arena of a
+    /// larger one, unless that would waste much of the pool.
+    fn rededicate(&mut self, purpose: Purpose) {
+        let Purpose::Single(len) = purpose else { return };
+        let lengths = len..=(self.limit / 2).clamp(len, len.saturating_mul(2));
+        let fitting = self.arenas.iter_mut().map(|(_, arena)| arena).filter(|arena| {
+            matches!(arena.purpose, Purpose::Single(_))
+                && arena.is_empty()
+                && lengths.contains(&arena.len)
+        });
+        if let Some(arena) = fitting.min_by_key(|arena| arena.len) {
+            arena.purpose = purpose;
+        }
     }
 
     fn largest_shared(&self) -> usize {
@@ -181,13 +197,15 @@ impl Arenas {
         if least > room {
             return Ok(());
         }
-        let wanted = match purpose {
+        let mut wanted = match purpose {
             Purpose::Single(len) => len,
-            // The busiest buffers get a huge page also in the pool of an unprivileged user.
-            Purpose::Small if self.arenas.is_empty() && room >= 3 * HUGE_PAGE => HUGE_PAGE,
-            _ if largest < HUGE_PAGE => (largest - largest % slab).next_multiple_of(ARENA_STEP),
+            _ if largest < HUGE_PAGE => largest,
             _ => (self.registered / 2).clamp(least, largest).next_multiple_of(HUGE_PAGE),
         };
+        // Whole huge pages are not worth much of a small pool.
+        if wanted == largest && wanted % slab > wanted / 8 {
+            wanted = (wanted - wanted % slab).next_multiple_of(ARENA_STEP);
+        }
         let wanted = wanted.clamp(least, room);
         let (region, len) = match self.fabric.allocate(wanted) {
             Ok(region) => (region, wanted),
@@ -233,13 +251,17 @@ impl Arenas {
 
     fn drop_empty_arenas(&mut self) -> bool {
         let before = self.registered;
-        self.arenas.retain(|_, arena| arena.gaps.first() != Some(&(0..arena.len)));
+        self.arenas.retain(|_, arena| !arena.is_empty());
         self.registered = self.arenas.iter().map(|(_, arena)| arena.len).sum();
         self.registered < before
     }
 }
 
 impl Arena {
+    fn is_empty(&self) -> bool {
+        self.gaps.first() == Some(&(0..self.len))
+    }
+
     fn add_gap(&mut self, gap: Range<usize>) {
         let index = self.gaps.partition_point(|other| other.start < gap.start);
         self.gaps.insert(index, gap);

@@ -45,7 +45,7 @@ impl Buffer {
     #[inline]
     #[track_caller]
     pub fn extend_from_slice(&mut self, bytes: &[u8]) {
-        super::copy_slice(bytes, self.grow(bytes.len()));
+        crate::copy::copy_slice(bytes, self.grow(bytes.len()));
     }
 
     /// Sets the length, filling what is new with `value`.

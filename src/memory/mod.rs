@@ -4,7 +4,6 @@ mod allocator;
 mod arena;
 mod buffer;
 mod class;
-mod copy;
 mod dmabuf;
 mod foreign;
 #[cfg(any(test, fuzzing))]
@@ -29,7 +28,6 @@ pub use shared::SharedBuffer;
 pub use window::Window;
 
 pub(crate) use allocator::Allocator;
-pub(crate) use copy::{copy_raw, copy_slice};
 pub(crate) use list::sealed::{Gathered, Scattered};
 pub(crate) use progress::{Notice, Progress, Ticket, Until};
 pub(crate) use slot::{Domain, Span};

@@ -12,6 +12,7 @@ const LAYERS: &[&[&str]] = &[
         "Failed",
         "Result",
         "sync",
+        "copy",
         "random",
         "address",
         "info",

@@ -114,6 +114,20 @@ fn small_buffers_that_are_kept_do_not_stand_in_the_way_of_a_large_one() -> Outco
 }
 
 #[test]
+fn large_buffers_of_changing_sizes_share_a_registration_and_fill_the_pool() -> Outcome {
+    let device = near_builder().pool_limit(6 << 20).open()?;
+    let (pool, _small) = (device.pool(), device.pool().try_alloc(64)?);
+    drop(pool.try_alloc(3 << 20)?);
+    let registered = pool.usage().registered;
+    for size in [5 << 19, 3 << 20, 5 << 19] {
+        drop(pool.try_alloc(size)?);
+        assert_eq!(pool.usage().registered, registered);
+    }
+    assert_eq!(exhaust(pool, 512 << 10).len(), 11, "the small buffer costs one of twelve");
+    Ok(())
+}
+
+#[test]
 fn a_spent_pool_makes_the_caller_wait_for_a_drop_on_another_thread() {
     run(async {
         let device = small_device();

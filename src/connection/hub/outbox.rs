@@ -4,8 +4,9 @@ use super::{Around, Link, Terms, lane::Outbound};
 use crate::{
     Error, ErrorKind, Failed, Result,
     connection::protocol::{FRAME_SIZE, Frame, Hello, MAX_DEPTH, Packer, Violation},
+    copy::copy_slice,
     error::ByteSize,
-    memory::{Buffer, BufferList, Domain, Gather, SharedBuffer, Span, copy_slice},
+    memory::{Buffer, BufferList, Domain, Gather, SharedBuffer, Span},
     poller::WaitList,
 };
 use std::{

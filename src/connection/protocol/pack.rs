@@ -1,7 +1,7 @@
 //! Several small messages in one frame: runs of equal length, each under a four-byte heading.
 
 use super::Violation;
-use crate::memory::{Buffer, copy_slice};
+use crate::{copy::copy_slice, memory::Buffer};
 
 const HEADING: usize = 4;
 /// Without it, a frame of empty messages would never fill.

@@ -17,8 +17,8 @@ use super::{
 };
 use crate::{
     Error, Result,
+    copy::copy_raw,
     fabric::{SendRequest, Sge, soft::Cursor, soft::Outbox},
-    memory::copy_raw,
 };
 use receive::Receiving;
 use send::Sending;

@@ -13,11 +13,11 @@ use super::{
 };
 use crate::{
     address::{Gid, LocalKey, QueuePairAddress, QueuePairNumber},
+    copy::copy_raw,
     fabric::{
         Completion, GRH_LEN, Status, WorkId,
         soft::{Landing, Outbox, ReceiveQueue, synthetic_grh},
     },
-    memory::copy_raw,
 };
 use std::{
     sync::atomic::Ordering::{Acquire, Relaxed, Release},

@@ -13,8 +13,8 @@ use super::{
 };
 use crate::{
     address::QueuePairNumber,
+    copy::copy_raw,
     fabric::{Completion, ReceiveRequest, SendRequest, Sge, Verb, soft::ReceiveQueue},
-    memory::copy_raw,
 };
 use std::{
     ops::Range,
