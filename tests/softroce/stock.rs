@@ -97,7 +97,6 @@ fn an_rping_client_gets_its_data_back_from_us() {
                     // It leaves once it has the last message, which can be before the ack does.
                     Err(error) if round == ROUNDS - 1 => {
                         assert_eq!(error.kind(), ErrorKind::Disconnected, "{error}");
-                        eprintln!("LAST SEND FLUSHED");
                     }
                     outcome => outcome?,
                 }
