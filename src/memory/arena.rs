@@ -127,18 +127,17 @@ impl Arenas {
     /// The arena and the bytes for a new slab, by the cheapest means that gives any.
     fn find_place(&mut self, store: &Store, class: Class) -> Result<Option<(usize, Range<usize>)>> {
         let least = class.size().next_multiple_of(CHUNK);
-        // The first length that slots fill with nothing left over.
-        let exact = (class.size() >> class.size().trailing_zeros().min(CHUNK.ilog2())) * CHUNK;
+        let usual = self.slab_len(class);
         let purpose = match least {
             CHUNK => Purpose::Small,
             _ if least <= self.largest_shared() => Purpose::Large,
             _ => Purpose::Single(least.next_multiple_of(ARENA_STEP)),
         };
-        let mut place = self.find_gap(purpose, exact);
+        let mut place = self.find_gap(purpose, usual);
         let mut failure = None;
         if place.is_none() {
-            failure = self.add_arena(purpose, least, exact).err();
-            place = self.find_gap(purpose, exact).or_else(|| self.find_gap(purpose, least));
+            failure = self.add_arena(purpose, least, usual).err();
+            place = self.find_gap(purpose, usual).or_else(|| self.find_gap(purpose, least));
         }
         if place.is_none() {
             self.dissolve_free_slabs(store, class);
@@ -146,7 +145,7 @@ impl Arenas {
             place = self.find_gap(purpose, least);
         }
         if place.is_none() && self.drop_empty_arenas() {
-            failure = self.add_arena(purpose, least, exact).err();
+            failure = self.add_arena(purpose, least, usual).err();
             place = self.find_gap(purpose, least);
         }
         // Mixing the sizes is better than waiting beside free memory.
@@ -154,6 +153,17 @@ impl Arenas {
             place = place.or_else(|| self.find_gap(purpose, least));
         }
         failure.filter(|_| place.is_none()).map_or(Ok(place), Err)
+    }
+
+    /// The first length that slots of `class` fill. In a small pool they may leave a sixteenth, as
+    /// longer slabs would leave more of its arenas unused.
+    fn slab_len(&self, class: Class) -> usize {
+        let small_pool = self.largest_shared() < HUGE_PAGE;
+        let mut len = class.size().next_multiple_of(CHUNK);
+        while len % class.size() > if small_pool { len / 16 } else { 0 } {
+            len += CHUNK;
+        }
+        len
     }
 
     /// Spares buffers of changing sizes a registration each: one may have the empty arena of a

@@ -104,6 +104,11 @@ impl<M> Unexpected<M> {
         self.nodes.remove(key).value.item
     }
 
+    /// All of them, in no order.
+    pub fn items(&mut self) -> impl Iterator<Item = &mut M> {
+        self.nodes.iter_mut().map(|(_, node)| &mut node.value.item)
+    }
+
     /// The keys of all that are `wanted`, in no order.
     pub fn keys(&self, wanted: impl Fn(&M) -> bool) -> Vec<usize> {
         self.nodes.iter().filter(|(_, node)| wanted(&node.value.item)).map(|(key, _)| key).collect()

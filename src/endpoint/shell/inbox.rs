@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Result,
-    memory::BufferList,
+    memory::{Allocator, Buffer, BufferList},
     poller::{Engine, WaitList},
 };
 use slab::Slab;
@@ -98,12 +98,17 @@ pub struct Pins {
     /// The users and the size of each.
     buffers: Slab<(u32, usize)>,
     room: usize,
+    /// A receive has found the pool spent, and none has been served from it since.
+    closed: bool,
 }
 
 impl Pins {
     /// Counts the buffer, unless there is no room for it. `pin` must then be [released](Self::release).
     #[inline]
     pub fn reserve(&mut self, pin: &mut Pin) -> Option<usize> {
+        if self.closed {
+            return None;
+        }
         if pin.key.is_none() {
             self.room = self.room.checked_sub(pin.size)?;
             pin.key = Some(self.buffers.insert((1, pin.size)));
@@ -145,7 +150,7 @@ impl Inbox {
     /// Waiting messages keep `pool_share` bytes of the pool at most.
     pub fn new(limit: usize, pool_share: usize) -> Self {
         let (posted, unexpected, paused, offered) = Default::default();
-        let pins = Pins { buffers: Slab::new(), room: pool_share };
+        let pins = Pins { buffers: Slab::new(), room: pool_share, closed: false };
         Self { posted, unexpected, pins, arrived: 0, charged: 0, limit, paused, offered }
     }
 
@@ -244,6 +249,35 @@ impl Inbox {
         self.pins.leave(pinned);
         self.discharge(item.source, item.byte_len() + ENTRY_CHARGE, contacts);
         item
+    }
+
+    /// A buffer for a message that a receive has been given, or `None` if it has to wait. Messages
+    /// that came later must not be what it waits for, so they leave a spent pool for the heap.
+    pub fn claim_buffer(&mut self, len: usize, pool: &Allocator) -> Result<Option<Buffer>> {
+        let mut taken = pool.take(len);
+        if !matches!(taken, Ok(Some(_))) && !self.pins.closed {
+            for (item, pinned) in self.unexpected.items() {
+                if let Content::Run { bytes, .. } = &mut item.content {
+                    bytes.move_to_heap();
+                    self.pins.leave(pinned.take());
+                }
+            }
+            taken = pool.take(len);
+        }
+        self.pins.closed = matches!(taken, Ok(None));
+        taken
+    }
+
+    /// Moves the `len` bytes that a receive has been given from the heap to the pool, if it has room.
+    pub fn move_to_pool(&mut self, key: usize, len: usize, pool: &Allocator) -> Result<bool> {
+        let Some(mut buffer) = self.claim_buffer(len, pool)? else { return Ok(false) };
+        if let Some(Ok(Item { content: Content::Run { bytes, .. }, .. })) =
+            &mut self.posted.state(key).outcome
+        {
+            buffer.extend_from_slice(bytes.as_ref());
+            *bytes = Kept::Pool(buffer);
+        }
+        Ok(true)
     }
 
     /// Takes out the waiting messages that are `unwanted`.

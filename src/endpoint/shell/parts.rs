@@ -1,9 +1,6 @@
 //! The bytes of a message on their way out, and on their way in.
 
-use crate::{
-    Result,
-    memory::{Allocator, Buffer, BufferList, Gather, SharedBuffer},
-};
+use crate::memory::{Buffer, BufferList, Gather, SharedBuffer};
 use bytes::Buf;
 
 pub type Parts = BufferList<SharedBuffer>;
@@ -97,17 +94,6 @@ impl Kept {
         if let Self::Pool(buffer) = self {
             *self = Self::Heap(buffer.to_vec());
         }
-    }
-
-    /// Says whether it is in the pool now.
-    #[inline]
-    pub fn move_to_pool(&mut self, allocator: &Allocator) -> Result<bool> {
-        if let Self::Heap(bytes) = self {
-            let Some(mut buffer) = allocator.take(bytes.len())? else { return Ok(false) };
-            buffer.extend_from_slice(bytes);
-            *self = Self::Pool(buffer);
-        }
-        Ok(true)
     }
 }
 

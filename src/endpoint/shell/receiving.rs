@@ -160,7 +160,7 @@ impl Shell {
         let buffers = match receive.own.take() {
             Some(own) => own,
             None if len > self.largest_alloc => return Err(too_large(len, self.largest_alloc)),
-            None => match engine.allocator().take(len)? {
+            None => match office.inbox.claim_buffer(len, engine.allocator())? {
                 Some(buffer) => BufferList::from_iter([buffer]),
                 None => {
                     engine.enlist_for_notice();
@@ -212,7 +212,8 @@ impl Shell {
         let offer = match &mut item.content {
             Content::Offer(offer) => *offer,
             Content::Run { bytes, .. } => {
-                return match bytes.move_to_pool(engine.allocator()) {
+                let len = bytes.len();
+                return match office.inbox.move_to_pool(*key, len, engine.allocator()) {
                     Ok(true) => self.collect(key, filter, engine),
                     Ok(false) => {
                         engine.enlist_for_notice();

@@ -90,6 +90,26 @@ fn a_small_pool_takes_the_largest_message_that_it_does_not_refuse_after_any_mix_
 }
 
 #[test]
+fn waiting_messages_leave_a_spent_pool_to_the_one_that_is_asked_for() {
+    run(async {
+        const LEN: usize = 30 << 10;
+        let pair = Pair::on(Ends::with(|builder| builder.pool_limit(2 << 20)), |builder| builder)?;
+        // The first eight fill their share of the pool, and the rest go to the heap.
+        for tag in 0..14 {
+            pair.send(tag, LEN).await?;
+        }
+        pair.flush().await?;
+        let _rest = crate::pool::exhaust(pair.ends.far.pool(), LEN);
+        let last = futures::future::try_join_all((10..14).map(|tag| pair.far.recv(tag))).await?;
+        assert!(last.iter().zip(10..).all(|(message, tag)| **message == pattern(tag, LEN)));
+        for tag in 0..10 {
+            pair.expect(tag, LEN).await?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_message_above_the_pool_stays_for_a_receive_into() {
     run(async {
         let ends = Ends { near: open_device(), far: far_builder().pool_limit(1 << 20).open()? };
