@@ -60,16 +60,19 @@ fn unused_pair() -> Result<QueuePair<Rc>> {
 }
 
 pub fn send<const CHAIN: usize>(count: usize) -> Result<()> {
-    unused_pair().map(|pair| send_on::<CHAIN>(pair, count))
+    unused_pair().map(|pair| send_on::<CHAIN>(&mut Raw::new(pair), count))
 }
 
 pub fn send_on_two_threads(count: usize) -> Result<()> {
-    crate::on_two_threads(|| send::<BATCH>(count))
+    crate::on_two_threads(count, |shares| {
+        let mut raw = Raw::new(unused_pair()?);
+        shares.for_each(|share| send_on::<BATCH>(&mut raw, share));
+        Ok(())
+    })
 }
 
 /// Inline sends in chains, of which only the last is signalled.
-fn send_on<const CHAIN: usize>(pair: QueuePair<Rc>, count: usize) {
-    let mut raw = Raw::new(pair);
+fn send_on<const CHAIN: usize>(raw: &mut Raw, count: usize) {
     let mut sges = [raw.blank_sge(); CHAIN];
     // SAFETY: zeros are valid for the C structs; the links stay within the two arrays; each address
     // is of a slot that was free; and the handles are live.

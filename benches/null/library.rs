@@ -113,12 +113,12 @@ pub fn send_from_tokio_tasks(count: usize) -> Result<()> {
     runtime.block_on(async { try_join_all(tasks).await }).unwrap().into_iter().collect()
 }
 
-/// Each thread sends `count`, through a poller of its own on one device.
+/// Each thread sends through a poller of its own on one device.
 pub fn send_on_two_threads(count: usize) -> Result<()> {
     let device = open()?;
-    crate::on_two_threads(|| {
+    crate::on_two_threads(count, |mut shares| {
         let pair = connected(Device::builder().open_sibling(&device)?.queue_pair())?;
-        block_on(in_batches(&pair, count))
+        (&mut shares).try_for_each(|share| block_on(in_batches(&pair, share)))
     })
 }
 

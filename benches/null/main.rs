@@ -10,7 +10,11 @@ mod report;
 #[path = "../../tests/support/standin.rs"]
 mod standin;
 
-use std::{process::ExitCode, time::Instant};
+use std::{
+    process::ExitCode,
+    sync::atomic::{AtomicUsize, Ordering},
+    time::Instant,
+};
 
 /// Each message, on both sides of every comparison.
 const PAYLOAD: [u8; 64] = [7; 64];
@@ -70,10 +74,22 @@ fn main() -> ExitCode {
     ExitCode::SUCCESS
 }
 
-fn on_two_threads(work: impl Fn() -> verbline::Result<()> + Sync) -> verbline::Result<()> {
+/// The numbers of messages that a thread is to handle, one after another.
+type Shares<'a> = &'a mut dyn Iterator<Item = usize>;
+
+/// Has two threads handle twice `count` messages. They draw shares from one stock, so that both
+/// work to the end also where one core is slower.
+fn on_two_threads(
+    count: usize,
+    work: impl Fn(Shares<'_>) -> verbline::Result<()> + Sync,
+) -> verbline::Result<()> {
+    const SHARE: usize = 1 << 16;
+    let drawn = AtomicUsize::new(0);
+    let draw = || (2 * count).checked_sub(drawn.fetch_add(SHARE, Ordering::Relaxed));
+    let thread = || work(&mut std::iter::from_fn(draw).map(|left| left.min(SHARE)));
     std::thread::scope(|scope| {
-        let other = scope.spawn(&work);
-        work().and(other.join().unwrap())
+        let other = scope.spawn(thread);
+        thread().and(other.join().unwrap())
     })
 }
 
