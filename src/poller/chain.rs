@@ -91,14 +91,18 @@ impl Limits {
         let (least, spread) = (*lengths.start(), lengths.end().checked_sub(*lengths.start())?);
         let (least, spread) = (u32::try_from(least).ok()?, u32::try_from(spread).ok()?);
         let space = space.get_mut(..batch.len())?;
-        for index in 0..batch.len() {
-            let (span, place) = (batch[index].plain()?, &mut space[index]);
-            if place.write(span.filled()).len.wrapping_sub(least) > spread
-                || span.domain() != self.domain
-            {
-                return None;
-            }
+        let stage = |(request, place): (&R, &mut MaybeUninit<Sge>)| {
+            let span = request.plain()?;
+            let fits = place.write(span.filled()).len.wrapping_sub(least) <= spread;
+            (fits && span.domain() == self.domain).then_some(())
+        };
+        // Unrolled by hand, since a loop with exits is not.
+        let (requests, last_requests) = batch.as_chunks::<4>();
+        let (places, last_places) = space.as_chunks_mut::<4>();
+        for (requests, places) in requests.iter().zip(places) {
+            requests.iter().zip(places).try_for_each(stage)?;
         }
+        last_requests.iter().zip(last_places).try_for_each(stage)?;
         // SAFETY: all were written.
         Some((flags, unsafe { std::slice::from_raw_parts(space.as_ptr().cast(), space.len()) }))
     }

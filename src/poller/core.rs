@@ -23,7 +23,8 @@ pub(crate) struct Core {
     pub(super) armed: bool,
     /// The reactor must be told what to wait for.
     pub(super) rewatch: bool,
-    pub(super) turns: u32,
+    ticks: u32,
+    turns_to_tick: u32,
     /// Polls that may still be ready at once before one yields to other tasks.
     pub(super) budget: u8,
     /// A turn got somewhere since the clock was last read.
@@ -59,7 +60,8 @@ impl Core {
             host_asleep: false,
             armed: true,
             rewatch: false,
-            turns: 0,
+            ticks: 0,
+            turns_to_tick: TURNS_A_TICK,
             budget: u8::MAX,
             active: false,
             doorbells_seen: 0,
@@ -78,11 +80,16 @@ impl Core {
 
     #[inline(always)]
     pub(super) fn turn_up_to(&mut self, completions: usize) -> bool {
-        self.turns = self.turns.wrapping_add(1);
-        if self.turns.is_multiple_of(TURNS_A_TICK) {
+        self.turns_to_tick -= 1;
+        if self.turns_to_tick == 0 {
             self.tick();
         }
         self.work_up_to(completions)
+    }
+
+    /// The turns so far, modulo 2³².
+    pub(super) fn turns(&self) -> u32 {
+        self.ticks.wrapping_mul(TURNS_A_TICK).wrapping_add(TURNS_A_TICK - self.turns_to_tick)
     }
 
     /// A turn that does not count as a future's.
@@ -115,6 +122,7 @@ impl Core {
 
     #[cold]
     fn tick(&mut self) {
+        (self.ticks, self.turns_to_tick) = (self.ticks.wrapping_add(1), TURNS_A_TICK);
         let now = Instant::now();
         self.turns_are_quick = now - std::mem::replace(&mut self.engine.now, now) <= QUICK_TICK;
         if self.was_active() {

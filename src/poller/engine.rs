@@ -27,10 +27,10 @@ use std::{collections::HashMap, sync::Arc, time::Instant};
 pub struct PollerCounters {
     /// Sends and one-sided requests posted.
     pub requests: u64,
-    /// The chains in which they were posted.
-    pub doorbells: u64,
     /// Receives that completed with a message.
     pub receives: u64,
+    /// The chains in which requests were posted.
+    pub doorbells: u64,
     /// The chains in which receives were posted.
     pub receive_doorbells: u64,
     /// Completions polled, of sends and receives alike.

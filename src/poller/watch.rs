@@ -57,7 +57,7 @@ impl Watcher {
 
     /// Whether futures have turned the poller since this was last asked.
     fn is_driven(&mut self, core: &Core) -> bool {
-        let driven = std::mem::replace(&mut self.turns_seen, core.turns) != core.turns;
+        let driven = std::mem::replace(&mut self.turns_seen, core.turns()) != core.turns();
         self.patience = if driven { MOST_PATIENCE.min(self.patience * 2) } else { LEAST_PATIENCE };
         driven
     }

@@ -103,7 +103,7 @@ pub(super) struct Completions {
     hot: usize,
     polls: usize,
     /// So many more polls may look at the first queue alone, while it has work.
-    direct_polls: usize,
+    direct_polls: isize,
     next_cold: usize,
     /// Taken out of their queues early. They are older than what is still there.
     early: VecDeque<Completion>,
@@ -284,7 +284,10 @@ impl Completions {
     /// Anything but a count above 0 goes to [`Self::note_nothing`].
     #[inline(always)]
     pub fn poll_directly(&mut self, into: &mut [Completion]) -> Option<c_int> {
-        self.direct_polls = self.direct_polls.checked_sub(1)?;
+        self.direct_polls -= 1;
+        if self.direct_polls < 0 {
+            return None;
+        }
         let status = self.queues.first()?.ask(into);
         if status > 0 {
             self.was_active = true;
@@ -315,11 +318,11 @@ impl Completions {
         self.was_active |= count > 0;
         self.direct_polls = 0;
         if self.queues.len() == 1 {
-            self.direct_polls = usize::MAX;
+            self.direct_polls = isize::MAX;
         } else if self.hot == 1 && count > 0 {
             // Up to the next turn of a cold queue.
-            self.direct_polls = COLD_PERIOD - 1 - self.polls % COLD_PERIOD;
-            self.polls += self.direct_polls;
+            let skipped = COLD_PERIOD - 1 - self.polls % COLD_PERIOD;
+            (self.direct_polls, self.polls) = (skipped as isize, self.polls + skipped);
         }
         count
     }

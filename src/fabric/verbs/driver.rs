@@ -35,6 +35,8 @@ pub(super) struct CardDriver {
     receives: Chain<ibv_recv_wr>,
     /// The next poll has more to do than ask the hot completion queues.
     needs_care: bool,
+    /// The queue of the last lone send. Here, it need not be saved across the provider's call.
+    single_queue: QueueId,
     /// Not reported yet.
     events: Vec<Event>,
     // Dropped in this order: the context, which `queues` holds, owns the watched descriptor.
@@ -66,6 +68,7 @@ impl CardDriver {
             single: Single::new(),
             receives: Chain::new(),
             needs_care: false,
+            single_queue: QueueId(0),
             events: Vec::new(),
 
             device_events: context.event_fd().map(watch).transpose()?,
@@ -198,8 +201,8 @@ impl CardDriver {
 
     #[cold]
     #[inline(never)]
-    fn refused_single(&mut self, queue: QueueId, status: c_int) -> LoneSend {
-        let outcome = self.single.outcome(status);
+    fn refused_single(&mut self, status: c_int) -> LoneSend {
+        let (queue, outcome) = (self.single_queue, self.single.outcome(status));
         outcome
             .or_else(|refused| self.refused(ReceiveTarget::Queue(queue), "a request", refused))
             .into()
@@ -296,10 +299,11 @@ impl Driver for CardDriver {
         sge: &Sge,
     ) -> LoneSend {
         let raw = self.queues.pairs[queue.0].raw.as_ptr();
+        self.single_queue = queue;
         // SAFETY: the queue pair is live; the rest is the caller's promise.
         match unsafe { self.single.post(raw, id, flags, sge) } {
             0 => LoneSend::Posted,
-            status => self.refused_single(queue, status),
+            status => self.refused_single(status),
         }
     }
 
