@@ -62,6 +62,7 @@ struct Readme;
 pub mod address;
 pub mod connection;
 mod copy;
+mod defer;
 mod device;
 pub mod endpoint;
 mod error;
@@ -72,6 +73,7 @@ pub mod fuzz;
 #[cfg(any(test, fuzzing))]
 mod fuzz_input;
 pub mod info;
+mod log;
 pub mod mad;
 pub mod memory;
 mod poller;

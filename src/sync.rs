@@ -1,27 +1,61 @@
 //! The locks and atomics that the crate uses, so that loom can stand in for them.
 
-// This mutex is std's without poisoning, so one task's panic does not take the poller from others.
+use crate::defer::Section;
+use std::ops::{Deref, DerefMut};
+
 #[cfg(not(verbline_loom))]
-pub(crate) use {
-    rustix_futex_sync::{Mutex, MutexGuard},
-    std::sync::atomic,
-};
+use rustix_futex_sync as raw;
+#[cfg(not(verbline_loom))]
+pub(crate) use std::sync::atomic;
 
 #[cfg(verbline_loom)]
-pub(crate) use loom::sync::{MutexGuard, atomic};
-
+use loom::sync as raw;
 #[cfg(verbline_loom)]
+pub(crate) use loom::sync::atomic;
+
+/// A mutex without poisoning, under which [none of the user's code runs](crate::defer).
 #[derive(Debug, Default)]
-pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);
+pub(crate) struct Mutex<T>(raw::Mutex<T>);
 
-#[cfg(verbline_loom)]
+pub(crate) struct MutexGuard<'a, T> {
+    // In this order: the deferred calls run after the unlock.
+    guard: raw::MutexGuard<'a, T>,
+    _section: Section,
+}
+
 impl<T> Mutex<T> {
-    pub fn new(value: T) -> Self {
-        Self(loom::sync::Mutex::new(value))
+    #[cfg(not(verbline_loom))]
+    pub const fn new(value: T) -> Self {
+        Self(raw::Mutex::new(value))
     }
 
+    #[cfg(verbline_loom)]
+    pub fn new(value: T) -> Self {
+        Self(raw::Mutex::new(value))
+    }
+
+    #[inline]
     pub fn lock(&self) -> MutexGuard<'_, T> {
-        self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+        let guard = self.0.lock();
+        #[cfg(verbline_loom)]
+        let guard = guard.unwrap_or_else(std::sync::PoisonError::into_inner);
+        MutexGuard { guard, _section: Section::enter() }
+    }
+}
+
+impl<T> Deref for MutexGuard<'_, T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.guard
+    }
+}
+
+impl<T> DerefMut for MutexGuard<'_, T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.guard
     }
 }
 

@@ -170,7 +170,7 @@ impl ConnectionBuilder {
             .map_err(|refusal| refused(ErrorKind::Protocol, address, refusal))?;
         std::mem::forget(unfinished);
         place.drive(&mut poller.lock(), |link, around| link.open(around, peer, greeting.addresses));
-        tracing::debug!(peer = %address, "connected");
+        crate::log::debug!(peer = %address, "connected");
         Ok(Connection::new(self.device.clone(), place))
     }
 

@@ -98,7 +98,7 @@ impl DeviceBuilder {
     pub fn open(self) -> Result<Device> {
         let fabric = fabric::open(&self.options)?;
         let info = fabric.info();
-        tracing::info!(device = %info.name, fabric = %info.fabric, "opened a device");
+        crate::log::info!(device = %info.name, fabric = %info.fabric, "opened a device");
         self.start(fabric)
     }
 

@@ -222,7 +222,7 @@ impl Arenas {
             Err(_) if least < wanted => (self.fabric.allocate(least)?, least),
             Err(error) => return Err(error),
         };
-        tracing::debug!(bytes = len, total = self.registered + len, "registered an arena");
+        crate::log::debug!(bytes = len, total = self.registered + len, "registered an arena");
         self.registered += len;
         let gaps = std::iter::once(0..len).collect();
         self.arenas.insert(Arena { region, len, purpose, gaps });

@@ -30,7 +30,8 @@ impl Foreign {
     #[cold]
     pub unsafe fn free(slot: NonNull<Slot>) {
         // SAFETY: the caller's terms; `register_span` made the `Box`.
-        drop(unsafe { Box::from_raw(slot.cast::<Self>().as_ptr()) });
+        let foreign = unsafe { Box::from_raw(slot.cast::<Self>().as_ptr()) };
+        crate::defer::until_unlocked(move || drop(foreign));
     }
 }
 
@@ -39,8 +40,8 @@ impl Pool {
     /// buffer. [`Buffer::into_memory`] gives it back. It does not count against the pool's limit.
     ///
     /// Registering is a system call that pins every page, so do it once and reuse the buffer. If
-    /// the buffer is dropped while in flight, `memory` is dropped later under the poller's lock, so
-    /// its `Drop` must not use this device.
+    /// the buffer is dropped while in flight, `memory` is dropped later, on whichever thread
+    /// sees the completion. Its `Drop` may use the device, and a panic there harms nothing else.
     ///
     /// ```
     /// let device = verbline::Device::open_default()?;

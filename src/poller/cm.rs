@@ -152,7 +152,7 @@ impl Engine {
         }
         if let CmEvent::Request { id: request, .. } = event {
             if meeting.is_none_or(|listener| listener.events.len() >= listener.backlog) {
-                tracing::warn!("refused a connection request: the listener's backlog is full");
+                crate::log::warn!("refused a connection request: the listener's backlog is full");
                 return self.driver.cm_close(request);
             }
             self.meetings.insert(request, Meeting::default());

@@ -166,7 +166,7 @@ impl Core {
         }
         if let Err(error) = self.engine.driver.arm() {
             // The timer keeps the poller going until arming works again.
-            tracing::warn!(%error, "cannot arm the completion queues");
+            crate::log::warn!(%error, "cannot arm the completion queues");
             self.engine.add_chore(Box::new(|| true));
         }
         self.engine.notice.fall_asleep();

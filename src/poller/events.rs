@@ -55,7 +55,7 @@ impl Engine {
     }
 
     fn handle_device_event(&mut self, event: DeviceEvent) {
-        tracing::info!(?event, "device event");
+        crate::log::info!(?event, "device event");
         match &event {
             DeviceEvent::DeviceFailed(_) if self.device_failure.is_some() => return,
             DeviceEvent::DeviceFailed(cause) => {

@@ -5,6 +5,7 @@ use super::{
 };
 use crate::{
     Error, Result,
+    defer::contain,
     fabric::{Fabric, Selector},
     memory::{Allocator, Notice, Pool},
     reactor::Reactor,
@@ -17,7 +18,6 @@ use std::{
     mem::ManuallyDrop,
     ops::{Deref, DerefMut},
     os::fd::AsFd,
-    panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
     task::Waker,
 };
@@ -198,12 +198,6 @@ impl Shared {
             self.watch();
         }
     }
-}
-
-/// Runs a waker's code. Its panic has been reported by the hook, and must neither cost other tasks
-/// their wake-ups nor end this thread, which may be a reactor's or another task's.
-fn contain(foreign: impl FnOnce()) {
-    let _ = catch_unwind(AssertUnwindSafe(foreign));
 }
 
 impl Drop for Shared {

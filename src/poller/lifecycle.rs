@@ -178,7 +178,7 @@ impl Engine {
     fn begin_stopping(&mut self, key: QueueKey, cause: Error) {
         let queue = &mut self.queues[key];
         let Ok(id) = queue.live_id() else { return };
-        tracing::debug!(queue = %queue.address.number, %cause, "stopping a queue pair");
+        crate::log::debug!(queue = %queue.address.number, %cause, "stopping a queue pair");
         queue.sends.drop_staged();
         let flushes = self.driver.stop_queue(id).is_ok() && self.device_failure.is_none();
         let deadline = Instant::now() + if flushes { FLUSH_PATIENCE } else { Duration::ZERO };
@@ -280,7 +280,7 @@ impl Engine {
         self.events.retain(|event| !event.is_about(id));
         if self.driver.reset_queue(id, queue.address.psn).is_err() {
             if let Err(error) = self.driver.destroy_queue(id) {
-                tracing::error!(%error, "the device will not let go of a queue pair's buffers");
+                crate::log::error!(%error, "the device will not let go of a queue pair's buffers");
                 return self.set_alarm(self.now + FLUSH_PATIENCE, Alarm::StopDeadline(key));
             }
             queue.id = None;
@@ -364,7 +364,7 @@ impl Engine {
         // An event that was polled already would strike the next queue pair with this id.
         self.events.retain(|event| !queue.id.is_some_and(|id| event.is_about(id)));
         if let Some(Err(error)) = queue.id.map(|id| self.driver.destroy_queue(id)) {
-            tracing::warn!(%error, "a stopped queue pair stays on the device");
+            crate::log::warn!(%error, "a stopped queue pair stays on the device");
         }
         if let Receiving::Shared(shared) = queue.inbox.receiving {
             self.leave_shared(shared, key);

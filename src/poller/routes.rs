@@ -84,7 +84,7 @@ impl Engine {
             if let (0, Some(id)) = (group.2, queue.id)
                 && let Err(error) = self.driver.detach(id, gid, lid)
             {
-                tracing::warn!(%error, "a queue pair stays attached to its group");
+                crate::log::warn!(%error, "a queue pair stays attached to its group");
             }
             group.2 > 0
         });

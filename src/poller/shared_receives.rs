@@ -92,7 +92,7 @@ impl Engine {
         if self.shared[key].members.is_empty() {
             let shared = self.shared.0.remove(key.0);
             if let Err(error) = self.driver.destroy_shared_queue(shared.id) {
-                tracing::error!(%error, "a shared receive queue stays, and its buffers with it");
+                crate::log::error!(%error, "a shared receive queue stays, and its buffers with it");
                 std::mem::forget(shared.posted);
             }
         }

@@ -103,7 +103,7 @@ impl Shared {
                 Poll::Pending => return,
                 Poll::Ready(Ok(())) => self.stand_in(armed),
                 Poll::Ready(Err(error)) => {
-                    tracing::error!(%error, "the reactor failed, so futures spin from now on");
+                    crate::log::error!(%error, "the reactor failed, so futures spin from now on");
                     let mut core = self.lock();
                     core.backing = Backing::Nothing;
                     return core.engine.waiters.wake_everyone();

@@ -13,6 +13,8 @@ const LAYERS: &[&[&str]] = &[
         "Result",
         "sync",
         "copy",
+        "defer",
+        "log",
         "random",
         "address",
         "info",

@@ -78,7 +78,7 @@ impl Hub {
                 Ok(CmEvent::Request { id, private_data }) => {
                     if let Err(refusal) = self.admit(engine, key, id, &private_data) {
                         let peer = engine.cm_addresses(id).peer;
-                        tracing::warn!(?peer, %refusal, "refused a connection");
+                        crate::log::warn!(?peer, %refusal, "refused a connection");
                         // Closing rejects it too, only without the reason.
                         let _ = engine.cm_reject(id, &refusal.encode());
                         engine.cm_close(id);
@@ -108,8 +108,8 @@ impl Hub {
             let oldest = listener.shaking.pop_front().ok_or(Refusal::BacklogFull)?;
             self.remove(engine, oldest);
         }
-        let out_of_resources = |error| {
-            tracing::warn!(%error, "cannot accept a connection");
+        let out_of_resources = |error: crate::Error| {
+            crate::log::warn!(%error, "cannot accept a connection");
             Refusal::OutOfResources
         };
         let link_key = self.add(engine, &terms).map_err(out_of_resources)?;
@@ -143,12 +143,12 @@ impl Hub {
         let listener = &mut self.listeners[listener.index as usize];
         listener.shaking.retain(|other| *other != key);
         if established {
-            tracing::debug!(peer = ?link.addresses.peer, "accepted a connection");
+            crate::log::debug!(peer = ?link.addresses.peer, "accepted a connection");
             link.phase = Phase::Waiting;
             listener.ready.push_back(key);
             engine.notify(&mut listener.waiters);
         } else {
-            tracing::debug!(peer = ?link.addresses.peer, cause = ?link.failure, "a handshake did not finish");
+            crate::log::debug!(peer = ?link.addresses.peer, cause = ?link.failure, "a handshake did not finish");
             self.remove(engine, key);
         }
     }

@@ -127,7 +127,7 @@ impl Commons {
     fn count_frames(&mut self, engine: &Engine) {
         let compacting = engine.allocator().in_use_of(FRAME_SIZE) * 2 > self.pool_frames;
         if std::mem::replace(&mut self.compacting, compacting) != compacting {
-            tracing::debug!(compacting, "whether small messages are copied out of their frames");
+            crate::log::debug!(compacting, "whether small messages are copied out of their frames");
         }
         self.frames_until_count = (self.pool_frames / 32).min(1024);
     }

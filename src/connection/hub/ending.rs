@@ -194,12 +194,12 @@ impl Link {
         }
         match cause.kind() {
             ErrorKind::Protocol => {
-                tracing::warn!(peer = ?self.addresses.peer, %cause, "a connection failed")
+                crate::log::warn!(peer = ?self.addresses.peer, %cause, "a connection failed")
             }
             _ if self.inbox.is_open() => {
-                tracing::info!(peer = ?self.addresses.peer, %cause, "a connection failed")
+                crate::log::info!(peer = ?self.addresses.peer, %cause, "a connection failed")
             }
-            _ => tracing::debug!(peer = ?self.addresses.peer, "a connection ended"),
+            _ => crate::log::debug!(peer = ?self.addresses.peer, "a connection ended"),
         }
         for queue in self.lane.queue.into_iter().chain([self.main]) {
             around.engine.fail(queue, cause.clone());

@@ -156,7 +156,7 @@ impl Link {
                 Ok(queue) => self.lane.queue = Some(queue),
                 Err(error) => around.engine.fail(self.main, error),
             }
-            tracing::debug!(peer = ?self.addresses.peer, "opening a lane for large messages");
+            crate::log::debug!(peer = ?self.addresses.peer, "opening a lane for large messages");
             self.send_lane_address(around);
         }
         self.lane.queue

@@ -169,7 +169,7 @@ impl Hub {
             }
             Phase::Lingering { .. } if link.is_spent(engine) => self.remove(engine, key),
             Phase::Lingering { deadline } if engine.now() >= deadline => {
-                tracing::warn!(peer = ?link.addresses.peer, "gave up on what a dropped connection had queued");
+                crate::log::warn!(peer = ?link.addresses.peer, "gave up on what a dropped connection had queued");
                 self.remove(engine, key);
             }
             _ => {}
@@ -186,7 +186,7 @@ impl Hub {
     fn tick(&mut self, engine: &mut Engine) {
         if !self.commons.starved.is_empty() {
             let (connections, pool) = (self.commons.starved.len(), engine.allocator().usage());
-            tracing::debug!(connections, ?pool, "connections wait for the pool");
+            crate::log::debug!(connections, ?pool, "connections wait for the pool");
         }
         // The system may have memory again although no buffer came back.
         self.feed_starved();

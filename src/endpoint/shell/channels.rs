@@ -113,7 +113,8 @@ impl<J> Channels<J> {
             settings.spec.psn = Psn::new(u32::from_ne_bytes(random));
             engine.create_queue(settings)
         });
-        let queue = made.inspect_err(|error| tracing::warn!(%error, "no data queue pair")).ok()?;
+        let queue =
+            made.inspect_err(|error| crate::log::warn!(%error, "no data queue pair")).ok()?;
         engine.set_owner(queue, self.owner);
         let (peer, remote, job) = Default::default();
         self.all.push(Channel { queue, peer, remote, used: false, job, taken_at: 0 });

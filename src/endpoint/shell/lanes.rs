@@ -233,5 +233,5 @@ impl Lanes {
 }
 
 fn note_no_route(error: &Error) {
-    tracing::warn!(%error, "no route to a peer; the next probe tries again");
+    crate::log::warn!(%error, "no route to a peer; the next probe tries again");
 }

@@ -441,7 +441,7 @@ impl Completions {
                 Ok(()) => {}
                 Err(cause) if is_empty(&cause) => return,
                 Err(cause) => {
-                    tracing::warn!(%cause, "the completion channel failed; polling on a timer");
+                    crate::log::warn!(%cause, "the completion channel failed; polling on a timer");
                     self.watch = None;
                     return self.context.read_events();
                 }

@@ -134,7 +134,7 @@ fn prepare_for_fork() {
             if ibv_is_fork_initialized() == IBV_FORK_DISABLED { ibv_fork_init() } else { 0 }
         };
         if let Err(cause) = check(outcome) {
-            tracing::warn!(%cause, "ibv_fork_init failed, so this process must not fork");
+            crate::log::warn!(%cause, "ibv_fork_init failed, so this process must not fork");
         }
     });
 }

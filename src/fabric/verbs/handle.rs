@@ -105,7 +105,7 @@ impl<T: Object> Drop for Owned<T> {
     fn drop(&mut self) {
         // SAFETY: this is its last use.
         if let Err(cause) = unsafe { self.release() } {
-            tracing::warn!(object = std::any::type_name::<T>(), %cause, "cannot destroy");
+            crate::log::warn!(object = std::any::type_name::<T>(), %cause, "cannot destroy");
         }
     }
 }

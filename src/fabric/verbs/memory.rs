@@ -143,7 +143,7 @@ impl Exposure for Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         if let Err(error) = self.deregister() {
-            tracing::error!(%error, "registered memory is leaked");
+            crate::log::error!(%error, "registered memory is leaked");
             std::mem::forget((self.handle.take(), self.mapping.take()));
         }
     }

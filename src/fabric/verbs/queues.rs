@@ -49,7 +49,7 @@ unsafe impl Send for Queue {}
 impl Drop for Queue {
     fn drop(&mut self) {
         if let Err(error) = self.pair.destroy() {
-            tracing::error!(%error, "a queue pair is leaked");
+            crate::log::error!(%error, "a queue pair is leaked");
         }
     }
 }

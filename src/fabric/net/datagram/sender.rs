@@ -97,7 +97,7 @@ impl Sender {
                     continue;
                 }
                 // As on a card, a datagram that cannot be delivered is lost without an error.
-                Err(cause) => tracing::debug!(%cause, to = %run.to, "a datagram was lost"),
+                Err(cause) => crate::log::debug!(%cause, to = %run.to, "a datagram was lost"),
                 Ok(_) => {}
             }
             for index in run.requests {

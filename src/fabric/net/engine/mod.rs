@@ -110,7 +110,7 @@ impl Choice {
             match uring::Uring::new() {
                 Ok(ring) => return ring.wake_through(selector, token),
                 // Rings count against the locked-memory limit, so a later one can be refused.
-                Err(cause) => tracing::warn!(%cause, "no io_uring for this poller: using epoll"),
+                Err(cause) => crate::log::warn!(%cause, "no io_uring for this poller: using epoll"),
             }
         }
         Ok(Box::new(epoll::Epoll::new(selector, token)?))

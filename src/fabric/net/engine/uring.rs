@@ -125,7 +125,7 @@ impl Uring {
 
     #[cold]
     fn give_up(&mut self, cause: Errno) {
-        tracing::error!(%cause, "io_uring refused a submission: its connections end");
+        crate::log::error!(%cause, "io_uring refused a submission: its connections end");
         self.broken = Some(cause);
         let result = -cause.raw_os_error();
         self.reaped.extend(self.watches.iter().map(|(key, _)| Reaped { key, result, flags: 0 }));

@@ -28,7 +28,7 @@ pub(super) fn lost(cause: Option<Errno>) -> Error {
 }
 
 pub(super) fn violated(Violation(what): Violation) -> Error {
-    tracing::warn!(what, "closing a connection whose peer breaks the protocol");
+    crate::log::warn!(what, "closing a connection whose peer breaks the protocol");
     Error::new(ErrorKind::Protocol, format!("the connection is closed: the peer sent {what}"))
 }
 

@@ -64,7 +64,7 @@ struct Pass {
 fn note_drop(error: &Error) {
     // Datagrams to nobody vanish without a word.
     if error.kind() != ErrorKind::PeerLost {
-        tracing::warn!(%error, "a datagram is dropped");
+        crate::log::warn!(%error, "a datagram is dropped");
     }
 }
 

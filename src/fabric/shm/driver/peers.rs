@@ -251,7 +251,7 @@ impl ShmDriver {
         let (gid, pages) = match hello {
             Ok(hello) => hello,
             Err(error) => {
-                tracing::warn!(%error, "an shm peer is turned away");
+                crate::log::warn!(%error, "an shm peer is turned away");
                 if error.kind() == ErrorKind::OutOfResources {
                     self.give_up_unheard(&error);
                 }

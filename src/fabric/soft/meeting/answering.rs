@@ -154,7 +154,7 @@ impl<M: Medium> Meeting<M> {
             return;
         };
         if !std::mem::replace(&mut listener.has_warned, true) {
-            tracing::warn!(%error, "callers are kept waiting");
+            crate::log::warn!(%error, "callers are kept waiting");
         }
         if listener.serves == Purpose::Direct {
             self.give_up_awaiting_calls(error);

@@ -77,7 +77,7 @@ impl Manager {
         }
         if let Some(device) = id.device().filter(|device| *device != self.context.name) {
             let listening = &self.context.name;
-            tracing::warn!(%address, device, listening, "rejected a request that reached another device");
+            crate::log::warn!(%address, device, listening, "rejected a request that reached another device");
             let _ = id.reject(WRONG_DEVICE);
             return None;
         }
