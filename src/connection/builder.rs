@@ -235,6 +235,7 @@ impl ConnectionBuilder {
             )?,
             device_message_size,
             tick_interval: liveness.interval,
+            peer_timeout: self.peer_timeout,
             handshake_timeout: self.handshake_timeout,
             backlog: check_range(device, "the backlog", self.backlog, 1..=1 << 20)?,
         })

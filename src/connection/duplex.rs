@@ -20,8 +20,8 @@ use std::{
 /// never mixed up, and each goes to one receive. No call has a deadline: put your runtime's timeout
 /// round it, which is safe as its "Cancel safety" says.
 ///
-/// Dropping it [closes](Self::close) it in the background, for up to a minute, if the process
-/// lives that long.
+/// Dropping it [closes](Self::close) it in the background, and so does a normal exit of the
+/// process: what was sent is delivered for as long as the peer keeps reading.
 pub struct Connection {
     // Dropped in this order, so that the end of the stream is the last frame.
     pub(super) receiver: RecvHalf,
@@ -214,8 +214,8 @@ impl Connection {
         self.sender.shutdown()
     }
 
-    /// Stops reading, and [shuts down](Self::shutdown). When it has finished the process may exit:
-    /// the peer still reads every message and then the end.
+    /// Stops reading, and [shuts down](Self::shutdown). Unlike dropping the connection, this
+    /// tells whether the peer's side got every message.
     ///
     /// ```
     #[doc = include_str!("example.txt")]

@@ -62,12 +62,9 @@ impl SendHalf {
     /// # Cancel safety
     /// A send that has not finished has sent nothing. Cancelling frees its buffers.
     #[inline]
-    pub fn send<B: Gather>(
-        &self,
-        message: B,
-    ) -> impl Future<Output = Result<(), Failed<B>>> + Send {
+    pub async fn send<B: Gather>(&self, message: B) -> Result<(), Failed<B>> {
         let mut slot = Some(message);
-        self.until(move |link, around| link.send(around, &mut slot, false))
+        self.until(move |link, around| link.send(around, &mut slot, false)).await
     }
 
     /// As [`Connection::send_copy`](super::Connection::send_copy).

@@ -11,8 +11,9 @@ use std::{fmt, sync::Arc};
 
 /// One end of reliable tagged messaging. See the [module](super) for an example.
 ///
-/// Clones share it, from any task or thread. Dropping the last one says goodbye to its peers, and
-/// what they have not acknowledged by then may be lost: [`close`](Self::close) first.
+/// Clones share it, from any task or thread. Dropping the last one [closes](Self::close) it in the
+/// background, and so does a normal exit of the process. That gives up when no peer has taken
+/// anything for [`peer_timeout`](super::EndpointBuilder::peer_timeout).
 ///
 /// A port that falls or a datagram queue pair that fails stops it. All that is outstanding, and each
 /// later call, then fails with that cause; messages that had arrived can still be received.
@@ -163,10 +164,9 @@ impl Endpoint {
 impl Drop for Handle {
     fn drop(&mut self) {
         if let Some(mut core) = self.device.poller().lock_to_drop() {
-            let lifeline = core.lifeline(self.device.poller());
             let (shell, engine) = core.agent::<Shell>(self.key);
-            shell.abandon(engine, lifeline);
-            // The process may end next: one turn posts the goodbyes, and one sees them out.
+            shell.abandon(engine);
+            // One turn posts the last packets, and one sees them out.
             core.turn();
             core.turn();
         }

@@ -109,7 +109,7 @@ impl Exchange {
         class: Class,
         method: Method,
     ) -> Option<TransactionId> {
-        if self.transactions.len() >= self.max_transactions {
+        if self.transactions.len() >= self.max_transactions && engine.aborted().is_none() {
             engine.enlist(&mut self.room_waiters);
             return None;
         }
@@ -192,5 +192,9 @@ impl Agent for Exchange {
             self.transactions.iter_mut().for_each(|(_, open)| engine.notify(&mut open.waiters));
         }
         Flow::Continue
+    }
+
+    fn abort(&mut self, cause: &Error) {
+        self.failure = Some(cause.clone());
     }
 }

@@ -7,12 +7,23 @@ use std::{any::Any, collections::VecDeque, time::Instant};
 
 /// A protocol's state, kept under the poller's lock.
 ///
-/// It must hold no `Poller`, `Pool` or `Device`, which would keep the poller alive for ever, except
-/// a [`Core::lifeline`] for a bounded time.
+/// It must hold no `Poller`, `Pool` or `Device`, which would keep the poller alive for ever.
 pub(crate) trait Agent: Any + Send {
     /// Does a bounded amount of work. It is called in the turn after one of its queues had news
     /// ([`Engine::next_news`]), its time came, or it was woken.
     fn run(&mut self, engine: &mut Engine) -> Flow;
+
+    /// Whether it is delivering what was accepted through a handle that is gone. That ends within
+    /// a [bounded time](super::Linger).
+    fn is_lingering(&self, _: &Engine) -> bool {
+        false
+    }
+
+    /// The process is exiting: it is to linger as if all its handles were dropped.
+    fn begin_exit(&mut self, _: &mut Engine) {}
+
+    /// The poller has failed. From now on every call gives `cause`, whatever state it was left in.
+    fn abort(&mut self, _cause: &crate::Error) {}
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,6 +88,10 @@ impl Agenda {
             }
             self.wake(agent);
         }
+    }
+
+    pub fn clear(&mut self) {
+        self.ready.clear();
     }
 
     pub fn is_due_at(&self, agent: AgentKey, at: Instant) -> bool {
@@ -170,13 +185,25 @@ impl Core {
         (agent.and_then(|agent| agent.downcast_mut()).expect("a live agent"), &mut self.engine)
     }
 
+    pub(super) fn is_lingering(&self) -> bool {
+        !self.engine.is_aborted
+            && self.agents.iter().flatten().any(|agent| agent.is_lingering(&self.engine))
+    }
+
+    pub(super) fn begin_exit(&mut self) {
+        if !self.engine.is_aborted {
+            self.agents.iter_mut().flatten().for_each(|agent| agent.begin_exit(&mut self.engine));
+            self.drain_sinks();
+        }
+    }
+
     /// Runs each agent that is ready now, once.
     pub(super) fn run_agents(&mut self) {
         for _ in 0..self.engine.agenda.ready.len() {
             let Some(key) = self.engine.agenda.ready.pop_front() else { return };
             self.engine.agenda.entries[key.0].ready = false;
             let Some(agent) = &mut self.agents[key.0] else { continue };
-            if agent.run(&mut self.engine) == Flow::Finished {
+            if !self.engine.is_aborted && agent.run(&mut self.engine) == Flow::Finished {
                 self.agents[key.0] = None;
                 self.forget_agent(key);
             }

@@ -118,7 +118,9 @@ impl Engine {
     /// The id's next step, or the error that ended it, which repeats. If there is none yet, the
     /// future that is parking waits for it.
     pub fn cm_next(&mut self, id: CmId) -> Option<Result<CmEvent>> {
-        let meeting = self.meetings.get_mut(&id)?;
+        let Some(meeting) = self.meetings.get_mut(&id) else {
+            return self.aborted().cloned().map(Err);
+        };
         if let Some(error) = meeting.events.front().and_then(end_of) {
             return Some(Err(error));
         }

@@ -1,6 +1,6 @@
 //! All that is under the poller's lock, and its rhythm of turns, clock readings and sleep.
 
-use super::{Agent, Engine, Poller, Wait};
+use super::{Agent, Engine, Wait};
 use std::time::{Duration, Instant};
 
 /// The clock is read once in so many turns.
@@ -46,6 +46,8 @@ pub(super) enum Backing {
     Host,
     /// Nothing, so every future spins.
     Nothing,
+    /// The thread that is exiting. Other threads' futures are not woken to find their handles closed.
+    Exit,
 }
 
 impl Core {
@@ -193,12 +195,6 @@ impl Core {
         if self.host_asleep {
             self.engine.selector.ring();
         }
-    }
-
-    /// A handle with which an agent that has lost its own keeps `poller` alive while it winds down.
-    /// There is none without a reactor, as nothing might then let the agent finish.
-    pub fn lifeline(&self, poller: &Poller) -> Option<Poller> {
-        (self.backing == Backing::Reactor).then(|| poller.clone())
     }
 
     /// Whether the reactor is the one to drive the poller when no future does.

@@ -58,7 +58,7 @@ pub(crate) struct Engine {
     /// Queues that wait for an offloaded step.
     pub(super) connecting: Vec<QueueKey>,
     pub(super) events: Vec<Event>,
-    pub(super) jobs: Vec<Box<dyn FnOnce() + Send>>,
+    pub(super) jobs: Vec<crate::reactor::MustRun>,
     pub(super) chores: Vec<Box<dyn FnMut() -> bool + Send>>,
     pub(super) timers: Timers,
 
@@ -69,6 +69,7 @@ pub(crate) struct Engine {
     pub(super) routes: Routes,
     pub(super) log: EventLog<DeviceEvent>,
     pub(super) device_failure: Option<Error>,
+    pub(super) is_aborted: bool,
     pub(super) queue_generations: Generations,
     pub(super) shared_generations: Generations,
 
@@ -111,6 +112,7 @@ impl Engine {
             routes: Routes::default(),
             log: EventLog::new(EVENTS_KEPT),
             device_failure: None,
+            is_aborted: false,
             queue_generations: Generations::default(),
             shared_generations: Generations::default(),
             completions: vec![Completion::default(); poll_batch].into(),

@@ -1,15 +1,19 @@
 use super::{
     Core, Engine, PollerCounters, Wait,
     core::Backing,
+    linger,
     watch::{Alarm, Watcher},
 };
 use crate::{
     Error, Result,
-    defer::contain,
+    defer::{Section, contain},
     fabric::{Fabric, Selector},
     memory::{Allocator, Notice, Pool},
     reactor::Reactor,
-    sync::{Mutex, MutexGuard, Process, atomic::AtomicUsize},
+    sync::{
+        Mutex, MutexGuard, Process,
+        atomic::{AtomicUsize, Ordering},
+    },
 };
 use smallvec::SmallVec;
 use std::{
@@ -20,20 +24,38 @@ use std::{
     os::fd::AsFd,
     sync::Arc,
     task::Waker,
+    thread,
 };
 
 /// Turns a device's completions into wake-ups. Get it from [`Device::poller`](crate::Device::poller).
 ///
 /// Most programs never touch it: a polled future drives it, and its [reactor](crate::reactor) takes
 /// over when none does. An event loop of your own can drive it instead; see [`turn`](Self::turn).
-#[derive(Clone)]
 pub struct Poller(pub(super) Arc<Shared>);
+
+impl Clone for Poller {
+    fn clone(&self) -> Self {
+        self.0.handles.fetch_add(1, Ordering::Relaxed);
+        Self(self.0.clone())
+    }
+}
+
+impl Drop for Poller {
+    fn drop(&mut self) {
+        if self.0.handles.fetch_sub(1, Ordering::AcqRel) == 1 {
+            linger::after_last_handle(&self.0);
+        }
+    }
+}
 
 // With the lock first, a guard's two references are one address.
 #[repr(C)]
 pub(super) struct Shared {
     pub core: ManuallyDrop<Mutex<Core>>,
-    pub watcher: ManuallyDrop<Mutex<Watcher>>,
+    /// `None` on a hosted poller, and while it is in use.
+    pub watcher: ManuallyDrop<Mutex<Option<Watcher>>>,
+    /// The `Poller`s. Other references are a reactor's or a pool's, which can send nothing.
+    handles: std::sync::atomic::AtomicUsize,
     /// How often the watcher was asked to run. Whoever takes this from 0 runs it.
     pub watch_requests: AtomicUsize,
     pub selector: Arc<Selector>,
@@ -74,11 +96,17 @@ impl Poller {
         let engine = Engine::new(driver, allocator.clone(), selector.clone(), notice, poll_batch);
         let shared = Arc::new_cyclic(|shared| Shared {
             core: ManuallyDrop::new(Mutex::new(Core::new(engine, wait, backing))),
-            watcher: ManuallyDrop::new(Mutex::new(Watcher::new(reactor, Alarm(shared.clone())))),
+            watcher: ManuallyDrop::new(Mutex::new(
+                reactor.map(|reactor| Watcher::new(reactor, Alarm(shared.clone()))),
+            )),
+            handles: 1.into(),
             watch_requests: AtomicUsize::new(0),
             selector,
             process: Process::current(),
         });
+        if cfg!(not(verbline_loom)) {
+            linger::register(&shared);
+        }
         // From the start, device events are noticed with no future polled.
         drop(shared.lock());
         Ok((Self(shared.clone()), Pool::new(allocator, shared)))
@@ -117,10 +145,11 @@ impl Poller {
         self.0.lock()
     }
 
-    /// Takes the lock in a `Drop`, except in a forked child, which must leave everything alone.
+    /// Takes the lock in a `Drop`, except in a forked child or a poller that has failed as a whole:
+    /// there, everything is left alone.
     #[inline]
     pub(crate) fn lock_to_drop(&self) -> Option<Guard<'_>> {
-        self.0.process.is_current().then(|| self.lock())
+        self.0.process.is_current().then(|| self.lock()).filter(|core| !core.engine.is_aborted)
     }
 
     /// Reads something, without disturbing a poller that sleeps.
@@ -157,7 +186,7 @@ impl Shared {
         if core.armed {
             core.disturb();
         }
-        Guard { core: ManuallyDrop::new(core), shared: self }
+        Guard { core: ManuallyDrop::new(core), shared: self, was_unwinding: thread::panicking() }
     }
 
     /// Unlocks, then runs all that is foreign code: wakers, the reactor and offloaded jobs.
@@ -174,8 +203,14 @@ impl Shared {
             core.engine.waiters.appoint_keeper();
         }
         let rewatch = std::mem::take(&mut core.rewatch) && watched;
-        let jobs = std::mem::take(&mut core.engine.jobs);
+        // A host lends no thread, so blocking calls run here.
+        let (exiting, has_jobs) = (core.backing == Backing::Exit, !core.engine.jobs.is_empty());
+        let here = exiting || core.backing == Backing::Host;
+        let jobs = if here { std::mem::take(&mut core.engine.jobs) } else { Vec::new() };
         let waiters = &mut core.engine.waiters;
+        if exiting {
+            waiters.to_wake.drain(..).for_each(std::mem::forget);
+        }
         waiters.chores_due = false;
         let stale = std::mem::take(&mut waiters.to_drop);
         if waiters.to_wake.len() <= 8 {
@@ -193,8 +228,8 @@ impl Shared {
             }
         }
         stale.into_iter().for_each(|waker| contain(|| drop(waker)));
-        jobs.into_iter().for_each(|job| self.run_job(job));
-        if rewatch {
+        jobs.into_iter().for_each(|job| contain(|| drop(job)));
+        if rewatch || (has_jobs && !here) {
             self.watch();
         }
     }
@@ -203,11 +238,12 @@ impl Shared {
 impl Drop for Shared {
     fn drop(&mut self) {
         if self.process.is_current() {
-            // SAFETY: neither is used again.
-            unsafe {
-                ManuallyDrop::drop(&mut self.watcher);
-                ManuallyDrop::drop(&mut self.core);
-            }
+            // SAFETY: it is not used again.
+            contain(|| unsafe { ManuallyDrop::drop(&mut self.watcher) });
+            // One owner's panic must not meet another's.
+            let _section = Section::enter();
+            // SAFETY: it is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.core) };
         }
     }
 }
@@ -216,6 +252,30 @@ impl Drop for Shared {
 pub(crate) struct Guard<'a> {
     core: ManuallyDrop<MutexGuard<'a, Core>>,
     shared: &'a Shared,
+    /// It was taken by a `Drop` during a panic that began outside the lock.
+    was_unwinding: bool,
+}
+
+impl Guard<'_> {
+    /// Leaves the lock while `call`, which is the user's, runs.
+    #[cold]
+    pub(super) fn unlocked<T>(self, call: impl FnOnce() -> T) -> (Self, T) {
+        /// What is due on leaving the lock is put off, unless `call` panics.
+        struct OnPanic<'a>(&'a Shared);
+        impl Drop for OnPanic<'_> {
+            fn drop(&mut self) {
+                drop(self.0.lock());
+            }
+        }
+
+        let mut this = ManuallyDrop::new(self);
+        // SAFETY: the guard is neither used again nor dropped.
+        unsafe { ManuallyDrop::drop(&mut this.core) };
+        let on_panic = OnPanic(this.shared);
+        let value = call();
+        std::mem::forget(on_panic);
+        (this.shared.lock(), value)
+    }
 }
 
 impl Deref for Guard<'_> {
@@ -238,7 +298,10 @@ impl Drop for Guard<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
-        let core = unsafe { ManuallyDrop::take(&mut self.core) };
+        let mut core = unsafe { ManuallyDrop::take(&mut self.core) };
+        if thread::panicking() && !self.was_unwinding {
+            core.abort();
+        }
         if core.engine.waiters.chores_due {
             self.shared.unlock_with_chores(core);
         }

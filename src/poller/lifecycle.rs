@@ -69,6 +69,8 @@ impl Engine {
             greeting: None,
             groups: Vec::new(),
             closing: false,
+            dropped: false,
+            has_sink: false,
         });
         let key = QueueKey(index as u32);
         match settings.receiving {

@@ -3,10 +3,12 @@
 //! One lock guards a [`Core`]: the [`Engine`], which owns the driver and all posted memory, and the
 //! protocol [`Agent`]s that run on it. Whoever holds the lock may do a turn.
 
+mod abort;
 mod agent;
 mod chain;
 mod cm;
 mod core;
+mod drain;
 mod engine;
 mod envelope;
 mod event_log;
@@ -15,6 +17,7 @@ mod fifo;
 mod handle;
 mod host;
 mod lifecycle;
+mod linger;
 mod offload;
 mod operations;
 mod parcel;
@@ -41,6 +44,7 @@ pub(crate) use engine::Engine;
 pub(crate) use envelope::Envelope;
 pub(crate) use event_log::EventLog;
 pub(crate) use handle::{Driving, PollerSettings};
+pub(crate) use linger::Linger;
 pub(crate) use offload::Offloaded;
 pub(crate) use operations::OperationKey;
 pub(crate) use queue::{QueueKey, QueueSettings, Receiving};

@@ -1,7 +1,7 @@
 //! Calls that can block, such as resolving a name or a neighbour, run off the executor.
 
 use super::Engine;
-use crate::sync::Mutex;
+use crate::{reactor::MustRun, sync::Mutex};
 use std::sync::Arc;
 
 /// The result of a job, once it has run. Dropping this discards the result, and a job that
@@ -26,13 +26,13 @@ impl Engine {
     ) -> Offloaded<T> {
         let result = Arc::new(Mutex::new(None));
         let (slot, notice) = (Arc::downgrade(&result), self.notice.clone());
-        self.jobs.push(Box::new(move || {
+        self.jobs.push(MustRun(Some(Box::new(move || {
             let Some(slot) = slot.upgrade() else { return };
             let value = job();
             *slot.lock() = Some(value);
             drop(slot);
             notice.raise();
-        }));
+        }))));
         self.waiters.chores_due = true;
         Offloaded(result)
     }

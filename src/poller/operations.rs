@@ -137,6 +137,10 @@ impl Operations {
         operation.clear();
     }
 
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Operation> {
+        self.entries.iter_mut().map(|operation| &mut **operation)
+    }
+
     /// Frees what forgotten futures left of a destroyed queue.
     pub fn discard_all_of(&mut self, queue: QueueKey) {
         for key in (0..self.entries.len() as u32).map(OperationKey) {
@@ -185,7 +189,7 @@ impl Operation {
         if self.error.is_some() {
             crate::sync::unlikely();
             if let Some(error) = self.error.take() {
-                return Err(Failed::new(error, buffers).after(self.count - self.left));
+                return Err(Failed::new(error, buffers).after(self.count.saturating_sub(self.left)));
             }
         }
         Ok(buffers)

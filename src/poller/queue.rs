@@ -124,6 +124,9 @@ pub(super) struct Queue {
     pub groups: Vec<(Gid, Lid, usize)>,
     /// Its handles are gone: it is destroyed as soon as it has stopped.
     pub closing: bool,
+    /// The user has let go, but it may still have to send what its sink took.
+    pub dropped: bool,
+    pub has_sink: bool,
 }
 
 impl Queue {
@@ -190,6 +193,10 @@ impl Queues {
     #[inline(always)]
     pub fn tagged(&mut self, tag: Tag) -> Option<&mut Queue> {
         self.get(QueueKey(tag.index() as u32)).filter(|queue| queue.tag == tag)
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Queue> {
+        self.entries.iter_mut().flatten().map(|queue| &mut **queue)
     }
 
     pub fn keys_where(&self, wanted: impl Fn(&Queue) -> bool) -> Vec<QueueKey> {

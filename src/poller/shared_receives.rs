@@ -119,7 +119,9 @@ impl Engine {
         &mut self,
         key: SharedKey,
     ) -> Option<Result<(QueuePairAddress, Arrival)>> {
-        while let Some(member) = self.shared[key].with_messages.pop_front() {
+        while !self.is_aborted
+            && let Some(member) = self.shared[key].with_messages.pop_front()
+        {
             let arrival = self.next_arrival(member);
             let queue = &mut self.queues[member];
             queue.inbox.listed = queue.inbox.arrived > 0;

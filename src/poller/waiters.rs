@@ -19,6 +19,8 @@ pub(crate) struct WaitList(SmallVec<[Spell; 2]>);
 struct Waiter {
     /// Present while it is parked. A spinning waiter wakes itself and leaves none.
     waker: Option<Waker>,
+    /// A clone that was made outside the lock, for the next time that it parks.
+    spare: Option<Waker>,
     spell: u32,
 }
 
@@ -132,11 +134,29 @@ impl Waiters {
     pub(super) fn leave(&mut self, waiter: u32) {
         self.end_parking();
         self.resign(waiter);
-        if let Some(waker) = self.waiters.remove(waiter as usize).waker {
-            self.parked -= 1;
+        let Waiter { waker, spare, .. } = self.waiters.remove(waiter as usize);
+        self.parked -= usize::from(waker.is_some());
+        self.drop_later(waker);
+        self.drop_later(spare);
+    }
+
+    #[inline]
+    fn drop_later(&mut self, waker: Option<Waker>) {
+        if let Some(waker) = waker {
             self.to_drop.push(waker);
             self.chores_due = true;
         }
+    }
+
+    /// Whether `waiter` can park for the task of `waker`.
+    pub(super) fn has_waker(&self, waiter: u32, waker: &Waker) -> bool {
+        let entry = &self.waiters[waiter as usize];
+        entry.spare.as_ref().or(entry.waker.as_ref()).is_some_and(|own| own.will_wake(waker))
+    }
+
+    pub(super) fn lend_waker(&mut self, waiter: u32, waker: Waker) {
+        let stale = self.waiters[waiter as usize].spare.replace(waker);
+        self.drop_later(stale);
     }
 
     #[inline]
@@ -148,19 +168,16 @@ impl Waiters {
     }
 
     /// Parks `waiter`, and takes its enlistments until [`Self::end_parking`].
-    pub(super) fn begin_parking(&mut self, waiter: u32, waker: &Waker) {
+    pub(super) fn begin_parking(&mut self, waiter: u32) {
         self.resign(waiter);
         self.spells = self.spells.wrapping_add(1).max(1);
         self.parking = Some(Spell { waiter, number: self.spells });
         let entry = &mut self.waiters[waiter as usize];
         entry.spell = self.spells;
-        match &mut entry.waker {
-            Some(same) if same.will_wake(waker) => {}
-            Some(other) => self.to_drop.push(std::mem::replace(other, waker.clone())),
-            None => {
-                entry.waker = Some(waker.clone());
-                self.parked += 1;
-            }
+        if let Some(waker) = entry.spare.take() {
+            let stale = entry.waker.replace(waker);
+            self.parked += usize::from(stale.is_none());
+            self.drop_later(stale);
         }
         self.chores_due = true;
     }

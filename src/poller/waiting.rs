@@ -46,15 +46,15 @@ impl<'a> Guard<'a> {
         mut attempt: impl FnMut(&mut Core) -> Option<T>,
     ) -> Poll<(T, Self)> {
         let mut guard = self;
-        let core = &mut *guard;
-        core.budget -= 1;
+        guard.budget -= 1;
         // A task whose operations are always ready must not keep its thread for ever.
-        if core.budget == 0 {
+        if guard.budget == 0 {
             return give_way(guard, cx);
         }
         let mut step = Step::First;
         // The one call of `attempt` is in a loop, so that it is inlined only once.
         loop {
+            let core = &mut *guard;
             if let Some(value) = attempt(core) {
                 if let Some(waiter) = ticket.0 {
                     ticket.0 = None;
@@ -68,9 +68,13 @@ impl<'a> Guard<'a> {
                 continue;
             }
             step = match step {
-                Step::First | Step::Last => return give_way(guard, cx),
-                Step::Turned | Step::Early => {
-                    match core.next_step(cx, ticket, step == Step::Turned) {
+                Step::First | Step::Last | Step::CloneWaker => return give_way(guard, cx),
+                Step::Turned | Step::Early | Step::Cloned => {
+                    match core.next_step(cx, ticket, step) {
+                        Some(Step::CloneWaker) => {
+                            guard = guard.lend_waker(cx, ticket);
+                            Step::Cloned
+                        }
                         Some(next) => next,
                         None => return give_way(guard, cx),
                     }
@@ -82,6 +86,14 @@ impl<'a> Guard<'a> {
                 }
             };
         }
+    }
+
+    /// Gives the waiter a clone of the task's waker to park with. Cloning is the executor's code.
+    #[cold]
+    fn lend_waker(self, cx: &Context<'_>, ticket: &Ticket) -> Self {
+        let (mut guard, waker) = self.unlocked(|| cx.waker().clone());
+        guard.engine.waiters.lend_waker(ticket.0.expect("it has joined"), waker);
+        guard
     }
 
     /// Drives the poller until a send is done. If this is its `first` poll and its queue is crowded,
@@ -120,6 +132,10 @@ enum Step {
     Early,
     /// If it fails, the future wakes itself.
     Last,
+    /// The future is to park, and has no waker to leave yet.
+    CloneWaker,
+    /// It follows that.
+    Cloned,
     /// It says what the future waits for.
     Parking,
 }
@@ -127,14 +143,9 @@ enum Step {
 impl Core {
     /// Decides how a future goes on that a turn did not finish. `None` is to wake itself.
     #[inline(never)]
-    fn next_step(
-        &mut self,
-        cx: &Context<'_>,
-        ticket: &mut Ticket,
-        first_burst: bool,
-    ) -> Option<Step> {
+    fn next_step(&mut self, cx: &Context<'_>, ticket: &mut Ticket, step: Step) -> Option<Step> {
         // A wait that ends within the first burst is spared joining the waiters and leaving them.
-        let early = first_burst && self.engine.waiters.len() == 0 && self.may_spin();
+        let early = step == Step::Turned && self.engine.waiters.len() == 0 && self.may_spin();
         if early && self.burst() {
             return Some(Step::Early);
         }
@@ -142,15 +153,18 @@ impl Core {
         let me = *ticket.0.get_or_insert_with(|| waiters.join());
         let keeps = *waiters.keeper.get_or_insert(me) == me;
         let (newest, alone) = (waiters.newest == Some(me), waiters.len() == 1);
-        let unbacked = self.backing == Backing::Nothing && self.hosts == 0;
+        let unbacked = matches!(self.backing, Backing::Nothing | Backing::Exit) && self.hosts == 0;
         if unbacked || ((keeps || newest) && self.may_spin()) {
             return (alone && !early && self.burst()).then_some(Step::Last);
+        }
+        if step != Step::Cloned && !self.engine.waiters.has_waker(me, cx.waker()) {
+            return Some(Step::CloneWaker);
         }
         // The keeper may be a future that nobody polls any more.
         if (keeps || !self.may_spin()) && self.is_watched() && !self.try_arm() {
             return Some(Step::Last);
         }
-        self.engine.waiters.begin_parking(me, cx.waker());
+        self.engine.waiters.begin_parking(me);
         Some(Step::Parking)
     }
 

@@ -4,8 +4,14 @@
 //! short time instead: if no future has turned it by then, the reactor does, and arms it.
 
 use super::{Core, Wait, core::Backing, handle::Shared};
-use crate::{reactor::Reactor, sync::atomic::Ordering};
+use crate::{
+    defer::contain,
+    reactor::{ProgressThread, Reactor},
+    sync::atomic::Ordering,
+};
 use std::{
+    io,
+    os::fd::AsFd,
     sync::{Arc, Weak},
     task::{Context, Poll, Wake, Waker},
     time::{Duration, Instant},
@@ -28,7 +34,9 @@ impl Wake for Alarm {
 }
 
 pub(super) struct Watcher {
-    reactor: Option<Box<dyn Reactor>>,
+    reactor: Box<dyn Reactor>,
+    /// The user's reactor has failed, and this one is ours.
+    is_fallback: bool,
     waker: Waker,
     /// The deadline that the reactor has. It is only ever brought forward, as moving it costs a
     /// system call and an early wake-up does no harm.
@@ -38,17 +46,17 @@ pub(super) struct Watcher {
 }
 
 impl Watcher {
-    pub fn new(reactor: Option<Box<dyn Reactor>>, alarm: Alarm) -> Self {
-        let waker = Arc::new(alarm).into();
-        Self { reactor, waker, deadline: None, patience: LEAST_PATIENCE, turns_seen: 0 }
+    pub fn new(reactor: Box<dyn Reactor>, alarm: Alarm) -> Self {
+        let (waker, patience) = (Arc::new(alarm).into(), LEAST_PATIENCE);
+        Self { reactor, is_fallback: false, waker, deadline: None, patience, turns_seen: 0 }
     }
 
-    fn poll(&mut self, readable: bool, wanted: Option<Instant>) -> Poll<std::io::Result<()>> {
-        let Some(reactor) = &mut self.reactor else { return Poll::Pending };
+    fn poll(&mut self, readable: bool, wanted: Option<Instant>) -> Poll<io::Result<()>> {
         let wanted = if readable { wanted } else { Some(Instant::now() + self.patience) };
         self.deadline = self.deadline.into_iter().chain(wanted).min();
-        let outcome =
-            reactor.poll_wait(&mut Context::from_waker(&self.waker), readable, self.deadline);
+        let (mut outcome, cx) = (None, &mut Context::from_waker(&self.waker));
+        contain(|| outcome = Some(self.reactor.poll_wait(cx, readable, self.deadline)));
+        let outcome = outcome.unwrap_or_else(|| Poll::Ready(Err(io::Error::other("it panicked"))));
         if outcome.is_ready() {
             self.deadline.take_if(|deadline| *deadline <= Instant::now());
         }
@@ -67,47 +75,39 @@ impl Shared {
     /// Brings the reactor up to date, and does the work if its wait is over. Calls that come
     /// meanwhile, from other threads or from within, leave it to the first.
     pub fn watch(&self) {
-        struct OnPanic<'a>(&'a Shared);
-        impl Drop for OnPanic<'_> {
-            fn drop(&mut self) {
-                // The reactor panicked. The next touch of the poller starts the watch again.
-                self.0.core.lock().armed = true;
-                self.0.watch_requests.store(0, Ordering::Release);
-            }
-        }
-
         if self.watch_requests.fetch_add(1, Ordering::AcqRel) > 0 {
             return;
         }
-        let on_panic = OnPanic(self);
         let mut served = 1;
         while served > 0 {
-            self.watch_once();
+            // The reactor is the user's code, so it is taken out from under the lock.
+            let taken = self.watcher.lock().take();
+            if let Some(mut watcher) = taken {
+                contain(|| self.watch_once(&mut watcher));
+                *self.watcher.lock() = Some(watcher);
+            }
             served = self.watch_requests.fetch_sub(served, Ordering::AcqRel) - served;
         }
-        std::mem::forget(on_panic);
     }
 
-    fn watch_once(&self) {
+    fn watch_once(&self, watcher: &mut Watcher) {
         let mut earliest = None;
         loop {
-            let (armed, deadline) = {
-                let core = self.core.lock();
-                if !core.is_watched() {
-                    return;
-                }
-                (core.armed, core.engine.deadline().map(|at| earliest.map_or(at, |e| at.max(e))))
-            };
-            let outcome = self.watcher.lock().poll(armed, deadline);
-            match outcome {
+            let mut core = self.core.lock();
+            let (watched, armed) = (core.is_watched(), core.armed);
+            let deadline = core.engine.deadline().map(|at| earliest.map_or(at, |e| at.max(e)));
+            let jobs = std::mem::take(&mut core.engine.jobs);
+            drop(core);
+            for job in jobs {
+                contain(|| watcher.reactor.offload(Box::new(move || drop(job))));
+            }
+            if !watched {
+                return;
+            }
+            match watcher.poll(armed, deadline) {
                 Poll::Pending => return,
-                Poll::Ready(Ok(())) => self.stand_in(armed),
-                Poll::Ready(Err(error)) => {
-                    crate::log::error!(%error, "the reactor failed, so futures spin from now on");
-                    let mut core = self.lock();
-                    core.backing = Backing::Nothing;
-                    return core.engine.waiters.wake_everyone();
-                }
+                Poll::Ready(Ok(())) => self.stand_in(watcher, armed),
+                Poll::Ready(Err(error)) => self.replace_reactor(watcher, error),
             }
             // Timers that are always due must not keep the reactor's thread here.
             earliest = Some(Instant::now() + Duration::from_micros(20));
@@ -115,12 +115,12 @@ impl Shared {
     }
 
     /// Does the work that no future may be there to do.
-    fn stand_in(&self, was_armed: bool) {
+    fn stand_in(&self, watcher: &mut Watcher, was_armed: bool) {
         let mut core = self.lock();
         if !core.is_watched() {
             return;
         }
-        let driven = self.watcher.lock().is_driven(&core) && !was_armed;
+        let driven = watcher.is_driven(&core) && !was_armed;
         core.service();
         core.work();
         if driven {
@@ -136,15 +136,24 @@ impl Shared {
         }
     }
 
-    /// Runs a call that may block: through the reactor, or under a host, which lends no thread, here.
-    pub fn run_job(&self, job: Box<dyn FnOnce() + Send>) {
-        let mut watcher = self.watcher.lock();
-        match &mut watcher.reactor {
-            Some(reactor) => reactor.offload(job),
-            None => {
-                drop(watcher);
-                job();
-            }
+    /// A runtime that is shut down takes its reactor along, but the device may be in use still.
+    #[cold]
+    fn replace_reactor(&self, watcher: &mut Watcher, error: io::Error) {
+        let mut thread = ProgressThread::new();
+        let attach = |descriptor| thread.attach(descriptor);
+        if !std::mem::replace(&mut watcher.is_fallback, true)
+            && self.selector.as_fd().try_clone_to_owned().and_then(attach).is_ok()
+        {
+            let failed = std::mem::replace(&mut watcher.reactor, Box::new(thread));
+            contain(|| drop(failed));
+            return contain(
+                || crate::log::info!(%error, "the reactor failed: a thread takes over"),
+            );
         }
+        let mut core = self.lock();
+        core.backing = Backing::Nothing;
+        core.engine.waiters.wake_everyone();
+        drop(core);
+        crate::log::error!(%error, "the reactor failed, so futures spin from now on");
     }
 }

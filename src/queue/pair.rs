@@ -9,8 +9,8 @@ use std::{ffi::c_void, fmt, marker::PhantomData, ptr::NonNull, sync::Arc};
 
 /// A send queue and a receive queue of transport `T`. See the [module](super) for an example.
 ///
-/// Clones share the queue pair, from any task or thread. Dropping the last one destroys it, and
-/// what it has not sent by then is lost: [`close`](Self::close) first.
+/// Clones share the queue pair, from any task or thread. Dropping the last one destroys it and
+/// cancels its requests, except that what a [`sink`](Self::sink) has taken is sent first.
 ///
 /// The first failed request stops it. All that is outstanding, and each later call, then fails
 /// with that first cause, until it is [`reset`](Self::reset).
@@ -256,9 +256,7 @@ impl<T: Connected> QueuePair<T> {
 impl Drop for Handle {
     fn drop(&mut self) {
         if let Some(mut core) = self.device.poller().lock_to_drop() {
-            core.engine.close_queue(self.key);
-            // Most devices flush at once, and then the buffers are back before this returns.
-            core.engine.reap_backlog();
+            core.drop_queue(self.key);
         }
     }
 }

@@ -191,6 +191,7 @@ impl<'a, V: 'static> Submitted<'a, V> {
 
     #[inline(always)]
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<V, Failed<V>>> {
+        assert!(self.phase != Phase::Ended, "polled after it was ready");
         let mut core = self.poller.lock();
         if self.phase == Phase::FreshLone
             && let Some(outcome) = core.turn_for_lone(self.queue)
@@ -198,7 +199,6 @@ impl<'a, V: 'static> Submitted<'a, V> {
             self.phase = Phase::Ended;
             return Poll::Ready(outcome);
         }
-        assert!(self.phase != Phase::Ended, "polled after it was ready");
         let first = std::mem::replace(&mut self.phase, Phase::Polled) == Phase::Fresh;
         let (queue, operation) = (self.queue, self.operation);
         let mut core = ready!(core.poll_sent(cx, &mut self.ticket, (queue, operation), first));

@@ -106,7 +106,7 @@ impl<B: Scatter> State<B> {
                 Some(Err(error)) => return Some(Err(Failed::new(error, buffers))),
             },
             Self::Refused(failed) => return Some(Err(failed)),
-            Self::Finished => panic!("polled after it was ready"),
+            Self::Finished => state,
         };
         None
     }
@@ -117,6 +117,7 @@ impl<T: Transport, B: Scatter> Future for RecvInto<'_, T, B> {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let Self { pair, waiting, state } = self.get_mut();
+        assert!(!matches!(state, State::Finished), "polled after it was ready");
         let landed =
             ready!(waiting.poll(cx, |core| state.attempt::<T>(&mut core.engine, pair.key())));
         Poll::Ready(landed.map(|Landed { grh, buffers, envelope }| {

@@ -15,7 +15,8 @@ use std::{
 /// request's buffers when that ends, also on failure.
 ///
 /// Flushing waits until all that was fed has completed. Closing flushes, and leaves the queue pair
-/// open.
+/// open. What it has taken is also sent if the queue pair is dropped or the process exits, unless
+/// the peer takes nothing for 10 s.
 #[must_use = "sinks do nothing unless polled"]
 pub struct SendSink<T: Transport, R> {
     pair: QueuePair<T>,
@@ -44,6 +45,7 @@ impl<T: Transport> QueuePair<T> {
     /// # Cancel safety
     /// What the sink has taken is sent, whether or not a flush is cancelled.
     pub fn sink<R: RequestOn<T>>(&self) -> SendSink<T, R> {
+        self.poller().lock().engine.note_sink(self.key());
         SendSink {
             pair: self.clone(),
             waiting: Waiting::new(self.poller().clone()),

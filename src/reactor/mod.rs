@@ -19,6 +19,8 @@ pub use self::tokio::Tokio;
 pub use progress_thread::ProgressThread;
 pub use spin::Spin;
 
+pub(crate) use offload::MustRun;
+
 use std::{
     io,
     os::fd::OwnedFd,
@@ -44,7 +46,7 @@ pub trait Reactor: Send + 'static {
     /// ready without cause does no harm.
     ///
     /// # Errors
-    /// After an error it is not called again, and futures spin instead.
+    /// After an error or a panic it is dropped, and a [`ProgressThread`] takes over.
     fn poll_wait(
         &mut self,
         cx: &mut Context<'_>,

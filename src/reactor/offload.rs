@@ -14,7 +14,7 @@ const MOST_THREADS: usize = 256;
 const LINGER: Duration = Duration::from_millis(100);
 
 /// A job that runs when it is dropped, because somebody waits for it even if no thread takes it.
-pub(super) struct MustRun(pub Option<Box<dyn FnOnce() + Send>>);
+pub(crate) struct MustRun(pub Option<Box<dyn FnOnce() + Send>>);
 
 impl Drop for MustRun {
     fn drop(&mut self) {

@@ -1,4 +1,4 @@
-use super::{Reactor, offload::MustRun};
+use super::Reactor;
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
     timerfd_settime,
@@ -92,9 +92,8 @@ impl Reactor for Tokio {
     }
 
     fn offload(&mut self, job: Box<dyn FnOnce() + Send>) {
-        // A runtime that is shut down drops its jobs.
-        let job = MustRun(Some(job));
-        self.runtime.spawn_blocking(move || drop(job));
+        // A runtime that is shut down drops the job, which runs it.
+        self.runtime.spawn_blocking(job);
     }
 }
 

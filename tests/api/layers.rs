@@ -87,3 +87,9 @@ fn no_layer_uses_one_above_it() {
     }
     assert!(faults.is_empty(), "{faults:#?}");
 }
+
+/// A subscriber is the user's code, and only `log`'s macros keep it out from under our locks.
+#[test]
+fn only_one_file_calls_tracing() {
+    assert_eq!(crate::source::files().iter().filter(|text| text.contains("tracing::")).count(), 1);
+}

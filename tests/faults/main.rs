@@ -7,10 +7,12 @@
 mod support;
 
 mod drops;
+mod exit;
 mod fork;
 mod limits;
 mod panics;
 mod peers;
+mod user_code;
 
 use support::*;
 use verbline::{Wait, info::FabricKind};

@@ -34,6 +34,13 @@ pub(super) struct Listening {
     waiters: WaitList,
 }
 
+impl Listening {
+    pub fn abort(&mut self, cause: &crate::Error) {
+        self.ready.clear();
+        self.failure = Some(cause.clone());
+    }
+}
+
 impl Hub {
     pub fn listen(
         core: &mut Core,

@@ -2,15 +2,15 @@
 
 use super::{Around, Link, link::Phase};
 use crate::{
-    Error, ErrorKind, Poller, Result,
+    Error, ErrorKind, Result,
     address::{RemoteAddress, RemoteKey},
     connection::protocol::Frame,
     fabric::Verb,
-    poller::{Chain, Engine, Refusal, Staged},
+    poller::{Chain, Engine, Linger, Refusal, Staged},
 };
 use std::time::{Duration, Instant};
 
-/// How long a dropped connection tries to deliver what it had queued.
+/// How long a dropped connection waits for a peer that takes nothing, while the process lives on.
 const LINGER: Duration = Duration::from_secs(60);
 
 /// An empty RDMA WRITE. It needs no key, no receive and no code of the peer's, and its
@@ -40,6 +40,10 @@ pub(super) struct Ending {
     /// Requests of the two queue pairs that the peer has read, whatever became of their acknowledgements.
     read_by_peer: [u64; 2],
     handles_lost: u8,
+    pub linger: Option<Linger>,
+    /// Frames by which the peer showed that it reads.
+    pub signs_of_reading: u64,
+    read_at_tick: u64,
     posted_at_tick: u64,
     data_frames_at_tick: u64,
 }
@@ -157,12 +161,48 @@ impl Link {
         let _ = engine.send_detached(self.main, Probe);
     }
 
-    pub(super) fn lose_handle(&mut self, lifeline: Option<Poller>) {
+    pub(super) fn lose_handle(&mut self, engine: &Engine) {
         self.ending.handles_lost += 1;
         if self.ending.handles_lost == 2 {
-            (self.phase, self.lifeline) =
-                (Phase::Lingering { deadline: Instant::now() + LINGER }, lifeline);
+            self.phase = Phase::Lingering;
+            let linger = Linger::new(LINGER.max(self.peer_timeout), self.progress(engine));
+            self.ending.linger.get_or_insert(linger);
         }
+    }
+
+    pub(super) fn begin_exit(&mut self, around: &mut Around<'_>) {
+        if matches!(self.phase, Phase::Held | Phase::Lingering) {
+            if !self.inbox.is_stopped() {
+                self.stop_reading(around);
+            }
+            self.finish(around);
+            self.ending.linger = Some(Linger::new(self.peer_timeout, self.progress(around.engine)));
+            self.wake(around);
+        }
+    }
+
+    /// A count that changes when the peer takes something. Heartbeats leave it alone.
+    fn progress(&self, engine: &Engine) -> u64 {
+        let main = engine.sends_succeeded(self.main).min(self.outbox.data_posted);
+        main + self.lane.succeeded(engine) + self.ending.signs_of_reading
+    }
+
+    /// Fails a link that has lingered in vain, or else says when to look again.
+    pub(super) fn check_linger(&mut self, around: &mut Around<'_>) -> Option<Instant> {
+        let (progress, spent) = (self.progress(around.engine), self.is_spent(around.engine));
+        let linger = self.ending.linger.as_mut().filter(|_| !spent)?;
+        if !linger.has_expired(progress, around.engine.now()) {
+            return Some(linger.deadline);
+        }
+        crate::log::warn!(peer = ?self.addresses.peer, "gave up on what a connection had queued");
+        self.fail(around, Error::new(ErrorKind::TimedOut, "the peer has stopped reading"));
+        None
+    }
+
+    pub(super) fn abort(&mut self, cause: &Error) {
+        self.failure = Some(cause.clone());
+        self.inbox.abort();
+        self.outbox.abort(cause);
     }
 
     /// Whether a link that lingers has nothing left to deliver.
@@ -222,12 +262,14 @@ impl Link {
                 self.keep_alive(around);
             }
         }
-        match self.phase {
-            Phase::Accepting { deadline, .. } | Phase::Lingering { deadline } if deadline > now => {
-                return self.next_tick.min(deadline);
-            }
-            Phase::Accepting { .. } | Phase::Lingering { .. } => self.wake(around),
-            _ => {}
+        let deadline = match self.phase {
+            Phase::Accepting { deadline, .. } => Some(deadline),
+            _ => self.ending.linger.map(|linger| linger.deadline),
+        };
+        match deadline {
+            Some(deadline) if deadline > now => return self.next_tick.min(deadline),
+            Some(_) => self.wake(around),
+            None => {}
         }
         self.next_tick
     }
@@ -242,6 +284,13 @@ impl Link {
             self.give_credits_back(around);
         }
         let settled = around.engine.sends_succeeded(self.main) == self.posted;
+        // Credits go back too seldom to show an exiting peer that a slow reader is still at it.
+        let read = self.counters.messages_received;
+        let has_read = std::mem::replace(&mut self.ending.read_at_tick, read) != read;
+        let is_reading = (has_read && !self.inbox.is_all_read()) || self.lane.is_fetching();
+        if is_reading && settled && self.inbox.is_open() && self.can_post(around) {
+            self.post(around, Frame::Pull(0), ());
+        }
         if settled && self.posted == self.ending.posted_at_tick {
             self.probe(around.engine);
             self.inbox.rest();

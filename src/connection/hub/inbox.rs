@@ -69,6 +69,10 @@ impl Inbox {
         frames * FRAME_SIZE + self.assembly.as_ref().map_or(0, Buffer::capacity)
     }
 
+    pub fn abort(&mut self) {
+        (self.state, self.frames, self.assembly) = (State::Broken, VecDeque::new(), None);
+    }
+
     pub fn rest(&mut self) {
         if self.frames.is_empty() && self.frames.capacity() > 8 {
             self.frames.shrink_to(4);

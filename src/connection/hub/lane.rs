@@ -132,6 +132,10 @@ impl Lane {
         self.pulled < self.inbound.len()
     }
 
+    pub fn is_fetching(&self) -> bool {
+        self.landed < self.pulled
+    }
+
     pub fn discard_unpulled(&mut self) {
         self.unpulled = VecDeque::new();
     }

@@ -5,7 +5,7 @@ use super::{
     stock::Stock,
 };
 use crate::{
-    Error, Poller, Result,
+    Error, Result,
     address::{Psn, QueuePairAddress},
     connection::{
         ConnectionCounters,
@@ -41,6 +41,7 @@ pub(in crate::connection) struct Terms {
     pub max_message_size: usize,
     pub device_message_size: usize,
     pub tick_interval: Duration,
+    pub peer_timeout: Duration,
     pub handshake_timeout: Duration,
     pub backlog: usize,
 }
@@ -59,9 +60,7 @@ pub(super) enum Phase {
     /// One or both of its halves.
     Held,
     /// Nobody: it delivers what is left.
-    Lingering {
-        deadline: Instant,
-    },
+    Lingering,
 }
 
 pub(in crate::connection) struct Link {
@@ -95,8 +94,7 @@ pub(in crate::connection) struct Link {
     pub wants_turn: bool,
     pub(super) tick_interval: Duration,
     pub(super) next_tick: Instant,
-    /// Keeps the poller alive while the link lingers.
-    pub(super) lifeline: Option<Poller>,
+    pub(super) peer_timeout: Duration,
     pub addresses: CmAddresses,
     pub(super) counters: ConnectionCounters,
 }
@@ -151,7 +149,7 @@ impl Link {
             wants_turn: false,
             tick_interval: terms.tick_interval,
             next_tick: Instant::now() + terms.tick_interval,
-            lifeline: None,
+            peer_timeout: terms.peer_timeout,
             addresses: CmAddresses::default(),
             counters: ConnectionCounters::default(),
         })
@@ -304,7 +302,10 @@ impl Link {
         match frame {
             Frame::Lane => self.on_lane_address(around, payload),
             _ if !payload.is_empty() => Err(Violation("a control frame with a payload")),
-            Frame::Pull(count) => (0..count).try_for_each(|_| self.on_pull(around)),
+            Frame::Pull(count) => {
+                self.ending.signs_of_reading += 1;
+                (0..count).try_for_each(|_| self.on_pull(around))
+            }
             Frame::Finish => self.on_finish(around),
             Frame::Stop(_) => {
                 self.on_stop(around, frame);

@@ -96,10 +96,9 @@ impl Place {
     /// Lets go of a half of the link with `release`. With both gone, it winds down by itself.
     pub fn release(self, poller: &Poller, release: fn(&mut Link, &mut Around<'_>)) {
         let Some(mut core) = poller.lock_to_drop() else { return };
-        let lifeline = core.lifeline(poller);
         let (link, mut around) = self.find(&mut core);
         release(link, &mut around);
-        link.lose_handle(lifeline);
+        link.lose_handle(around.engine);
         link.wake(&mut around);
         // The first stages and posts the last frames, and a fabric may send them only in the second.
         core.turn();
@@ -154,24 +153,26 @@ impl Hub {
     fn run_link(&mut self, engine: &mut Engine, key: LinkKey) {
         let Some(link) = self.links.get_mut(key.0 as usize) else { return };
         link.run(&mut Around { engine, commons: &mut self.commons });
-        if link.phase != Phase::Held {
+        if link.phase != Phase::Held || link.ending.linger.is_some() {
             self.review(engine, key);
         }
     }
 
-    /// Looks after a link that has no handle.
+    /// Looks after a link that has no handle, or whose process is exiting.
     #[cold]
     fn review(&mut self, engine: &mut Engine, key: LinkKey) {
+        let link = &mut self.links[key.0 as usize];
+        if let Some(deadline) =
+            link.check_linger(&mut Around { engine, commons: &mut self.commons })
+        {
+            self.tick_by(engine, deadline);
+        }
         let link = &self.links[key.0 as usize];
         match link.phase {
             Phase::Accepting { listener, deadline } => {
                 self.review_handshake(engine, key, listener, deadline)
             }
-            Phase::Lingering { .. } if link.is_spent(engine) => self.remove(engine, key),
-            Phase::Lingering { deadline } if engine.now() >= deadline => {
-                crate::log::warn!(peer = ?link.addresses.peer, "gave up on what a dropped connection had queued");
-                self.remove(engine, key);
-            }
+            Phase::Lingering if link.is_spent(engine) => self.remove(engine, key),
             _ => {}
         }
     }
@@ -235,5 +236,19 @@ impl Agent for Hub {
         self.running.clear();
         self.commons.refill_shared(engine);
         Flow::Continue
+    }
+
+    fn is_lingering(&self, engine: &Engine) -> bool {
+        self.links.iter().any(|(_, link)| link.ending.linger.is_some() && !link.is_spent(engine))
+    }
+
+    fn begin_exit(&mut self, engine: &mut Engine) {
+        let around = &mut Around { engine, commons: &mut self.commons };
+        self.links.iter_mut().for_each(|(_, link)| link.begin_exit(around));
+    }
+
+    fn abort(&mut self, cause: &crate::Error) {
+        self.links.iter_mut().for_each(|(_, link)| link.abort(cause));
+        self.listeners.iter_mut().for_each(|(_, listener)| listener.abort(cause));
     }
 }

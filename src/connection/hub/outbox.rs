@@ -135,6 +135,10 @@ impl Outbox {
         spare
     }
 
+    pub fn abort(&mut self, cause: &Error) {
+        (self.open, self.queue, self.refusal) = (None, VecDeque::new(), Some(cause.clone()));
+    }
+
     pub fn has_spare_credits(&self) -> bool {
         self.credits > 1
     }

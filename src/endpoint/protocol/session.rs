@@ -228,6 +228,11 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
         self.end_with(index, Body::Goodbye, Ending::Dismissed, host);
     }
 
+    /// Like [`Self::dismiss`], but the peer learns that the session was cut short.
+    pub fn reset<H: Host>(&mut self, index: PeerIndex, host: &mut H) {
+        self.end_with(index, Body::Reset(self.names_for(index)), Ending::Dismissed, host);
+    }
+
     #[cold]
     pub(super) fn end_with<H>(&mut self, index: PeerIndex, last: Body, ending: Ending, host: &mut H)
     where

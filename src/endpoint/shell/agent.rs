@@ -17,9 +17,11 @@ use super::{
     parts::Kept,
 };
 use crate::{
-    Error, ErrorKind, Poller, Result,
+    Error, ErrorKind, Result,
     fabric::GRH_LEN,
-    poller::{Agent, AgentKey, Engine, EventLog, Flow, Owner, QueueSettings, Receiving, WaitList},
+    poller::{
+        Agent, AgentKey, Engine, EventLog, Flow, Linger, Owner, QueueSettings, Receiving, WaitList,
+    },
 };
 use std::{
     hash::{DefaultHasher, Hash, Hasher},
@@ -83,8 +85,9 @@ pub struct Shell {
     life: Life,
     /// No handle is left.
     abandoned: bool,
-    /// Keeps the poller alive from then until the last packets have left.
-    _lifeline: Option<Poller>,
+    /// Bounds closing when nobody awaits it.
+    linger: Option<Linger>,
+    peer_timeout: Duration,
     stop_waiters: WaitList,
 }
 
@@ -144,7 +147,8 @@ impl Shell {
             began: Instant::now(),
             life: Life::Running,
             abandoned: false,
-            _lifeline: None,
+            linger: None,
+            peer_timeout: plan.peer_timeout,
             stop_waiters: WaitList::default(),
         })
     }
@@ -171,11 +175,20 @@ impl Shell {
     }
 
     pub fn forget(&mut self, peer: Peer, engine: &mut Engine) {
-        if self.office.contacts.get(peer).is_some_and(|contact| !contact.gone) {
-            self.protocol.dismiss(peer.index, &mut Desk(&mut self.office, engine));
+        let is_known = self.office.contacts.get(peer).is_some_and(|contact| !contact.gone);
+        if is_known && engine.aborted().is_none() {
+            self.dismiss(peer.index, engine);
             self.office.lanes.ring_doorbells(engine);
             engine.wake_agent(self.key);
         }
+    }
+
+    /// Ends a session at once. A peer that may lack messages must not take that for a goodbye.
+    fn dismiss(&mut self, index: PeerIndex, engine: &mut Engine) {
+        let outbox = &self.office.contacts[index].outbox;
+        let is_short = outbox.as_ref().is_some_and(|outbox| outbox.has_messages());
+        let desk = &mut Desk(&mut self.office, engine);
+        if is_short { self.protocol.reset(index, desk) } else { self.protocol.dismiss(index, desk) }
     }
 
     pub fn identity_of(&mut self, peer: Peer) -> Option<u64> {
@@ -254,8 +267,7 @@ impl Shell {
         office.inbox.purge(|_| !keep_arrived, &mut office.contacts);
     }
 
-    /// Begins to close, and gives the outcome once it has.
-    pub fn close(&mut self, engine: &mut Engine) -> Option<Result<()>> {
+    fn begin_closing(&mut self, engine: &mut Engine) {
         if self.life == Life::Running {
             self.refuse(closed(), false, engine);
             let mut contacts = (0..self.office.contacts.len() as u32).map(PeerIndex);
@@ -265,20 +277,19 @@ impl Shell {
             self.life = Life::Flushing;
             engine.wake_agent(self.key);
         }
+    }
+
+    /// Begins to close, and gives the outcome once it has.
+    pub fn close(&mut self, engine: &mut Engine) -> Option<Result<()>> {
+        self.begin_closing(engine);
         engine.enlist(&mut self.stop_waiters);
         (self.life == Life::Stopped).then(|| self.office.loss.clone().map_or(Ok(()), Err))
     }
 
-    /// The last handle is gone: what can leave at once does, and a goodbye after it.
-    pub fn abandon(&mut self, engine: &mut Engine, lifeline: Option<Poller>) {
-        (self.abandoned, self._lifeline) = (true, lifeline);
-        if !matches!(self.life, Life::Draining { .. } | Life::Stopped) {
-            let now = self.now();
-            self.office.keep_open = false;
-            self.pump(now, engine);
-            self.life = Life::Draining { next: 0, deadline: now + DRAIN_PATIENCE };
-        }
-        engine.wake_agent(self.key);
+    /// The last handle is gone: it closes by itself.
+    pub fn abandon(&mut self, engine: &mut Engine) {
+        self.abandoned = true;
+        self.begin_exit(engine);
     }
 
     fn stop(&mut self, cause: Error, engine: &mut Engine) {
@@ -286,7 +297,7 @@ impl Shell {
         self.refuse(cause, true, engine);
         for index in (0..self.office.contacts.len() as u32).map(PeerIndex) {
             if !self.office.contacts[index].gone {
-                self.protocol.dismiss(index, &mut Desk(&mut self.office, engine));
+                self.dismiss(index, engine);
             }
         }
         self.life = Life::Stopped;
@@ -307,12 +318,24 @@ impl Shell {
             }
             self.pump(now, engine);
         }
-        if self.life == Life::Leaving && !self.protocol.is_leaving() {
+        let mut has_expired = false;
+        if self.life == Life::Flushing && !self.office.contacts.owes_messages() {
+            // Only answers are left, which are not worth a dead peer's whole time-out.
+            let brief =
+                Linger::new(Duration::from_nanos(DRAIN_PATIENCE), self.office.contacts.progress);
+            self.linger.take_if(|linger| linger.deadline > brief.deadline);
+            self.linger.get_or_insert(brief);
+        }
+        if let (Life::Flushing, Some(linger)) = (self.life, &mut self.linger) {
+            has_expired = linger.has_expired(self.office.contacts.progress, engine.now());
+            engine.wake_agent_by(self.key, linger.deadline);
+        }
+        if has_expired || (self.life == Life::Leaving && !self.protocol.is_leaving()) {
             self.life = Life::Draining { next: 0, deadline: now + DRAIN_PATIENCE };
         }
         let Life::Draining { mut next, deadline } = self.life else { return None };
         while next < peers && self.office.lanes.has_room() {
-            self.protocol.dismiss(PeerIndex(next), &mut Desk(&mut self.office, engine));
+            self.dismiss(PeerIndex(next), engine);
             next += 1;
         }
         if now >= deadline || (next == peers && self.office.lanes.is_drained(engine)) {
@@ -384,6 +407,21 @@ impl Agent for Shell {
             engine.wake_agent_by(self.key, self.began + Duration::from_nanos(at));
         }
         Flow::Continue
+    }
+
+    fn is_lingering(&self, _: &Engine) -> bool {
+        self.linger.is_some() && self.life != Life::Stopped
+    }
+
+    fn begin_exit(&mut self, engine: &mut Engine) {
+        self.begin_closing(engine);
+        self.linger.get_or_insert(Linger::new(self.peer_timeout, self.office.contacts.progress));
+        engine.wake_agent(self.key);
+    }
+
+    fn abort(&mut self, cause: &Error) {
+        (self.office.refusal, self.office.loss) = (Some(cause.clone()), Some(cause.clone()));
+        self.life = Life::Stopped;
     }
 }
 

@@ -74,6 +74,8 @@ pub struct Contacts {
     #[expect(clippy::vec_box, reason = "they are lent as boxes")]
     spare: Vec<Box<Outbox>>,
     outboxes_lent: usize,
+    /// Counts the times that a peer took something.
+    pub progress: u64,
     last_serial: u32,
     last_generation: u32,
     /// Peers for the protocol to look at, and those that it must tell that their pause is over.
@@ -86,7 +88,16 @@ impl Contacts {
     pub fn new(first_generation: u32) -> Self {
         let (table, spare, touched, resumed) = Default::default();
         let (outboxes_lent, last_serial, last_generation) = (0, 0, first_generation);
-        Self { table, spare, outboxes_lent, last_serial, last_generation, touched, resumed }
+        Self {
+            table,
+            spare,
+            outboxes_lent,
+            progress: 0,
+            last_serial,
+            last_generation,
+            touched,
+            resumed,
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -168,9 +179,14 @@ impl Contacts {
         self.outboxes_lent > 0
     }
 
+    pub fn owes_messages(&self) -> bool {
+        self.table.iter().flat_map(|contact| &contact.outbox).any(|outbox| outbox.has_messages())
+    }
+
     /// Wakes those that wait for an outbox to move on, and takes it back if it is empty.
     #[inline]
     pub fn note_progress(&mut self, index: PeerIndex, engine: &mut Engine) {
+        self.progress += 1;
         let lent = &mut self.table[index.get()].outbox;
         lent.iter_mut().for_each(|outbox| engine.notify(&mut outbox.waiters));
         if let Some(outbox) = lent.take_if(|outbox| outbox.is_finished()) {
@@ -226,7 +242,8 @@ pub fn error_of(ending: Ending) -> Error {
         ),
         Ending::Reset => (
             ErrorKind::PeerLost,
-            "the peer has taken this endpoint for lost. `Endpoint::peer` lets you try it again",
+            "the peer has taken this endpoint for lost, or has left with messages for it \
+             undelivered. `Endpoint::peer` lets you try it again",
         ),
         Ending::Restarted => (
             ErrorKind::PeerLost,

@@ -83,7 +83,9 @@ impl Shell {
     #[inline]
     pub fn take_ready(&mut self, filter: &Filter, most: usize, engine: &mut Engine) -> Option<Run> {
         let office = &mut self.office;
-        if filter.source.is_some_and(|peer| office.contacts.get(peer).is_none()) {
+        if filter.source.is_some_and(|peer| office.contacts.get(peer).is_none())
+            || engine.aborted().is_some()
+        {
             return None;
         }
         let item = office.inbox.take(filter, most, is_ready, &mut office.contacts)?;
@@ -102,6 +104,10 @@ impl Shell {
     /// Posts a receive, perhaps with the caller's `own` buffers, and gives its key.
     #[inline]
     pub fn post(&mut self, filter: &Filter, own: Option<BufferList>, engine: &mut Engine) -> usize {
+        if engine.aborted().is_some() {
+            // `collect` does not look at the key then.
+            return 0;
+        }
         let office = &mut self.office;
         let source = filter.source.map(|peer| office.contacts.check(peer));
         let gone = source.transpose().map(|found| found.filter(|it| it.gone).map(|it| it.ending));
@@ -182,6 +188,9 @@ impl Shell {
         filter: &Filter,
         engine: &mut Engine,
     ) -> Option<(Result<Collected>, Option<BufferList>)> {
+        if let Some(cause) = engine.aborted() {
+            return Some((Err(cause.clone()), None));
+        }
         let receive = self.office.inbox.posted.state(*key);
         match &receive.outcome {
             None => {

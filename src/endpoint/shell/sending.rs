@@ -192,7 +192,8 @@ impl Shell {
         flush: &mut Flush,
         engine: &mut Engine,
     ) -> Option<Result<()>> {
-        let contact = match self.office.contacts.check(peer) {
+        let usable = engine.aborted().cloned().map_or(Ok(()), Err);
+        let contact = match usable.and_then(|()| self.office.contacts.check(peer)) {
             Ok(contact) => contact,
             Err(error) => return Some(Err(error)),
         };
@@ -229,7 +230,7 @@ impl Shell {
     ) -> Option<Result<Duration>> {
         let ping = self.office.pings.get_mut(&(peer.index, number))?;
         engine.enlist(&mut ping.waiters);
-        ping.outcome.take()
+        ping.outcome.take().or_else(|| engine.aborted().cloned().map(Err))
     }
 
     pub fn end_ping(&mut self, peer: Peer, number: u64) {

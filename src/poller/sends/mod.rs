@@ -130,6 +130,19 @@ impl Sends {
         self.passed_over += requests as u64;
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.in_flight + self.staged() == 0
+    }
+
+    /// Forgets its requests, and gives the one operation that is not in the slab.
+    pub fn abort(&mut self) -> &mut Operation {
+        self.drop_staged();
+        (self.in_flight, self.oldest, self.lone_id) = (0, OperationKey::NONE, WorkId::NONE);
+        self.failed += 1;
+        self.retired += 1;
+        &mut self.lone
+    }
+
     pub fn in_flight(&self) -> usize {
         self.in_flight
     }

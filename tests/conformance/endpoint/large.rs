@@ -123,7 +123,7 @@ fn a_message_above_the_pool_stays_for_a_receive_into() {
 }
 
 #[test]
-fn a_sender_that_dies_fails_the_named_receive_of_its_large_message_and_no_other() {
+fn a_sender_that_gives_up_fails_the_named_receive_of_its_large_message_and_no_other() {
     run(async {
         let (stoppable, device) = (stoppable_device()?, open_device());
         let (dying, living) = (stoppable.endpoint().build()?, device.endpoint().build()?);
@@ -141,9 +141,9 @@ fn a_sender_that_dies_fails_the_named_receive_of_its_large_message_and_no_other(
         let buffer = device.pool().alloc(LARGE).await?;
         let named = receiver.recv_into(verbline::endpoint::Filter::tag(1).source(to_dying), buffer);
         let any = receiver.recv(2);
-        turning(&stoppable, async { drop(dying) }).await;
+        turning(&stoppable, async { dying.forget(to_receiver) }).await;
         let failed = turning(&stoppable, named).await;
-        assert_eq!(assert_fails!(failed, Disconnected).into_buffers().capacity(), LARGE);
+        assert_eq!(assert_fails!(failed, PeerLost).into_buffers().capacity(), LARGE);
         living.send_copy(living.peer(receiver.address())?, 2, b"alive").await?;
         assert_eq!(*any.await?, b"alive");
         assert_eq!(receiver.counters().unexpected_bytes, 0);
