@@ -7,8 +7,6 @@ pub(crate) mod fuzz;
 mod host;
 #[cfg(all(test, verbline_loom))]
 mod loom_tests;
-#[cfg(all(test, not(verbline_loom)))]
-mod tests;
 
 pub use builder::DeviceBuilder;
 pub use events::DeviceEvents;

@@ -46,8 +46,8 @@ pub enum Record {
     Refuse { claim: Claim, for_good: bool },
     /// The rest of the packet continues a large message.
     Piece { claim: Claim },
-    /// The sender may free it.
-    Done { offer: u64 },
+    /// The sender may free it: it was received, or `declined` by an endpoint that is closing.
+    Done { offer: u64, declined: bool },
 }
 
 impl Record {
@@ -104,8 +104,8 @@ impl Record {
                 to.put_u8(for_good.into());
             }
             Self::Piece { claim } => begin(to, 10, &claim),
-            Self::Done { offer } => {
-                to.put_u8(11);
+            Self::Done { offer, declined } => {
+                to.put_u8(11 + u8::from(declined));
                 to.put_u64_le(offer);
             }
         }
@@ -143,7 +143,7 @@ impl Fields<'_> {
             8 => Record::Link { claim: self.claim()?, address: self.address()? },
             9 => Record::Refuse { claim: self.claim()?, for_good: self.0.try_get_u8().ok()? != 0 },
             10 => Record::Piece { claim: self.claim()? },
-            11 => Record::Done { offer: self.long()? },
+            kind @ (11 | 12) => Record::Done { offer: self.long()?, declined: kind == 12 },
             _ => return None,
         })
     }
@@ -186,7 +186,7 @@ mod tests {
             Record::Link { claim, address },
             Record::Refuse { claim, for_good: true },
             Record::Piece { claim },
-            Record::Done { offer: 9 },
+            Record::Done { offer: 9, declined: true },
         ] {
             let mut bytes = Vec::new();
             record.write(&mut bytes);

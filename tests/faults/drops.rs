@@ -19,7 +19,8 @@ const ORDERS: usize = 24;
 /// Drops four groups in one of their orders, and the members of each in a seeded one.
 async fn drop_in_order(layer: Layer, index: usize) -> Outcome {
     let ends = Ends::open();
-    let [mut near, mut far] = ends.sides(&[layer], Temper::Patient).await?;
+    // What is sent to an end that was dropped first lingers for the peer's time-out.
+    let [mut near, mut far] = ends.sides(&[layer], Temper::Hasty).await?;
     let kept = numbered(ends.near.pool(), index).await?;
     // Both ends begin, and get the further the longer they are polled.
     let mut work = Box::pin(Work::of(near.iter().chain(&far)).finish());

@@ -6,7 +6,7 @@ use zerocopy::{
 };
 
 /// The first byte of every packet: 0xE and the version.
-pub const VERSION: u8 = 0xe1;
+pub const VERSION: u8 = 0xe2;
 /// What comes before the payload of a data packet.
 pub const DATA_HEADER_LEN: usize = size_of::<Header>() + size_of::<U32>();
 

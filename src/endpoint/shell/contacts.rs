@@ -237,8 +237,8 @@ pub fn error_of(ending: Ending) -> Error {
     let (kind, message) = match ending {
         Ending::Silent => (
             ErrorKind::PeerLost,
-            "the peer did not answer within the endpoint's `peer_timeout`: it died, or the path to \
-             it is cut. `Endpoint::peer` lets you try it again",
+            "the peer did not answer within the endpoint's `peer_timeout`: it died, the path to it \
+             is cut, or it speaks another version of the endpoint protocol. `Endpoint::peer` lets you try it again",
         ),
         Ending::Reset => (
             ErrorKind::PeerLost,

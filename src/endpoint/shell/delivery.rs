@@ -2,10 +2,11 @@
 
 use super::{
     super::{
-        protocol::{MAX_WINDOW, PeerIndex, wire::DATA_HEADER_LEN},
+        protocol::{Ending, MAX_WINDOW, PeerIndex, wire::DATA_HEADER_LEN},
         record::Record,
     },
     MAX_EAGER_LEN, MAX_MESSAGE_LEN,
+    contacts::error_of,
     inbox::{Content, Pin},
     office::Office,
     parts::Kept,
@@ -126,7 +127,10 @@ impl Office {
                     .piece((index, claim), rest, &mut self.contacts, engine)
                     .then_some(())?;
             }
-            Record::Done { offer } => {
+            Record::Done { offer, declined } => {
+                if declined {
+                    self.note_declined(index);
+                }
                 self.outgoing.release(index, offer);
                 self.contacts[index]
                     .outbox
@@ -137,6 +141,17 @@ impl Office {
             Record::Run { .. } | Record::Start { .. } | Record::Offer { .. } => return None,
         }
         Some(())
+    }
+
+    /// The peer is closing, so a flush must not say that it has the message.
+    fn note_declined(&mut self, index: PeerIndex) {
+        let contact = &mut self.contacts[index];
+        let Some(outbox) = &contact.outbox else { return };
+        (contact.dropped, contact.dropped_serial) = (true, outbox.serial);
+        contact.ending = Ending::Goodbye;
+        if self.refusal.is_some() {
+            self.loss.get_or_insert_with(|| error_of(Ending::Goodbye));
+        }
     }
 
     fn begin_assembly(&mut self, index: PeerIndex, tag: u64, len: usize, engine: &Engine) {

@@ -35,7 +35,7 @@ fn any_record(input: &mut Input<'_>, address: QueuePairAddress) -> (Record, usiz
         8 => (Record::Link { claim, address }, 0),
         9 => (Record::Refuse { claim, for_good: input.flag() }, 0),
         10 => (Record::Piece { claim }, some),
-        _ => (Record::Done { offer }, 0),
+        _ => (Record::Done { offer, declined: false }, 0),
     }
 }
 

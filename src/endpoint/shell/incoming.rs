@@ -78,7 +78,8 @@ impl Transfer {
     fn release_sender(&mut self, contacts: &mut Contacts) {
         if std::mem::take(&mut self.awaited) {
             contacts[self.index].awaited -= 1;
-            contacts.send_control(self.index, Record::Done { offer: self.claim.offer });
+            let (offer, declined) = (self.claim.offer, self.stage != Stage::Landed);
+            contacts.send_control(self.index, Record::Done { offer, declined });
         }
     }
 }

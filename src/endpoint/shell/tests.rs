@@ -90,7 +90,7 @@ fn records_about_transfers_that_do_not_exist_are_ignored() -> Result<()> {
             Record::Link { claim, address },
             Record::Refuse { claim, for_good: true },
             Record::Piece { claim },
-            Record::Done { offer: 1 },
+            Record::Done { offer: 1, declined: false },
         ] {
             shell.office.contacts.send_control(to_far.index, record);
         }
@@ -136,6 +136,7 @@ fn accepts_that_come_with_no_receive_do_not_pile_up_sends() -> Result<()> {
         }
         contacts.outbox(to_far.index).control_len() - before
     });
+    near.forget(to_far);
     assert_eq!(refusals, 96, "all but a send queue's worth");
     Ok(())
 }
