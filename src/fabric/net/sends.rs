@@ -20,6 +20,8 @@ pub(super) struct SendQueue<T> {
     /// Not a ring, so that each request's SGEs are one slice.
     sges: Vec<Sge>,
     sges_dropped: usize,
+    /// The last success, if it asked for no completion. A flush would not vouch for it.
+    unreported: Option<WorkId>,
 }
 
 impl<T: Default> SendQueue<T> {
@@ -70,6 +72,8 @@ impl<T: Default> SendQueue<T> {
         if let Some(last) = self.posted.range(..count).rfind(signalled) {
             outbox.end(number, last.id, Status::SUCCESS);
         }
+        self.unreported =
+            self.posted.get(count - 1).filter(|last| !signalled(last)).map(|last| last.id);
         self.posted.drain(..count);
         let spent = match self.posted.front() {
             Some(front) => front.first_sge.wrapping_sub(self.sges_dropped),
@@ -84,6 +88,9 @@ impl<T: Default> SendQueue<T> {
 
     /// Ends the oldest request with `status`, and the rest as flushed.
     pub fn fail(&mut self, mut status: Status, number: QueuePairNumber, outbox: &mut Outbox) {
+        if let Some(id) = self.unreported.take() {
+            outbox.end(number, id, Status::SUCCESS);
+        }
         for posted in self.posted.drain(..) {
             outbox.end(number, posted.id, std::mem::replace(&mut status, Status::FLUSHED));
         }
