@@ -43,6 +43,8 @@ pub struct Profile {
     pub unsignalled_sends: bool,
     /// Whether a request posted in the error state ever completes.
     pub flushes_late_requests: bool,
+    /// Whether a flushed request that asked for no completion gets one.
+    pub flushes_unsignalled: bool,
 }
 
 const INFINIBAND: Profile = Profile {
@@ -64,6 +66,7 @@ const INFINIBAND: Profile = Profile {
     completion_channels: true,
     unsignalled_sends: true,
     flushes_late_requests: true,
+    flushes_unsignalled: true,
 };
 
 const ROCE: Profile = Profile {
@@ -89,6 +92,7 @@ const SMALL: Profile = Profile {
     max_reads: [8, 2],
     atomics: false,
     shared_queues: false,
+    flushes_unsignalled: false,
     ..ROCE
 };
 

@@ -205,7 +205,12 @@ impl World {
                 _ => (completed::FETCH_ADD, 8),
             };
         }
-        let reported = status != status::SUCCESS || send.flags & send_flag::SIGNALED != 0;
+        let reported = send.flags & send_flag::SIGNALED != 0
+            || match status {
+                status::SUCCESS => false,
+                status::FLUSHED => PROFILE.flushes_unsignalled,
+                _ => true,
+            };
         let covers = Covers::Sends(queue.sends_retired + queue.sends_done as u64);
         queue.sends_done += 1;
         queue.retries = Retries::default();

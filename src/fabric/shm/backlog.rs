@@ -56,20 +56,33 @@ impl Backlog {
 
 /// Merges a run of successes into one completion: that of the last which asked for one.
 #[derive(Default)]
-pub(super) struct Successes(Option<WorkId>);
+pub(super) struct Successes {
+    signalled: Option<WorkId>,
+    /// The last success, if it asked for no completion.
+    unsignalled: Option<WorkId>,
+}
 
 impl Successes {
     #[inline]
     pub fn add(&mut self, id: WorkId, flags: u8) {
         if flags & SendRequest::SIGNALLED != 0 {
-            self.0 = Some(id);
+            (self.signalled, self.unsignalled) = (Some(id), None);
+        } else {
+            self.unsignalled = Some(id);
         }
     }
 
     #[inline]
     pub fn report(&mut self, number: QueuePairNumber, outbox: &mut Outbox) {
-        if let Some(id) = self.0.take() {
+        if let Some(id) = self.signalled.take() {
             outbox.end(number, id, Status::SUCCESS);
         }
+    }
+
+    /// Also reports those that asked for no completion, as a flush would not vouch for them.
+    #[inline]
+    pub fn report_all(&mut self, number: QueuePairNumber, outbox: &mut Outbox) {
+        self.signalled = self.unsignalled.take().or(self.signalled);
+        self.report(number, outbox);
     }
 }

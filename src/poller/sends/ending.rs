@@ -84,7 +84,8 @@ impl Engine {
     #[cold]
     fn complete_send_of_failed(&mut self, key: QueueKey, before: usize, completion: Completion) {
         let succeeded = completion.status == Status::SUCCESS;
-        if self.queues[key].sends.passed_over == 0 {
+        // A flush vouches for nothing: a card may skip unsignalled requests that it never ran.
+        if self.queues[key].sends.passed_over == 0 && completion.status != Status::FLUSHED {
             self.retire(key, before + usize::from(succeeded));
         } else {
             self.queues[key].sends.pass_over(before + usize::from(succeeded));

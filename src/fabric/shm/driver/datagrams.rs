@@ -163,7 +163,7 @@ impl ShmDriver {
                 self.catch_up(peer);
             }
         }
-        pass.successes.report(self.queues[queue].address.number, &mut self.outbox);
+        pass.successes.report_all(self.queues[queue].address.number, &mut self.outbox);
     }
 
     /// Writes a datagram to each of its destinations, unless one of them holds it up.

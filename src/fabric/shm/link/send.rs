@@ -129,7 +129,7 @@ impl Sending {
         number: QueuePairNumber,
         outbox: &mut Outbox,
     ) -> Result<(), Trouble> {
-        self.successes.report(number, outbox);
+        self.successes.report_all(number, outbox);
         let Some(id) =
             self.unsure.pop_front().map(|message| message.id).or_else(|| self.backlog.pop())
         else {
@@ -141,7 +141,7 @@ impl Sending {
 
     /// Ends every request as flushed, and returns how many messages had completed.
     pub fn flush(&mut self, number: QueuePairNumber, outbox: &mut Outbox) -> u32 {
-        self.successes.report(number, outbox);
+        self.successes.report_all(number, outbox);
         self.unsure.drain(..).for_each(|message| outbox.end(number, message.id, Status::FLUSHED));
         self.backlog.flush(number, outbox);
         self.completed
