@@ -185,9 +185,12 @@ impl Allocator {
 
     /// Like [`Self::free_many`], for buffers of which neighbours are often slices of one.
     #[inline]
-    pub fn free_slices(&self, spans: impl Iterator<Item = Span>) {
-        let mut spans = spans.peekable();
-        self.free_many(std::iter::from_fn(|| spans.next().inspect(|span| span.absorb(&mut spans))));
+    pub fn free_slices(&self, mut spans: impl Iterator<Item = Span>) {
+        // With a `Peekable`, the optimiser branches on its unset item, which memcheck reports.
+        let mut next = spans.next();
+        self.free_many(std::iter::from_fn(move || {
+            next.take().inspect(|span| next = span.absorb(&mut spans))
+        }));
     }
 
     /// Frees the buffers of `lists` with one lock. Those of other pools wait in `others` until it

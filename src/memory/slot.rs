@@ -177,18 +177,23 @@ impl Span {
         })
     }
 
-    /// Gives up the views at the front of `others` that are of the same slot, in one step.
+    /// Gives up the views at the front of `others` that are of the same slot, in one step. Gives
+    /// the view after them.
     #[inline]
-    pub(super) fn absorb(&self, others: &mut std::iter::Peekable<impl Iterator<Item = Self>>) {
+    pub(super) fn absorb(&self, others: &mut impl Iterator<Item = Self>) -> Option<Self> {
         let mut count = 0;
-        while let Some(other) = others.next_if(|other| other.slot == self.slot) {
-            std::mem::forget(other);
+        let next = loop {
+            match others.next() {
+                Some(other) if other.slot == self.slot => std::mem::forget(other),
+                next => break next,
+            }
             count += 1;
-        }
+        };
         if count > 0 {
             // This view is left, so the count stays above 0.
             self.slot().spans.fetch_sub(count, Ordering::Release);
         }
+        next
     }
 
     #[inline]
