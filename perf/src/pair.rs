@@ -4,7 +4,7 @@ use crate::{cli::ERROR_PREFIX, report::WAITING, session, settings::Settings};
 use anyhow::{Context, Error, Result, anyhow};
 use rustix::{
     process::{Signal, set_parent_process_death_signal},
-    thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity},
+    thread::{CpuSet, sched_getaffinity, sched_setaffinity},
 };
 use std::{
     fs,
@@ -44,11 +44,20 @@ fn choose_cpus() -> Result<[usize; 2]> {
     let core = |cpu: usize| {
         fs::read(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")).ok()
     };
-    let first = sched_getcpu();
+    let first = current_cpu()
+        .or_else(|| (0..CpuSet::MAX_CPU).find(|&cpu| allowed.is_set(cpu)))
+        .context("no CPU is allowed")?;
     let mut others =
         (first + 1..CpuSet::MAX_CPU).chain(0..first).filter(|&cpu| allowed.is_set(cpu));
     let apart = others.clone().find(|&cpu| core(cpu) != core(first));
     Ok([first, apart.or_else(|| others.next()).unwrap_or(first)])
+}
+
+/// rustix's `sched_getcpu` reads the vDSO where the kernel put it, and valgrind has unmapped that.
+fn current_cpu() -> Option<usize> {
+    let stat = fs::read_to_string("/proc/thread-self/stat").ok()?;
+    // It is field 39. The second is the program's name, which may hold any character.
+    stat.rsplit_once(')')?.1.split_whitespace().nth(39 - 3)?.parse().ok()
 }
 
 fn pin_to(cpu: usize) -> Result<()> {

@@ -2,7 +2,7 @@
 
 mod common;
 
-use common::{eventually, run, serve, start};
+use common::{PERF, Running, can_run, eventually, run, serve, start};
 use rustix::process::{Pid, Signal, kill_process};
 use std::{
     fs,
@@ -218,4 +218,26 @@ fn the_program_holds_none_of_the_c_loader_of_the_bindings() {
         |symbol: &&str| ["ibv_", "rdma_", "mlx5dv_"].iter().any(|start| symbol.starts_with(start));
     let found: Vec<_> = symbols.into_iter().filter(is_of_the_loader).collect();
     assert!(found.is_empty(), "a call goes past src/fabric/verbs/sys.rs, and links {found:?}");
+}
+
+/// Run it with `--release` too: memcheck also reports branches that only the optimiser makes.
+#[test]
+fn a_pair_runs_under_valgrind_and_memcheck_finds_nothing() {
+    if can_run("valgrind", &["--version"]) {
+        let checked = ["-q", "--trace-children=yes", "--error-exitcode=9", PERF];
+        let benchmark = ["conn-bw", "-d", "shm", "--pair", "-s", "64", "-n", "100"];
+        let arguments = [&checked[..], &benchmark].concat();
+        assert_eq!(Running::with_arguments("valgrind", &arguments).end().rows().len(), 1);
+    }
+}
+
+#[test]
+fn a_client_that_the_kernel_connects_to_itself_reports_no_server() {
+    // In a network of its own, the only port for the near end is the one that it dials.
+    let network = "ip link set lo up && echo 40000 40000 > /proc/sys/net/ipv4/ip_local_port_range";
+    if can_run("unshare", &["-rn", "sh", "-c", network]) {
+        let script = format!("{network} && exec \"$0\" send-lat -d shm -p 40000 127.0.0.1");
+        let client = Running::with_arguments("unshare", &["-rn", "sh", "-c", &script, PERF]);
+        client.end().failed_with("cannot reach a server");
+    }
 }

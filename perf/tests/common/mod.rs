@@ -4,7 +4,7 @@
 
 use serde_json::Value;
 use std::{
-    io::{BufRead, BufReader, Read},
+    io::{BufRead, BufReader, Read, Write},
     process::{Child, Command, ExitStatus, Stdio},
     sync::mpsc::{Receiver, channel},
     thread,
@@ -66,9 +66,13 @@ fn lines_of(pipe: impl Read + Send + 'static) -> Receiver<String> {
 
 impl Running {
     pub fn start(program: &str, arguments: &str) -> Self {
-        let line = format!("{program} {arguments}");
+        Self::with_arguments(program, &Vec::from_iter(arguments.split_whitespace()))
+    }
+
+    pub fn with_arguments(program: &str, arguments: &[&str]) -> Self {
+        let line = format!("{program} {}", arguments.join(" "));
         let mut child = Command::new(program)
-            .args(arguments.split_whitespace())
+            .args(arguments)
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
@@ -148,4 +152,15 @@ impl Ended {
         };
         self.succeeded().stdout.iter().map(numbers).filter(|row| row.len() >= 4).collect()
     }
+}
+
+/// Whether a tool that the test needs works here. If not, says so past the harness's capture.
+pub fn can_run(program: &str, arguments: &[&str]) -> bool {
+    let output = Command::new(program).args(arguments).output();
+    let works = output.is_ok_and(|output| output.status.success());
+    if !works {
+        let test = thread::current().name().unwrap_or("a test").to_owned();
+        writeln!(std::io::stderr(), "SKIPPED {test}: {program} does not work here").unwrap();
+    }
+    works
 }
