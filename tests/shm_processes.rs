@@ -6,6 +6,7 @@ use futures::future::try_join;
 use rustix::process::{self, Resource, Rlimit, Signal};
 use std::{
     fs,
+    ops::Range,
     os::{
         linux::net::SocketAddrExt,
         unix::net::{SocketAddr, UnixListener},
@@ -159,29 +160,48 @@ fn a_visitor_that_is_killed_does_not_hold_up_revoking() {
     );
 }
 
-#[test]
-fn two_processes_that_sleep_at_once_miss_no_message() {
-    async fn exchange(peer: &mut Peer) -> Outcome {
-        let (device, pair) = peer.connect(Wait::Sleep).await?;
-        let size = |serial: u64| [8, 5000, 9000, 100][serial as usize % 4];
+/// Both send and receive at once, and after each round block outside the library until they meet.
+async fn exchange_asleep(peer: &mut Peer, rounds: impl Iterator<Item = Range<u64>>) -> Outcome {
+    let (device, pair) = peer.connect(Wait::Sleep).await?;
+    let size = |serial: u64| [8, 5000, 9000, 100][serial as usize % 4];
+    for serials in rounds {
         let send = async {
-            for serial in 0..5000 {
+            for serial in serials.clone() {
                 pair.send(patterned(device.pool(), serial, size(serial)).await?).await?;
             }
             Ok::<_, verbline::Error>(())
         };
         let receive = async {
-            for serial in 0..5000 {
+            for serial in serials.clone() {
                 assert!(pair.recv().await?[..] == pattern(serial, size(serial)));
             }
             Ok(())
         };
         try_join(send, receive).await?;
-        peer.meet()
+        peer.meet()?;
     }
-    let parent =
-        async |child: &mut Peer| exchange(child).await.and_then(|()| child.expect_success());
-    in_two_processes(parent, exchange);
+    Ok(())
+}
+
+fn both_exchange_asleep(rounds: impl Iterator<Item = Range<u64>> + Clone) {
+    in_two_processes(
+        async |child| {
+            exchange_asleep(child, rounds.clone()).await?;
+            child.expect_success()
+        },
+        async |parent| exchange_asleep(parent, rounds.clone()).await,
+    );
+}
+
+#[test]
+fn two_processes_that_sleep_at_once_miss_no_message() {
+    both_exchange_asleep(std::iter::once(0..5000));
+}
+
+/// After a round's last message, no later one makes up for a lost wake-up.
+#[test]
+fn two_processes_that_sleep_at_once_miss_no_last_message() {
+    both_exchange_asleep((0..2000).map(|round| round..round + 1 + round % 5));
 }
 
 #[test]
