@@ -137,3 +137,10 @@ forbidden! {
         "RemoteWindow::new(remote.address(), 8, buffer.local_key());",
         "RemoteWindow::new(remote.address(), 8, remote.key());";
 }
+
+// Stale bytes cannot be declared filled.
+forbidden! {
+    calling_a_sealed_method_through_a_bound: E0624,
+        "fn fill(buffers: &mut impl Scatter) { buffers.set_filled(8) } fill(&mut buffer);",
+        "fn fill(buffers: &mut impl Scatter) { let _ = buffers; } fill(&mut buffer);";
+}
