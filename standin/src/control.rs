@@ -28,6 +28,8 @@ struct Planned {
     function: CString,
     calls_to_spare: u32,
     errno: i32,
+    /// It strikes each call until it is called off.
+    lasts: bool,
 }
 
 /// Whether the cards' work is held back.
@@ -69,7 +71,7 @@ impl Faults {
             return Ok(());
         }
         let errno = planned.errno;
-        self.planned = None;
+        self.planned.take_if(|planned| !planned.lasts);
         Err(errno)
     }
 }
@@ -115,8 +117,16 @@ unsafe extern "C" fn standin_fail(function: *const c_char, calls_to_spare: u32, 
     // SAFETY: the caller passes a C string.
     let function = unsafe { CStr::from_ptr(function) }.to_owned();
     let faults = &mut lock().faults;
-    faults.planned = Some(Planned { function, calls_to_spare, errno });
+    faults.planned = Some(Planned { function, calls_to_spare, errno, lasts: false });
     faults.refused_destruction = false;
+}
+
+/// Fails each call of `function`, until that is called off.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn standin_keep_failing(function: *const c_char, errno: i32) {
+    // SAFETY: the caller passes a C string.
+    let function = unsafe { CStr::from_ptr(function) }.to_owned();
+    lock().faults.planned = Some(Planned { function, calls_to_spare: 0, errno, lasts: true });
 }
 
 /// Calls off the planned fault, and returns whether it was still to come.
@@ -194,6 +204,20 @@ fn raise_on_queue(world: &mut World, handle: Handle<Qp>, event_type: u32) {
     };
     world.raise(context, event_type, element);
     victims.into_iter().for_each(|victim| world.stop(victim));
+}
+
+/// Moves a queue pair to the error state, with no event and no failed request to say why.
+#[unsafe(no_mangle)]
+extern "C" fn standin_stop(card: usize, number: u32) {
+    let mut world = lock();
+    let handle = world.cards[card].numbers[&number];
+    world.stop(handle);
+}
+
+/// Has the next `count` resolutions of an address time out.
+#[unsafe(no_mangle)]
+extern "C" fn standin_miss_neighbour(count: u32) {
+    lock().manager.resolutions_to_miss = count;
 }
 
 /// Unplugs a card: a fatal event, `DEVICE_REMOVAL` on its ids, and `EIO` from then on.

@@ -5,6 +5,7 @@ use futures::{SinkExt, StreamExt, future::try_join};
 use std::{
     alloc::{GlobalAlloc, Layout, System},
     cell::Cell,
+    pin::pin,
 };
 use verbline::{
     Wait,
@@ -15,6 +16,7 @@ use verbline::{
 on_each_transport!(single_messages, batches, a_sink_and_a_stream, lists_of_buffers);
 
 thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
+thread_local!(static ALLOCATED_BYTES: Cell<usize> = const { Cell::new(0) });
 
 /// Counts for each thread, as other tests run meanwhile.
 struct Counting;
@@ -26,6 +28,7 @@ static ALLOCATOR: Counting = Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        ALLOCATED_BYTES.set(ALLOCATED_BYTES.get() + layout.size());
         // SAFETY: the caller's terms.
         unsafe { System.alloc(layout) }
     }
@@ -194,5 +197,24 @@ fn replies_to_the_source_of_a_datagram() {
             Ok(())
         })
         .await
+    });
+}
+
+#[test]
+fn cancelled_flushes_do_not_pile_up_behind_a_send_that_waits() {
+    run(async {
+        let ends = ends_on_this_thread()?;
+        // The far end posts no receive.
+        let (near, _far) = ends.lists::<Rc>().await?;
+        let _waiting = near.tell(());
+        let cancel_flushes = |count| {
+            (0..count).for_each(|_| assert!(poll_once(&mut pin!(near.flush())).is_pending()));
+        };
+        cancel_flushes(10);
+        let before = ALLOCATED_BYTES.get();
+        cancel_flushes(scaled(5000));
+        let grown = ALLOCATED_BYTES.get() - before;
+        assert!(grown < 16 * scaled(5000), "{grown} bytes");
+        Ok(())
     });
 }

@@ -187,6 +187,22 @@ fn an_address_handle_of_another_device_is_refused() {
 }
 
 #[test]
+fn an_address_handle_that_has_outlived_its_device_is_refused_by_each_later_one() {
+    run(async {
+        let mut stale = Vec::new();
+        // The heap tends to give a new device the place of an old one.
+        for _ in 0..scaled(20) {
+            let pair = open_device().queue_pair::<Ud>().build()?;
+            for handle in &stale {
+                assert_fails!(pair.send_to((), handle).await, InvalidAddress, "another device");
+            }
+            stale.push(pair.address_handle(&pair.address()).await?);
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn connecting_is_done_once_and_before_sending() {
     run(async {
         let (near, far) = Ends::open().builders::<Rc>();

@@ -284,3 +284,76 @@ fn a_task_that_touches_the_poller_after_parking_comes_to_rest() {
         Ok(block_on(receive).map(drop)?)
     });
 }
+
+#[test]
+fn a_future_that_parks_beside_an_abandoned_one_has_the_reactor_watch_the_device() {
+    /// Never fires, so no timer makes up for a descriptor that it was not asked to watch.
+    struct Idle(Arc<AtomicBool>);
+    impl Reactor for Idle {
+        fn attach(&mut self, _: OwnedFd) -> io::Result<()> {
+            Ok(())
+        }
+
+        fn poll_wait(
+            &mut self,
+            _: &mut Context<'_>,
+            readable: bool,
+            _: Option<Instant>,
+        ) -> Poll<io::Result<()>> {
+            self.0.store(readable, Ordering::Release);
+            Poll::Pending
+        }
+    }
+
+    skippable(|| {
+        let watches = Arc::new(AtomicBool::new(false));
+        let wait = Wait::SpinThenSleep(Duration::from_millis(20));
+        let device = near_builder().wait(wait).reactor(Idle(watches.clone())).open()?;
+        let pair = device.queue_pair::<Ud>().receive_ring(8).build()?;
+        let (mut abandoned, mut receive) = (pair.recv(), pair.recv());
+        // It is left while it spins, so it never gets to arm the poller.
+        assert!(poll_once(&mut abandoned).is_pending());
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            let flag = WakeFlag::new();
+            assert!(flag.poll(&mut receive).is_pending());
+            if !flag.is_raised() {
+                break;
+            }
+            assert!(Instant::now() < deadline, "it never parks");
+        }
+        assert!(watches.load(Ordering::Acquire));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_host_whose_future_keeps_its_thread_does_not_strand_another_host() {
+    skippable(|| {
+        let ends = Ends { near: open_device(), far: hosted(far_builder()).open()? };
+        let (poller, rounds) = (ends.far.poller(), scaled(300));
+        let (near, far) = poller.block_on(ends.rings::<Ud>())?;
+        let (heard, has_heard) = std::sync::mpsc::channel();
+        // Detached, so that a host that sleeps for ever fails the test and does not hang it.
+        let reader = thread::spawn(move || {
+            far.device().poller().block_on(async {
+                for _ in 0..rounds {
+                    heard.send(serial_of(&far.recv().await.unwrap())).unwrap();
+                }
+            });
+        });
+        poller.block_on(async {
+            for round in 0..rounds {
+                // So many yields make this host turn the poller.
+                for _ in 0..300 {
+                    smol::future::yield_now().await;
+                }
+                block_on(near.tell(block_on(numbered(near.pool(), round))?))?;
+                assert_eq!(has_heard.recv_timeout(PATIENCE)?, round);
+            }
+            Outcome::Ok(())
+        })?;
+        reader.join().unwrap();
+        Ok(())
+    });
+}

@@ -2,8 +2,11 @@
 
 use crate::{messages::expect_in_order, settings::echo, support::*};
 use futures::{SinkExt, StreamExt, future::join_all, join, stream::FusedStream};
-use std::any::Any;
-use verbline::{ErrorKind, memory::Access, queue::*};
+use std::{
+    any::Any,
+    sync::atomic::{AtomicUsize, Ordering},
+};
+use verbline::{ErrorKind, info::FabricKind, memory::Access, queue::*};
 
 on_each_transport!(
     flushing_waits_for_all_that_was_queued,
@@ -189,6 +192,56 @@ fn a_batch_that_is_cut_short_tells_how_far_it_got() {
         // The last acknowledgements may have been on their way.
         assert!((1..=4).contains(&failed.completed()), "{}", failed.completed());
         assert!(failed.into_buffers().iter().map(|buffer| serial_of(buffer)).eq(0..10));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_software_fabric_counts_the_unsignalled_successes_of_a_batch_that_is_cut_short() {
+    run(async {
+        let ends = Ends::open();
+        if ends.near.fabric() == FabricKind::Verbs {
+            skip("a card does not tell of unsignalled successes");
+        }
+        let (near, far) = ends.lists::<Rc>().await?;
+        let answer = near.recv_into(near.pool().alloc(8).await?);
+        let batch = near.post_batch(numbered_batch(near.pool(), 0..10).await?);
+        for _ in 0..4 {
+            far.recv_into(far.pool().alloc(8).await?).await?;
+        }
+        // The acknowledgements do not come after this.
+        far.tell(()).await?;
+        answer.await?;
+        near.abort().await;
+        assert_eq!(assert_fails!(batch.await, Closed).completed(), 4);
+        Ok(())
+    });
+}
+
+#[test]
+fn closing_with_nothing_queued_succeeds_although_it_stops_at_that_moment() {
+    run(async {
+        let ends = Ends::open();
+        for round in 0..scaled(300) {
+            let (near, _far) = ends.lists::<Rc>().await?;
+            let arrived = AtomicUsize::new(0);
+            // Threads that spin leave together, which those that a `Barrier` wakes do not.
+            let meet = |lag| {
+                arrived.fetch_add(1, Ordering::AcqRel);
+                while arrived.load(Ordering::Acquire) < 2 {
+                    std::thread::yield_now();
+                }
+                (0..lag).for_each(|_| std::hint::spin_loop());
+            };
+            std::thread::scope(|scope| {
+                scope.spawn(|| {
+                    meet(round % 64);
+                    block_on(near.abort());
+                });
+                meet(0);
+                block_on(near.close())
+            })?;
+        }
         Ok(())
     });
 }

@@ -14,7 +14,7 @@ use verbline::{
     Device, ErrorKind, Result,
     info::DeviceEvent,
     memory::Access,
-    queue::{CmListener, CompletionQueues, QueuePair, Rc},
+    queue::{CmListener, CompletionQueues, QueuePair, Rc, Read, Request},
     reactor::Reactor,
 };
 
@@ -231,6 +231,40 @@ fn half_a_chain_keeps_its_buffers_until_the_device_is_done_with_them() {
 }
 
 #[test]
+fn a_flush_does_not_pass_for_the_success_of_reads_that_never_ran() {
+    on(WITH_RC, async |a, b| {
+        let [pair, _peer] = connect(a.queue_pair::<Rc>(), b.queue_pair()).await?;
+        let window = b.pool().open_window(message(b, 9)?, Access::READ)?;
+        let read = |buffer| Read::new(buffer, window.remote());
+        standin::hold();
+        // One chain, of which only the last asks for a completion.
+        let batch = pair.post_batch(messages(a, 4)?.into_iter().map(read).collect());
+        raise_on(&pair, IBV_EVENT_QP_FATAL);
+        standin::release();
+        let failed = batch.await.unwrap_err();
+        assert_eq!((failed.kind(), failed.completed()), (ErrorKind::DeviceFailed, 0));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_request_that_fails_vouches_for_the_unsignalled_reads_before_it() {
+    on(WITH_RC, async |a, b| {
+        let [pair, _peer] = connect(a.queue_pair::<Rc>(), b.queue_pair()).await?;
+        let readable = b.pool().open_window(message(b, 9)?, Access::READ)?;
+        let unreadable = b.pool().open_window(message(b, 8)?, Access::WRITE)?;
+        let windows = [&readable, &readable, &unreadable, &readable].map(|window| window.remote());
+        let reads = messages(a, 4)?.into_iter().zip(windows).map(|(to, from)| Read::new(to, from));
+        let failed = pair.post_batch(reads.collect()).await.unwrap_err();
+        assert_eq!((failed.kind(), failed.completed()), (ErrorKind::RemoteAccess, 2));
+        for read in failed.into_buffers().into_iter().take(2) {
+            assert_eq!(read.into_buffers(), [9; LONG]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_completion_between_the_poll_and_the_arming_is_not_slept_through() {
     on(WITH_RC, async |a, _| {
         // One poller, so that no other's arming lets the completion out early, and no reactor,
@@ -368,6 +402,59 @@ fn a_neighbour_is_not_looked_for_once_its_queue_pair_is_gone() {
             let looked = !standin::call_off();
             assert_eq!(looked, is_wanted);
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_flush_of_unknown_cause_is_not_reported_as_a_close() {
+    on(WITH_RC, async |a, b| {
+        let stop = |pair: &QueuePair<Rc>| standin::stop(0, pair.address().number().get());
+        strike(a, b, ErrorKind::Other, stop).await
+    });
+}
+
+#[test]
+fn a_connect_outlasts_a_neighbour_whose_first_answers_are_missed() {
+    on(&["roce"], async |a, b| {
+        let listener = b.listen((address(1), 0)).await?;
+        standin::miss_neighbour(2);
+        let (near, far) = futures::try_join!(a.connect(listener.local_addr()), listener.accept())?;
+        near.send(message(a, 4)?).await?;
+        assert_eq!(far.recv().await?.unwrap()[..], [4; LONG]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_ring_that_was_refused_new_memory_takes_the_buffer_that_comes_back() {
+    on(&["roce"], async |a, b| {
+        // So large that each buffer needs a registration of its own.
+        let ring = b.queue_pair().receive_ring(64 << 20).receive_depth(1);
+        let [pair, peer] = connect(a.queue_pair::<Rc>(), ring).await?;
+        let [first, second] = [message(a, 1)?, message(a, 2)?];
+        standin::keep_failing(c"ibv_reg_mr", libc::ENOMEM);
+        pair.send(first).await?;
+        let only_buffer = peer.recv().await?;
+        assert_eq!(peer.recv().await.unwrap_err().raw_os_error(), Some(libc::ENOMEM));
+        // This uses up the refill that taking the message made due.
+        b.poller().turn(16);
+        drop(only_buffer);
+        // Nobody calls `recv`, so only the buffer's return can refill the ring.
+        pair.send(second).await?;
+        assert_eq!(peer.recv().await?[..], [2; LONG]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_ring_too_deep_for_a_cards_pool_names_the_locked_memory_limit() {
+    on(&["roce"], async |_, _| {
+        let device = Device::builder().name("standin0").pool_limit(1 << 20).open()?;
+        let ring = device.queue_pair::<Rc>().receive_ring(64 << 10).receive_depth(64);
+        let error = ring.build().unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::PoolExhausted);
+        assert!(error.to_string().contains("ulimit -l"), "{error}");
         Ok(())
     });
 }

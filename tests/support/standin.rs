@@ -95,6 +95,10 @@ pub fn fail(function: &CStr, calls_to_spare: u32, errno: i32) {
     control!(c"standin_fail"(function.as_ptr() => *const c_char, calls_to_spare => u32, errno => i32) -> ())
 }
 
+pub fn keep_failing(function: &CStr, errno: i32) {
+    control!(c"standin_keep_failing"(function.as_ptr() => *const c_char, errno => i32) -> ())
+}
+
 pub fn call_off() -> bool {
     control!(c"standin_call_off"() -> bool)
 }
@@ -123,6 +127,14 @@ pub fn release() {
 
 pub fn raise(card: usize, event_type: u32, number: u32) {
     control!(c"standin_raise"(card => usize, event_type => u32, number => u32) -> ())
+}
+
+pub fn stop(card: usize, number: u32) {
+    control!(c"standin_stop"(card => usize, number => u32) -> ())
+}
+
+pub fn miss_neighbour(count: u32) {
+    control!(c"standin_miss_neighbour"(count => u32) -> ())
 }
 
 pub fn remove(card: usize) {

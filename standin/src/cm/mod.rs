@@ -36,6 +36,7 @@ pub struct Manager {
     ports_made: u16,
     /// Each group's place here gives its LID.
     groups: Vec<IpAddr>,
+    pub resolutions_to_miss: u32,
 }
 
 #[derive(Clone, Copy, PartialEq)]

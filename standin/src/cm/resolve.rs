@@ -162,6 +162,11 @@ impl Manager {
             };
             self.bind(handle, source.unwrap_or((wildcard, 0).into()))?;
         }
+        if self.resolutions_to_miss > 0 {
+            self.resolutions_to_miss -= 1;
+            self.tell(Event::new(handle, cm_event::ADDR_ERROR, -libc::ETIMEDOUT));
+            return Ok(());
+        }
         let id = &mut self.ids[handle];
         let local = id.local.as_mut().expect("it is bound");
         ensure(local.is_ipv4() == remote.is_ipv4(), libc::EINVAL)?;
