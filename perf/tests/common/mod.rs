@@ -160,7 +160,8 @@ pub fn can_run(program: &str, arguments: &[&str]) -> bool {
     let works = output.is_ok_and(|output| output.status.success());
     if !works {
         let test = thread::current().name().unwrap_or("a test").to_owned();
-        writeln!(std::io::stderr(), "SKIPPED {test}: {program} does not work here").unwrap();
+        let line = format!("SKIPPED {test}: {program} does not work here\n");
+        std::io::stderr().write_all(line.as_bytes()).unwrap();
     }
     works
 }
