@@ -247,7 +247,8 @@ impl<B> Failed<B> {
         Failed { error: self.error, buffers: convert(self.buffers), completed: self.completed }
     }
 
-    /// How many requests at the front of a batch had succeeded; 0 for a single operation.
+    /// How many requests at the front of a batch are known to have succeeded; on a card, later
+    /// ones may have too. It is 0 for a single operation.
     pub fn completed(&self) -> usize {
         self.completed
     }

@@ -192,12 +192,6 @@ pub(crate) trait Driver: ConnectionManager + Send {
 
     fn detach(&mut self, queue: QueueId, group: Gid, lid: Lid) -> Result<()>;
 
-    fn has_undelivered(&self) -> bool {
-        false
-    }
-
-    fn abort(&mut self) {}
-
     /// The `ibv_qp`, its send `ibv_cq` and its receive `ibv_cq`.
     fn raw_handles(&self, _queue: QueueId) -> Option<[NonNull<c_void>; 3]> {
         None

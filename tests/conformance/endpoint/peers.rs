@@ -163,8 +163,11 @@ fn two_that_close_with_large_messages_for_each_other_do_not_wait_for_ever() {
         pair.far.send_copy(pair.to_near, 0, &pattern(0, LARGE)).await?;
         let announced = |endpoint: &Endpoint| endpoint.counters().messages_received == 1;
         eventually("both are announced", || announced(&pair.near) && announced(&pair.far)).await;
-        try_join(pair.near.close(), pair.far.close()).await?;
-        pair.finish().await
+        let (near, far) = futures::join!(pair.near.close(), pair.far.close());
+        assert_fails!(near, Disconnected);
+        assert_fails!(far, Disconnected);
+        pair.ends.all_buffers_return().await;
+        Ok(())
     });
 }
 
