@@ -6,11 +6,16 @@ use futures::{future::select, try_join};
 use std::{
     io::{Read, Write},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket},
+    os::unix::net::UnixStream,
     pin::pin,
+    time::Duration,
 };
-use support::{Outcome, assert_fails, pattern, patterned, run, skip};
+use support::{
+    Outcome, assert_fails, expect_patterns, in_two_processes, pattern, patterned, run,
+    send_patterns, skip,
+};
 use verbline::{
-    Device,
+    Connection, Device,
     address::QueuePairAddress,
     info::{FabricKind, PortState},
     memory::Access,
@@ -80,13 +85,13 @@ fn everything_works_over_ipv6() {
     });
 }
 
-/// Makes `io_uring_setup` fail on this thread as it does under Docker's default profile.
-fn forbid_io_uring() {
+/// Makes a system call fail on this thread.
+fn refuse(call: libc::c_long, errno: i32) {
     let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
     let mut steps = [
         step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ, 1, libc::SYS_io_uring_setup as u32),
-        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
+        step(libc::BPF_JMP | libc::BPF_JEQ, 1, call as u32),
+        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | errno as u32),
         step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
     ];
     let filter = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
@@ -99,7 +104,8 @@ fn forbid_io_uring() {
 #[test]
 fn where_io_uring_is_forbidden_it_runs_on_epoll_and_says_why() {
     let confined = || {
-        forbid_io_uring();
+        // As under Docker's default profile.
+        refuse(libc::SYS_io_uring_setup, libc::EPERM);
         let listed = Device::list().devices.into_iter().find(|device| device.name == "net");
         let description = listed.expect("net is listed").description;
         let turned_off = std::env::var_os("VERBLINE_IO_URING").is_some_and(|value| value == "0");
@@ -157,7 +163,7 @@ fn junk_on_a_listening_port_ends_that_connection_alone() {
         let (server, client) = (net_at(Ipv4Addr::LOCALHOST)?, net_at(Ipv4Addr::LOCALHOST)?);
         let listener = CmListener::<Rc>::bind(&server, "127.0.0.1:0").await?;
         let by_address = server.queue_pair::<Rc>().build()?;
-        let cut_off = b"VLMT\x01\x03\x01".to_vec();
+        let cut_off = b"VLMT\x02\x03\x01".to_vec();
         let huge_length = [&cut_off[..], &[0xff; 249]].concat();
         for port in [listener.local_addr(), socket_of(by_address.address())] {
             for junk in [b"GET / HTTP/1.1\r\n\r\n", &cut_off[..], &huge_length, &pattern(1, 5000)] {
@@ -250,4 +256,92 @@ fn a_server_that_is_not_verbline_gives_an_error_that_says_so() {
         greeter.join().unwrap()?;
         Ok(())
     });
+}
+
+/// Connections on one poller, so that their writes go out as a batch.
+async fn crowd(device: &Device) -> Outcome<Vec<(Connection, Connection)>> {
+    let (listener, mut pairs) = (device.listen("127.0.0.1:0").await?, Vec::new());
+    for _ in 0..8 {
+        pairs.push(try_join!(device.connect(listener.local_addr()), listener.accept())?);
+    }
+    let sizes = [100; 50];
+    let transfers = pairs.iter().map(|(near, far)| support::transfer(near, far, &sizes));
+    futures::future::try_join_all(transfers).await?;
+    Ok(pairs)
+}
+
+#[test]
+fn a_ring_that_refuses_a_submission_loses_no_connection() {
+    let confined = || {
+        refuse(libc::SYS_io_uring_enter, libc::EAGAIN);
+        run(async { crowd(&net_at(Ipv4Addr::LOCALHOST)?).await.map(drop) });
+    };
+    std::thread::spawn(confined).join().unwrap();
+}
+
+#[test]
+fn neither_traffic_nor_closing_interrupts_the_threads_own_reads() {
+    fn expect_quiet_read() -> Outcome {
+        let (mut unrelated, _silent) = UnixStream::pair()?;
+        unrelated.set_read_timeout(Some(Duration::from_millis(100)))?;
+        assert_eq!(unrelated.read(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
+        Ok(())
+    }
+    run(async {
+        let device = net_at(Ipv4Addr::LOCALHOST)?;
+        expect_quiet_read()?;
+        let mut pairs = crowd(&device).await?;
+        let (near, far) = pairs.pop().ok_or("no pair")?;
+        let sender = std::thread::spawn(move || run(send_patterns(&near, &[10; 5])));
+        expect_quiet_read()?;
+        expect_patterns(&far, &[10; 5]).await?;
+        sender.join().unwrap();
+        drop((far, pairs, device));
+        (0..3).try_for_each(|_| expect_quiet_read())
+    });
+}
+
+#[test]
+fn a_stopped_peer_does_not_hold_up_a_close_and_later_reads_all_and_a_clean_end() {
+    const SIZES: [&[usize]; 2] = [&[], &[1, 100, 2000]];
+    in_two_processes(
+        async |client| {
+            let device = net_at(Ipv4Addr::LOCALHOST)?;
+            let listener = device.listen("127.0.0.1:0").await?;
+            client.say(listener.local_addr())?;
+            let connections = [listener.accept().await?, listener.accept().await?];
+            for connection in &connections {
+                expect_patterns(connection, &[1]).await?;
+            }
+            client.meet()?;
+            client.stop()?;
+            for (connection, sizes) in connections.into_iter().zip(SIZES) {
+                send_patterns(&connection, sizes).await?;
+                connection.close().await?;
+            }
+            drop((listener, device));
+            // Long enough for the sockets to be closed, and for the client's timers to fall due.
+            support::pause(1000).await;
+            rustix::process::kill_process(client.pid(), rustix::process::Signal::CONT)?;
+            client.meet()?;
+            client.expect_success()
+        },
+        async |server| {
+            let (device, address) = (net_at(Ipv4Addr::LOCALHOST)?, server.hear::<SocketAddr>()?);
+            let mut connections = Vec::new();
+            for _ in SIZES {
+                let connection = device.connect(address).await?;
+                send_patterns(&connection, &[1]).await?;
+                connection.flush().await?;
+                connections.push(connection);
+            }
+            server.meet()?;
+            server.meet()?;
+            for (connection, sizes) in connections.iter().zip(SIZES) {
+                expect_patterns(connection, sizes).await?;
+                assert!(connection.recv().await?.is_none());
+            }
+            Ok(())
+        },
+    );
 }

@@ -181,6 +181,17 @@ pub(crate) trait Driver: ConnectionManager + Send {
     /// When [`Self::service`] is next due although no descriptor is ready.
     fn deadline(&self) -> Option<Instant>;
 
+    /// Whether a send that has completed has yet to reach its peer's host, so that the end of the
+    /// process could lose it.
+    #[allow(dead_code)]
+    fn has_undelivered(&self) -> bool {
+        false
+    }
+
+    /// Says that the driver's state cannot be trusted. Dropping it then sends nothing more.
+    #[allow(dead_code)]
+    fn abort(&mut self) {}
+
     /// Makes a queue for up to `depth` receives, each into one buffer of at least `size` bytes.
     fn create_shared_queue(&mut self, depth: usize, size: usize) -> Result<SharedQueueId>;
 

@@ -4,6 +4,7 @@
 //! a [`Driver`]: that poller's queues, always called under its lock and never blocking.
 
 mod completion;
+mod descriptor;
 mod driver;
 mod event;
 mod mapping;
@@ -18,6 +19,7 @@ mod spec;
 mod verbs;
 
 pub(crate) use completion::{Completion, Status};
+use descriptor::Descriptor;
 pub(crate) use driver::{
     CmId, ConnectionManager, Driver, Job, LoneSend, PLAIN_CHAIN, Polled, QueueId, ReceiveTarget,
     SharedQueueId,

@@ -58,6 +58,15 @@ impl Selector {
 
     /// Replaces `ready` with up to 64 descriptors that are ready now, and silences the bell.
     pub fn collect(&self, ready: &mut Vec<Ready>) {
+        self.peek(ready);
+        if let Some(bell) = ready.iter().position(|ready| ready.token == BELL) {
+            ready.remove(bell);
+            let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        }
+    }
+
+    /// Like [`Self::collect`], but the bell goes on ringing, and is listed under `u64::MAX`.
+    pub fn peek(&self, ready: &mut Vec<Ready>) {
         ready.clear();
         let mut space = [MaybeUninit::uninit(); 64];
         let Ok((events, _)) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default()))
@@ -65,12 +74,8 @@ impl Selector {
             // Interrupted: the set stays readable, so nothing is missed.
             return;
         };
-        for event in events.iter().copied() {
-            match event.data.u64() {
-                BELL => drop(rustix::io::read(&self.bell, &mut [0; 8])),
-                token => ready.push(Ready { token, flags: event.flags }),
-            }
-        }
+        let found = |event: epoll::Event| Ready { token: event.data.u64(), flags: event.flags };
+        ready.extend(events.iter().copied().map(found));
     }
 }
 

@@ -17,6 +17,7 @@ mod endpoint;
 mod executors;
 mod finishing;
 mod lifecycle;
+mod listeners;
 mod management;
 mod messages;
 mod multicast;

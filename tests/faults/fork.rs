@@ -1,7 +1,7 @@
-//! A child that is forked and calls no `exec`. It shares its parent's rings, sockets and queues,
-//! and has none of its threads.
+//! A child that is forked and calls no `exec`. It has copies of its parent's handles, and none of
+//! its threads.
 
-use crate::{run_alone, support::*};
+use crate::{peers::meet, run_alone, support::*};
 use futures::try_join;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -33,6 +33,15 @@ impl Drop for Child {
                 .and_then(|()| waitpid(self.0, WaitOptions::empty()))
                 .ok();
         }
+    }
+}
+
+/// Another process's child, which is killed when the test ends.
+struct Orphan(Pid);
+
+impl Drop for Orphan {
+    fn drop(&mut self) {
+        _ = kill_process(self.0, Signal::KILL);
     }
 }
 
@@ -105,4 +114,30 @@ fn a_child_works_on_devices_of_its_own_and_so_does_its_parent() {
         use_every_layer().await?;
         child.expect_success()
     });
+}
+
+#[test]
+fn a_child_that_keeps_all_it_inherited_does_not_hide_its_parents_death() {
+    if standin::is_in_use() {
+        return skippable(|| skip("the stand-in card does not reach other processes"));
+    }
+    in_two_processes(
+        async |peer| {
+            let ends = Ends::open();
+            let sides = meet(peer, &ends, false, Temper::Hasty).await?;
+            let _orphan = Orphan(Pid::from_raw(peer.hear()?).ok_or("no child")?);
+            let work = Work::in_flight(&sides, 50).await;
+            peer.kill()?;
+            work.expect_loss(is_loss).await;
+            Ok(())
+        },
+        async |peer| {
+            let _sides = meet(peer, &Ends::open(), true, Temper::Hasty).await?;
+            let Some(child) = Child::fork() else {
+                exit_after(|| std::thread::sleep(PATIENCE * 2))
+            };
+            peer.say(Pid::as_raw(child.0))?;
+            peer.hear::<char>().map(drop)
+        },
+    );
 }

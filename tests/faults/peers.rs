@@ -4,7 +4,12 @@ use crate::{support::*, without_leaks};
 use rustix::process::{Signal, kill_process};
 
 /// Makes this process's end of every layer, and shows that each works.
-async fn meet(other: &mut Peer, ends: &Ends, is_far: bool, temper: Temper) -> Outcome<Vec<Side>> {
+pub async fn meet(
+    other: &mut Peer,
+    ends: &Ends,
+    is_far: bool,
+    temper: Temper,
+) -> Outcome<Vec<Side>> {
     let device = if is_far { &ends.far } else { &ends.near };
     let mut sides = Vec::new();
     for layer in ends.layers() {

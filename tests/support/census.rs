@@ -24,9 +24,12 @@ impl Census {
         let list = |path| fs::read_dir(path).unwrap().flatten().map(|entry| entry.path());
         let targets = list("/proc/self/fd").filter_map(|path| fs::read_link(path).ok());
         let mut descriptors: Vec<_> = targets.map(|path| path.display().to_string()).collect();
+        // A thread that has sent a batch on net keeps its ring until it ends.
+        let is_ring = |name: &str| name.contains("[io_uring]");
+        descriptors.retain(|name| !is_ring(name));
         descriptors.sort();
         let (maps, status) = (read("/proc/self/maps"), read("/proc/self/status"));
-        let shared = maps.lines().filter(|line| line.contains("-s "));
+        let shared = maps.lines().filter(|line| line.contains("-s ") && !is_ring(line));
         Self {
             descriptors,
             shared_mappings: shared.map(str::to_owned).collect(),

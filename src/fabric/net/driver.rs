@@ -3,7 +3,6 @@
 use super::{
     Net,
     datagram::{Datagrams, group},
-    engine::Notice,
     interface::Interface,
     medium::Tcp,
     numbers::{Numbers, Slot},
@@ -22,6 +21,7 @@ use crate::{
         soft::{Medium, Meeting, Meets, Outbox, ReceiveQueue},
     },
     info::FabricKind,
+    sync::Process,
 };
 use slab::Slab;
 use std::{net::IpAddr, sync::Arc, time::Instant};
@@ -36,23 +36,30 @@ pub(super) struct NetDriver {
     numbers: Numbers,
     /// Where peers connect by address, from the first queue pair that they could want.
     direct_port: Option<Lid>,
-    process: u32,
+    process: Process,
+    aborted: bool,
 }
 
 impl NetDriver {
     pub fn new(net: &Net, selector: Arc<Selector>) -> Result<Self> {
         let (interface, windows) = (net.interface.clone(), net.windows.clone());
         Ok(Self {
-            sockets: Sockets::new(&net.engine, selector.clone())?,
+            sockets: Sockets::new(&net.engine, selector.clone()),
             common: Common { outbox: Outbox::default(), shared: Slab::new(), windows },
             streams: Streams::default(),
             datagrams: Datagrams::new(interface.clone()),
             meeting: Meeting::new(Tcp(interface.clone()), selector),
             numbers: Numbers::new()?,
             direct_port: None,
-            process: std::process::id(),
+            process: Process::current(),
+            aborted: false,
             interface,
         })
+    }
+
+    #[cfg(test)]
+    pub fn first_socket(&self) -> std::os::fd::BorrowedFd<'_> {
+        self.sockets.fd(super::sockets::SocketId::FIRST)
     }
 
     fn direct_port(&mut self) -> Result<Lid> {
@@ -72,38 +79,15 @@ impl NetDriver {
     /// Takes in what the sockets have. Returns whether there was anything.
     fn read(&mut self) -> bool {
         let mut busy = self.datagrams.deliver_held(&mut self.sockets, &mut self.common);
-        if self.sockets.is_engines_turn() {
-            busy |= self.hear_engine();
+        self.sockets.select();
+        while let Some(owner) = self.sockets.next_readable() {
+            self.read_socket(owner);
+            busy = true;
         }
         let mut index = 0;
         while let Some(owner) = self.sockets.hot(index) {
             busy |= self.read_socket(owner);
             index += 1;
-        }
-        busy
-    }
-
-    #[inline(never)]
-    fn hear_engine(&mut self) -> bool {
-        let mut busy = self.sockets.gather();
-        while let Some((socket, owner, notice)) = self.sockets.next_notice() {
-            busy = true;
-            match (notice, owner) {
-                (Notice::Readable, _) => drop(self.read_socket(owner)),
-                (Notice::Released, _) => self.sockets.released(socket),
-                (Notice::Bytes(bytes), Owner::Link(link)) => {
-                    let outcome = self.streams.feed(link, bytes, &mut self.common);
-                    self.streams.fed(link, outcome, &mut self.sockets, &mut self.common);
-                }
-                (Notice::Ended(cause), Owner::Link(link)) => {
-                    self.streams.ended(link, cause, &mut self.sockets, &mut self.common);
-                }
-                // The engine has failed. Read directly, the socket still works.
-                (Notice::Bytes(_) | Notice::Ended(_), Owner::Inbox(_)) => {
-                    self.sockets.pause(socket);
-                    self.sockets.resume(socket);
-                }
-            }
         }
         busy
     }
@@ -301,7 +285,7 @@ impl Driver for NetDriver {
             self.hear_meeting();
             self.meeting.take_events(events);
         }
-        Polled { completions, busy: busy | self.sockets.settle() }
+        Polled { completions, busy }
     }
 
     fn arm(&mut self) -> Result<()> {
@@ -310,7 +294,7 @@ impl Driver for NetDriver {
 
     fn service(&mut self, ready: &[Ready], now: Instant, _: &mut Vec<Event>) {
         for ready in ready {
-            match self.sockets.has_room(ready.token) {
+            match self.sockets.has_room(ready) {
                 Some(Owner::Link(link)) => self.streams.mark_dirty(link),
                 Some(Owner::Inbox(inbox)) => self.datagrams.has_room(inbox),
                 None => {}
@@ -318,11 +302,19 @@ impl Driver for NetDriver {
         }
         self.meeting.service(ready, now);
         self.streams.run_timers(now, &mut self.sockets, &mut self.common);
-        self.sockets.tick();
+        self.sockets.tick(ready);
     }
 
     fn deadline(&self) -> Option<Instant> {
         self.meeting.deadline().into_iter().chain(self.streams.deadline()).min()
+    }
+
+    fn has_undelivered(&self) -> bool {
+        self.streams.has_undelivered(&self.sockets)
+    }
+
+    fn abort(&mut self) {
+        self.aborted = true;
     }
 
     fn create_shared_queue(&mut self, _depth: usize, size: usize) -> Result<SharedQueueId> {
@@ -364,8 +356,8 @@ impl Meets for NetDriver {
 
 impl Drop for NetDriver {
     fn drop(&mut self) {
-        // A forked child shares the sockets, and must not speak on them.
-        if self.process == std::process::id() {
+        // In a forked child, the sockets are no longer there.
+        if self.process.is_current() && !self.aborted {
             self.streams.close_all(&mut self.sockets, &mut self.common);
         }
     }

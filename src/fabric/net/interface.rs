@@ -6,7 +6,7 @@ use rustix::net::{SocketType, netdevice};
 use std::{
     ffi::CStr,
     net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6},
-    os::fd::AsRawFd,
+    os::fd::{AsFd, AsRawFd},
 };
 
 /// IPv6, UDP and the fabric's own header.
@@ -120,7 +120,8 @@ fn index_and_mtu(name: &str) -> Option<(u32, usize)> {
     unsafe {
         let mut request: libc::ifreq = std::mem::zeroed();
         request.ifr_name.iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte as _);
-        let found = libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFMTU as _, &mut request) == 0;
+        let found =
+            libc::ioctl(socket.as_fd().as_raw_fd(), libc::SIOCGIFMTU as _, &mut request) == 0;
         found.then_some((index, request.ifr_ifru.ifru_mtu as usize))
     }
 }

@@ -7,7 +7,7 @@ use super::{
 use crate::{
     Error, Result,
     address::QueuePairAddress,
-    fabric::{CmAddresses, Service, soft::Medium},
+    fabric::{CmAddresses, Descriptor, Service, soft::Medium},
     info::FabricKind,
 };
 use rustix::{
@@ -16,7 +16,7 @@ use rustix::{
 };
 use std::{
     net::SocketAddr,
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd},
 };
 
 /// Connecting by address has no deadline from above. So many retries take about 15 s.
@@ -25,7 +25,7 @@ const DIRECT_SYN_RETRIES: i32 = 3;
 pub(super) struct Tcp(pub Interface);
 
 impl Tcp {
-    fn start_call(&self, peer: SocketAddr, syn_retries: Option<i32>) -> Result<OwnedFd> {
+    fn start_call(&self, peer: SocketAddr, syn_retries: Option<i32>) -> Result<Descriptor> {
         let call = || {
             let socket = socket_for(peer.ip(), SocketType::STREAM)?;
             if self.0.chosen && self.0.ip.is_ipv4() == peer.is_ipv4() {
@@ -48,7 +48,7 @@ impl Tcp {
 impl Medium for Tcp {
     const FABRIC: FabricKind = FabricKind::Net;
 
-    fn listen(&self, address: SocketAddr, _: Service) -> Result<(OwnedFd, SocketAddr)> {
+    fn listen(&self, address: SocketAddr, _: Service) -> Result<(Descriptor, SocketAddr)> {
         let open = || {
             let socket = socket_for(address.ip(), SocketType::STREAM)?;
             sockopt::set_socket_reuseaddr(&socket, true)?;
@@ -67,11 +67,11 @@ impl Medium for Tcp {
             .map_err(|cause| Error::os(format_args!("find a route to {peer}"), cause))
     }
 
-    fn dial(&self, peer: SocketAddr, _: Service) -> Result<OwnedFd> {
+    fn dial(&self, peer: SocketAddr, _: Service) -> Result<Descriptor> {
         self.start_call(peer, None)
     }
 
-    fn dial_direct(&self, peer: &QueuePairAddress) -> Result<OwnedFd> {
+    fn dial_direct(&self, peer: &QueuePairAddress) -> Result<Descriptor> {
         let ip = peer.gid.to_ip();
         if self.0.ip.is_loopback() && !ip.is_loopback() {
             // The peer must be able to call back.

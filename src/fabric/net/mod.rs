@@ -3,6 +3,7 @@
 //! A GID is an IP address and a LID is a port. `docs/net.md` says how it behaves, and
 //! `docs/wire/net.md` what it sends.
 
+mod atomic_copy;
 pub(crate) mod datagram;
 mod driver;
 mod engine;
@@ -32,7 +33,7 @@ use crate::{
     address::LocalKey,
     info::{DeviceInfo, FabricKind, GidEntry, GidKind},
 };
-use engine::Choice;
+use engine::Engine;
 use interface::Interface;
 use std::{ptr::NonNull, sync::Arc};
 use stream::frame::MAX_MESSAGE;
@@ -45,23 +46,23 @@ const KEY: LocalKey = LocalKey::new(1);
 struct Net {
     info: DeviceInfo,
     interface: Interface,
-    engine: Choice,
+    engine: Engine,
     windows: Arc<Windows>,
 }
 
 /// The device as it would open now. A bad `VERBLINE_ADDRESS` is left for opening to report.
 pub(super) fn describe() -> DeviceInfo {
-    info(&Interface::choose(None).unwrap_or_else(|_| Interface::loopback()), &Choice::probe())
+    info(&Interface::choose(None).unwrap_or_else(|_| Interface::loopback()), &Engine::probe())
 }
 
 pub(super) fn open(options: &OpenOptions) -> Result<Arc<dyn Fabric>> {
-    let (interface, engine) = (Interface::choose(options.address)?, Choice::probe());
+    let (interface, engine) = (Interface::choose(options.address)?, Engine::probe());
     let net = Net { info: info(&interface, &engine), interface, engine, windows: Arc::default() };
     net.choose_port(options.port.unwrap_or(PORT.number), options.gid_index)?;
     Ok(Arc::new(net))
 }
 
-fn info(interface: &Interface, engine: &Choice) -> DeviceInfo {
+fn info(interface: &Interface, engine: &Engine) -> DeviceInfo {
     let gid = GidEntry {
         index: PORT.gid_index,
         gid: interface.ip.into(),

@@ -1,18 +1,21 @@
 //! Making sockets, and the options that rustix does not set.
 
+use crate::fabric::Descriptor;
 use rustix::{
     io::Errno,
     net::{AddressFamily, SocketFlags, SocketType, getsockname, socket_with, sockopt},
 };
 use std::{
     net::{IpAddr, SocketAddr},
-    os::fd::{AsRawFd, BorrowedFd, OwnedFd},
+    os::fd::{AsRawFd, BorrowedFd},
 };
 
 /// A non-blocking socket of `ip`'s family.
-pub(super) fn socket_for(ip: IpAddr, kind: SocketType) -> Result<OwnedFd, Errno> {
+pub(super) fn socket_for(ip: IpAddr, kind: SocketType) -> Result<Descriptor, Errno> {
     let family = if ip.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    socket_with(family, kind, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC, None)
+    Descriptor::open(|| {
+        socket_with(family, kind, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC, None)
+    })
 }
 
 pub(super) fn local_address(socket: BorrowedFd<'_>) -> Result<SocketAddr, Errno> {

@@ -59,11 +59,12 @@ impl Output {
 
     /// Appends a stretch of the window that `visit` is in.
     pub fn append_from_window(&mut self, visit: Visit, stretch: Sge) {
+        if stretch.len <= COPY_LIMIT {
+            return visit.read(stretch.address, stretch.len as usize, &mut self.own);
+        }
         // SAFETY: the window stays open until `leave_windows`, which detaches, or `clear`.
         unsafe { self.append(&[stretch], &mut Cursor::default(), stretch.len as usize) };
-        if stretch.len > COPY_LIMIT {
-            self.visits.push(visit);
-        }
+        self.visits.push(visit);
     }
 
     /// Ends the current part, and returns how many there are.
@@ -120,8 +121,12 @@ impl Output {
         }
         let mut rest = Vec::with_capacity(self.parts().iter().map(|part| part.iov_len).sum());
         for part in self.parts() {
-            // SAFETY: the promise made to `append`.
-            unsafe { extend_from_raw(&mut rest, part.iov_base.cast(), part.iov_len) };
+            let address = part.iov_base.addr() as u64;
+            match self.visits.iter().find(|visit| visit.covers(address)) {
+                Some(visit) => visit.read(address, part.iov_len, &mut rest),
+                // SAFETY: the promise made to `append`.
+                None => unsafe { extend_from_raw(&mut rest, part.iov_base.cast(), part.iov_len) },
+            }
         }
         self.clear();
         self.own = rest;
@@ -145,10 +150,8 @@ impl Output {
     }
 }
 
-/// Makes no reference to the source, which may be a window that others write.
-///
 /// # Safety
-/// `from` is readable for `len` bytes, none of them in `to`'s spare room.
+/// `from` is readable for `len` bytes, which nobody writes, and none of which is in `to`'s spare room.
 #[inline]
 unsafe fn extend_from_raw(to: &mut Vec<u8>, from: *const u8, len: usize) {
     to.reserve(len);

@@ -1,19 +1,19 @@
 //! A driver's sockets, and how each is listened to.
 //!
-//! A quiet socket is left to the engine and costs nothing. While the poller spins, the few that
+//! A quiet socket is left to the selector and costs nothing. While the poller spins, the few that
 //! keep receiving are *hot*: read directly at every poll, which is the quickest way to a message.
 
 use super::{
-    engine::{Choice, Delivery, Engine, Notice, WatchId},
+    engine::{self, Engine},
     message::Message,
 };
 use crate::{
     Result,
-    fabric::{Interest, Selector},
+    fabric::{Descriptor, Interest, Ready, Selector},
 };
 use slab::Slab;
 use std::{
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd},
     sync::Arc,
 };
 
@@ -23,12 +23,18 @@ const HOT_STREAK: u8 = 4;
 /// A pause is this many ticks, of which a spinning poller has about two a millisecond.
 const PAUSE: u32 = 8;
 /// With a hot socket, the others are looked at in one poll of so many.
-const ENGINE_EVERY: u32 = 8;
-/// The selector's token for the engine. Those below it are sockets that wait to be writable.
-const ENGINE: u64 = 1 << 62;
+const SELECT_EVERY: u32 = 8;
+/// The kernel reports these whatever was asked for.
+const ENDED: Interest = Interest::ERR.union(Interest::HUP);
 
+/// Also the socket's token in the selector.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct SocketId(usize);
+
+#[cfg(test)]
+impl SocketId {
+    pub const FIRST: Self = Self(0);
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Owner {
@@ -37,52 +43,83 @@ pub(super) enum Owner {
 }
 
 struct Socket {
-    fd: OwnedFd,
+    fd: Descriptor,
     owner: Owner,
     state: State,
-    delivery: Delivery,
     streak: u8,
     active_at: u32,
-    awaits_room: bool,
+    /// What the selector watches it for. With nothing, it is not in the set.
+    interest: Interest,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
-    Watched(WatchId, Delivery),
-    Releasing(WatchId),
+    Watched,
     Hot,
     Paused,
 }
 
 pub(super) struct Sockets {
-    engine: Box<dyn Engine>,
     selector: Arc<Selector>,
+    batches: bool,
     table: Slab<Socket>,
     hot: Vec<SocketId>,
+    /// What the selector last found, and has not been read since.
+    readable: Vec<Ready>,
     ticks: u32,
     polls: u32,
 }
 
-impl Sockets {
-    pub fn new(choice: &Choice, selector: Arc<Selector>) -> Result<Self> {
-        let engine = choice.start(&selector, ENGINE)?;
-        Ok(Self { engine, selector, table: Slab::new(), hot: Vec::new(), ticks: 0, polls: 0 })
+impl Socket {
+    fn watch(&mut self, id: SocketId, what: Interest, selector: &Selector) -> Result<()> {
+        match self.interest.is_empty() {
+            true => selector.add(&self.fd, id.0 as u64, what)?,
+            false => selector.modify(&self.fd, id.0 as u64, self.interest | what)?,
+        }
+        self.interest |= what;
+        Ok(())
     }
 
-    pub fn add(&mut self, fd: OwnedFd, owner: Owner, delivery: Delivery) -> Result<SocketId> {
+    fn unwatch(&mut self, id: SocketId, what: Interest, selector: &Selector) {
+        if !self.interest.intersects(what) {
+            return;
+        }
+        self.interest -= what;
+        match self.interest.is_empty() {
+            true => selector.remove(&self.fd),
+            // Changing the interest of a descriptor that is in the set takes no memory.
+            false => drop(selector.modify(&self.fd, id.0 as u64, self.interest)),
+        }
+    }
+}
+
+impl Sockets {
+    pub fn new(engine: &Engine, selector: Arc<Selector>) -> Self {
+        let (batches, readable) = (matches!(engine, Engine::Uring), Vec::with_capacity(64));
+        Self {
+            selector,
+            batches,
+            table: Slab::new(),
+            hot: Vec::new(),
+            readable,
+            ticks: 0,
+            polls: 0,
+        }
+    }
+
+    pub fn add(&mut self, fd: Descriptor, owner: Owner) -> Result<SocketId> {
         let id = SocketId(self.table.vacant_key());
-        let state = State::Watched(self.engine.watch(fd.as_fd(), id, delivery)?, delivery);
-        let (streak, active_at, awaits_room) = (0, self.ticks, false);
-        self.table.insert(Socket { fd, owner, state, delivery, streak, active_at, awaits_room });
+        let (state, interest) = (State::Watched, Interest::empty());
+        let mut socket = Socket { fd, owner, state, streak: 0, active_at: self.ticks, interest };
+        socket.watch(id, Interest::IN, &self.selector)?;
+        self.table.insert(socket);
         Ok(id)
     }
 
     pub fn close(&mut self, id: SocketId) {
         self.pause(id);
-        let socket = self.table.remove(id.0);
-        if socket.awaits_room {
-            self.selector.remove(&socket.fd);
-        }
+        self.table.remove(id.0).unwatch(id, Interest::OUT, &self.selector);
+        self.readable.retain(|ready| ready.token != id.0 as u64);
     }
 
     #[inline]
@@ -90,21 +127,17 @@ impl Sockets {
         self.table[id.0].fd.as_fd()
     }
 
-    /// Stops listening to a socket. Bytes that the engine has already taken are lost.
+    /// Stops listening to a socket.
     pub fn pause(&mut self, id: SocketId) {
         let socket = &mut self.table[id.0];
-        match std::mem::replace(&mut socket.state, State::Paused) {
-            State::Watched(watch, _) | State::Releasing(watch) => {
-                self.engine.forget(socket.fd.as_fd(), watch);
-            }
-            State::Hot => self.hot.retain(|hot| *hot != id),
-            State::Paused => {}
-        }
+        socket.state = State::Paused;
+        socket.unwatch(id, Interest::IN, &self.selector);
+        self.hot.retain(|hot| *hot != id);
     }
 
     /// Listens to a paused socket again.
     pub fn resume(&mut self, id: SocketId) {
-        if let State::Paused = self.table[id.0].state {
+        if self.table[id.0].state == State::Paused {
             self.heat(id);
             // One that cannot be watched stays hot, and is read all the same.
             let _ = self.cool(self.hot.len() - 1);
@@ -113,8 +146,19 @@ impl Sockets {
 
     fn heat(&mut self, id: SocketId) {
         let socket = &mut self.table[id.0];
+        // In the set, each arrival would cost the kernel a wake-up of it.
+        socket.unwatch(id, Interest::IN, &self.selector);
         (socket.state, socket.active_at) = (State::Hot, self.ticks);
         self.hot.push(id);
+    }
+
+    fn cool(&mut self, index: usize) -> Result<()> {
+        let id = self.hot[index];
+        let socket = &mut self.table[id.0];
+        socket.watch(id, Interest::IN, &self.selector)?;
+        socket.state = State::Watched;
+        self.hot.swap_remove(index);
+        Ok(())
     }
 
     /// The hot socket at `index`, while there are so many.
@@ -123,42 +167,26 @@ impl Sockets {
         self.hot.get(index).map(|id| self.table[id.0].owner)
     }
 
-    /// Notes an arrival, and how the owner would like the next.
     #[inline]
-    pub fn note_arrival(&mut self, id: SocketId, delivery: Delivery) {
+    pub fn note_arrival(&mut self, id: SocketId) {
         let socket = &mut self.table[id.0];
         let unbroken = self.ticks.wrapping_sub(socket.active_at) < PAUSE;
         socket.streak = if unbroken { socket.streak.saturating_add(1) } else { 1 };
-        (socket.active_at, socket.delivery) = (self.ticks, delivery);
-        let State::Watched(watch, watched_for) = socket.state else { return };
-        let heats = socket.streak >= HOT_STREAK && self.hot.len() < MOST_HOT;
-        if heats || (watched_for == Delivery::Bytes && delivery == Delivery::Readiness) {
-            socket.state = State::Releasing(watch);
-            if self.engine.release(socket.fd.as_fd(), watch) {
-                self.released(id);
-            }
+        socket.active_at = self.ticks;
+        if socket.state == State::Watched
+            && socket.streak >= HOT_STREAK
+            && self.hot.len() < MOST_HOT
+        {
+            self.heat(id);
         }
     }
 
-    /// Takes over a socket whose watch is gone.
-    pub fn released(&mut self, id: SocketId) {
-        self.heat(id);
-        if self.hot.len() > MOST_HOT {
-            let _ = self.cool(self.hot.len() - 1);
+    /// Keeps what the selector found for the next poll, and gives it the hot sockets that have
+    /// fallen quiet.
+    pub fn tick(&mut self, ready: &[Ready]) {
+        if self.readable.is_empty() {
+            self.readable.extend(ready.iter().filter(|ready| self.table.contains(index_of(ready))));
         }
-    }
-
-    fn cool(&mut self, index: usize) -> Result<()> {
-        let id = self.hot[index];
-        let socket = &mut self.table[id.0];
-        let watch = self.engine.watch(socket.fd.as_fd(), id, socket.delivery)?;
-        socket.state = State::Watched(watch, socket.delivery);
-        self.hot.swap_remove(index);
-        Ok(())
-    }
-
-    /// Gives hot sockets that have fallen quiet back to the engine.
-    pub fn tick(&mut self) {
         self.ticks = self.ticks.wrapping_add(1);
         for index in (0..self.hot.len()).rev() {
             if self.ticks.wrapping_sub(self.table[self.hot[index].0].active_at) >= PAUSE {
@@ -167,59 +195,71 @@ impl Sockets {
         }
     }
 
-    /// Gives every hot socket back to the engine, which can wake a sleeper.
+    /// Gives every hot socket back to the selector, which can wake a sleeper.
     pub fn arm(&mut self) -> Result<()> {
         self.ticks = self.ticks.wrapping_add(PAUSE);
         (0..self.hot.len()).rev().try_for_each(|index| self.cool(index))
     }
 
-    /// Starts a poll, and says whether the engine has a part in it.
+    /// Starts a poll: finds the quiet sockets that have input, if it is their turn.
     #[inline]
-    pub fn is_engines_turn(&mut self) -> bool {
+    pub fn select(&mut self) {
         self.polls = self.polls.wrapping_add(1);
-        self.hot.is_empty() || self.polls.is_multiple_of(ENGINE_EVERY)
-    }
-
-    /// Asks the engine what has happened. Returns whether it has more than it could tell.
-    pub fn gather(&mut self) -> bool {
-        self.engine.gather()
+        let is_due = self.hot.is_empty() || self.polls.is_multiple_of(SELECT_EVERY);
+        if is_due && self.readable.is_empty() && self.table.len() > self.hot.len() {
+            self.selector.peek(&mut self.readable);
+        }
     }
 
     #[inline]
-    pub fn next_notice(&mut self) -> Option<(SocketId, Owner, Notice<'_>)> {
-        let (id, notice) = self.engine.next()?;
-        Some((id, self.table[id.0].owner, notice))
+    pub fn next_readable(&mut self) -> Option<Owner> {
+        loop {
+            let ready = self.readable.pop()?;
+            if let Some(socket) = self.table.get(index_of(&ready))
+                && socket.state == State::Watched
+                && ready.flags.intersects(Interest::IN | ENDED)
+            {
+                return Some(socket.owner);
+            }
+        }
     }
 
-    /// Ends a poll. Returns whether another is needed before sleeping.
-    #[inline]
-    pub fn settle(&mut self) -> bool {
-        // With a hot socket there is no sleep before `arm` and another poll.
-        self.hot.is_empty() && self.engine.settle()
-    }
-
+    /// Writes what each socket takes without waiting, and sets each message's outcome.
+    ///
     /// # Safety
     /// As for [`Message::send`].
     #[inline]
     pub unsafe fn send(&mut self, messages: &mut [Message]) {
         // SAFETY: the caller's promise.
-        unsafe { self.engine.send(messages) }
+        unsafe {
+            match self.batches && messages.len() > 1 {
+                true => engine::send_batch(messages),
+                false => messages.iter_mut().for_each(|message| message.send()),
+            }
+        }
     }
 
     /// Asks the selector to say once when the socket takes bytes again. False if it cannot.
     pub fn await_room(&mut self, id: SocketId) -> bool {
         let socket = &mut self.table[id.0];
-        socket.awaits_room =
-            socket.awaits_room || self.selector.add(&socket.fd, id.0 as u64, Interest::OUT).is_ok();
-        socket.awaits_room
+        socket.interest.contains(Interest::OUT)
+            || socket.watch(id, Interest::OUT, &self.selector).is_ok()
     }
 
-    /// Whose socket has room, if that is what the selector's `token` says.
-    pub fn has_room(&mut self, token: u64) -> Option<Owner> {
-        let socket = self.table.get_mut(usize::try_from(token).ok()?)?;
-        std::mem::take(&mut socket.awaits_room).then(|| {
-            self.selector.remove(&socket.fd);
+    /// Whose socket has room, if that is what the selector says.
+    pub fn has_room(&mut self, ready: &Ready) -> Option<Owner> {
+        let id = SocketId(index_of(ready));
+        let socket = self.table.get_mut(id.0)?;
+        let awaited = socket.interest.contains(Interest::OUT);
+        (awaited && ready.flags.intersects(Interest::OUT | ENDED)).then(|| {
+            socket.unwatch(id, Interest::OUT, &self.selector);
             socket.owner
         })
     }
+}
+
+/// The tokens of the selector's other users lie beyond any table.
+#[inline]
+fn index_of(ready: &Ready) -> usize {
+    usize::try_from(ready.token).unwrap_or(usize::MAX)
 }

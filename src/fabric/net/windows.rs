@@ -3,6 +3,7 @@
 //! A remote address is the window's slot and a random base, so finding a window takes no search,
 //! and guessing one takes its 32-bit key and some thirty bits of its base.
 
+use super::atomic_copy::AtomicBytes;
 use crate::{
     Error, ErrorKind, Result,
     address::{RemoteAddress, RemoteKey},
@@ -95,6 +96,27 @@ impl Permit {
         // The owner's threads see accesses in the order of their requests.
         fence(Ordering::AcqRel);
         Some(Visit(self.window.clone()))
+    }
+}
+
+/// The addresses are this process's, and lie in a permit's span.
+impl Visit {
+    fn bytes(&self) -> AtomicBytes<'_> {
+        // SAFETY: a visit keeps its window open.
+        unsafe { AtomicBytes::new(self.0.span.as_ptr(), self.0.span.len as usize) }
+    }
+
+    pub fn covers(&self, address: u64) -> bool {
+        address.wrapping_sub(self.0.span.address) < self.0.span.len.into()
+    }
+
+    pub fn write(&self, address: u64, bytes: &[u8]) {
+        self.bytes().write((address - self.0.span.address) as usize, bytes);
+    }
+
+    /// Appends `len` bytes to `to`.
+    pub fn read(&self, address: u64, len: usize, to: &mut Vec<u8>) {
+        self.bytes().read((address - self.0.span.address) as usize, len, to);
     }
 }
 

@@ -7,11 +7,11 @@ use super::control::{Names, bind, dial};
 use crate::{
     Error, Result,
     address::{Gid, QueuePairNumber},
+    fabric::Descriptor,
 };
 use rustix::net::{RecvFlags, SendFlags, SocketType, recv, send};
 use std::{
     collections::{BTreeMap, BTreeSet},
-    os::fd::OwnedFd,
     sync::Arc,
 };
 
@@ -39,7 +39,7 @@ fn list(prefix: &str) -> Result<BTreeSet<String>> {
 /// A queue pair's place in a group, for as long as it is kept.
 pub(super) struct Membership {
     pub group: Gid,
-    _name: OwnedFd,
+    _name: Descriptor,
 }
 
 impl Membership {
@@ -66,7 +66,7 @@ pub(super) fn tell_senders(names: &Names) -> Result<()> {
 /// The members of the groups that a driver sends to.
 #[derive(Default)]
 pub(super) struct Directory {
-    door: Option<OwnedFd>,
+    door: Option<Descriptor>,
     groups: BTreeMap<Gid, Arc<[Destination]>>,
 }
 

@@ -9,6 +9,7 @@ use super::{
 use crate::{
     Result,
     address::{Gid, LocalKey},
+    fabric::Descriptor,
 };
 use std::{cell::Cell, os::fd::OwnedFd, sync::Arc};
 
@@ -19,7 +20,7 @@ pub(super) struct Peer {
     /// Whether the device's windows are lent to it.
     pub admitted: bool,
     /// The socket that it dialled.
-    pub inbound: Option<OwnedFd>,
+    pub inbound: Option<Descriptor>,
     pub pages: Option<Pages>,
     arenas: Vec<Option<Borrowed>>,
     pub links: usize,

@@ -5,7 +5,11 @@ use super::{
     handle::{Object, Owned, Plain, check, is_unsupported, set_nonblocking, text},
     notices::Notices,
 };
-use crate::{Error, ErrorKind, Result, error::ByteSize, fabric::locked_memory_limit};
+use crate::{
+    Error, ErrorKind, Result,
+    error::ByteSize,
+    fabric::{descriptor::CloseOnFork, locked_memory_limit},
+};
 use std::{
     fmt::Display,
     io,
@@ -21,6 +25,7 @@ pub(super) struct Context {
     pub notices: Notices,
     // Dropped in this order.
     pub domain: Owned<ibv_pd>,
+    _commands: CloseOnFork,
     pub handle: Owned<ibv_context>,
 }
 
@@ -55,6 +60,8 @@ impl Context {
             is_iwarp: transport == ibv_transport_type::IBV_TRANSPORT_IWARP,
             notices: Notices::default(),
             domain,
+            // SAFETY: the context is live, and keeps the descriptor open for longer.
+            _commands: unsafe { CloseOnFork::new((*handle.as_ptr()).cmd_fd) },
             handle,
         };
         if let Some(fd) = context.event_fd() {
@@ -129,6 +136,8 @@ impl Context {
 fn prepare_for_fork() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
+        // SAFETY: the handler makes only calls that are safe in a child after `fork`.
+        unsafe { libc::pthread_atfork(None, None, Some(super::fork::drop_mappings)) };
         // SAFETY: neither call has a precondition.
         let outcome = unsafe {
             if ibv_is_fork_initialized() == IBV_FORK_DISABLED { ibv_fork_init() } else { 0 }

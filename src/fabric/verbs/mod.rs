@@ -6,6 +6,7 @@ mod completions;
 mod context;
 mod discovery;
 mod driver;
+mod fork;
 mod gids;
 mod handle;
 mod memory;

@@ -2,9 +2,12 @@
 
 use crate::{
     address::{Gid, Lid, QKey, QueuePairAddress, QueuePairNumber},
-    fabric::net::{
-        interface::Interface,
-        options::{set_option, socket_for},
+    fabric::{
+        Descriptor,
+        net::{
+            interface::Interface,
+            options::{set_option, socket_for},
+        },
     },
     info::FabricKind,
 };
@@ -14,7 +17,7 @@ use rustix::{
 };
 use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd},
 };
 
 /// The UDP port of a group whose LID is 0.
@@ -48,7 +51,7 @@ pub(super) fn socket_address(group: Gid, lid: Lid, from: &Interface) -> SocketAd
 }
 
 /// A socket that hears one group on one interface, and nothing else.
-pub(super) fn join(group: SocketAddr, on: &Interface) -> Result<OwnedFd, Errno> {
+pub(super) fn join(group: SocketAddr, on: &Interface) -> Result<Descriptor, Errno> {
     let socket = socket_for(group.ip(), SocketType::DGRAM)?;
     sockopt::set_socket_reuseaddr(&socket, true)?;
     match (group.ip(), on.ip) {

@@ -6,7 +6,6 @@ mod inbox;
 mod sender;
 
 use super::{
-    engine::Delivery,
     interface::Interface,
     numbers::Slot,
     options::{self, local_address, set_option, socket_for},
@@ -18,7 +17,7 @@ use crate::{
     Error, Result,
     address::{Gid, Lid, Psn, QueuePairAddress},
     fabric::{
-        Completion, GRH_LEN, QueueId, QueueSpec, SendRequest, Sge, Status, WorkId,
+        Completion, Descriptor, GRH_LEN, QueueId, QueueSpec, SendRequest, Sge, Status, WorkId,
         soft::{Landing, synthetic_grh},
     },
 };
@@ -31,7 +30,7 @@ use rustix::{
 use sender::{Left, Sender, Sent};
 use slab::Slab;
 use std::{
-    os::fd::{AsFd, OwnedFd},
+    os::fd::AsFd,
     time::{Duration, Instant},
 };
 
@@ -112,14 +111,14 @@ impl Datagrams {
 
     fn add_inbox(
         &mut self,
-        socket: OwnedFd,
+        socket: Descriptor,
         queue: usize,
         (gid, destination): (Gid, u32),
         sockets: &mut Sockets,
     ) -> Result<usize> {
         Inbox::tune(socket.as_fd());
         let owner = Owner::Inbox(self.inboxes.vacant_key());
-        let socket = sockets.add(socket, owner, Delivery::Readiness)?;
+        let socket = sockets.add(socket, owner)?;
         Ok(self.inboxes.insert(Inbox::new(socket, queue, gid, destination)))
     }
 
@@ -293,7 +292,7 @@ impl Datagrams {
             }
         }
         if any {
-            sockets.note_arrival(socket, Delivery::Readiness);
+            sockets.note_arrival(socket);
         }
         any
     }

@@ -139,7 +139,7 @@ impl Streams {
         let link = self.links.remove(key);
         self.dirty.retain(|&other| other != key);
         self.checked.retain(|&other| other != key);
-        // A ring or a forked child may hold the socket open for a while yet.
+        // A child that is about to `exec` may hold the socket open for a while yet.
         let _ = shutdown(sockets.fd(link.socket), Shutdown::Write);
         sockets.close(link.socket);
     }

@@ -29,6 +29,7 @@ const SHORTEST_ACK_TIMEOUT: Duration = Duration::from_millis(250);
 const LINGER: Duration = Duration::from_secs(60);
 /// Linux 6.15 and later. Without it, probes of a closed window grow two minutes apart.
 const TCP_RTO_MAX_MS: i32 = 44;
+const TCP_ESTABLISHED: u8 = 1;
 
 pub(super) struct Health {
     timeout: Duration,
@@ -40,13 +41,17 @@ pub(super) struct Health {
     abandoned_at: Option<Instant>,
     /// A channel left with sends that may have completed without having arrived.
     pub owes_delivery: bool,
+    /// The bytes that the socket has taken, and how many of them cover every completed send.
+    written: u64,
+    owed: u64,
 }
 
 /// The start of the kernel's `tcp_info`, as of Linux 4.6.
 #[derive(Default)]
 #[repr(C)]
 struct TcpInfo {
-    _states: [u8; 3],
+    state: u8,
+    _congestion: [u8; 2],
     probes: u8,
     _timers: [u32; 5],
     unacknowledged: u32,
@@ -81,6 +86,14 @@ impl TcpInfo {
     }
 }
 
+/// Those that are still to be sent count too.
+fn unacknowledged_bytes(socket: BorrowedFd<'_>) -> u32 {
+    let mut bytes = 0u32;
+    // SAFETY: the kernel writes one `int`.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+    bytes
+}
+
 impl Health {
     /// Sets up a connected socket. The link works without any option that is refused.
     pub fn tune(socket: BorrowedFd<'_>, spec: &QueueSpec) -> Self {
@@ -103,6 +116,8 @@ impl Health {
             unanswered_since: None,
             abandoned_at: None,
             owes_delivery: false,
+            written: 0,
+            owed: 0,
         }
     }
 
@@ -126,6 +141,29 @@ impl Health {
         info.is_drained() || (self.local && info.unsent_bytes == 0)
     }
 
+    #[inline]
+    pub fn note_written(&mut self, len: usize) {
+        self.written += len as u64;
+    }
+
+    /// A send has completed that the peer has not acknowledged.
+    #[inline]
+    pub fn owe_all_written(&mut self) {
+        self.owed = self.written;
+    }
+
+    /// Whether the peer's kernel lacks some of a completed send.
+    fn is_in_debt(&self, socket: BorrowedFd<'_>) -> bool {
+        if self.owed == 0 {
+            return false;
+        }
+        let queued = match self.local {
+            true => TcpInfo::of(socket).unsent_bytes,
+            false => unacknowledged_bytes(socket),
+        };
+        u64::from(queued) > self.written - self.owed
+    }
+
     fn has_given_up(&mut self, info: &TcpInfo, now: Instant) -> bool {
         let heard = Duration::from_millis(info.acknowledged_ms_ago.into());
         let since = self.unanswered_since.filter(|&since| now - since <= heard).unwrap_or(now);
@@ -136,6 +174,23 @@ impl Health {
 }
 
 impl Streams {
+    /// As `Driver::has_undelivered`. Nothing can be done for a link whose peer is gone.
+    pub fn has_undelivered(&self, sockets: &Sockets) -> bool {
+        let mut links = self.links.iter();
+        links.any(|(_, link)| !link.mute && link.health.is_in_debt(sockets.fd(link.socket)))
+    }
+
+    /// The peer's kernel has all that was written to the link.
+    fn on_delivered(&mut self, key: usize, common: &mut Common) {
+        // Backwards, as a review may take its channel off the link.
+        for index in (0..self.links[key].channels.len()).rev() {
+            if let Some(&channel) = self.links[key].channels.get(index) {
+                self.channels[channel].requester.on_delivered();
+                self.review(channel, common);
+            }
+        }
+    }
+
     /// Has a link checked for as long as anything on it is outstanding.
     #[inline]
     pub(super) fn keep_an_eye_on(&mut self, key: usize) {
@@ -148,8 +203,12 @@ impl Streams {
     pub(super) fn check_links(&mut self, now: Instant, sockets: &mut Sockets, common: &mut Common) {
         for index in (0..self.checked.len()).rev() {
             let key = self.checked[index];
+            let info = TcpInfo::of(sockets.fd(self.links[key].socket));
+            // A reset drains a socket too.
+            if info.is_drained() && info.state == TCP_ESTABLISHED {
+                self.on_delivered(key, common);
+            }
             let link = &mut self.links[key];
-            let info = TcpInfo::of(sockets.fd(link.socket));
             if link.health.has_given_up(&info, now) {
                 let message = format!(
                     "the peer has not answered for {:.1?}: its host is down or out of reach",

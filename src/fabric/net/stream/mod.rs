@@ -13,7 +13,6 @@ mod serving;
 mod writing;
 
 use super::{
-    engine::Delivery,
     message::Message,
     numbers::{self, Slot},
     output::Output,
@@ -25,7 +24,7 @@ use crate::{
     Error, ErrorKind, Result,
     address::{Psn, QueuePairAddress, QueuePairNumber},
     fabric::{
-        Event, QueueId, QueueSpec, SendRequest, Sge, Status, WorkId,
+        Descriptor, Event, QueueId, QueueSpec, SendRequest, Sge, Status, WorkId,
         soft::{Cursor, Met},
     },
     info::FabricKind,
@@ -86,7 +85,8 @@ enum Sink<'a> {
     Memory {
         sges: &'a [Sge],
         cursor: &'a mut Cursor,
-        _visit: Option<Visit>,
+        /// Set if the memory is a window's.
+        visit: Option<Visit>,
     },
     Stash(&'a mut Vec<u8>),
     Nowhere,
@@ -162,10 +162,10 @@ impl Streams {
         }
         channel.peer = Some(met.peer);
         self.last_serial += 1;
-        let mut add = |socket: std::os::fd::OwnedFd| -> Result<usize> {
+        let mut add = |socket: Descriptor| -> Result<usize> {
             let health = Health::tune(socket.as_fd(), &channel.spec);
             let owner = Owner::Link(self.links.vacant_key());
-            let socket = sockets.add(socket, owner, Delivery::Bytes)?;
+            let socket = sockets.add(socket, owner)?;
             Ok(self.links.insert(Link::new(socket, self.last_serial, health)))
         };
         match met.far_end.map(&mut add).transpose().and_then(|_| add(met.socket)) {
@@ -253,7 +253,11 @@ impl Streams {
             }
             return;
         };
-        if channel.requester.retire(channel.address.number, &mut common.outbox) {
+        let out_of_retries = channel.requester.retire(channel.address.number, &mut common.outbox);
+        if channel.requester.take_early_completion() {
+            self.links[link_key].health.owe_all_written();
+        }
+        if out_of_retries {
             self.stop(key, Status::RNR_RETRIES_EXCEEDED, Reason::Stopped, common);
         } else if !channel.queued && channel.wants_to_write(common) {
             channel.queued = true;

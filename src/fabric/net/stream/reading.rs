@@ -10,7 +10,6 @@ use super::{
 use crate::{
     address::QueuePairNumber,
     fabric::net::{
-        engine::Delivery,
         message::{header_of, length_or_errno},
         receives::Common,
         sockets::Sockets,
@@ -103,7 +102,7 @@ impl Streams {
         let link = &self.links[key];
         let (fd, left, bulk) = (sockets.fd(link.socket), link.inbound.left, link.inbound.bulk);
         let sink = if bulk && left > 0 { self.sink(key) } else { Sink::Nowhere };
-        let Sink::Memory { sges, cursor, _visit } = sink else {
+        let Sink::Memory { sges, cursor, visit: _visit } = sink else {
             let room = if bulk && left == 0 { PEEK } else { staging.len() };
             let (len, _) = recv(fd, &mut staging[..room], RecvFlags::empty())?;
             return Ok((len, 0, len == room));
@@ -126,7 +125,7 @@ impl Streams {
     }
 
     /// Follows [`Self::feed`], once the bytes are no longer borrowed.
-    pub fn fed(
+    fn fed(
         &mut self,
         key: usize,
         outcome: Result<(), Violation>,
@@ -137,8 +136,7 @@ impl Streams {
             return self.end_link(key, &ending::violated(violation), sockets, common);
         }
         let link = &self.links[key];
-        let delivery = if link.inbound.bulk { Delivery::Readiness } else { Delivery::Bytes };
-        sockets.note_arrival(link.socket, delivery);
+        sockets.note_arrival(link.socket);
         if link.output.is_some() {
             // A peer that speaks has probably read, too.
             self.mark_dirty(key);
@@ -146,12 +144,7 @@ impl Streams {
     }
 
     /// Takes in the next bytes of a link's stream, all of them.
-    pub fn feed(
-        &mut self,
-        key: usize,
-        mut bytes: &[u8],
-        common: &mut Common,
-    ) -> Result<(), Violation> {
+    fn feed(&mut self, key: usize, mut bytes: &[u8], common: &mut Common) -> Result<(), Violation> {
         // Reviewed when its run of frames ends, not after each.
         let mut touched = None;
         while !bytes.is_empty() {
@@ -209,8 +202,14 @@ impl Streams {
 
     fn copy_payload(&mut self, key: usize, payload: &[u8], common: &mut Common) {
         let revoked = match self.sink(key) {
-            Sink::Memory { sges, cursor, _visit } => {
-                // SAFETY: a sink's memory is the driver's to write, and a window's is being visited.
+            Sink::Memory { sges, cursor, visit: Some(visit) } => {
+                if let Some(stretch) = cursor.advance(sges, payload.len()) {
+                    visit.write(stretch.address, &payload[..stretch.len as usize]);
+                }
+                false
+            }
+            Sink::Memory { sges, cursor, visit: None } => {
+                // SAFETY: a sink's memory is the driver's to write.
                 unsafe { cursor.scatter(sges, payload.as_ptr(), payload.len()) };
                 false
             }

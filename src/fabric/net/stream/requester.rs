@@ -47,6 +47,10 @@ pub(super) struct Requester {
     acknowledged: u64,
     /// The position up to which an acknowledgement has come or was asked for.
     asked: u64,
+    /// The position after the last request that may complete before it is acknowledged.
+    sure_until: u64,
+    /// Such a request may have completed since the link last asked.
+    completed_early: bool,
     credits: u32,
     credits_used: u32,
     fits: u32,
@@ -206,6 +210,9 @@ impl Requester {
         let carried = if needs_answer(request) { 0 } else { len };
         self.unframed = Progress { cursor: Cursor::default(), left: carried as usize };
         self.position += REQUEST_COST + u64::from(carried);
+        if sure {
+            self.sure_until = self.position;
+        }
         self.credits_used = self.credits_used.wrapping_add(needs_credit(request).into());
         posted.note = if needs_answer(request) {
             self.unanswered.push_back(self.retired + self.framed as u64);
@@ -222,11 +229,30 @@ impl Requester {
         self.handed = self.framed;
     }
 
+    /// Notes that the peer's kernel has all that was handed over. An empty WRITE asks nothing of
+    /// the peer's process, so that is its answer, as a card would give it for a stopped process.
+    pub fn on_delivered(&mut self) {
+        for index in 0..self.handed {
+            if let Some((posted, _)) = self.queue.get_mut(index)
+                && matches!(posted.request, SendRequest { verb: Verb::Write { .. }, len: 0, .. })
+                && !needs_credit(&posted.request)
+            {
+                posted.note = Due(0);
+            }
+        }
+    }
+
+    #[inline]
+    pub fn take_early_completion(&mut self) -> bool {
+        std::mem::take(&mut self.completed_early)
+    }
+
     /// Completes what can be. Returns whether the oldest request left has run out of retries.
     #[inline]
     pub fn retire(&mut self, number: QueuePairNumber, outbox: &mut Outbox) -> bool {
         let acknowledged = self.acknowledged;
         let count = self.queue.retire(self.handed, |due| due.0 <= acknowledged, number, outbox);
+        self.completed_early |= count > 0 && acknowledged < self.sure_until;
         self.retired += count as u64;
         self.framed -= count;
         self.handed -= count;
@@ -283,7 +309,7 @@ impl Requester {
 
     pub fn answer_sink(&mut self) -> Sink<'_> {
         match self.oldest_unanswered().and_then(|index| self.queue.get_mut(index)) {
-            Some((_, sges)) => Sink::Memory { sges, cursor: &mut self.answer.cursor, _visit: None },
+            Some((_, sges)) => Sink::Memory { sges, cursor: &mut self.answer.cursor, visit: None },
             None => Sink::Nowhere,
         }
     }

@@ -229,12 +229,12 @@ impl Responder {
         match target {
             Target::Landing => {
                 let Landing { sges, cursor, .. } = &mut self.landing;
-                Sink::Memory { sges, cursor, _visit: None }
+                Sink::Memory { sges, cursor, visit: None }
             }
             Target::Stash(bytes) => Sink::Stash(bytes),
             Target::Window(Some(permit), cursor) => match permit.visit() {
                 None => Sink::Revoked,
-                _visit => Sink::Memory { sges: std::slice::from_ref(&permit.span), cursor, _visit },
+                visit => Sink::Memory { sges: std::slice::from_ref(&permit.span), cursor, visit },
             },
             Target::Window(None, _) | Target::Nowhere => Sink::Nowhere,
         }

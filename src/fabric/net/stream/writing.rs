@@ -87,13 +87,15 @@ impl Streams {
         common: &mut Common,
     ) {
         self.keep_an_eye_on(key);
-        let Link { output: Some(output), refused_writes, socket, mute, .. } = &mut self.links[key]
+        let Link { output: Some(output), refused_writes, socket, mute, health, .. } =
+            &mut self.links[key]
         else {
             return;
         };
         match outcome {
             Ok(len) => {
                 output.consume(len);
+                health.note_written(len);
                 *refused_writes = 0;
             }
             Err(Errno::AGAIN | Errno::INTR) => *refused_writes = refused_writes.saturating_add(1),

@@ -34,11 +34,11 @@ fn rogue_peer_of(victim: &mut End) -> TcpStream {
     meeting.connect_direct(QueueId(0), &victim.address).unwrap();
     victim.driver.connect(queue, &own).unwrap();
     let mut ready = Vec::new();
-    let mut socket = TcpStream::from(victim.turn_until(|_| {
+    let mut socket = victim.turn_until(|_| {
         selector.collect(&mut ready);
         meeting.service(&ready, Instant::now());
-        meeting.next_met().map(|met| met.socket)
-    }));
+        meeting.next_met().map(|met| met.socket.into_plain::<TcpStream>())
+    });
     let (from, from_psn, to_psn) = (own.number, own.psn, victim.address.psn);
     let hello = Frame::Hello { from, from_psn, to_psn, reliable: true, answer: false };
     socket.write_all(&encode(victim, 0, hello)).unwrap();

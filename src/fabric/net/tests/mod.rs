@@ -21,7 +21,7 @@ impl rig::Rigged for Net {
     const MEMORY: usize = 64 << 20;
 
     fn open() -> Self {
-        net(Choice::probe())
+        net(Engine::probe())
     }
 
     fn own_driver(&self, selector: Arc<Selector>) -> NetDriver {
@@ -29,17 +29,17 @@ impl rig::Rigged for Net {
     }
 }
 
-fn net(engine: Choice) -> Net {
+fn net(engine: Engine) -> Net {
     let interface = Interface::loopback();
     Net { info: info(&interface, &engine), interface, engine, windows: Arc::default() }
 }
 
 /// Runs `test` with a way to open the device, for each engine that this system has.
 fn on_each_engine(test: impl Fn(&dyn Fn() -> Net)) {
-    test(&|| net(Choice::Epoll { reason: String::new() }));
-    match Choice::probe() {
-        Choice::Uring => test(&|| net(Choice::Uring)),
-        Choice::Epoll { reason } => eprintln!("not run on io_uring: {reason}"),
+    test(&|| net(Engine::Plain { reason: String::new() }));
+    match Engine::probe() {
+        Engine::Uring => test(&|| net(Engine::Uring)),
+        Engine::Plain { reason } => eprintln!("not run on io_uring: {reason}"),
     }
 }
 
@@ -57,7 +57,7 @@ fn connect(first: &mut End, second: &mut End) {
 
 /// Afterwards `from` knows of every receive that `to` had posted.
 fn round_trip(from: &mut End, to: &mut End) {
-    from.post(Verb::Write { address: Default::default(), key: Default::default() }, &[]);
+    from.post(Verb::Read { address: Default::default(), key: Default::default() }, &[]);
     assert_eq!(from.completion_with(to).status, Status::SUCCESS);
 }
 

@@ -246,3 +246,65 @@ fn datagrams_sent_in_runs_arrive_one_by_one() {
         }
     });
 }
+
+/// Leaves the receiver's kernel so little room that completed sends stay in the sender's.
+fn shrink_window(receiver: &End) {
+    let socket = receiver.driver.first_socket();
+    rustix::net::sockopt::set_socket_recv_buffer_size(socket, 1).unwrap();
+}
+
+#[test]
+fn a_completed_send_is_undelivered_until_the_peers_kernel_has_it() {
+    on_each_engine(|open| {
+        for abandoned in [false, true] {
+            let (mut sender, mut receiver) = pair(open);
+            shrink_window(&receiver);
+            assert!(!sender.driver.has_undelivered());
+            // The window that was announced before takes a few rounds to use up.
+            let is_stuck = (0..20).any(|_| {
+                receiver.receive(0, 60_000);
+                round_trip(&mut sender, &mut receiver);
+                sender.post(Verb::Send, &[sender.span(0, 60_000)]);
+                assert_eq!(sender.completion().status, Status::SUCCESS);
+                sender.driver.has_undelivered() || receiver.completion_with(&mut sender).len == 0
+            });
+            assert!(is_stuck);
+            if abandoned {
+                sender.driver.destroy_queue(sender.queue).unwrap();
+            }
+            assert!(sender.driver.has_undelivered());
+            assert_eq!(receiver.completion_with(&mut sender).len, 60_000);
+            assert!(!sender.driver.has_undelivered());
+        }
+    });
+}
+
+#[test]
+fn a_send_that_has_not_completed_is_not_counted_as_undelivered() {
+    on_each_engine(|open| {
+        let (mut sender, mut receiver) = pair(open);
+        let window = expose(&receiver, 0, HUGE);
+        receiver.receive(0, 8);
+        round_trip(&mut sender, &mut receiver);
+        sender.post(Verb::Send, &[sender.span(0, 8)]);
+        assert_eq!(sender.completion().status, Status::SUCCESS);
+        let write = Verb::Write { address: window.address(), key: window.key() };
+        sender.post(write, &[sender.span(0, HUGE)]);
+        (0..100).for_each(|_| sender.turn());
+        assert!(sender.completions.is_empty() && !sender.driver.has_undelivered());
+    });
+}
+
+#[test]
+fn an_aborted_driver_closes_its_sockets_without_a_word() {
+    on_each_engine(|open| {
+        for (aborted, kind) in [(false, ErrorKind::Disconnected), (true, ErrorKind::PeerLost)] {
+            let (mut first, mut second) = pair(open);
+            if aborted {
+                first.driver.abort();
+            }
+            drop(first);
+            assert_eq!(second.failure().kind(), kind);
+        }
+    });
+}

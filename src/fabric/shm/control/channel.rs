@@ -8,7 +8,7 @@ use super::{
 use crate::{
     Result,
     address::{LocalKey, RemoteKey},
-    fabric::{Interest, Selector},
+    fabric::{Descriptor, Interest, Selector},
     sync::Mutex,
 };
 use rustix::{
@@ -26,7 +26,7 @@ pub(in super::super) const VISITOR_LEN: usize = WORD;
 
 /// The way to one peer driver. Any thread may send; what the socket has no room for waits here.
 pub(in super::super) struct Channel {
-    socket: OwnedFd,
+    socket: Descriptor,
     selector: Arc<Selector>,
     token: u64,
     visitor: Segment,
@@ -43,7 +43,7 @@ struct State {
 impl Channel {
     /// Takes a socket that has said hello. `token` is ready on a hang-up, or when a flush is due.
     pub fn new(
-        socket: OwnedFd,
+        socket: Descriptor,
         visitor: Segment,
         selector: Arc<Selector>,
         token: u64,
@@ -136,6 +136,11 @@ impl Channel {
     pub fn is_visiting(&self, window: Option<RemoteKey>) -> bool {
         let inside = self.visitor.load(0, Ordering::Acquire);
         window.map_or(inside != 0, |key| inside == u64::from(key.get())) && !self.has_hung_up()
+    }
+
+    /// Whether the peer has given up this end for want of descriptors or memory.
+    pub fn is_peer_exhausted(&self) -> bool {
+        Message::Exhausted.waits_in(&self.socket)
     }
 
     pub fn has_hung_up(&self) -> bool {

@@ -11,13 +11,13 @@ use rustix::{
 use std::{
     io::{IoSlice, IoSliceMut},
     mem::MaybeUninit,
-    os::fd::{BorrowedFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     time::Duration,
 };
 use zerocopy::IntoBytes;
 
 /// `VLSHM`, and the version of these messages and of all shared memory.
-const MAGIC: u64 = u64::from_le_bytes(*b"VLSHM\x01\0\0");
+const MAGIC: u64 = u64::from_le_bytes(*b"VLSHM\x02\0\0");
 const MOST_DESCRIPTORS: usize = 3;
 type Wire = [u64; 7];
 
@@ -102,6 +102,11 @@ pub(in super::super) enum Message {
     Recall(LocalKey),
     /// The hearer's bell has rung.
     Wake,
+    /// The sender hangs up for want of descriptors or memory. It is the only message that also
+    /// travels from the end that was dialled.
+    Exhausted,
+    /// For the same want, the sender cannot make its half of this link.
+    ExhaustedFor(Pairing),
 }
 
 impl Message {
@@ -118,6 +123,8 @@ impl Message {
             Self::Lend { key, address, len } => (4, [key.get().into(), address, len], [0; 2]),
             Self::Recall(key) => (5, [key.get().into(), 0, 0], [0; 2]),
             Self::Wake => (6, [0; 3], [0; 2]),
+            Self::Exhausted => (7, [0; 3], [0; 2]),
+            Self::ExhaustedFor(pairing) => (8, pairing.encode(), [0; 2]),
         };
         [MAGIC, kind, a, b, c, d, e]
     }
@@ -137,11 +144,21 @@ impl Message {
             4 => Self::Lend { key: LocalKey::new(a as u32), address: b, len: c },
             5 => Self::Recall(LocalKey::new(a as u32)),
             6 => Self::Wake,
+            7 => Self::Exhausted,
+            8 => Self::ExhaustedFor(Pairing::decode([a, b, c])?),
             _ => return Err("a control message is of an unknown kind"),
         })
     }
 
-    pub fn send(self, socket: &OwnedFd, descriptors: &[BorrowedFd<'_>]) -> Result<(), Errno> {
+    /// Whether it is the next message in `socket`, where it stays.
+    pub fn waits_in(self, socket: impl AsFd) -> bool {
+        let mut wire = Wire::default();
+        let mut peek = || net::recv(&socket, wire.as_mut_bytes(), RecvFlags::PEEK).map(drop);
+        // A peer that left input unread causes one error, ahead of what it had sent.
+        peek().or_else(|_| peek()).is_ok() && wire == self.encode()
+    }
+
+    pub fn send(self, socket: impl AsFd, descriptors: &[BorrowedFd<'_>]) -> Result<(), Errno> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         if !descriptors.is_empty() {
@@ -159,7 +176,7 @@ pub(in super::super) enum Heard {
     HangUp,
 }
 
-pub(in super::super) fn hear(socket: &OwnedFd) -> Result<Heard> {
+pub(in super::super) fn hear(socket: impl AsFd) -> Result<Heard> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let mut wire = Wire::default();

@@ -1,7 +1,7 @@
 use crate::{
     Error, ErrorKind, Result,
     address::{Gid, QueuePairAddress},
-    fabric::{CmAddresses, Service, soft::Medium},
+    fabric::{CmAddresses, Descriptor, Service, soft::Medium},
     info::FabricKind,
     random,
 };
@@ -12,7 +12,7 @@ use rustix::{
 };
 use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
-    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd},
 };
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
@@ -36,6 +36,21 @@ impl Names {
         self.of(format_args!("driver/{gid}"))
     }
 
+    /// The error for a peer that is not under `name` because it is another user's, if it is.
+    pub fn of_another_user(&self, name: &str, peer: impl std::fmt::Display) -> Option<Error> {
+        let wanted = name.strip_prefix(&self.prefix)?;
+        let table = std::fs::read("/proc/thread-self/net/unix").ok()?;
+        let user = String::from_utf8_lossy(&table).lines().find_map(|line| {
+            let (user, what) = line.split_once(" @verbline/")?.1.split_once('/')?;
+            user.parse().ok().filter(|&user: &u32| what == wanted && user != geteuid().as_raw())
+        })?;
+        let message = format!(
+            "cannot connect to {peer}: it runs as user {user}, and shm joins only one user's \
+             processes. Run both as one user, or set VERBLINE_DEVICE=net"
+        );
+        Some(Error::new(ErrorKind::PermissionDenied, message))
+    }
+
     fn listener(&self, service: Service, port: u16) -> String {
         let space = if service == Service::Connected { "rc" } else { "ud" };
         self.of(format_args!("{space}/{port}"))
@@ -43,8 +58,8 @@ impl Names {
 }
 
 /// A socket of this name, which listens unless it is for datagrams.
-pub(in super::super) fn bind(name: &str, kind: SocketType) -> Result<OwnedFd, Errno> {
-    let socket = net::socket_with(AddressFamily::UNIX, kind, FLAGS, None)?;
+pub(in super::super) fn bind(name: &str, kind: SocketType) -> Result<Descriptor, Errno> {
+    let socket = Descriptor::open(|| net::socket_with(AddressFamily::UNIX, kind, FLAGS, None))?;
     net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
     if kind != SocketType::DGRAM {
         net::listen(&socket, libc::SOMAXCONN)?;
@@ -53,8 +68,8 @@ pub(in super::super) fn bind(name: &str, kind: SocketType) -> Result<OwnedFd, Er
 }
 
 /// Connects at once to a listener of this user's. `CONNREFUSED` says that there is none.
-pub(in super::super) fn dial(name: &str, kind: SocketType) -> Result<OwnedFd, Errno> {
-    let socket = net::socket_with(AddressFamily::UNIX, kind, FLAGS, None)?;
+pub(in super::super) fn dial(name: &str, kind: SocketType) -> Result<Descriptor, Errno> {
+    let socket = Descriptor::open(|| net::socket_with(AddressFamily::UNIX, kind, FLAGS, None))?;
     net::connect(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
     if kind == SocketType::DGRAM || is_same_user(socket.as_fd()) {
         Ok(socket)
@@ -64,8 +79,9 @@ pub(in super::super) fn dial(name: &str, kind: SocketType) -> Result<OwnedFd, Er
 }
 
 /// The next caller, which is `None` if it was another user's.
-pub(in super::super) fn accept(listener: &OwnedFd) -> Result<Option<OwnedFd>, Errno> {
-    Ok(Some(net::accept_with(listener, FLAGS)?).filter(|socket| is_same_user(socket.as_fd())))
+pub(in super::super) fn accept(listener: &Descriptor) -> Result<Option<Descriptor>, Errno> {
+    let socket = Descriptor::open(|| net::accept_with(listener, FLAGS))?;
+    Ok(Some(socket).filter(|socket| is_same_user(socket.as_fd())))
 }
 
 /// Abstract names have no permissions, so anyone can take or call one.
@@ -104,8 +120,13 @@ fn expect_local(attempt: &str, address: SocketAddr) -> Result<()> {
 
 impl Medium for Names {
     const FABRIC: FabricKind = FabricKind::Shm;
+    const CALLERS_HAVE_ADDRESSES: bool = false;
 
-    fn listen(&self, mut address: SocketAddr, service: Service) -> Result<(OwnedFd, SocketAddr)> {
+    fn listen(
+        &self,
+        mut address: SocketAddr,
+        service: Service,
+    ) -> Result<(Descriptor, SocketAddr)> {
         const FIRST_FREE_PORT: u16 = 32768;
         expect_local("listen on", address)?;
         let mut tries = if address.port() == 0 { 256 } else { 0 };
@@ -125,12 +146,15 @@ impl Medium for Names {
         expect_local("reach", peer)
     }
 
-    fn dial(&self, peer: SocketAddr, service: Service) -> Result<OwnedFd> {
-        dial(&self.listener(service, peer.port()), SocketType::STREAM)
-            .map_err(|cause| Error::os(format_args!("connect to {peer}"), cause))
+    fn dial(&self, peer: SocketAddr, service: Service) -> Result<Descriptor> {
+        let name = self.listener(service, peer.port());
+        dial(&name, SocketType::STREAM).map_err(|cause| {
+            let foreign = (cause == Errno::CONNREFUSED).then(|| self.of_another_user(&name, peer));
+            foreign.flatten().unwrap_or_else(|| Error::os(format_args!("connect to {peer}"), cause))
+        })
     }
 
-    fn dial_direct(&self, _: &QueuePairAddress) -> Result<OwnedFd> {
+    fn dial_direct(&self, _: &QueuePairAddress) -> Result<Descriptor> {
         Err(Error::unsupported("shm", "a socket for each queue pair"))
     }
 
@@ -138,15 +162,13 @@ impl Medium for Names {
         is_same_user(socket)
     }
 
-    /// A caller has no port of its own.
     fn addresses(&self, _: BorrowedFd<'_>, mut listener: SocketAddr, dialled: bool) -> CmAddresses {
         match listener.ip() {
             IpAddr::V4(Ipv4Addr::UNSPECIFIED) => listener.set_ip(Ipv4Addr::LOCALHOST.into()),
             IpAddr::V6(Ipv6Addr::UNSPECIFIED) => listener.set_ip(Ipv6Addr::LOCALHOST.into()),
             _ => {}
         }
-        let caller = SocketAddr::new(listener.ip(), 0);
-        let (local, peer) = if dialled { (caller, listener) } else { (listener, caller) };
-        CmAddresses { local: Some(local), peer: Some(peer) }
+        let (local, peer) = if dialled { (None, Some(listener)) } else { (Some(listener), None) };
+        CmAddresses { local, peer }
     }
 }

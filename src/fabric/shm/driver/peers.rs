@@ -16,10 +16,10 @@ use super::{
 use crate::{
     Error, ErrorKind, Result,
     address::Gid,
-    fabric::{Interest, Ready, Selector},
+    fabric::{Descriptor, Interest, Ready, Selector},
 };
 use rustix::{
-    event::{PollFd, PollFlags, Timespec, poll},
+    event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll},
     io::Errno,
     net::SocketType,
 };
@@ -47,9 +47,11 @@ const MESSAGES_A_TURN: usize = 4096;
 const RETRY: Duration = Duration::from_millis(20);
 
 pub(super) struct Peers {
-    listener: OwnedFd,
+    listener: Descriptor,
+    /// Closed to make room for a caller, who is then told that descriptors have run out.
+    spare: Option<OwnedFd>,
     /// Callers that have not said hello, oldest first.
-    strangers: BTreeMap<u64, OwnedFd>,
+    strangers: BTreeMap<u64, Descriptor>,
     callers: u64,
     known: Slab<Peer>,
     /// Those that are not lost.
@@ -62,8 +64,28 @@ impl Peers {
         let listener = control::bind(name, SocketType::SEQPACKET)
             .map_err(|cause| Error::os("listen for shm peers", cause))?;
         selector.add(&listener, LISTENER, Interest::IN)?;
+        let spare = Some(spare().map_err(|cause| Error::os("listen for shm peers", cause))?);
         let (strangers, known, by_gid) = Default::default();
-        Ok(Self { listener, strangers, callers: 0, known, by_gid, retry_at: None })
+        Ok(Self { listener, spare, strangers, callers: 0, known, by_gid, retry_at: None })
+    }
+
+    /// Takes one caller and says why it cannot be served.
+    fn turn_away_caller(&mut self) {
+        self.spare = None;
+        if let Ok(Some(socket)) = control::accept(&self.listener) {
+            say_exhausted(&socket);
+        }
+        self.spare = spare().ok();
+    }
+
+    /// The error for a peer that has said that it ran out.
+    #[cold]
+    pub fn exhaustion_of(&self, index: usize) -> Option<Error> {
+        self[index].channel.as_ref()?.is_peer_exhausted().then(exhausted)
+    }
+
+    fn why_gone(&self, index: usize) -> Error {
+        self.exhaustion_of(index).unwrap_or_else(gone)
     }
 
     fn find_or_add(&mut self, gid: Gid) -> usize {
@@ -88,9 +110,22 @@ impl IndexMut<usize> for Peers {
 }
 
 fn gone() -> Error {
-    let message =
-        "the peer is gone: its process has ended, closed its device, or run out of descriptors";
+    let message = "the peer is gone: its process has ended, or closed its device";
     Error::new(ErrorKind::PeerLost, message)
+}
+
+fn exhausted() -> Error {
+    let message = "the peer has run out of descriptors or memory. Raise its limit (`ulimit -n`)";
+    Error::new(ErrorKind::PeerLost, message)
+}
+
+fn say_exhausted(socket: &Descriptor) {
+    // A peer that is gone needs no reason.
+    let _ = Message::Exhausted.send(socket, &[]);
+}
+
+fn spare() -> Result<OwnedFd, Errno> {
+    eventfd(0, EventfdFlags::CLOEXEC)
 }
 
 impl ShmDriver {
@@ -98,7 +133,9 @@ impl ShmDriver {
     pub(super) fn reach_peer(&mut self, gid: Gid) -> Result<usize> {
         let peer = self.peers.find_or_add(gid);
         if let Err(error) = self.open_channel(peer) {
-            if self.peers[peer].inbound.is_none() {
+            // With no channel, hanging up is the only way to end the peer's wait.
+            let is_mute = error.kind() == ErrorKind::OutOfResources && self.peers[peer].links == 0;
+            if self.peers[peer].inbound.is_none() || is_mute {
                 self.lose_peer(peer, &error);
             }
             return Err(error);
@@ -112,10 +149,10 @@ impl ShmDriver {
             return Ok(channel.clone());
         }
         let failed = |cause| match cause {
-            Errno::CONNREFUSED | Errno::PIPE => {
+            Errno::CONNREFUSED | Errno::PIPE | Errno::CONNRESET => {
                 let message = format!(
-                    "cannot reach the peer {}: it has ended, or is of another user, network \
-                     namespace or host. shm works within one host only",
+                    "cannot reach the peer {}: it has ended, or is in another network \
+                     namespace or on another host. shm works within one host only",
                     peer.gid
                 );
                 Error::new(ErrorKind::PeerLost, message)
@@ -131,7 +168,9 @@ impl ShmDriver {
             Segment::create("verbline-visitor", VISITOR_LEN, Sharing::Writable)?;
         let pages =
             [self.bell_descriptor.as_fd(), self.exports.table_descriptor.as_fd(), shared.as_fd()];
-        Message::Hello(self.gid).send(&socket, &pages).map_err(failed)?;
+        Message::Hello(self.gid).send(&socket, &pages).map_err(|cause| {
+            if Message::Exhausted.waits_in(&socket) { exhausted() } else { failed(cause) }
+        })?;
         let channel =
             Channel::new(socket, visitor, self.selector.clone(), OUTBOUND | index as u64)?;
         Ok(peer.channel.insert(Arc::new(channel)).clone())
@@ -166,6 +205,7 @@ impl ShmDriver {
         if self.peers.retry_at.take_if(|due| *due <= now).is_some() {
             // Changing the interest of a descriptor that is in the set takes no memory.
             let _ = self.selector.modify(&self.peers.listener, LISTENER, Interest::IN);
+            self.peers.spare = self.peers.spare.take().or_else(|| spare().ok());
             let peers: Vec<_> = self.peers.by_gid.values().copied().collect();
             peers.into_iter().for_each(|peer| self.flush_channel(peer));
         }
@@ -178,7 +218,7 @@ impl ShmDriver {
         // What it said before it went still counts.
         self.catch_up(index);
         if !channel.is_retired() {
-            self.lose_peer(index, &gone());
+            self.lose_peer(index, &self.peers.why_gone(index));
         }
     }
 
@@ -212,6 +252,7 @@ impl ShmDriver {
                     // The kernel says so even if nobody calls.
                     let mut listener = [PollFd::new(&self.peers.listener, PollFlags::IN)];
                     if poll(&mut listener, Some(&Timespec::default())) == Ok(1) {
+                        self.peers.turn_away_caller();
                         self.give_up_unheard(&Error::os("take a peer's call", cause));
                     }
                     return;
@@ -253,6 +294,7 @@ impl ShmDriver {
             Err(error) => {
                 crate::log::warn!(%error, "an shm peer is turned away");
                 if error.kind() == ErrorKind::OutOfResources {
+                    say_exhausted(&socket);
                     self.give_up_unheard(&error);
                 }
                 return self.selector.remove(socket);
@@ -262,7 +304,7 @@ impl ShmDriver {
         if let Some(&old) = self.peers.by_gid.get(&gid)
             && self.peers[old].inbound.is_some()
         {
-            self.lose_peer(old, &gone());
+            self.lose_peer(old, &self.peers.why_gone(old));
         }
         let index = self.peers.find_or_add(gid);
         let _ = self.selector.modify(&socket, INBOUND | index as u64, Interest::IN);
@@ -278,7 +320,7 @@ impl ShmDriver {
                     self.obey(index, message, &descriptors).map(|()| true)
                 }
                 Heard::Nothing => Ok(false),
-                Heard::HangUp => Err(gone()),
+                Heard::HangUp => Err(self.peers.why_gone(index)),
             });
             match outcome {
                 Ok(true) => {}
@@ -303,7 +345,14 @@ impl ShmDriver {
                 if let Some(link) = self.unanswered_link(peer, pairing.mirrored()) {
                     let message = "the peer's queue pair does not answer: it is closed, reset, \
                                    of another transport or connected elsewhere";
-                    self.links[link].lost = Some(Error::new(ErrorKind::PeerLost, message));
+                    self.links[link].lost.get_or_insert(Error::new(ErrorKind::PeerLost, message));
+                    self.heat(link);
+                }
+            }
+            (Message::Exhausted, []) => return Err(exhausted()),
+            (Message::ExhaustedFor(pairing), []) => {
+                if let Some(link) = self.unanswered_link(peer, pairing.mirrored()) {
+                    self.links[link].lost = Some(exhausted());
                     self.heat(link);
                 }
             }
@@ -340,6 +389,11 @@ impl ShmDriver {
         let peer = &mut self.peers.known[index];
         self.peers.by_gid.remove(&peer.gid);
         peer.lost = true;
+        if error.kind() == ErrorKind::OutOfResources {
+            // On both sockets, as the peer may notice either's hang-up first.
+            peer.inbound.iter().for_each(say_exhausted);
+            peer.channel.iter().for_each(|channel| channel.send(Message::Exhausted, None));
+        }
         peer.inbound.take().inspect(|socket| self.selector.remove(socket));
         peer.channel.as_ref().inspect(|channel| channel.retire());
         self.remove_peer_if_unused(index);

@@ -163,7 +163,9 @@ impl ShmDriver {
             // A killed peer's send cannot have completed if it has no receive of this queue's own.
             let owed = closed || receives.is_shared() || link.pairing.role != Role::Reliable;
             if pause == Pause::Drained || (pause == Pause::Starved && !owed) {
-                let lost = link.lost.clone().filter(|_| !closed);
+                let is_own_want = |error: &Error| error.kind() == ErrorKind::OutOfResources;
+                let lost = link.lost.clone().filter(|error| !closed || is_own_want(error));
+                let lost = lost.or_else(|| self.peers.exhaustion_of(link.peer));
                 let error = lost.unwrap_or_else(|| disconnected(link.unreceived()));
                 self.end_link(index, error);
                 return Ok(true);

@@ -124,13 +124,22 @@ impl ShmDriver {
         let peer = match self.reach_peer(peer.gid) {
             Ok(peer) => peer,
             Err(error) if error.kind() == ErrorKind::PeerLost => {
+                let foreign = self.names.of_another_user(&self.names.driver(peer.gid), peer);
+                let error = foreign.unwrap_or(error);
                 self.outbox.report(Event::QueueFailed(id, error));
                 return Ok(());
             }
             Err(error) => return Err(error),
         };
         self.admit(peer);
-        self.queues[id.0].link = Some(self.add_link(id.0, peer, pairing)?);
+        let link = self.add_link(id.0, peer, pairing).inspect_err(|error| {
+            if let (ErrorKind::OutOfResources, Some(channel)) =
+                (error.kind(), &self.peers[peer].channel)
+            {
+                channel.send(Message::ExhaustedFor(pairing), None);
+            }
+        });
+        self.queues[id.0].link = Some(link?);
         for offer in std::mem::take(&mut self.queues[id.0].offers) {
             self.take_offer(offer);
         }

@@ -1,17 +1,18 @@
 //! The end that listens.
 
-use super::{Frame, Line, Medium, Meeting, Purpose, State};
+use super::{Frame, Line, Medium, Meeting, Purpose, State, frame::loopback};
 use crate::{
     Error, ErrorKind, Result,
-    fabric::{CmEvent, CmId, Event, Interest, QueueId, Service},
+    fabric::{CmEvent, CmId, Descriptor, Event, Interest, QueueId, Service},
 };
 use rustix::{
     io::Errno,
     net::{SocketFlags, accept_with},
 };
 use std::{
+    collections::BTreeSet,
     net::SocketAddr,
-    os::fd::{AsFd, OwnedFd},
+    os::fd::AsFd,
     time::{Duration, Instant},
 };
 
@@ -51,7 +52,7 @@ impl<M: Medium> Meeting<M> {
 
     pub(super) fn add_listener(
         &mut self,
-        socket: OwnedFd,
+        socket: Descriptor,
         serves: Purpose,
         backlog: usize,
         local: Option<SocketAddr>,
@@ -72,6 +73,7 @@ impl<M: Medium> Meeting<M> {
             _ => (Purpose::Accept, hello.sender.map(|(address, _)| address)),
         };
         let mut answer = Frame::new(purpose, None).with_private_data(private_data)?;
+        answer.caller = self.addresses(id).peer.filter(|_| !M::CALLERS_HAVE_ADDRESSES);
         let enrolled = self.unconnected(queue)?;
         answer.sender = Some((enrolled.address, enrolled.transport));
         enrolled.id = caller.map(|_| id);
@@ -128,7 +130,7 @@ impl<M: Medium> Meeting<M> {
             let has_room = self.silent.len() < MOST_SILENT
                 && (listener.serves == Purpose::Direct || self.unanswered(id) < listener.backlog);
             let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
-            match has_room.then(|| accept_with(&listener.line, flags)) {
+            match has_room.then(|| Descriptor::open(|| accept_with(&listener.line, flags))) {
                 Some(Ok(socket)) => self.greet(socket, id, now),
                 Some(Err(Errno::AGAIN)) => return,
                 Some(Err(Errno::INTR | Errno::CONNABORTED)) => {}
@@ -173,7 +175,7 @@ impl<M: Medium> Meeting<M> {
         self.silent.keys().copied().map(CmId).filter(called).collect()
     }
 
-    fn greet(&mut self, socket: OwnedFd, listener: CmId, now: Instant) {
+    fn greet(&mut self, socket: Descriptor, listener: CmId, now: Instant) {
         let id = self.new_id();
         if self.medium.admits(socket.as_fd())
             && let Ok(line) = Line::new(socket, &self.selector, id.0)
@@ -203,10 +205,22 @@ impl<M: Medium> Meeting<M> {
         let Some(local) = self.addresses(listener).local else {
             return self.hear_direct_caller(id, line, &hello);
         };
-        let addresses = self.medium.addresses(line.as_fd(), local, false);
+        let mut addresses = self.medium.addresses(line.as_fd(), local, false);
+        if !M::CALLERS_HAVE_ADDRESSES {
+            addresses.peer = Some(loopback(local.is_ipv4(), self.next_caller_port()));
+        }
         let request = CmEvent::Request { id, private_data: hello.private_data.clone() };
         self.events.push(Event::Cm(listener, request));
         self.set(id, State::Asking { line: Some(line), listener, hello }).addresses = addresses;
+    }
+
+    /// A port that no present peer has, while there is one.
+    fn next_caller_port(&mut self) -> u16 {
+        let peers = self.entries.values().filter_map(|entry| entry.addresses.peer);
+        let taken: BTreeSet<_> = peers.map(|peer| peer.port()).collect();
+        let mut ports = (1..=u16::MAX).map(|step| self.caller_port.wrapping_add(step));
+        self.caller_port = ports.find(|port| *port != 0 && !taken.contains(port)).unwrap_or(1);
+        self.caller_port
     }
 
     /// Says no, which also shows this end's version to a caller of another.

@@ -131,11 +131,15 @@ impl<M: Medium> Meeting<M> {
                     purpose: Purpose::Accept | Purpose::Found,
                     sender: Some((peer, _)),
                     private_data,
+                    caller,
                     ..
                 }),
                 Some(line),
             ) => {
-                let addresses = self.medium.addresses(line.as_fd(), listener, true);
+                let mut addresses = self.medium.addresses(line.as_fd(), listener, true);
+                if !M::CALLERS_HAVE_ADDRESSES {
+                    addresses.local = caller;
+                }
                 self.set(id, State::Idle).addresses = addresses;
                 if let Some(queue) = call.queue {
                     self.hand_over(queue, peer, line);

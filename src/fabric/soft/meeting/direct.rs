@@ -7,10 +7,9 @@ use super::{Frame, Line, Medium, Meeting, Met, Purpose, State, calling::Callee};
 use crate::{
     Error, ErrorKind, Result,
     address::QueuePairAddress,
-    fabric::{CmId, Event, QueueId},
+    fabric::{CmId, Descriptor, Event, QueueId},
 };
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
-use std::os::fd::OwnedFd;
 
 /// The most callers that wait for one queue pair, which only one of them can get.
 const MOST_PARKED: usize = 4;
@@ -22,7 +21,7 @@ fn identity(address: &QueuePairAddress) -> impl Ord + use<> {
 
 impl<M: Medium> Meeting<M> {
     /// Takes the driver's own listening socket, at which [`Medium::dial_direct`] arrives.
-    pub fn listen_direct(&mut self, socket: OwnedFd) -> Result<()> {
+    pub fn listen_direct(&mut self, socket: Descriptor) -> Result<()> {
         self.add_listener(socket, Purpose::Direct, usize::MAX, None).map(drop)
     }
 
@@ -33,9 +32,9 @@ impl<M: Medium> Meeting<M> {
         let enrolled = self.unconnected(queue)?;
         if identity(&enrolled.address) == identity(peer) {
             let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
-            let (socket, far_end) =
-                socketpair(AddressFamily::UNIX, SocketType::STREAM, flags, None)
-                    .map_err(|cause| Error::os("connect a queue pair to itself", cause))?;
+            let pair = || socketpair(AddressFamily::UNIX, SocketType::STREAM, flags, None);
+            let [socket, far_end] = Descriptor::open_all(|| pair().map(Into::into))
+                .map_err(|cause| Error::os("connect a queue pair to itself", cause))?;
             enrolled.peer = Some(*peer);
             self.met.push_back(Met { queue, peer: *peer, socket, far_end: Some(far_end) });
             return Ok(());

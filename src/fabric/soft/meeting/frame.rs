@@ -6,13 +6,15 @@ use crate::{
     fabric::TransportKind,
     info::FabricKind,
 };
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 pub(super) const FRAME_LEN: usize = 256;
 const MAGIC: &[u8; 4] = b"VLMT";
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 const ADDRESS_AT: usize = 16;
 const DATA_LEN_AT: usize = ADDRESS_AT + QueuePairAddress::WIRE_LEN;
 const DATA_AT: usize = DATA_LEN_AT + 1;
+const CALLER_AT: usize = FRAME_LEN - 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Purpose {
@@ -57,11 +59,13 @@ pub(super) struct Frame {
     pub sender: Option<(QueuePairAddress, TransportKind)>,
     pub target: (QueuePairNumber, Psn),
     pub private_data: Vec<u8>,
+    /// In an answer: the loopback address that the listener gave a caller that has none.
+    pub caller: Option<SocketAddr>,
 }
 
 impl Frame {
     pub fn new(purpose: Purpose, sender: Option<(QueuePairAddress, TransportKind)>) -> Self {
-        Self { purpose, sender, target: Default::default(), private_data: Vec::new() }
+        Self { purpose, sender, target: Default::default(), private_data: Vec::new(), caller: None }
     }
 
     pub fn with_private_data(self, data: &[u8]) -> Result<Self> {
@@ -86,6 +90,10 @@ impl Frame {
         }
         wire[DATA_LEN_AT] = self.private_data.len() as u8;
         wire[DATA_AT..][..self.private_data.len()].copy_from_slice(&self.private_data);
+        if let Some(caller) = self.caller {
+            wire[CALLER_AT] = if caller.is_ipv4() { 4 } else { 6 };
+            wire[CALLER_AT + 1..].copy_from_slice(&caller.port().to_le_bytes());
+        }
         wire
     }
 
@@ -115,6 +123,19 @@ impl Frame {
         }
         let word = |at: usize| u32::from_le_bytes(std::array::from_fn(|i| wire[at + i]));
         let target = (QueuePairNumber::new(word(8)), Psn::new(word(12)));
-        Ok(Some(Self { purpose, sender, target, private_data: wire[DATA_AT..][..len].to_vec() }))
+        let port = u16::from_le_bytes([wire[CALLER_AT + 1], wire[CALLER_AT + 2]]);
+        let caller = matches!(wire[CALLER_AT], 4 | 6).then(|| loopback(wire[CALLER_AT] == 4, port));
+        Ok(Some(Self {
+            purpose,
+            sender,
+            target,
+            caller,
+            private_data: wire[DATA_AT..][..len].to_vec(),
+        }))
     }
+}
+
+pub(super) fn loopback(is_ipv4: bool, port: u16) -> SocketAddr {
+    let ip: IpAddr = if is_ipv4 { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
+    SocketAddr::new(ip, port)
 }

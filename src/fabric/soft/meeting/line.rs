@@ -1,7 +1,7 @@
 use super::frame::{FRAME_LEN, Frame};
 use crate::{
     Error, ErrorKind, Result,
-    fabric::{Interest, Selector},
+    fabric::{Descriptor, Interest, Selector},
     info::FabricKind,
 };
 use rustix::{
@@ -9,7 +9,7 @@ use rustix::{
     net::{RecvFlags, SendFlags, recv, send},
 };
 use std::{
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd},
     sync::Arc,
 };
 
@@ -22,12 +22,12 @@ pub(super) struct Line {
 
 struct Watch {
     /// `None` once it is handed on.
-    socket: Option<OwnedFd>,
+    socket: Option<Descriptor>,
     selector: Arc<Selector>,
 }
 
 impl Line {
-    pub fn new(socket: OwnedFd, selector: &Arc<Selector>, token: u64) -> Result<Self> {
+    pub fn new(socket: Descriptor, selector: &Arc<Selector>, token: u64) -> Result<Self> {
         selector.add(&socket, token, Interest::IN)?;
         let watch = Watch { socket: Some(socket), selector: selector.clone() };
         Ok(Self { watch, token, heard: Vec::new() })
@@ -62,7 +62,7 @@ impl Line {
         })
     }
 
-    pub fn into_socket(mut self) -> OwnedFd {
+    pub fn into_socket(mut self) -> Descriptor {
         self.watch.selector.remove(&self);
         self.watch.socket.take().expect("a line has its socket")
     }

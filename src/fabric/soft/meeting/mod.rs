@@ -20,7 +20,10 @@ pub(crate) use manager::Meets;
 use crate::{
     Error, Result,
     address::QueuePairAddress,
-    fabric::{CmAddresses, CmEvent, CmId, Event, QueueId, Ready, Selector, Service, TransportKind},
+    fabric::{
+        CmAddresses, CmEvent, CmId, Descriptor, Event, QueueId, Ready, Selector, Service,
+        TransportKind,
+    },
     info::FabricKind,
 };
 use answering::Listener;
@@ -30,7 +33,7 @@ use line::Line;
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     net::SocketAddr,
-    os::fd::{BorrowedFd, OwnedFd},
+    os::fd::BorrowedFd,
     sync::Arc,
     time::Instant,
 };
@@ -38,18 +41,20 @@ use std::{
 /// A kind of stream socket. All that it returns is non-blocking and closed on exec.
 pub(crate) trait Medium {
     const FABRIC: FabricKind;
+    /// Whether a caller's socket has an IP address. If not, the listener gives it one.
+    const CALLERS_HAVE_ADDRESSES: bool = true;
 
     /// Listens for the connection manager, and tells the address that it got.
-    fn listen(&self, address: SocketAddr, service: Service) -> Result<(OwnedFd, SocketAddr)>;
+    fn listen(&self, address: SocketAddr, service: Service) -> Result<(Descriptor, SocketAddr)>;
 
     /// Fails if `peer` cannot be reached from here at all.
     fn resolve(&self, peer: SocketAddr) -> Result<()>;
 
     /// Starts connecting to a listener. An error of kind `Rejected` says that there is none.
-    fn dial(&self, peer: SocketAddr, service: Service) -> Result<OwnedFd>;
+    fn dial(&self, peer: SocketAddr, service: Service) -> Result<Descriptor>;
 
     /// Starts connecting to the listener that the peer's driver gave to [`Meeting::listen_direct`].
-    fn dial_direct(&self, peer: &QueuePairAddress) -> Result<OwnedFd>;
+    fn dial_direct(&self, peer: &QueuePairAddress) -> Result<Descriptor>;
 
     /// Whether a caller may speak.
     fn admits(&self, _socket: BorrowedFd<'_>) -> bool {
@@ -66,9 +71,9 @@ pub(crate) struct Met {
     pub queue: QueueId,
     pub peer: QueuePairAddress,
     /// In no selector. The next byte either way is the fabric's.
-    pub socket: OwnedFd,
+    pub socket: Descriptor,
     /// Only for a queue pair connected to itself: the other end of `socket`, a Unix socket pair.
-    pub far_end: Option<OwnedFd>,
+    pub far_end: Option<Descriptor>,
 }
 
 enum State {
@@ -124,6 +129,8 @@ pub(crate) struct Meeting<M> {
     /// Listeners that take no callers until `resume_at`.
     paused: BTreeSet<u64>,
     resume_at: Option<Instant>,
+    /// The port that was last given to a caller.
+    caller_port: u16,
     met: VecDeque<Met>,
     events: Vec<Event>,
 }
@@ -142,6 +149,7 @@ impl<M: Medium> Meeting<M> {
             silent: BTreeMap::new(),
             paused: BTreeSet::new(),
             resume_at: None,
+            caller_port: 32767,
             met: VecDeque::new(),
             events: Vec::new(),
         }

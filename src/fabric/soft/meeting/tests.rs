@@ -18,22 +18,23 @@ struct Loopback;
 impl Medium for Loopback {
     const FABRIC: FabricKind = FabricKind::Net;
 
-    fn listen(&self, address: SocketAddr, _: Service) -> Result<(OwnedFd, SocketAddr)> {
+    fn listen(&self, address: SocketAddr, _: Service) -> Result<(Descriptor, SocketAddr)> {
         let listener = TcpListener::bind(address).unwrap();
         listener.set_nonblocking(true).unwrap();
         let local = listener.local_addr().unwrap();
-        Ok((listener.into(), local))
+        Ok((Descriptor::open(|| Ok(listener.into())).unwrap(), local))
     }
 
     fn resolve(&self, _: SocketAddr) -> Result<()> {
         Ok(())
     }
 
-    fn dial(&self, peer: SocketAddr, _: Service) -> Result<OwnedFd> {
-        Ok(TcpStream::connect(peer).map_err(|cause| Error::os("dial", cause))?.into())
+    fn dial(&self, peer: SocketAddr, _: Service) -> Result<Descriptor> {
+        let stream = TcpStream::connect(peer).map_err(|cause| Error::os("dial", cause))?;
+        Ok(Descriptor::open(|| Ok(stream.into())).unwrap())
     }
 
-    fn dial_direct(&self, peer: &QueuePairAddress) -> Result<OwnedFd> {
+    fn dial_direct(&self, peer: &QueuePairAddress) -> Result<Descriptor> {
         self.dial(SocketAddr::new(peer.gid.to_ip(), peer.lid.get()), Service::Connected)
     }
 
@@ -85,7 +86,7 @@ impl End {
         self.wait(other);
         let met = self.meeting.next_met().expect("a connection");
         assert_eq!(met.peer, other.address);
-        let stream = UnixStream::from(met.socket);
+        let stream = met.socket.into_plain::<UnixStream>();
         stream.set_nonblocking(false).unwrap();
         stream
     }

@@ -8,7 +8,7 @@ use super::super::{
 use crate::{
     Error, ErrorKind, Result,
     address::Mtu,
-    fabric::{CmAddresses, CmId, Selector, Service},
+    fabric::{CmAddresses, CmId, Selector, Service, descriptor::CloseOnFork},
 };
 use rustix::net::SocketAddrAny;
 use std::{
@@ -20,9 +20,10 @@ use std::{
     time::Duration,
 };
 
-/// The watch is dropped first. Each id keeps the channel itself open.
+/// The handle is dropped last. Each id keeps the channel itself open.
 pub(super) struct Channel {
     _watch: Watch,
+    _descriptor: CloseOnFork,
     handle: Arc<Owned<rdma_event_channel>>,
 }
 
@@ -73,12 +74,13 @@ impl Channel {
                 format!("cannot use IP addresses on a card: {remedy}"),
             )
         };
-        // SAFETY: the channel is new; it keeps its descriptor open, and outlives the watch.
+        // SAFETY: the channel is new; it keeps its descriptor open, and outlives both guards.
         unsafe {
             let handle = Arc::new(Owned::new(rdma_create_event_channel()).map_err(failed)?);
             let fd = BorrowedFd::borrow_raw((*handle.as_ptr()).fd);
             set_nonblocking(fd).map_err(failed)?;
-            Ok(Self { _watch: Watch::new(selector, fd, Source::ConnectionManager)?, handle })
+            let _watch = Watch::new(selector, fd, Source::ConnectionManager)?;
+            Ok(Self { _watch, _descriptor: CloseOnFork::new((*handle.as_ptr()).fd), handle })
         }
     }
 

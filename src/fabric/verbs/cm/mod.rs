@@ -104,6 +104,15 @@ impl Manager {
         backlog: usize,
     ) -> Result<CmId> {
         let (name, mut id) = self.new_id(service)?;
+        let mut bound = id.bind(address);
+        // The kernel says this of a port in use too, if either of its claimants is a wildcard.
+        if bound.as_ref().is_err_and(|cause| cause.raw_os_error() == Some(libc::EADDRNOTAVAIL)) {
+            let mut any_port = address;
+            any_port.set_port(0);
+            if address.port() != 0 && self.new_id(service)?.1.bind(any_port).is_ok() {
+                bound = Err(std::io::Error::from_raw_os_error(libc::EADDRINUSE));
+            }
+        }
         let device = &self.context.name;
         let foreign = |owner: &str| {
             let message = format!(
@@ -116,7 +125,7 @@ impl Manager {
             Some(libc::ENODEV | libc::EADDRNOTAVAIL) => foreign("no RDMA device of this host"),
             _ => self.context.error(format_args!("listen on {address}"), cause),
         };
-        id.bind(address).map_err(failed)?;
+        bound.map_err(failed)?;
         if let Some(owner) = id.device().filter(|owner| owner != device) {
             return Err(foreign(&owner));
         }
