@@ -67,9 +67,11 @@ impl From<Result<(), PartlyPosted>> for LoneSend {
 
 /// One poller's queues. Calls come from any thread, one at a time, and none may block.
 ///
-/// A send queue completes in order. A failed request completes whether signalled or not, stops its
-/// queue pair, and says that all before it succeeded. A queue pair's own receives complete in
-/// order too; a shared queue's need not.
+/// A send queue completes in order. A success, or an error other than a flush, also stands for the
+/// success of every earlier request. A flush says nothing of those, and an unsignalled request may
+/// be flushed with no completion, so a driver reports the last success that it knows of first. An
+/// error stops the queue pair. A queue pair's own receives complete in order too; a shared queue's
+/// need not.
 ///
 /// Dropping the driver destroys what is left, after which it touches no posted memory.
 pub(crate) trait Driver: ConnectionManager + Send {
@@ -180,6 +182,15 @@ pub(crate) trait Driver: ConnectionManager + Send {
 
     /// When [`Self::service`] is next due although no descriptor is ready.
     fn deadline(&self) -> Option<Instant>;
+
+    /// Whether a send that has completed has yet to reach its peer's host, so that the end of the
+    /// process could lose it.
+    fn has_undelivered(&self) -> bool {
+        false
+    }
+
+    /// Says that the driver's state cannot be trusted. Dropping it then sends nothing more.
+    fn abort(&mut self) {}
 
     /// Makes a queue for up to `depth` receives, each into one buffer of at least `size` bytes.
     fn create_shared_queue(&mut self, depth: usize, size: usize) -> Result<SharedQueueId>;

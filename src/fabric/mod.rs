@@ -5,6 +5,7 @@
 
 mod completion;
 mod dead;
+mod descriptor;
 mod driver;
 mod event;
 mod mapping;
@@ -20,6 +21,7 @@ mod verbs;
 
 pub(crate) use completion::{Completion, Status};
 pub(crate) use dead::DeadDriver;
+use descriptor::Descriptor;
 pub(crate) use driver::{
     CmId, ConnectionManager, Driver, Job, LoneSend, PLAIN_CHAIN, Polled, QueueId, ReceiveTarget,
     SharedQueueId,
