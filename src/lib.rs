@@ -60,11 +60,12 @@ compile_error!("verbline runs on Linux only");
 struct Readme;
 
 pub mod address;
-pub mod connection;
+mod buffers;
+//C pub mod connection;
 mod copy;
 mod defer;
 mod device;
-pub mod endpoint;
+//E pub mod endpoint;
 mod error;
 mod fabric;
 #[cfg(any(test, fuzzing))]
@@ -77,13 +78,15 @@ mod log;
 pub mod mad;
 pub mod memory;
 mod poller;
+mod proto;
+mod qp;
 pub mod queue;
 mod random;
 pub mod reactor;
 mod sync;
 
-pub use connection::{Connection, Listener};
+//C pub use connection::{Connection, Listener};
 pub use device::{Device, DeviceBuilder, DeviceEvents, HostPort, RawDevice};
-pub use endpoint::Endpoint;
+//E pub use endpoint::Endpoint;
 pub use error::{Error, ErrorKind, Failed, Result};
 pub use poller::{Poller, PollerCounters, Wait};

@@ -21,7 +21,7 @@ pub(crate) fn header(input: &mut Input<'_>) -> bool {
     let bits = u32::from_le_bytes(input.array());
     let Ok(header) = Header::decode(bits) else { return false };
     assert_eq!(header.encode(), bits);
-    if let Frame::Large { len, .. } = header.frame {
+    if let Frame::Rts { len, .. } = header.frame {
         assert!((1..=MAX_MESSAGE_SIZE).contains(&(len as usize)));
     }
     true
@@ -137,7 +137,7 @@ pub(crate) fn frames(input: &mut Input<'_>) -> bool {
     let copy = |bytes: &[u8]| finish(&device, pool.copy_from_slice(bytes)).unwrap();
     if hello.plain {
         // Such a caller speaks first.
-        let nothing = Header { frame: Frame::Pull(0), credits: 0 }.encode().to_le_bytes();
+        let nothing = Header { frame: Frame::Cts(0), credits: 0 }.encode().to_le_bytes();
         finish(&device, pair.send(copy(&nothing))).unwrap();
     }
     let connection = finish(&device, listener.accept()).unwrap();
@@ -156,12 +156,12 @@ pub(crate) fn frames(input: &mut Input<'_>) -> bool {
             _ if input.is_empty() => break,
             0 | 1 => (Frame::Message, vec![7; len]),
             2 => (Frame::Pack, input.like(PACK)),
-            3 => (Frame::Piece, vec![7; len]),
-            4 => (Frame::Large { len: len.max(1) as u32, in_parts: input.flag() }, vec![]),
-            5 => (Frame::Lane, lane.address().to_wire().to_vec()),
-            6 => (Frame::Pull(input.number() as u16), vec![]),
+            3 => (Frame::Fragment, vec![7; len]),
+            4 => (Frame::Rts { len: len.max(1) as u32, in_parts: input.flag() }, vec![]),
+            5 => (Frame::BulkAddress, lane.address().to_wire().to_vec()),
+            6 => (Frame::Cts(input.number() as u16), vec![]),
             7 => (Frame::Return(input.number() as u16), vec![]),
-            8 => (input.pick(&[Frame::Finish, Frame::Stop(None), Frame::stop_after(1)]), vec![]),
+            8 => (input.pick(&[Frame::Fin, Frame::Stop(None), Frame::stop_after(1)]), vec![]),
             9 => match Header::decode(u32::from_le_bytes(input.array())) {
                 // It is never as long as an address, so nothing outside this check is dialled.
                 Ok(Header { frame, .. }) => (frame, vec![0; input.below(4)]),
@@ -185,7 +185,7 @@ pub(crate) fn frames(input: &mut Input<'_>) -> bool {
         turn(&device);
         while let Ok(Some(frame)) = pair.try_recv() {
             let kind = frame.immediate().map(|bits| Header::decode(bits).unwrap().frame);
-            if kind == Some(Frame::Lane) {
+            if kind == Some(Frame::BulkAddress) {
                 let address = QueuePairAddress::from_wire(frame[..].try_into().unwrap()).unwrap();
                 _ = poll_once(pin!(lane.connect(&address)));
             }

@@ -2,6 +2,7 @@ use super::Device;
 use crate::{
     Error, Poller, Result, Wait,
     fabric::{self, Fabric, OpenOptions},
+    memory::Pool,
     poller::{Driving, PollerSettings},
     reactor::{AsyncIo, Reactor},
 };
@@ -124,8 +125,8 @@ impl DeviceBuilder {
         if !(1..=65536).contains(&self.poller.poll_batch) {
             return Err(Error::invalid("a poll batch is from 1 to 65,536 completions"));
         }
-        let (poller, pool) = Poller::new(fabric, self.poller)?;
-        Ok(Device { poller, pool })
+        let (poller, allocator) = Poller::new(fabric, self.poller)?;
+        Ok(Device { pool: Pool::new(allocator, poller.0.clone()), poller })
     }
 }
 

@@ -1,7 +1,12 @@
-use crate::{Poller, info::DeviceEvent, poller::Waiting};
+use crate::{
+    Poller,
+    info::DeviceEvent,
+    poller::{PollerRef, Waiting},
+};
 use futures_core::{FusedStream, Stream};
 use std::{
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
@@ -20,15 +25,15 @@ use std::{
 #[derive(Debug)]
 #[must_use = "streams do nothing unless polled"]
 pub struct DeviceEvents {
-    waiting: Waiting<Poller>,
+    waiting: Waiting<Arc<PollerRef>>,
     cursor: u64,
     ended: bool,
 }
 
 impl DeviceEvents {
-    pub(super) fn new(poller: Poller) -> Self {
-        let cursor = poller.inspect(|core| core.engine.event_cursor());
-        Self { waiting: Waiting::new(poller), cursor, ended: false }
+    pub(super) fn new(poller: &Poller) -> Self {
+        let cursor = poller.0.inspect(|core| core.device_events.cursor());
+        Self { waiting: Waiting::new(poller.0.clone()), cursor, ended: false }
     }
 }
 
@@ -37,9 +42,10 @@ impl Stream for DeviceEvents {
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<DeviceEvent>> {
         let Self { waiting, cursor, ended } = self.get_mut();
-        let next = ready!(waiting.poll(cx, |core| match core.engine.next_event(cursor) {
-            None => core.engine.check_device().is_err().then_some(None),
-            event => Some(event),
+        let next = ready!(waiting.poll(cx, |core| {
+            core.io.waiters.register(&mut core.device_events.waiters);
+            let event = core.device_events.next(cursor, DeviceEvent::Missed);
+            (event.is_some() || core.io.check_device().is_err()).then_some(event)
         }));
         *ended = next.is_none();
         Poll::Ready(next)

@@ -59,7 +59,7 @@ pub(crate) async fn resolve_host(poller: &Poller, host: impl HostPort) -> Result
         addresses.dedup();
         if addresses.is_empty() { Err(unknown("it has no address".into())) } else { Ok(addresses) }
     };
-    poller.unblock(look_up).await
+    poller.0.unblock(look_up).await
 }
 
 #[cfg(test)]

@@ -145,7 +145,7 @@ impl Device {
     /// # Cancel safety
     /// Cancelling `next` loses no event.
     pub fn events(&self) -> DeviceEvents {
-        DeviceEvents::new(self.poller.clone())
+        DeviceEvents::new(&self.poller)
     }
 
     /// Its libibverbs objects; `None` on a software fabric.

@@ -1,7 +1,7 @@
 use super::{
-    CmAddresses, CmId, Completion, ConnectionManager, Driver, Event, Job, Polled, QueueGrant,
-    QueueId, QueueSpec, Ready, ReceiveRequest, ReceiveTarget, SendRequest, Service, Sge,
-    SharedQueueId, WorkId, driver::PartlyPosted,
+    CmAddresses, CmId, Completion, ConnectionManager, Driver, Event, Job, Polled, Posted,
+    QueueGrant, QueueId, QueueSpec, Ready, ReceiveRequest, ReceiveTarget, SendRequest, Service,
+    Sge, SharedQueueId, WorkId, driver::PartlyPosted,
 };
 use crate::{
     Error, Result,
@@ -42,7 +42,7 @@ impl Driver for DeadDriver {
         _: WorkId,
         _: &[SendRequest],
         _: &[Sge],
-    ) -> Result<(), PartlyPosted> {
+    ) -> Result<Posted, PartlyPosted> {
         Err((0, self.0.clone()))
     }
 

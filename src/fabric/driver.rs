@@ -1,12 +1,11 @@
 use super::{
     CmAddresses, Completion, Event, QueueGrant, QueueSpec, Ready, ReceiveRequest, SendRequest,
-    Service, Sge, Verb, WorkId,
+    Service, Sge, WorkId,
 };
 use crate::{
     Error, Result,
     address::{Gid, Lid, Psn, QueuePairAddress},
 };
-use smallvec::SmallVec;
 use std::{
     ffi::c_void,
     net::{IpAddr, SocketAddr},
@@ -44,25 +43,17 @@ pub(crate) struct Polled {
     pub busy: bool,
 }
 
-/// The longest chain for [`Driver::post_plain_sends`].
-pub(crate) const PLAIN_CHAIN: usize = 64;
-
 /// A chain that was posted in part: how many requests went in, and why the next did not.
 pub(crate) type PartlyPosted = (usize, Error);
 
-/// What became of a send in [`Driver::post_lone_send`].
-pub(crate) enum LoneSend {
-    Posted,
-    /// It has succeeded already, and no completion follows.
+/// What became of a chain of sends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Posted {
+    InFlight,
+    /// It leaves in the next poll.
+    AwaitsPoll,
+    /// It has succeeded already, as has all before it, and no completion follows.
     Succeeded,
-    Refused(Error),
-}
-
-impl From<Result<(), PartlyPosted>> for LoneSend {
-    #[inline]
-    fn from(outcome: Result<(), PartlyPosted>) -> Self {
-        outcome.map_or_else(|(_, error)| Self::Refused(error), |()| Self::Posted)
-    }
 }
 
 /// One poller's queues. Calls come from any thread, one at a time, and none may block.
@@ -105,49 +96,7 @@ pub(crate) trait Driver: ConnectionManager + Send {
         first: WorkId,
         requests: &[SendRequest],
         sges: &[Sge],
-    ) -> Result<(), PartlyPosted>;
-
-    /// Like [`Self::post_sends`] for the commonest chain: up to [`PLAIN_CHAIN`] sends of one SGE
-    /// each, all with the same `flags`, of which the last is signalled.
-    ///
-    /// # Safety
-    /// As for [`Self::post_sends`].
-    unsafe fn post_plain_sends(
-        &mut self,
-        queue: QueueId,
-        first: WorkId,
-        flags: u8,
-        sges: &[Sge],
-    ) -> Result<(), PartlyPosted> {
-        let plain = |sge: &Sge| SendRequest {
-            len: sge.len,
-            segments: 1,
-            flags,
-            immediate: 0,
-            verb: Verb::Send,
-        };
-        let mut requests = SmallVec::<[_; PLAIN_CHAIN]>::new();
-        requests.extend(sges.iter().map(plain));
-        requests.last_mut().into_iter().for_each(|last| last.flags |= SendRequest::SIGNALLED);
-        // SAFETY: the caller's terms.
-        unsafe { self.post_sends(queue, first, &requests, sges) }
-    }
-
-    /// Like [`Self::post_plain_sends`] for one send on a queue that has none outstanding. Its
-    /// `flags` say that it is signalled.
-    ///
-    /// # Safety
-    /// As for [`Self::post_sends`].
-    unsafe fn post_lone_send(
-        &mut self,
-        queue: QueueId,
-        id: WorkId,
-        flags: u8,
-        sge: &Sge,
-    ) -> LoneSend {
-        // SAFETY: the caller's terms.
-        unsafe { self.post_plain_sends(queue, id, flags, std::slice::from_ref(sge)) }.into()
-    }
+    ) -> Result<Posted, PartlyPosted>;
 
     /// Posts a chain of receives.
     ///

@@ -23,8 +23,7 @@ pub(crate) use completion::{Completion, Status};
 pub(crate) use dead::DeadDriver;
 use descriptor::Descriptor;
 pub(crate) use driver::{
-    CmId, ConnectionManager, Driver, Job, LoneSend, PLAIN_CHAIN, Polled, QueueId, ReceiveTarget,
-    SharedQueueId,
+    CmId, ConnectionManager, Driver, Job, Polled, Posted, QueueId, ReceiveTarget, SharedQueueId,
 };
 pub(crate) use event::{CmAddresses, CmEvent, Event};
 pub(crate) use mapping::{HUGE_PAGE, Mapping, locked_memory_limit};

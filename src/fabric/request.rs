@@ -28,6 +28,12 @@ impl Sge {
 pub(crate) struct WorkId(pub u64);
 
 impl WorkId {
+    /// The request's place in its queue.
+    #[inline]
+    pub fn place(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+
     /// No request of the poller's has it.
     pub const NONE: Self = Self(u64::MAX);
 

@@ -88,6 +88,8 @@ pub(crate) struct QueueGrant {
     /// Its number is unique among the driver's live queue pairs.
     pub address: QueuePairAddress,
     pub inline_limit: usize,
+    /// An inline request's memory is free again as soon as it is posted.
+    pub copies_inline: bool,
 }
 
 /// The two port spaces of the connection manager.

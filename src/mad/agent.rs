@@ -1,10 +1,10 @@
 use super::{InformInfo, Mad, MadCounters, Received, Status, TransactionId, exchange::Exchange};
 use crate::{
-    Device, Error, ErrorKind, Poller, Result,
+    Device, Error, ErrorKind, Result,
     address::{Gid, Lid, QKey, QueuePairAddress, QueuePairNumber},
     info::{FabricKind, LinkLayer},
-    poller::{AgentKey, Core, Engine, Waiting},
-    queue::{AddressHandle, QueuePair, Ud, deadline_after},
+    poller::{Core, Io, Key, PollerRef, Waiting},
+    queue::{AddressHandle, Datagram, Local, deadline_after},
 };
 use futures_core::{FusedStream, Stream};
 use std::{
@@ -31,8 +31,9 @@ pub struct MadAgent(pub(super) Arc<Handle>);
 
 #[derive(Debug)]
 pub(super) struct Handle {
-    pub pair: QueuePair<Ud>,
-    pub agent: AgentKey,
+    pub device: Device,
+    pub key: Key<Exchange>,
+    pub local: Local,
     pub timeout: Duration,
     pub retries: u32,
 }
@@ -43,17 +44,17 @@ impl MadAgent {
 
     /// The device that it is on.
     pub fn device(&self) -> &Device {
-        self.0.pair.device()
+        &self.0.device
     }
 
     /// The address at which it receives.
     pub fn address(&self) -> QueuePairAddress {
-        self.0.pair.address()
+        self.0.local.address
     }
 
     /// What it has sent again, and what it has dropped.
     pub fn counters(&self) -> MadCounters {
-        self.0.with(&mut self.0.poller().lock(), |exchange, _| exchange.counters)
+        self.0.poller().inspect(|core| core.owner(self.0.key).0.counters)
     }
 
     /// A handle for another agent, or for a service that a redirection names.
@@ -71,7 +72,7 @@ impl MadAgent {
     /// # Cancel safety
     /// Cancelling changes nothing.
     pub async fn address_handle(&self, peer: &QueuePairAddress) -> Result<AddressHandle> {
-        self.0.pair.address_handle(peer).await
+        AddressHandle::resolve(self.device(), &self.0.local, peer).await
     }
 
     /// A handle for QP1 of a port: by its LID on InfiniBand, and by its GID on RoCE.
@@ -93,7 +94,7 @@ impl MadAgent {
     /// # Cancel safety
     /// Cancelling changes nothing.
     pub async fn general_services(&self, lid: Lid, gid: Gid) -> Result<AddressHandle> {
-        let device = self.0.pair.device();
+        let device = self.device();
         if device.fabric() != FabricKind::Verbs {
             return Err(Error::unsupported(device.name(), "general services (QP1)"));
         }
@@ -120,7 +121,7 @@ impl MadAgent {
     /// # Cancel safety
     /// Cancelling changes nothing.
     pub async fn subnet_administrator(&self) -> Result<AddressHandle> {
-        let (device, number) = (self.0.pair.device(), self.0.pair.port());
+        let (device, number) = (self.device(), self.0.local.port.number);
         let port = (device.ports()?.into_iter())
             .find(|port| port.number == number && port.link_layer == LinkLayer::InfiniBand)
             .ok_or_else(|| Error::unsupported(device.name(), "a subnet administrator"))?;
@@ -148,18 +149,18 @@ impl MadAgent {
     pub async fn request(&self, to: &AddressHandle, mut mad: Mad) -> Result<Mad> {
         let handle = &*self.0;
         let (class, method) = (mad.header.class, response_method(&mad)?);
-        let id = handle.poller().until(|core| {
-            handle.with(core, |exchange, engine| exchange.begin(engine, class, method))
-        });
+        let id = handle
+            .poller()
+            .until(|core| handle.with(core, |exchange, io| exchange.begin(io, class, method)));
         let open = OpenTransaction { handle, id: id.await };
         mad.header.transaction_id = open.id;
         for retry in 0..=handle.retries {
             if retry > 0 {
-                handle.with(&mut handle.poller().lock(), |own, _| own.counters.retries += 1);
+                handle.poller().with(|core| core.owner(handle.key).0.counters.retries += 1);
             }
             self.send(to, &mad).await?;
             let response = handle.poller().until_deadline(deadline_after(handle.timeout), |core| {
-                handle.with(core, |exchange, engine| exchange.take_response(engine, open.id))
+                handle.with(core, |exchange, io| exchange.take_response(io, open.id))
             });
             if let Some(outcome) = response.await {
                 return outcome;
@@ -189,9 +190,12 @@ impl MadAgent {
     /// # Cancel safety
     /// The peer may or may not get it.
     pub async fn send(&self, to: &AddressHandle, mad: &Mad) -> Result<()> {
-        let pair = &self.0.pair;
-        pair.send_to(pair.device().pool().copy_from_slice(&mad.to_bytes()).await?, to).await?;
-        Ok(())
+        let datagram =
+            Datagram::new(self.device().pool().copy_from_slice(&mad.to_bytes()).await?, to);
+        let (handle, poller) = (&self.0, self.0.poller());
+        let mark =
+            poller.with(|core| handle.with(core, |exchange, io| exchange.send(io, datagram)))?;
+        poller.until(|core| handle.with(core, |exchange, io| exchange.sent(io, mark))).await
     }
 
     /// The next MAD that is no response, such as a Report. A sender whose response was late or lost
@@ -227,7 +231,7 @@ impl MadAgent {
     /// # Cancel safety
     /// Cancelling `next`, or dropping the stream, loses no MAD.
     pub fn messages(&self) -> Messages {
-        let waiting = Waiting::new(self.0.poller().clone());
+        let waiting = Waiting::new(self.device().poller().0.clone());
         Messages { agent: self.clone(), waiting, ended: false }
     }
 
@@ -320,21 +324,24 @@ fn response_method(mad: &Mad) -> Result<super::Method> {
 }
 
 impl Handle {
-    fn poller(&self) -> &Poller {
-        self.pair.poller()
+    fn poller(&self) -> &PollerRef {
+        &self.device.poller().0
     }
 
-    fn with<T>(&self, core: &mut Core, act: impl FnOnce(&mut Exchange, &mut Engine) -> T) -> T {
-        let (exchange, engine) = core.agent(self.agent);
-        act(exchange, engine)
+    fn with<T>(&self, core: &mut Core, act: impl FnOnce(&mut Exchange, &mut Io) -> T) -> T {
+        let (exchange, io) = core.owner(self.key);
+        act(exchange, io)
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        if let Some(mut core) = self.poller().lock_to_drop() {
-            self.with(&mut core, |exchange, engine| exchange.close(engine));
-        }
+        self.poller().clean_up(|core| {
+            self.with(core, Exchange::close);
+            // Most devices flush at once, and then the buffers are back before this returns.
+            core.poll_backlog();
+            core.turn();
+        });
     }
 }
 
@@ -346,9 +353,8 @@ struct OpenTransaction<'a> {
 
 impl Drop for OpenTransaction<'_> {
     fn drop(&mut self) {
-        if let Some(mut core) = self.handle.poller().lock_to_drop() {
-            self.handle.with(&mut core, |exchange, engine| exchange.end(engine, self.id));
-        }
+        let Self { handle, id } = *self;
+        handle.poller().clean_up(|core| handle.with(core, |exchange, io| exchange.end(io, id)));
     }
 }
 
@@ -357,7 +363,7 @@ impl Drop for OpenTransaction<'_> {
 #[must_use = "streams do nothing unless polled"]
 pub struct Messages {
     agent: MadAgent,
-    waiting: Waiting<Poller>,
+    waiting: Waiting<Arc<PollerRef>>,
     ended: bool,
 }
 

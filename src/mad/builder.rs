@@ -1,9 +1,10 @@
 use super::{MadAgent, agent::Handle, exchange::Exchange};
 use crate::{
-    Device, Error, Result,
+    Device, Result,
     address::Mtu,
-    poller::Owner,
-    queue::{QueuePairBuilder, Ud, check_range},
+    poller::Target,
+    qp::QueuePair,
+    queue::{Local, QueuePairBuilder, Ud, check_range},
 };
 use std::time::Duration;
 
@@ -77,13 +78,16 @@ impl MadAgentBuilder {
         let serial = u64::from_ne_bytes(crate::random::bytes()?);
         // A datagram that is larger than its receive would stop the queue pair.
         let pair = self.pair.clone().qkey(MadAgent::QKEY).receive_ring(Mtu::MAX.bytes());
-        let pair = pair.receive_depth(max_requests + SPARE_RECEIVES).build()?;
-        let (queue, local) = (pair.key(), pair.address());
-        let agent = pair.poller().lock().add_agent(|engine, agent| {
-            engine.set_owner(queue, Owner { agent, token: 0 });
-            engine.wake_agent(agent);
-            Ok::<_, Error>(Exchange::new(agent, queue, local, max_requests, self.backlog, serial))
+        let settings = pair.receive_depth(max_requests + SPARE_RECEIVES).settings()?;
+        let (key, address) = self.device.poller().0.with(|core| {
+            let key = core.add_owner(|io, owner| {
+                let qp = QueuePair::new(io, &settings, Target { owner, token: 0 })?;
+                Ok(Exchange::new(owner, qp, max_requests, self.backlog, serial))
+            });
+            key.map(|key| (key, core.owner(key).0.qp.address()))
         })?;
-        Ok(MadAgent(Handle { pair, agent, timeout: self.timeout, retries: self.retries }.into()))
+        let local = Local { port: settings.spec.port, path: settings.spec.path, address };
+        let (device, timeout, retries) = (self.device.clone(), self.timeout, self.retries);
+        Ok(MadAgent(Handle { device, key, local, timeout, retries }.into()))
     }
 }

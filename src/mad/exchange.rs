@@ -4,9 +4,11 @@
 
 use super::{Class, Header, Mad, Method, TransactionId};
 use crate::{
-    Error, Result,
+    Error, ErrorKind, Result,
     address::QueuePairAddress,
-    poller::{Agent, AgentKey, Engine, Flow, QueueKey, WaitList},
+    fabric::Completion,
+    poller::{Flow, Io, Owner, OwnerId, QueueEvent, WaitList, WaitQueue},
+    qp::{QueuePair, Staged},
     queue::{Ud, unwrap_arrival},
 };
 use slab::Slab;
@@ -59,9 +61,9 @@ struct Transaction {
 }
 
 pub(super) struct Exchange {
-    agent: AgentKey,
-    queue: QueueKey,
-    local: QueuePairAddress,
+    id: OwnerId,
+    pub qp: QueuePair,
+    senders: WaitQueue,
     transactions: Slab<Transaction>,
     max_transactions: usize,
     serial: u64,
@@ -69,7 +71,6 @@ pub(super) struct Exchange {
     backlog: VecDeque<Received>,
     max_backlog: usize,
     readers: WaitList,
-    failure: Option<Error>,
     pub counters: MadCounters,
     /// The agent's handles are gone, and the queue pair goes with them.
     closed: bool,
@@ -78,17 +79,16 @@ pub(super) struct Exchange {
 impl Exchange {
     /// A random `serial` keeps responses to an earlier process from matching.
     pub fn new(
-        agent: AgentKey,
-        queue: QueueKey,
-        local: QueuePairAddress,
+        id: OwnerId,
+        qp: QueuePair,
         max_transactions: usize,
         max_backlog: usize,
         serial: u64,
     ) -> Self {
         Self {
-            agent,
-            queue,
-            local,
+            id,
+            qp,
+            senders: WaitQueue::default(),
             transactions: Slab::new(),
             max_transactions,
             serial,
@@ -96,21 +96,15 @@ impl Exchange {
             backlog: VecDeque::new(),
             max_backlog,
             readers: WaitList::default(),
-            failure: None,
             counters: MadCounters::default(),
             closed: false,
         }
     }
 
     /// Starts waiting for a response of this class and method, as soon as there is room.
-    pub fn begin(
-        &mut self,
-        engine: &mut Engine,
-        class: Class,
-        method: Method,
-    ) -> Option<TransactionId> {
-        if self.transactions.len() >= self.max_transactions && engine.aborted().is_none() {
-            engine.enlist(&mut self.room_waiters);
+    pub fn begin(&mut self, io: &mut Io, class: Class, method: Method) -> Option<TransactionId> {
+        if self.transactions.len() >= self.max_transactions && self.qp.failure().is_none() {
+            io.waiters.register(&mut self.room_waiters);
             return None;
         }
         self.serial = self.serial.wrapping_add(1);
@@ -121,34 +115,72 @@ impl Exchange {
         Some(id)
     }
 
-    pub fn take_response(&mut self, engine: &mut Engine, id: TransactionId) -> Option<Result<Mad>> {
+    pub fn take_response(&mut self, io: &mut Io, id: TransactionId) -> Option<Result<Mad>> {
         let transaction = &mut self.transactions[place_of(id)];
-        let outcome = transaction.response.take().map(Ok).or_else(|| self.failure.clone().map(Err));
+        let outcome =
+            transaction.response.take().map(Ok).or_else(|| self.qp.failure().cloned().map(Err));
         if outcome.is_none() {
-            engine.enlist(&mut transaction.waiters);
+            io.waiters.register(&mut transaction.waiters);
         }
         outcome
     }
 
-    pub fn end(&mut self, engine: &mut Engine, id: TransactionId) {
+    pub fn end(&mut self, io: &mut Io, id: TransactionId) {
         self.transactions.remove(place_of(id));
-        engine.notify(&mut self.room_waiters);
+        io.waiters.notify(&mut self.room_waiters);
     }
 
-    pub fn take_incoming(&mut self, engine: &mut Engine) -> Option<Result<Received>> {
-        let outcome = self.backlog.pop_front().map(Ok).or_else(|| self.failure.clone().map(Err));
+    pub fn take_incoming(&mut self, io: &mut Io) -> Option<Result<Received>> {
+        let outcome =
+            self.backlog.pop_front().map(Ok).or_else(|| self.qp.failure().cloned().map(Err));
         if outcome.is_none() {
-            engine.enlist(&mut self.readers);
+            io.waiters.register(&mut self.readers);
         }
         outcome
     }
 
-    pub fn close(&mut self, engine: &mut Engine) {
+    pub fn close(&mut self, io: &mut Io) {
         self.closed = true;
-        engine.wake_agent(self.agent);
+        self.qp.fail(io, Error::new(ErrorKind::Closed, "the agent was closed"));
+        self.update(io);
     }
 
-    fn sort(&mut self, engine: &mut Engine, mad: Mad, source: QueuePairAddress) {
+    /// Posts a datagram, and gives the mark for [`Self::sent`].
+    pub fn send(&mut self, io: &mut Io, datagram: impl Staged) -> Result<u64> {
+        self.qp.send(io, datagram)?;
+        self.qp.ring(io);
+        self.update(io);
+        Ok(self.qp.sends.queued())
+    }
+
+    pub fn sent(&mut self, io: &mut Io, mark: u64) -> Option<Result<()>> {
+        io.waiters.register_for(&mut self.senders, mark);
+        (self.qp.sends.succeeded() >= mark)
+            .then_some(Ok(()))
+            .or_else(|| self.qp.failure().cloned().map(Err))
+    }
+
+    fn update(&mut self, io: &mut Io) {
+        while let Some(arrival) = self.qp.next_arrival(io) {
+            let datagram = unwrap_arrival::<Ud>(arrival, &self.qp.address());
+            match Mad::decode(&datagram) {
+                Some(mad) => self.sort(io, mad, *datagram.source()),
+                None => self.counters.malformed += 1,
+            }
+        }
+        io.waiters.notify_up_to(&mut self.senders, self.qp.sends.succeeded());
+        if self.qp.failure().is_some() {
+            io.waiters.notify_up_to(&mut self.senders, u64::MAX);
+            io.waiters.notify(&mut self.readers);
+            io.waiters.notify(&mut self.room_waiters);
+            self.transactions.iter_mut().for_each(|(_, open)| io.waiters.notify(&mut open.waiters));
+        }
+        if self.closed && self.qp.stopped().is_some() {
+            io.run_soon(self.id);
+        }
+    }
+
+    fn sort(&mut self, io: &mut Io, mad: Mad, source: QueuePairAddress) {
         let Header { transaction_id, class, method, .. } = mad.header;
         if method.is_response() {
             match self.transactions.get_mut(place_of(transaction_id)) {
@@ -156,13 +188,13 @@ impl Exchange {
                     if *awaited == (transaction_id, class, method) =>
                 {
                     *response = Some(mad);
-                    engine.notify(waiters);
+                    io.waiters.notify(waiters);
                 }
                 _ => self.counters.unmatched += 1,
             }
         } else if self.backlog.len() < self.max_backlog {
             self.backlog.push_back(Received { mad, source });
-            engine.notify(&mut self.readers);
+            io.waiters.notify(&mut self.readers);
         } else {
             self.counters.overflowed += 1;
         }
@@ -173,28 +205,25 @@ fn place_of(id: TransactionId) -> usize {
     (id.get() % (1 << PLACE_BITS)) as usize
 }
 
-impl Agent for Exchange {
-    fn run(&mut self, engine: &mut Engine) -> Flow {
-        if self.closed {
-            return Flow::Finished;
-        }
-        while engine.next_news(self.agent).is_some() {}
-        while let Some(arrival) = engine.next_arrival(self.queue) {
-            let datagram = unwrap_arrival::<Ud>(arrival, &self.local);
-            match Mad::decode(&datagram) {
-                Some(mad) => self.sort(engine, mad, *datagram.source()),
-                None => self.counters.malformed += 1,
-            }
-        }
-        self.failure = engine.failure(self.queue).cloned();
-        if self.failure.is_some() {
-            engine.notify(&mut self.readers);
-            self.transactions.iter_mut().for_each(|(_, open)| engine.notify(&mut open.waiters));
-        }
-        Flow::Continue
+impl Owner for Exchange {
+    fn complete(&mut self, io: &mut Io, _: u32, completions: &[Completion]) -> usize {
+        let count = self.qp.complete(io, completions);
+        self.update(io);
+        count
     }
 
-    fn abort(&mut self, cause: &Error) {
-        self.failure = Some(cause.clone());
+    fn on_event(&mut self, io: &mut Io, _: u32, event: QueueEvent) {
+        self.qp.on_event(io, event);
+        self.update(io);
+    }
+
+    fn run(&mut self, io: &mut Io) -> Flow {
+        self.qp.destroy(io);
+        Flow::Finished
+    }
+
+    unsafe fn abort(&mut self, cause: &Error) {
+        // SAFETY: the caller's promise.
+        unsafe { self.qp.abort(cause) };
     }
 }

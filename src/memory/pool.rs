@@ -1,5 +1,9 @@
-use super::{Allocator, Buffer, Gather, Progress, Until, allocator::Taken, progress::Patience};
-use crate::{Error, ErrorKind, Result, error::ByteSize};
+use crate::{
+    Error, ErrorKind, Result,
+    buffers::{Allocator, Buffer, Gather, PoolUsage, Taken},
+    error::ByteSize,
+    poller::{Core, PollerRef, Waiting},
+};
 use std::{
     fmt,
     pin::Pin,
@@ -14,24 +18,12 @@ use std::{
 #[derive(Clone)]
 pub struct Pool {
     pub(crate) allocator: Arc<Allocator>,
-    pub(super) progress: Arc<dyn Progress>,
-}
-
-/// A pool's memory, in bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct PoolUsage {
-    /// The most that it will register.
-    pub limit: usize,
-    /// What it has registered.
-    pub registered: usize,
-    /// What buffers hold, each rounded up to its size class. Posted receives count too.
-    pub in_use: usize,
+    pub(super) poller: Arc<PollerRef>,
 }
 
 impl Pool {
-    pub(crate) fn new(allocator: Arc<Allocator>, progress: Arc<dyn Progress>) -> Self {
-        Self { allocator, progress }
+    pub(crate) fn new(allocator: Arc<Allocator>, poller: Arc<PollerRef>) -> Self {
+        Self { allocator, poller }
     }
 
     /// An empty buffer with a capacity of `size` bytes, on a cache line of its own. When the pool
@@ -53,7 +45,7 @@ impl Pool {
     /// Cancelling takes nothing from the pool.
     #[inline]
     pub fn alloc(&self, size: usize) -> impl Future<Output = Result<Buffer>> + Send + Unpin {
-        Alloc { pool: self, size, waiting: Patience::new(&self.progress) }
+        Alloc { pool: self, size, waiting: Waiting::new(&*self.poller) }
     }
 
     /// Like [`alloc`](Self::alloc), without waiting.
@@ -94,7 +86,7 @@ impl Pool {
             || self.fill(size, count, buffers).map(|all| all.then_some(())).transpose();
         match attempt() {
             Some(outcome) => outcome,
-            None => Patience::new(&self.progress).wait(Until::Noticed, attempt).await,
+            None => self.poller.until(after_wakeups(attempt)).await,
         }
     }
 
@@ -185,18 +177,26 @@ impl Pool {
     }
 }
 
+/// Makes `attempt` again whenever memory has come back.
+fn after_wakeups<T>(mut attempt: impl FnMut() -> Option<T>) -> impl FnMut(&mut Core) -> Option<T> {
+    move |core| {
+        core.io.register_for_wakeup();
+        attempt()
+    }
+}
+
 /// Written out, because an `async fn` is not inlined and would double the cost of allocating.
 struct Alloc<'a> {
     pool: &'a Pool,
     size: usize,
-    waiting: Patience<'a>,
+    waiting: Waiting<&'a PollerRef>,
 }
 
 impl Alloc<'_> {
     #[cold]
     fn poll_slowly(&mut self, cx: &mut Context<'_>) -> Poll<Result<Taken>> {
         let attempt = || self.pool.allocator.take_slowly(self.size).transpose();
-        attempt().map_or_else(|| self.waiting.poll(cx, Until::Noticed, attempt), Poll::Ready)
+        attempt().map_or_else(|| self.waiting.poll(cx, after_wakeups(attempt)), Poll::Ready)
     }
 }
 

@@ -1,7 +1,14 @@
 use super::{
-    Access, Buffer, Pool, Progress, RemoteWindow, Until, progress::Patience, remote::check_bounds,
+    pool::Pool,
+    remote::{RemoteWindow, check_bounds},
 };
-use crate::{Error, ErrorKind, Failed, Result, fabric::Exposure, sync::Process};
+use crate::{
+    Error, ErrorKind, Failed, Result,
+    buffers::Buffer,
+    fabric::{Access, Exposure},
+    poller::{PollerRef, RETRY_PAUSE},
+    sync::Process,
+};
 use std::{
     fmt,
     mem::ManuallyDrop,
@@ -37,7 +44,7 @@ pub struct Window {
     open: Option<Open>,
     remote: RemoteWindow,
     start: NonNull<u8>,
-    progress: Arc<dyn Progress>,
+    poller: Arc<PollerRef>,
     process: Process,
 }
 
@@ -89,7 +96,7 @@ impl Pool {
                 remote: RemoteWindow::new(exposure.address(), buffer.len() as u64, exposure.key()),
                 start: exposure.local(),
                 open: Some(Open(ManuallyDrop::new((exposure, buffer)))),
-                progress: self.progress.clone(),
+                poller: self.poller.clone(),
                 process: Process::current(),
             }),
             Err(error) => Err(Failed::new(error, buffer)),
@@ -191,9 +198,12 @@ impl Window {
         match Open::try_close(&mut self.open) {
             Some(outcome) => outcome,
             None => {
-                Patience::new(&self.progress)
-                    .wait(Until::Later, || Open::try_close(&mut self.open))
-                    .await
+                let revoked = self.poller.until(|core| {
+                    // Nothing announces that a peer has left the window.
+                    core.io.is_past(core.io.now() + RETRY_PAUSE);
+                    Open::try_close(&mut self.open)
+                });
+                revoked.await
             }
         }
     }
@@ -240,7 +250,8 @@ impl Drop for Window {
     fn drop(&mut self) {
         let mut open = self.open.take();
         if open.is_some() && self.process.is_current() && Open::try_close(&mut open).is_none() {
-            self.progress.finish_later(Box::new(move || Open::try_close(&mut open).is_some()));
+            let close = Box::new(move || Open::try_close(&mut open).is_some());
+            self.poller.with(|core| core.io.retry(close));
         }
     }
 }

@@ -1,29 +1,59 @@
-//! The connection manager's ids: their events wait here until a future or an agent takes them.
+//! The connection manager's ids: their events wait here until a future or an owner takes them.
 
-use super::{Engine, Owner, QueueKey, WaitList, queue::State};
+use super::{
+    table::{Tag, Target},
+    waiters::{WaitList, Waiters},
+};
 use crate::{
     Error, ErrorKind, Result,
-    fabric::{CmAddresses, CmEvent, CmId, Service},
+    address::QueuePairAddress,
+    fabric::{CmAddresses, CmEvent, CmId, Driver, Service},
 };
 use std::{
-    collections::VecDeque,
+    collections::{HashMap, VecDeque},
     net::{IpAddr, SocketAddr},
     time::Duration,
 };
 
+/// What the connection manager said when it connected a queue pair.
+#[derive(Debug)]
+pub(crate) struct Established {
+    pub peer: QueuePairAddress,
+    /// The accepting side's, on the connecting side. It may be padded with zeros.
+    pub private_data: Vec<u8>,
+    pub addresses: CmAddresses,
+}
+
 #[derive(Default)]
-pub(super) struct Meeting {
+struct Entry {
     events: VecDeque<CmEvent>,
     waiters: WaitList,
-    owner: Option<Owner>,
-    /// The queue pair that this id connects. It owns the id, and closes it on stopping.
-    queue: Option<QueueKey>,
+    listener: Option<Target>,
+    /// The queue pair that this id connects, which gets its events.
+    queue: Option<Tag>,
     /// Of a listener: the most requests that wait to be taken.
     backlog: usize,
 }
 
+#[derive(Default)]
+pub(super) struct CmIds(HashMap<CmId, Entry>);
+
+/// Who is to hear of an event.
+pub(super) enum Recipient {
+    Queue(Tag, Result<Box<Established>>),
+    Listener(Target),
+}
+
+/// The connection manager, for the length of one call.
+pub(crate) struct Cm<'a> {
+    pub(super) ids: &'a mut CmIds,
+    pub(super) driver: &'a mut dyn Driver,
+    pub(super) waiters: &'a mut Waiters,
+    pub(super) device_failure: Option<&'a Error>,
+}
+
 /// The error with which an event ends its id, if it does.
-pub(super) fn end_of(event: &CmEvent) -> Option<Error> {
+pub(super) fn error_of(event: &CmEvent) -> Option<Error> {
     match event {
         CmEvent::Rejected { error, private_data } => {
             Some(error.with_rejection(private_data.clone()))
@@ -34,159 +64,98 @@ pub(super) fn end_of(event: &CmEvent) -> Option<Error> {
     }
 }
 
-impl Engine {
-    pub fn cm_listen(
+impl Cm<'_> {
+    fn open(
         &mut self,
-        address: SocketAddr,
-        service: Service,
         backlog: usize,
+        open: impl FnOnce(&mut dyn Driver) -> Result<CmId>,
     ) -> Result<CmId> {
-        self.check_device()?;
-        let id = self.driver.cm_listen(address, service, backlog)?;
-        self.meetings.insert(id, Meeting { backlog, ..Meeting::default() });
+        self.device_failure.cloned().map_or(Ok(()), Err)?;
+        let id = open(self.driver)?;
+        self.ids.0.insert(id, Entry { backlog, ..Entry::default() });
         Ok(id)
+    }
+
+    pub fn listen(&mut self, at: SocketAddr, service: Service, backlog: usize) -> Result<CmId> {
+        self.open(backlog, |driver| driver.cm_listen(at, service, backlog))
     }
 
     /// Starts finding a route, which ends in the event `Resolved`.
-    pub fn cm_resolve(
-        &mut self,
-        peer: SocketAddr,
-        service: Service,
-        timeout: Duration,
-    ) -> Result<CmId> {
-        self.check_device()?;
-        let id = self.driver.cm_resolve(peer, service, timeout)?;
-        self.meetings.insert(id, Meeting::default());
-        Ok(id)
+    pub fn resolve(&mut self, peer: SocketAddr, service: Service, limit: Duration) -> Result<CmId> {
+        self.open(0, |driver| driver.cm_resolve(peer, service, limit))
     }
 
     /// Starts joining a group, which ends in the event `Joined`.
-    pub fn cm_join(&mut self, group: IpAddr, send_only: bool, timeout: Duration) -> Result<CmId> {
-        self.check_device()?;
-        let id = self.driver.cm_join(group, send_only, timeout)?;
-        self.meetings.insert(id, Meeting::default());
-        Ok(id)
+    pub fn join(&mut self, group: IpAddr, send_only: bool, limit: Duration) -> Result<CmId> {
+        self.open(0, |driver| driver.cm_join(group, send_only, limit))
     }
 
-    /// Starts a datagram look-up on a resolved id, which ends in the event `Established`.
-    pub fn cm_look_up(&mut self, id: CmId, private_data: &[u8]) -> Result<()> {
-        self.driver.cm_connect(id, None, private_data)
+    /// From now on the owner is told of the listener's requests.
+    pub fn set_listener(&mut self, id: CmId, target: Target) {
+        self.ids.0.entry(id).or_default().listener = Some(target);
     }
 
-    /// Answers a look-up with a datagram queue pair's address.
-    pub fn cm_answer(&mut self, id: CmId, queue: QueueKey, private_data: &[u8]) -> Result<()> {
-        self.driver.cm_accept(id, self.queues[queue].live_id()?, private_data)
+    /// From now on the id's events go to a queue pair.
+    pub fn set_queue(&mut self, id: CmId, queue: Tag) {
+        self.ids.0.insert(id, Entry { queue: Some(queue), ..Entry::default() });
     }
 
-    /// Starts connecting a new queue pair on a resolved id. On success the queue pair owns the id:
-    /// wait with [`Self::connected`], and give up with [`Self::fail`].
-    pub fn cm_connect(&mut self, id: CmId, queue: QueueKey, private_data: &[u8]) -> Result<()> {
-        self.driver.cm_connect(id, Some(self.unconnected_id(queue)?), private_data)?;
-        self.hand_to_queue(id, queue);
-        Ok(())
+    /// Fails if the id has ended already.
+    pub fn check(&self, id: CmId) -> Result<()> {
+        let events = self.ids.0.get(&id).into_iter().flat_map(|entry| &entry.events);
+        events.filter_map(error_of).next().map_or(Ok(()), Err)
     }
 
-    /// Accepts a request with a new queue pair, on the terms of [`Self::cm_connect`].
-    pub fn cm_accept(&mut self, id: CmId, queue: QueueKey, private_data: &[u8]) -> Result<()> {
-        if let Some(error) = self.meetings.get(&id).and_then(|m| m.events.iter().find_map(end_of)) {
-            return Err(error);
-        }
-        self.driver.cm_accept(id, self.unconnected_id(queue)?, private_data)?;
-        self.hand_to_queue(id, queue);
-        Ok(())
-    }
-
-    fn hand_to_queue(&mut self, id: CmId, key: QueueKey) {
-        self.meetings.insert(id, Meeting { queue: Some(key), ..Meeting::default() });
-        let queue = &mut self.queues[key];
-        (queue.cm, queue.state) = (Some(id), State::Connecting(None));
-    }
-
-    /// Rejects a request. The caller still closes its id.
-    pub fn cm_reject(&mut self, id: CmId, private_data: &[u8]) -> Result<()> {
-        self.driver.cm_reject(id, private_data)
-    }
-
-    /// From now on `owner` is told of the id's events.
-    pub fn cm_set_owner(&mut self, id: CmId, owner: Owner) {
-        if let Some(meeting) = self.meetings.get_mut(&id) {
-            meeting.owner = Some(owner);
-            self.agenda.tell(meeting.owner.filter(|_| !meeting.events.is_empty()));
-        }
-    }
-
-    /// The id's next step, or the error that ended it, which repeats. If there is none yet, the
-    /// future that is parking waits for it.
-    pub fn cm_next(&mut self, id: CmId) -> Option<Result<CmEvent>> {
-        let Some(meeting) = self.meetings.get_mut(&id) else {
-            return self.aborted().cloned().map(Err);
+    /// The id's next step, or the error that ended it, which repeats. If there is neither, the
+    /// future that is being polled waits for one.
+    pub fn next(&mut self, id: CmId) -> Option<Result<CmEvent>> {
+        let Some(entry) = self.ids.0.get_mut(&id) else {
+            return self.device_failure.cloned().map(Err);
         };
-        if let Some(error) = meeting.events.front().and_then(end_of) {
+        if let Some(error) = entry.events.front().and_then(error_of) {
             return Some(Err(error));
         }
-        self.waiters.enlist(&mut meeting.waiters);
-        meeting.events.pop_front().map(Ok)
+        self.waiters.register(&mut entry.waiters);
+        entry.events.pop_front().map(Ok)
     }
 
-    pub fn cm_addresses(&self, id: CmId) -> CmAddresses {
-        self.driver.cm_addresses(id)
-    }
-
-    pub fn cm_close(&mut self, id: CmId) {
-        let Some(meeting) = self.meetings.remove(&id) else { return };
-        for event in meeting.events {
+    pub fn close(&mut self, id: CmId) {
+        let Some(entry) = self.ids.0.remove(&id) else { return };
+        for event in entry.events {
             if let CmEvent::Request { id, .. } = event {
-                self.cm_close(id);
+                self.close(id);
             }
         }
         self.driver.cm_close(id);
     }
 
-    /// What the connection manager said when it connected the queue pair.
-    pub fn take_greeting(&mut self, queue: QueueKey) -> Greeting {
-        self.queues[queue].greeting.take().map(|greeting| *greeting).unwrap_or_default()
+    pub(super) fn all_ids(&self) -> Vec<CmId> {
+        self.ids.0.keys().copied().collect()
     }
 
-    pub(super) fn handle_cm_event(&mut self, id: CmId, event: CmEvent) {
-        let meeting = self.meetings.get_mut(&id);
-        if let Some(key) = meeting.as_ref().and_then(|meeting| meeting.queue) {
-            return self.handle_connection_event(id, key, event);
+    pub(super) fn handle(&mut self, id: CmId, event: CmEvent) -> Option<Recipient> {
+        let entry = self.ids.0.get(&id);
+        if let Some(queue) = entry.and_then(|entry| entry.queue) {
+            let outcome = match event {
+                CmEvent::Established { peer, private_data } => {
+                    let addresses = self.driver.cm_addresses(id);
+                    Ok(Box::new(Established { peer, private_data, addresses }))
+                }
+                other => Err(error_of(&other)?),
+            };
+            return Some(Recipient::Queue(queue, outcome));
         }
         if let CmEvent::Request { id: request, .. } = event {
-            if meeting.is_none_or(|listener| listener.events.len() >= listener.backlog) {
+            if entry.is_none_or(|listener| listener.events.len() >= listener.backlog) {
                 crate::log::warn!("refused a connection request: the listener's backlog is full");
-                return self.driver.cm_close(request);
+                self.driver.cm_close(request);
+                return None;
             }
-            self.meetings.insert(request, Meeting::default());
+            self.ids.0.insert(request, Entry::default());
         }
-        let Some(meeting) = self.meetings.get_mut(&id) else { return };
-        meeting.events.push_back(event);
-        self.waiters.notify(&mut meeting.waiters);
-        self.agenda.tell(meeting.owner);
+        let entry = self.ids.0.get_mut(&id)?;
+        entry.events.push_back(event);
+        self.waiters.notify(&mut entry.waiters);
+        entry.listener.map(Recipient::Listener)
     }
-
-    fn handle_connection_event(&mut self, id: CmId, key: QueueKey, event: CmEvent) {
-        if let Some(cause) = end_of(&event) {
-            self.fail(key, cause);
-        } else if let CmEvent::Established { peer, private_data } = event {
-            let addresses = self.driver.cm_addresses(id);
-            self.queues[key].peer = Some(peer);
-            self.queues[key].greeting = Some(Box::new(Greeting { private_data, addresses }));
-            self.mark_connected(key);
-        }
-    }
-
-    pub(super) fn fail_meetings(&mut self, cause: &Error) {
-        for id in self.meetings.keys().copied().collect::<Vec<_>>() {
-            self.handle_cm_event(id, CmEvent::Failed(cause.clone()));
-        }
-    }
-}
-
-/// What is known once a connection is established. It outlasts the connection's id.
-#[derive(Debug, Default)]
-pub(crate) struct Greeting {
-    /// The accepting side's, on the connecting side. It may be padded with zeros.
-    pub private_data: Vec<u8>,
-    pub addresses: CmAddresses,
 }

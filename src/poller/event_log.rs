@@ -1,4 +1,4 @@
-use super::WaitList;
+use super::waiters::WaitList;
 use std::collections::VecDeque;
 
 /// The latest events, for any number of streams that each have a cursor. Older ones are dropped,

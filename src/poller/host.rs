@@ -1,6 +1,6 @@
 //! Driving the poller by hand: from an event loop of the user's, or from [`Poller::block_on`].
 
-use super::Poller;
+use super::handle::Poller;
 use crate::sync::Mutex;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd};
 use std::{
@@ -36,20 +36,21 @@ impl Poller {
     /// # Ok::<(), verbline::Error>(())
     /// ```
     pub fn turn(&self, budget: usize) -> bool {
-        let (mut core, slept) = self.0.lock_as_host();
-        if slept {
-            core.service();
-        }
-        let mut left = budget;
-        while left > 0 {
-            let before = core.engine.counters.completions;
-            if !core.turn_up_to(left) {
-                return core.engine.has_work();
+        self.0.with_host(|core, slept| {
+            if slept {
+                core.service();
             }
-            let handled = (core.engine.counters.completions - before) as usize;
-            left = left.saturating_sub(handled.max(1));
-        }
-        true
+            let mut left = budget;
+            while left > 0 {
+                let before = core.io.counters.completions;
+                if !core.turn_up_to(left) {
+                    return core.has_work();
+                }
+                let handled = (core.io.counters.completions - before) as usize;
+                left = left.saturating_sub(handled.max(1));
+            }
+            true
+        })
     }
 
     /// Prepares to sleep, free of races. True means that whatever happens from now on, on the device
@@ -59,16 +60,16 @@ impl Poller {
     /// Only wait on the descriptor, level- or edge-triggered; never read it.
     #[must_use = "sleeping after `false` can miss a completion"]
     pub fn arm(&self) -> bool {
-        let (mut core, _) = self.0.lock_as_host();
-        let armed = core.try_arm() && core.engine.waiters.to_wake.is_empty();
-        core.host_asleep = armed;
-        armed
+        self.0.with_host(|core, _| {
+            core.host_asleep = core.try_arm() && core.io.waiters.to_wake.is_empty();
+            core.host_asleep
+        })
     }
 
     /// When the next [`turn`](Self::turn) is due even if the descriptor stays quiet. Ask after
     /// [`arm`](Self::arm).
     pub fn deadline(&self) -> Option<Instant> {
-        self.inspect(|core| core.engine.deadline())
+        self.0.inspect(|core| core.io.deadline())
     }
 
     /// Runs `future` on this thread and drives the poller meanwhile, sleeping on its descriptor
@@ -91,7 +92,7 @@ impl Poller {
             if signal.state.swap(RUNNING, Ordering::Acquire) == WOKEN {
                 // The turn used up the arming that another host may sleep on, and the future may
                 // keep this thread for long.
-                if std::mem::take(&mut turned) && self.inspect(|core| core.hosts > 1) {
+                if std::mem::take(&mut turned) && self.0.inspect(|core| core.hosts > 1) {
                     self.0.selector.ring();
                 }
                 if let Poll::Ready(output) = future.as_mut().poll(&mut cx) {
@@ -104,7 +105,7 @@ impl Poller {
                 }
             }
             turned = true;
-            let spins = self.turn(64) || self.inspect(|core| core.may_spin());
+            let spins = self.turn(64) || self.0.inspect(|core| core.may_spin());
             if !spins && signal.state.load(Ordering::Relaxed) != WOKEN && self.arm() {
                 signal.sleep(self.as_fd(), self.deadline());
             }
@@ -130,23 +131,27 @@ struct Hosting<'a>(&'a Poller);
 
 impl<'a> Hosting<'a> {
     fn begin(poller: &'a Poller) -> Self {
-        poller.lock().hosts += 1;
+        poller.0.with(|core| core.hosts += 1);
         Self(poller)
     }
 }
 
 impl Drop for Hosting<'_> {
     fn drop(&mut self) {
-        let Some(mut core) = self.0.lock_to_drop() else { return };
-        core.hosts -= 1;
-        core.host_asleep = core.hosts > 0;
-        if core.host_asleep {
-            // Another host may sleep on an arming that this one has used up.
-            core.engine.selector.ring();
-        } else if !core.is_watched() {
-            core.engine.waiters.wake_everyone();
+        if !self.0.0.process.is_current() {
+            return;
         }
-        core.set_armed(false);
+        self.0.0.with(|core| {
+            core.hosts -= 1;
+            core.host_asleep = core.hosts > 0;
+            if core.host_asleep {
+                // Another host may sleep on an arming that this one has used up.
+                core.io.selector.ring();
+            } else if !core.is_watched() {
+                core.io.waiters.wake_everyone();
+            }
+            core.set_armed(false);
+        });
     }
 }
 

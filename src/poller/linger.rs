@@ -1,7 +1,7 @@
 //! Delivering accepted messages after the program has let go: of a poller's last handle, or of the
 //! whole process.
 
-use super::{Core, core::Backing, handle::Shared};
+use super::{core::Core, shared::Shared};
 use crate::{
     defer,
     sync::{Process, atomic::Ordering},
@@ -40,15 +40,16 @@ impl Linger {
 
 /// Turns `pollers` until none of them `is_owing`. It naps rather than sleeps on their descriptors,
 /// which a reactor or the user's loop may still be waiting on.
-fn drain(pollers: &[Arc<Shared>], is_owing: impl Fn(&Core) -> bool) {
+fn drain(pollers: &[Arc<Shared>], is_owing: impl Fn(&mut Core) -> bool) {
     let mut nap = Duration::ZERO;
     loop {
         let (mut busy, mut owing) = (false, false);
         for poller in pollers {
-            let mut core = poller.lock();
-            core.service();
-            busy |= core.work();
-            owing |= is_owing(&core);
+            poller.with(|core| {
+                core.service();
+                busy |= core.work();
+                owing |= is_owing(core);
+            });
         }
         if !owing {
             return;
@@ -63,7 +64,7 @@ fn drain(pollers: &[Arc<Shared>], is_owing: impl Fn(&Core) -> bool) {
 
 /// The last handle is gone, and with it perhaps the runtime or loop that drove the poller.
 pub(super) fn after_last_handle(poller: &Arc<Shared>) {
-    if !poller.process.is_current() || !poller.core.lock().is_lingering() {
+    if !poller.process.is_current() || !poller.inspect(Core::is_lingering) {
         return;
     }
     let finish = |poller| drain(&[poller], Core::is_lingering);
@@ -116,14 +117,10 @@ extern "C" fn at_exit() {
     }
     defer::contain(|| {
         let pollers: Vec<_> = pollers().iter().filter_map(Weak::upgrade).collect();
-        for poller in &pollers {
-            let mut core = poller.lock();
-            core.backing = Backing::Exit;
-            core.begin_exit();
-        }
+        pollers.iter().for_each(|poller| poller.with(Core::begin_exit));
         drain(&pollers, Core::is_lingering);
         let deadline = Instant::now() + DEFAULT_PATIENCE;
-        drain(&pollers, |core| core.engine.driver.has_undelivered() && Instant::now() < deadline);
+        drain(&pollers, |core| core.io.driver.has_undelivered() && Instant::now() < deadline);
         // The runtimes that their reactors belong to may be half destroyed.
         std::mem::forget(pollers);
     });

@@ -1,19 +1,27 @@
-//! The futures that wait on a poller, and who among them drives it.
+//! The futures that wait on a poller, and which of them leads: the one that polls for the others.
 
 use slab::Slab;
 use smallvec::SmallVec;
-use std::task::Waker;
+use std::{collections::VecDeque, task::Waker};
 
-/// One spell of waiting. A waiter's next spell makes this one stale, so lists need no clean-up.
+/// A future's place among the waiters, which it must give back.
+#[derive(Debug, Default)]
+pub(crate) struct Ticket(pub(super) Option<u32>);
+
+/// A waker's registration. Parking again raises the generation, and older entries are skipped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Spell {
+pub(super) struct Registration {
     waiter: u32,
-    number: u32,
+    generation: u32,
 }
 
-/// The futures to wake when something changes. See [`Engine::enlist`](super::Engine::enlist).
+/// The futures to wake when something changes.
 #[derive(Debug, Default)]
-pub(crate) struct WaitList(SmallVec<[Spell; 2]>);
+pub(crate) struct WaitList(SmallVec<[Registration; 2]>);
+
+/// Futures that each wait for a counter to reach some value, so that only those are woken.
+#[derive(Debug, Default)]
+pub(crate) struct WaitQueue(VecDeque<(u64, Registration)>);
 
 #[derive(Default)]
 struct Waiter {
@@ -21,47 +29,47 @@ struct Waiter {
     waker: Option<Waker>,
     /// A clone that was made outside the lock, for the next time that it parks.
     spare: Option<Waker>,
-    spell: u32,
+    generation: u32,
 }
 
 #[derive(Default)]
 pub(crate) struct Waiters {
     waiters: Slab<Waiter>,
     parked: usize,
-    spells: u32,
+    generation: u32,
     /// Set while a future that is about to park says what it waits for.
-    parking: Option<Spell>,
-    /// The waiter that is sure to be polled again, and so drives the poller for the parked ones.
-    pub(super) keeper: Option<u32>,
-    /// The newest waiter spins too, in case the keeper is a future that nobody polls any more.
+    parking: Option<Registration>,
+    /// The waiter that is sure to be polled again, and so turns the poller for the parked ones.
+    pub(super) leader: Option<u32>,
+    /// The newest waiter spins too, in case the leader is a future that nobody polls any more.
     pub(super) newest: Option<u32>,
-    /// Wakers run foreign code, so they are woken and dropped only after the lock is left.
+    /// Wakers are the executor's code, so they are woken and dropped only after the unlock.
     pub(super) to_wake: Vec<Waker>,
     pub(super) to_drop: SmallVec<[Waker; 2]>,
-    /// There is more to do on leaving the lock than to unlock.
-    pub(super) chores_due: bool,
+    /// Leaving the lock takes more than an unlock.
+    pub(super) slow_unlock: bool,
 }
 
 impl Waiters {
-    /// Puts the future that is parking, if there is one, on `list`.
+    /// Has the next [`Self::notify`] of `list` wake the future that is being polled. It does
+    /// nothing while that future spins.
     #[inline]
-    pub fn enlist(&mut self, list: &mut WaitList) {
-        if let Some(spell) = self.parking {
-            self.push(spell, list);
+    pub fn register(&mut self, list: &mut WaitList) {
+        if let Some(registration) = self.parking {
+            self.push(registration, list);
         }
     }
 
     #[cold]
-    fn push(&self, spell: Spell, WaitList(list): &mut WaitList) {
+    fn push(&self, registration: Registration, WaitList(list): &mut WaitList) {
         if list.len() == list.capacity() {
-            list.retain(|spell| self.is_current(*spell));
+            list.retain(|entry| self.is_current(*entry));
             list.reserve(list.len());
         }
-        list.push(spell);
+        list.push(registration);
     }
 
-    /// Wakes all on `list`.
-    #[inline(always)]
+    #[inline]
     pub fn notify(&mut self, list: &mut WaitList) {
         // With nobody parked its entries are stale, and the next `push` drops them.
         if self.parked > 0 && !list.0.is_empty() {
@@ -71,17 +79,37 @@ impl Waiters {
 
     #[inline(never)]
     fn notify_all(&mut self, list: &mut WaitList) {
-        list.0.iter().for_each(|&spell| self.wake(spell));
+        list.0.iter().for_each(|&registration| self.wake(registration));
         list.0.clear();
     }
 
-    pub(super) fn is_current(&self, spell: Spell) -> bool {
-        self.waiters.get(spell.waiter as usize).is_some_and(|waiter| waiter.spell == spell.number)
+    /// Like [`Self::register`], for the [`Self::notify_up_to`] that reaches `value`.
+    #[inline]
+    pub fn register_for(&mut self, WaitQueue(queue): &mut WaitQueue, value: u64) {
+        let Some(registration) = self.parking else { return };
+        if queue.len() == queue.capacity() {
+            queue.retain(|&(_, entry)| self.is_current(entry));
+            queue.reserve(queue.len());
+        }
+        queue.insert(queue.partition_point(|&(other, _)| other <= value), (value, registration));
     }
 
-    pub(super) fn wake(&mut self, spell: Spell) {
-        if self.is_current(spell) {
-            self.unpark(spell.waiter);
+    #[inline]
+    pub fn notify_up_to(&mut self, WaitQueue(queue): &mut WaitQueue, reached: u64) {
+        while let Some(&(_, registration)) = queue.front().filter(|entry| entry.0 <= reached) {
+            queue.pop_front();
+            self.wake(registration);
+        }
+    }
+
+    pub(super) fn is_current(&self, Registration { waiter, generation }: Registration) -> bool {
+        self.waiters.get(waiter as usize).is_some_and(|waiter| waiter.generation == generation)
+    }
+
+    #[inline(never)]
+    pub(super) fn wake(&mut self, registration: Registration) {
+        if self.is_current(registration) {
+            self.unpark(registration.waiter);
         }
     }
 
@@ -89,7 +117,7 @@ impl Waiters {
         if let Some(waker) = self.waiters[waiter as usize].waker.take() {
             self.parked -= 1;
             self.to_wake.push(waker);
-            self.chores_due = true;
+            self.slow_unlock = true;
         }
     }
 
@@ -98,20 +126,20 @@ impl Waiters {
         keys.into_iter().for_each(|waiter| self.unpark(waiter));
     }
 
-    #[inline(always)]
-    pub(super) fn any_parked(&self) -> bool {
+    #[inline]
+    pub fn any_parked(&self) -> bool {
         self.parked > 0
     }
 
-    pub(super) fn needs_keeper(&self) -> bool {
-        self.parked > 0 && self.keeper.is_none()
+    pub(super) fn needs_leader(&self) -> bool {
+        self.parked > 0 && self.leader.is_none()
     }
 
-    /// Makes a parked waiter the keeper.
-    pub(super) fn appoint_keeper(&mut self) {
+    /// Wakes a parked waiter to be the leader.
+    pub(super) fn promote(&mut self) {
         let parked = self.waiters.iter().find(|(_, waiter)| waiter.waker.is_some());
-        self.keeper = parked.map(|(key, _)| key as u32);
-        self.keeper.into_iter().for_each(|keeper| self.unpark(keeper));
+        self.leader = parked.map(|(key, _)| key as u32);
+        self.leader.into_iter().for_each(|leader| self.unpark(leader));
     }
 
     #[inline]
@@ -119,18 +147,16 @@ impl Waiters {
         self.waiters.len()
     }
 
-    pub(super) fn parking(&self) -> Option<Spell> {
+    pub(super) fn parking(&self) -> Option<Registration> {
         self.parking
     }
 
-    #[inline]
     pub(super) fn join(&mut self) -> u32 {
         let waiter = self.waiters.insert(Waiter::default()) as u32;
         self.newest = Some(waiter);
         waiter
     }
 
-    #[inline]
     pub(super) fn leave(&mut self, waiter: u32) {
         self.end_parking();
         self.resign(waiter);
@@ -140,11 +166,17 @@ impl Waiters {
         self.drop_later(spare);
     }
 
-    #[inline]
     fn drop_later(&mut self, waker: Option<Waker>) {
         if let Some(waker) = waker {
             self.to_drop.push(waker);
-            self.chores_due = true;
+            self.slow_unlock = true;
+        }
+    }
+
+    fn resign(&mut self, waiter: u32) {
+        self.newest.take_if(|newest| *newest == waiter);
+        if self.leader.take_if(|leader| *leader == waiter).is_some() {
+            self.slow_unlock |= self.parked > 0;
         }
     }
 
@@ -154,32 +186,24 @@ impl Waiters {
         entry.spare.as_ref().or(entry.waker.as_ref()).is_some_and(|own| own.will_wake(waker))
     }
 
-    pub(super) fn lend_waker(&mut self, waiter: u32, waker: Waker) {
+    pub(super) fn set_waker(&mut self, waiter: u32, waker: Waker) {
         let stale = self.waiters[waiter as usize].spare.replace(waker);
         self.drop_later(stale);
     }
 
-    #[inline]
-    fn resign(&mut self, waiter: u32) {
-        self.newest.take_if(|newest| *newest == waiter);
-        if self.keeper.take_if(|keeper| *keeper == waiter).is_some() {
-            self.chores_due |= self.parked > 0;
-        }
-    }
-
-    /// Parks `waiter`, and takes its enlistments until [`Self::end_parking`].
+    /// Parks `waiter`, and takes its registrations until [`Self::end_parking`].
     pub(super) fn begin_parking(&mut self, waiter: u32) {
         self.resign(waiter);
-        self.spells = self.spells.wrapping_add(1).max(1);
-        self.parking = Some(Spell { waiter, number: self.spells });
+        self.generation = self.generation.wrapping_add(1).max(1);
+        self.parking = Some(Registration { waiter, generation: self.generation });
         let entry = &mut self.waiters[waiter as usize];
-        entry.spell = self.spells;
+        entry.generation = self.generation;
         if let Some(waker) = entry.spare.take() {
             let stale = entry.waker.replace(waker);
             self.parked += usize::from(stale.is_none());
             self.drop_later(stale);
         }
-        self.chores_due = true;
+        self.slow_unlock = true;
     }
 
     pub(super) fn end_parking(&mut self) {

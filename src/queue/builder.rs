@@ -1,11 +1,13 @@
 use super::{
-    CompletionQueues, QueuePair, Rc, SharedReceiveQueue, Transport, Ud, transport::is_datagram,
+    CompletionQueues, QueuePair, Rc, SharedReceiveQueue, Transport, Ud,
+    settings::{check_range, ring_settings},
+    transport::is_datagram,
 };
 use crate::{
     Device, Error, Result,
     address::{Mtu, PKey, Psn, QKey},
-    fabric::{GRH_LEN, Path, QueueSpec, TransportKind},
-    poller::{QueueSettings, Receiving, RingSettings},
+    fabric::{Path, QueueSpec, TransportKind},
+    qp::{QueueSettings, Receiving},
 };
 use std::{ops::RangeInclusive, time::Duration};
 
@@ -150,7 +152,9 @@ impl<T: Transport> QueuePairBuilder<T> {
     /// `Unsupported` if the device lacks the transport; `InvalidInput`, naming the setting that is
     /// out of range; `PortDown`; `LockedMemoryLimit`; `PoolExhausted` if the ring does not fit.
     pub fn build(&self) -> Result<QueuePair<T>> {
-        QueuePair::new(self.device.clone(), self.settings()?)
+        let settings = self.settings()?;
+        let shared = self.shared.as_ref().map(|shared| shared.key_on(&self.device)).transpose()?;
+        QueuePair::new(self.device.clone(), settings, shared)
     }
 
     /// The checked settings, with which a protocol makes its own queues.
@@ -182,7 +186,7 @@ impl<T: Transport> QueuePairBuilder<T> {
             (Some(size), None) => {
                 Receiving::Ring(ring_settings::<T>(device, size, receive_depth, self.refill_batch)?)
             }
-            (None, Some(shared)) => Receiving::Shared(shared.key_on(device)?),
+            (None, Some(_)) => Receiving::Shared,
             (Some(_), Some(_)) => {
                 return Err(Error::invalid(
                     "a queue pair has a receive ring or a shared queue, not both",
@@ -237,7 +241,6 @@ impl<T: Transport> QueuePairBuilder<T> {
         Ok(QueueSettings {
             spec,
             receiving,
-            beside: None,
             doorbell_batch: check_range(
                 device,
                 "doorbell batch",
@@ -272,32 +275,4 @@ impl QueuePairBuilder<Ud> {
         /// manager's. One with the top bit set needs `CAP_NET_RAW`.
         qkey(qkey: QKey) => qkey;
     }
-}
-
-pub(crate) fn check_range(
-    device: &Device,
-    name: &str,
-    value: usize,
-    range: RangeInclusive<usize>,
-) -> Result<usize> {
-    if range.contains(&value) {
-        return Ok(value);
-    }
-    let (device, (least, most)) = (device.name(), range.into_inner());
-    Err(Error::invalid(format!("{name} is {value}, but {device} takes {least} to {most}")))
-}
-
-pub(super) fn ring_settings<T: Transport>(
-    device: &Device,
-    size: usize,
-    depth: usize,
-    refill_batch: Option<usize>,
-) -> Result<RingSettings> {
-    let refill = refill_batch.unwrap_or((depth / 4).clamp(1, 32));
-    Ok(RingSettings {
-        // A posted buffer is never empty, so a ring for empty messages has a byte to spare.
-        size: size.saturating_add(if is_datagram::<T>() { GRH_LEN } else { 0 }).max(1),
-        depth,
-        refill: Some(check_range(device, "refill batch", refill, 1..=depth)?),
-    })
 }

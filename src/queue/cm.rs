@@ -1,12 +1,13 @@
 //! Reaching a peer by IP address, through the connection manager (rdma_cm on a card).
 
-use super::{QueuePair, Rc, Ud};
+use super::{QueuePair, Rc, Ud, pair::Handle};
 use crate::{
     Error, ErrorKind, HostPort, Poller, Result,
     address::QueuePairAddress,
     device::resolve_host,
     fabric::{CmEvent, CmId, Service},
-    poller::{Engine, Greeting, QueueKey},
+    poller::Io,
+    qp,
 };
 use std::{
     fmt::Display,
@@ -54,7 +55,7 @@ pub(crate) fn deadline_after(timeout: Duration) -> Instant {
 }
 
 #[cold]
-fn timed_out(attempt: impl Display) -> Error {
+pub(crate) fn timed_out(attempt: impl Display) -> Error {
     Error::new(ErrorKind::TimedOut, format!("cannot {attempt}: no answer came in time"))
 }
 
@@ -101,7 +102,8 @@ impl OwnedId {
         let mut patience = Duration::from_millis(250);
         loop {
             let left = deadline.saturating_duration_since(Instant::now());
-            let id = poller.lock().engine.cm_resolve(address, service, left.min(patience))?;
+            let id =
+                poller.0.with(|core| core.io.cm().resolve(address, service, left.min(patience)))?;
             let id = Self::new(poller, id);
             match id.next(deadline, format!("find a route to {address}")).await {
                 Err(error) if error.kind() == ErrorKind::TimedOut && Instant::now() < deadline => {
@@ -114,49 +116,51 @@ impl OwnedId {
 
     /// The id's next step. `attempt` completes the words "cannot …" for a time-out.
     pub async fn next(&self, deadline: Instant, attempt: String) -> Result<CmEvent> {
-        let event = self.poller.until_deadline(deadline, |core| core.engine.cm_next(self.id)).await;
+        let event = self.poller.0.until_deadline(deadline, |core| core.io.cm().next(self.id)).await;
         event.unwrap_or_else(|| Err(timed_out(attempt)))
     }
 
-    /// Has `start` give the id to `queue`, and waits until that is connected. If this fails or is
-    /// cancelled after the start, the queue pair is stopped.
-    pub async fn establish(
-        mut self,
-        queue: QueueKey,
+    /// Passes it to `start`, whose queue pair owns it if that succeeds.
+    pub fn hand_over(mut self, start: impl FnOnce(CmId) -> Result<()>) -> Result<()> {
+        start(self.id).inspect(|()| self.taken = true)
+    }
+
+    /// Connects a queue pair with `start`, and gives the peer's private data. If this fails or is
+    /// cancelled, so does the queue pair.
+    pub(super) async fn establish(
+        self,
+        handle: &Handle,
         deadline: Instant,
         attempt: String,
-        start: impl FnOnce(&mut Engine, CmId) -> Result<()>,
-    ) -> Result<Greeting> {
-        struct Unfinished<'a>(&'a Poller, QueueKey, Option<Error>);
+        start: impl FnOnce(&mut qp::QueuePair, &mut Io, CmId) -> Result<()>,
+    ) -> Result<Vec<u8>> {
+        struct Unfinished<'a>(&'a Handle, Option<Error>);
         impl Drop for Unfinished<'_> {
             fn drop(&mut self) {
-                if let Some(cause) = self.2.take()
-                    && let Some(mut core) = self.0.lock_to_drop()
-                {
-                    core.engine.fail(self.1, cause);
+                if let Some(cause) = self.1.take() {
+                    self.0.clean_up(|pair, io| pair.fail(io, cause));
                 }
             }
         }
 
-        start(&mut self.poller.lock().engine, self.id)?;
-        self.taken = true;
+        self.hand_over(|id| handle.with(|pair, io| start(&mut pair.qp, io, id)))?;
         let cancelled = Error::new(ErrorKind::Closed, "connecting was cancelled");
-        let mut unfinished = Unfinished(&self.poller, queue, Some(cancelled));
-        let outcome = self.poller.until_deadline(deadline, |core| {
-            Some(core.engine.connected(queue)?.map(|()| core.engine.take_greeting(queue)))
+        let mut unfinished = Unfinished(handle, Some(cancelled));
+        let outcome = handle.poller().until_deadline(deadline, |core| {
+            let (pair, io) = handle.key.pair(core);
+            io.waiters.register(&mut pair.watchers);
+            Some(pair.qp.connected()?.map(|()| pair.qp.take_established()))
         });
         let outcome = outcome.await.unwrap_or_else(|| Err(timed_out(attempt)));
-        unfinished.2 = outcome.as_ref().err().cloned();
-        outcome
+        unfinished.1 = outcome.as_ref().err().cloned();
+        Ok(outcome?.map(|established| established.private_data).unwrap_or_default())
     }
 }
 
 impl Drop for OwnedId {
     fn drop(&mut self) {
-        if !self.taken
-            && let Some(mut core) = self.poller.lock_to_drop()
-        {
-            core.engine.cm_close(self.id);
+        if !self.taken {
+            self.poller.0.clean_up(|core| core.io.cm().close(self.id));
         }
     }
 }
@@ -186,11 +190,11 @@ impl QueuePair<Rc> {
         options: &ConnectOptions,
     ) -> Result<Vec<u8>> {
         let (id, address, deadline) =
-            OwnedId::resolve(self.poller(), host, Service::Connected, options.timeout).await?;
-        let start =
-            |engine: &mut Engine, id| engine.cm_connect(id, self.key(), &options.private_data);
-        let greeting = id.establish(self.key(), deadline, format!("connect to {address}"), start);
-        Ok(greeting.await?.private_data)
+            OwnedId::resolve(self.device().poller(), host, Service::Connected, options.timeout)
+                .await?;
+        let connect =
+            |qp: &mut qp::QueuePair, io: &mut Io, id| qp.cm_connect(io, id, &options.private_data);
+        id.establish(&self.handle, deadline, format!("connect to {address}"), connect).await
     }
 }
 
@@ -225,8 +229,9 @@ impl QueuePair<Ud> {
         options: &ConnectOptions,
     ) -> Result<(QueuePairAddress, Vec<u8>)> {
         let (id, address, deadline) =
-            OwnedId::resolve(self.poller(), host, Service::Datagram, options.timeout).await?;
-        self.poller().lock().engine.cm_look_up(id.id, &options.private_data)?;
+            OwnedId::resolve(self.device().poller(), host, Service::Datagram, options.timeout)
+                .await?;
+        self.handle.with(|_, io| io.driver.cm_connect(id.id, None, &options.private_data))?;
         loop {
             let event = id.next(deadline, format!("look up {address}")).await?;
             if let CmEvent::Established { peer, private_data } = event {

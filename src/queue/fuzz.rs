@@ -1,6 +1,6 @@
 //! The fuzz check of the header before a datagram.
 
-use super::datagram::source_gid;
+use super::grh::source_gid;
 use crate::{fabric::GRH_LEN, fuzz_input::Input};
 use std::net::IpAddr;
 

@@ -4,7 +4,7 @@ use super::{
     transport::service,
 };
 use crate::{
-    Device, Error, HostPort, Result, device::resolve_host, fabric::CmEvent, poller::Engine,
+    Device, Error, HostPort, Result, device::resolve_host, fabric::CmEvent, poller::Io, qp,
 };
 use std::{marker::PhantomData, net::SocketAddr};
 
@@ -69,10 +69,10 @@ impl<T: Managed> CmListener<T> {
     pub async fn bind(device: &Device, address: impl HostPort) -> Result<Self> {
         let poller = device.poller();
         let address = resolve_host(poller, address).await?[0];
-        let mut core = poller.lock();
-        let id = core.engine.cm_listen(address, service::<T>(), BACKLOG)?;
-        let local = core.engine.cm_addresses(id).local.unwrap_or(address);
-        drop(core);
+        let (id, local) = poller.0.with(|core| {
+            let id = core.io.cm().listen(address, service::<T>(), BACKLOG)?;
+            Ok::<_, Error>((id, core.io.driver.cm_addresses(id).local.unwrap_or(address)))
+        })?;
         Ok(Self { id: OwnedId::new(poller, id), local, transport: PhantomData })
     }
 
@@ -101,9 +101,9 @@ impl<T: Managed> CmListener<T> {
     pub async fn accept(&self) -> Result<CmRequest<T>> {
         let poller = &self.id.poller;
         loop {
-            let event = poller.until(|core| core.engine.cm_next(self.id.id)).await?;
+            let event = poller.0.until(|core| core.io.cm().next(self.id.id)).await?;
             if let CmEvent::Request { id, private_data } = event {
-                let peer = poller.inspect(|core| core.engine.cm_addresses(id).peer);
+                let peer = poller.0.inspect(|core| core.io.driver.cm_addresses(id).peer);
                 let id = OwnedId::new(poller, id);
                 return Ok(CmRequest { id, peer, private_data, transport: PhantomData });
             }
@@ -127,11 +127,11 @@ impl<T: Managed> CmRequest<T> {
     /// # Errors
     /// `InvalidInput` if there is more. The request is rejected all the same.
     pub fn reject(self, private_data: &[u8]) -> Result<()> {
-        self.id.poller.lock().engine.cm_reject(self.id.id, private_data)
+        self.id.poller.0.with(|core| core.io.driver.cm_reject(self.id.id, private_data))
     }
 
     fn check_poller<U: Transport>(&self, pair: &QueuePair<U>) -> Result<()> {
-        if self.id.poller.is(pair.poller()) {
+        if self.id.poller.is(pair.device().poller()) {
             return Ok(());
         }
         Err(Error::invalid("the queue pair is on another device or sibling than the listener"))
@@ -157,9 +157,12 @@ impl CmRequest<Rc> {
     /// Cancelling or failing rejects or ends the connection, and may leave `pair` closed.
     pub async fn accept(self, pair: &QueuePair<Rc>, private_data: &[u8]) -> Result<()> {
         self.check_poller(pair)?;
-        let start = |engine: &mut Engine, id| engine.cm_accept(id, pair.key(), private_data);
+        let start = |qp: &mut qp::QueuePair, io: &mut Io, id| qp.cm_accept(io, id, private_data);
         let deadline = deadline_after(DEFAULT_TIMEOUT);
-        self.id.establish(pair.key(), deadline, "accept a connection".into(), start).await.map(drop)
+        self.id
+            .establish(&pair.handle, deadline, "accept a connection".into(), start)
+            .await
+            .map(drop)
     }
 }
 
@@ -170,6 +173,7 @@ impl CmRequest<Ud> {
     /// `InvalidInput` if `pair` is on another device, or on a card has another Q_Key than the default.
     pub fn answer(self, pair: &QueuePair<Ud>, private_data: &[u8]) -> Result<()> {
         self.check_poller(pair)?;
-        self.id.poller.lock().engine.cm_answer(self.id.id, pair.key(), private_data)
+        pair.handle
+            .with(|pair, io| io.driver.cm_accept(self.id.id, pair.qp.live_id()?, private_data))
     }
 }

@@ -28,6 +28,7 @@ mod cm;
 mod datagram;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod grh;
 mod listener;
 #[cfg(doctest)]
 mod misuse;
@@ -39,8 +40,11 @@ mod receive;
 mod receive_into;
 mod received;
 mod request;
+mod sends;
+mod settings;
 mod shared;
 mod sink;
+mod state;
 mod transport;
 
 pub use crate::fabric::CompletionQueues;
@@ -60,6 +64,7 @@ pub use shared::SharedReceiveQueue;
 pub use sink::SendSink;
 pub use transport::{Connected, Managed, Rc, Transport, Uc, Ud};
 
-pub(crate) use builder::check_range;
-pub(crate) use cm::{OwnedId, deadline_after};
+pub(crate) use cm::{OwnedId, deadline_after, timed_out};
+pub(crate) use pair::Local;
 pub(crate) use received::unwrap_arrival;
+pub(crate) use settings::check_range;

@@ -36,10 +36,10 @@ impl Membership {
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        if self.attached
-            && let Some(mut core) = self.pair.poller().lock_to_drop()
-        {
-            core.engine.detach(self.pair.key(), self.group.gid, self.group.lid);
+        if self.attached {
+            self.pair
+                .handle
+                .clean_up(|pair, io| pair.qp.detach(io, self.group.gid, self.group.lid));
         }
     }
 }
@@ -101,21 +101,26 @@ impl QueuePair<Ud> {
     pub async fn attach(&self, gid: Gid, lid: Lid) -> Result<Membership> {
         self.check_group(gid)?;
         let (number, psn) = (QueuePairNumber::new(u32::MAX), Psn::default());
-        self.enter(QueuePairAddress { gid, lid, number, psn, ..self.handle.local }, true, None)
-            .await
+        self.enter(
+            QueuePairAddress { gid, lid, number, psn, ..self.handle.local.address },
+            true,
+            None,
+        )
+        .await
     }
 
     async fn join_as(&self, ip: IpAddr, listens: bool) -> Result<Membership> {
         self.check_group(ip.into())?;
-        let id = self.poller().lock().engine.cm_join(ip, !listens, DEFAULT_TIMEOUT)?;
-        let (id, deadline) = (OwnedId::new(self.poller(), id), deadline_after(DEFAULT_TIMEOUT));
+        let id = self.handle.with(|_, io| io.cm().join(ip, !listens, DEFAULT_TIMEOUT))?;
+        let (id, deadline) =
+            (OwnedId::new(self.device().poller(), id), deadline_after(DEFAULT_TIMEOUT));
         let group = loop {
             if let CmEvent::Joined { group } = id.next(deadline, format!("join {ip}")).await? {
                 break group;
             }
         };
-        if listens && group.qkey != self.handle.local.qkey {
-            let (theirs, ours) = (group.qkey, self.handle.local.qkey);
+        if listens && group.qkey != self.handle.local.address.qkey {
+            let (theirs, ours) = (group.qkey, self.handle.local.address.qkey);
             return Err(Error::invalid(format!(
                 "cannot hear {ip}: its Q_Key is {theirs} and the queue pair's is {ours}. \
                  Build the queue pair with the group's"
@@ -132,7 +137,7 @@ impl QueuePair<Ud> {
     ) -> Result<Membership> {
         let handle = self.address_handle(&group).await?;
         if listens {
-            self.poller().lock().engine.attach(self.key(), group.gid, group.lid)?;
+            self.handle.with(|pair, io| pair.qp.attach(io, group.gid, group.lid))?;
         }
         Ok(Membership { pair: self.clone(), group, handle, attached: listens, _joined: id })
     }

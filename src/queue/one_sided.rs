@@ -8,7 +8,7 @@ use crate::{
     Result,
     fabric::Verb,
     memory::{Buffer, Gather, RemoteWindow, Scatter},
-    poller::{Chain, Refusal, Staged},
+    qp::{Chain, Keeper, Refusal, Staged},
 };
 
 /// An RDMA WRITE of buffers to the start of a remote window.
@@ -45,6 +45,11 @@ unsafe impl<B: Gather> Staged for Write<B> {
         let verb = Verb::Write { address: self.remote.address(), key: self.remote.key() };
         chain.gather(&self.buffers, verb, self.extras.flags, self.extras.immediate)
     }
+
+    #[inline]
+    fn keep(self, keeper: &mut Keeper<'_>) {
+        keeper.buffers(self.buffers);
+    }
 }
 
 request!(Write: Gather);
@@ -76,6 +81,11 @@ unsafe impl<B: Scatter> Staged for Read<B> {
     fn stage(&self, chain: &mut Chain) -> Result<(), Refusal> {
         let verb = Verb::Read { address: self.remote.address(), key: self.remote.key() };
         chain.scatter(&self.buffers, self.remote.len(), verb, self.extras.flags)
+    }
+
+    #[inline]
+    fn keep(self, keeper: &mut Keeper<'_>) {
+        keeper.buffers(self.buffers);
     }
 
     #[inline]
@@ -138,6 +148,11 @@ unsafe impl Staged for Atomic {
             Change::Swap { expected, new } => Verb::CompareSwap { address, key, expected, new },
         };
         chain.scatter(&self.buffer, 8, verb, self.extras.flags)
+    }
+
+    #[inline]
+    fn keep(self, keeper: &mut Keeper<'_>) {
+        keeper.buffers(self.buffer);
     }
 
     #[inline]

@@ -1,9 +1,13 @@
-use super::{Connected, Transport};
+use super::{
+    Connected, Transport,
+    state::{Pair, QueueKey},
+};
 use crate::{
-    Device, Error, ErrorKind, Poller, Result,
+    Device, Error, ErrorKind, Result,
     address::QueuePairAddress,
     fabric::{Path, PortChoice},
-    poller::{Core, QueueKey, QueueSettings},
+    poller::{Io, PollerRef},
+    qp::QueueSettings,
 };
 use std::{ffi::c_void, fmt, marker::PhantomData, ptr::NonNull, sync::Arc};
 
@@ -22,10 +26,57 @@ pub struct QueuePair<T: Transport> {
 pub(super) struct Handle {
     pub device: Device,
     pub key: QueueKey,
+    pub local: Local,
+}
+
+/// Where a queue pair's packets come from.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Local {
     pub port: PortChoice,
     pub path: Path,
     /// Its first address. All but the PSN, and on some fabrics the number, outlast a reset.
-    pub local: QueuePairAddress,
+    pub address: QueuePairAddress,
+}
+
+impl Handle {
+    #[inline]
+    pub fn poller(&self) -> &PollerRef {
+        &self.device.poller().0
+    }
+
+    /// Runs `call` under the poller's lock.
+    #[inline]
+    pub fn with<T>(&self, call: impl FnOnce(&mut Pair, &mut Io) -> T) -> T {
+        self.poller().with(|core| {
+            let (pair, io) = self.key.pair(core);
+            call(pair, io)
+        })
+    }
+
+    /// Likewise, in a `Drop`.
+    pub fn clean_up(&self, call: impl FnOnce(&mut Pair, &mut Io)) {
+        self.poller().clean_up(|core| {
+            let (pair, io) = self.key.pair(core);
+            call(pair, io);
+        });
+    }
+
+    pub fn inspect<T>(&self, read: impl FnOnce(&Pair, &Io) -> T) -> T {
+        self.poller().inspect(|core| {
+            let (pair, io) = self.key.pair(core);
+            read(pair, io)
+        })
+    }
+
+    /// Waits for a state of the queue pair.
+    pub async fn watch<T>(&self, mut found: impl FnMut(&mut Pair) -> Option<T>) -> T {
+        let state = self.poller().until(|core| {
+            let (pair, io) = self.key.pair(core);
+            io.waiters.register(&mut pair.watchers);
+            found(pair)
+        });
+        state.await
+    }
 }
 
 /// A queue pair's libibverbs objects, for what this crate does not wrap.
@@ -45,16 +96,18 @@ pub struct RawQueuePair {
 }
 
 impl<T: Transport> QueuePair<T> {
-    pub(super) fn new(device: Device, settings: QueueSettings) -> Result<Self> {
+    pub(super) fn new(
+        device: Device,
+        settings: QueueSettings,
+        shared: Option<QueueKey>,
+    ) -> Result<Self> {
         let (port, path) = (settings.spec.port, settings.spec.path);
-        let mut core = device.poller().lock();
-        let key = core.engine.create_queue(settings)?;
-        let local = core.engine.address(key);
-        drop(core);
-        Ok(Self {
-            handle: Arc::new(Handle { device, key, port, path, local }),
-            transport: PhantomData,
-        })
+        let (key, address) = device.poller().0.with(|core| {
+            QueueKey::new_pair(core, settings, shared)
+                .map(|key| (key, key.pair(core).0.qp.address()))
+        })?;
+        let handle = Arc::new(Handle { device, key, local: Local { port, path, address } });
+        Ok(Self { handle, transport: PhantomData })
     }
 
     /// The device that it is on.
@@ -65,76 +118,24 @@ impl<T: Transport> QueuePair<T> {
 
     /// The port that it is on.
     pub fn port(&self) -> u8 {
-        self.handle.port.number
+        self.handle.local.port.number
     }
 
     /// What a peer needs in order to reach it. A [`reset`](Self::reset) changes it.
     pub fn address(&self) -> QueuePairAddress {
-        self.poller().inspect(|core| core.engine.address(self.key()))
+        self.handle.inspect(|pair, _| pair.qp.address())
     }
 
     /// The largest payload that goes inline.
     pub fn inline_limit(&self) -> usize {
-        self.poller().inspect(|core| core.engine.inline_limit(self.key()))
+        self.handle.inspect(|pair, _| pair.qp.sends.inline_limit())
     }
 
     /// Its libibverbs objects; `None` on a software fabric.
     pub fn raw(&self) -> Option<RawQueuePair> {
-        let handles = self.poller().inspect(|core| core.engine.raw_handles(self.key()));
+        let handles = self.handle.inspect(|pair, io| pair.qp.raw_handles(io));
         let [queue_pair, send_completions, receive_completions] = handles?;
         Some(RawQueuePair { queue_pair, send_completions, receive_completions })
-    }
-
-    /// Waits until every request that is queued now, by any task, has completed.
-    ///
-    /// ```
-    #[doc = include_str!("example_pair.txt")]
-    /// let under_way = client.send(device.pool().copy_from_slice(b"last words").await?);
-    /// client.flush().await?;
-    /// under_way.await?;
-    /// # Ok::<(), verbline::Error>(()) }).unwrap();
-    /// ```
-    ///
-    /// # Errors
-    /// The cause, if the queue pair has stopped or is not connected.
-    ///
-    /// # Cancel safety
-    /// Cancelling changes nothing.
-    pub async fn flush(&self) -> Result<()> {
-        Ok(self.barrier().await.map(drop)?)
-    }
-
-    /// [Flushes](Self::flush) it, and then [stops](Self::abort) it. A peer that was connected by IP
-    /// address is told, and its calls fail with `Disconnected`.
-    ///
-    /// On [`Rc`](super::Rc), a send waits for the peer to post a receive, and so does this.
-    ///
-    /// ```
-    #[doc = include_str!("example_pair.txt")]
-    /// let under_way = client.send(device.pool().copy_from_slice(b"last words").await?);
-    /// client.close().await?;
-    /// under_way.await?;
-    /// assert_eq!(*server.recv().await?, b"last words");
-    /// # Ok::<(), verbline::Error>(()) }).unwrap();
-    /// ```
-    ///
-    /// # Errors
-    /// If a request that it waited for has failed. It is stopped all the same. Closing one that has
-    /// stopped already, or was never connected, succeeds.
-    ///
-    /// # Cancel safety
-    /// Cancelling may leave it open.
-    pub async fn close(&self) -> Result<()> {
-        let look = || {
-            self.poller().inspect(|Core { engine, .. }| {
-                (engine.failure(self.key()).is_some(), engine.sends_failed(self.key()))
-            })
-        };
-        let (stopped, failed_before) = look();
-        let flushed = if stopped { Ok(()) } else { self.flush().await };
-        self.abort().await;
-        // A flush also fails with nothing to wait for: if the peer has just left, or there is none.
-        if look().1 == failed_before { Ok(()) } else { flushed }
     }
 
     /// Stops it at once, and waits until each outstanding operation has ended, with `Closed` unless
@@ -152,8 +153,10 @@ impl<T: Transport> QueuePair<T> {
     /// Once polled, it stops the queue pair whether or not it is cancelled.
     pub async fn abort(&self) {
         let cause = Error::new(ErrorKind::Closed, "the queue pair was closed");
-        self.poller().lock().engine.fail(self.key(), cause);
-        self.poller().until(|core| core.engine.has_stopped(self.key()).then_some(())).await;
+        self.handle.with(|pair, io| pair.fail(io, cause));
+        // Another task may reset it first.
+        let has_stopped = |pair: &Pair| pair.qp.stopped().is_some() || pair.qp.failure().is_none();
+        self.handle.watch(|pair| has_stopped(pair).then_some(())).await;
     }
 
     /// [Aborts](Self::abort) it, and frees the messages that were not read.
@@ -170,7 +173,9 @@ impl<T: Transport> QueuePair<T> {
     /// As for [`abort`](Self::abort).
     pub async fn purge(&self) {
         self.abort().await;
-        self.poller().lock().engine.discard_unread(self.key());
+        self.handle
+            .poller()
+            .with(|core| self.handle.key.read(core, |pair, _| (pair.discard_unread(), ())));
     }
 
     /// [Purges](Self::purge) it and makes it as new, with a new [`address`](Self::address).
@@ -190,7 +195,12 @@ impl<T: Transport> QueuePair<T> {
     /// Cancelling leaves it closed.
     pub async fn reset(&self) -> Result<()> {
         self.abort().await;
-        self.poller().lock().engine.reset(self.key())
+        self.handle.poller().with(|core| {
+            self.handle.key.read(core, |pair, io| {
+                pair.sends.before_reset(&pair.qp);
+                (pair.discard_unread(), pair.qp.reset(io))
+            })
+        })
     }
 
     /// Waits until it has stopped, and tells why: a failure, the peer's closing, or this
@@ -206,17 +216,7 @@ impl<T: Transport> QueuePair<T> {
     /// # Cancel safety
     /// Cancelling changes nothing.
     pub async fn closed(&self) -> Error {
-        self.poller().until(|core| core.engine.stopped(self.key())).await
-    }
-
-    #[inline]
-    pub(crate) fn poller(&self) -> &Poller {
-        self.handle.device.poller()
-    }
-
-    #[inline]
-    pub(crate) fn key(&self) -> QueueKey {
-        self.handle.key
+        self.handle.watch(|pair| pair.qp.stopped().cloned()).await
     }
 }
 
@@ -243,21 +243,19 @@ impl<T: Connected> QueuePair<T> {
     /// # Cancel safety
     /// Once polled, it goes on whether or not it is cancelled.
     pub async fn connect(&self, peer: &QueuePairAddress) -> Result<()> {
-        self.poller().lock().engine.connect(self.key(), peer)?;
-        self.poller().until(|core| core.engine.connected(self.key())).await
+        self.handle.with(|pair, io| pair.qp.connect(io, peer))?;
+        self.handle.watch(|pair| pair.qp.connected()).await
     }
 
     /// The address that it is connected to.
     pub fn peer_address(&self) -> Option<QueuePairAddress> {
-        self.poller().inspect(|core| core.engine.peer(self.key()))
+        self.handle.inspect(|pair, _| pair.qp.peer())
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        if let Some(mut core) = self.device.poller().lock_to_drop() {
-            core.drop_queue(self.key);
-        }
+        self.poller().clean_up(|core| self.key.drop_pair(core));
     }
 }
 

@@ -1,14 +1,14 @@
 //! Posting to the send queue, and the futures of what was posted.
 
-use super::{Connected, QueuePair, Request, RequestOn, Transport};
+use super::{Connected, QueuePair, Request, RequestOn, Transport, pair::Handle, sends::Place};
 use crate::{
-    Failed, Poller, Result,
-    memory::{Gather, Ticket},
-    poller::{Engine, OperationKey, QueueKey},
+    Error, Failed, Result,
+    buffers::Gather,
+    poller::{Core, Ticket},
+    qp::{Chain, Keeper, Refusal, Staged},
 };
 use std::{
     fmt,
-    marker::PhantomData,
     pin::Pin,
     task::{Context, Poll, ready},
 };
@@ -43,11 +43,7 @@ impl<T: Transport> QueuePair<T> {
     /// send without keeping futures, use a [`sink`](Self::sink).
     #[inline(always)]
     pub fn post<R: RequestOn<T>>(&self, request: R) -> Post<'_, R> {
-        Post(Submitted::new(
-            self,
-            #[inline(always)]
-            |engine, queue| engine.send(queue, request),
-        ))
+        Post(Submitted::new(&self.handle, One(request)))
     }
 
     /// Queues all of `batch`, in order, under one lock and with one wake-up. The future gives the
@@ -71,12 +67,64 @@ impl<T: Transport> QueuePair<T> {
     /// As for [`post`](Self::post), with the batch as one request.
     #[inline(always)]
     pub fn post_batch<R: RequestOn<T>>(&self, batch: Vec<R>) -> PostBatch<'_, R> {
-        PostBatch(Submitted::new(self, |engine, queue| engine.send_batch(queue, batch)))
+        PostBatch(Submitted::new(&self.handle, batch))
     }
 
-    /// Ends when all that is queued before it has.
-    pub(super) fn barrier(&self) -> PostBatch<'_, ()> {
-        PostBatch(Submitted::new(self, |engine, queue| engine.send_batch(queue, Vec::<()>::new())))
+    /// Waits until every request that is queued now, by any task, has completed.
+    ///
+    /// ```
+    #[doc = include_str!("example_pair.txt")]
+    /// let under_way = client.send(device.pool().copy_from_slice(b"last words").await?);
+    /// client.flush().await?;
+    /// under_way.await?;
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// The cause, if the queue pair has stopped or is not connected.
+    ///
+    /// # Cancel safety
+    /// Cancelling changes nothing.
+    pub async fn flush(&self) -> Result<()> {
+        // An empty batch ends when all before it have.
+        Ok(PostBatch(Submitted::new(&self.handle, Vec::<()>::new())).await.map(drop)?)
+    }
+
+    /// [Flushes](Self::flush) it, and then [stops](Self::abort) it. A peer that was connected by IP
+    /// address is told, and its calls fail with `Disconnected`.
+    ///
+    /// On [`Rc`](super::Rc), a send waits for the peer to post a receive, and so does this.
+    ///
+    /// ```
+    #[doc = include_str!("example_pair.txt")]
+    /// let under_way = client.send(device.pool().copy_from_slice(b"last words").await?);
+    /// client.close().await?;
+    /// under_way.await?;
+    /// assert_eq!(*server.recv().await?, b"last words");
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// If a request that it waited for has failed. It is stopped all the same. Closing one that has
+    /// stopped already, or was never connected, succeeds.
+    ///
+    /// # Cancel safety
+    /// Cancelling may leave it open.
+    pub async fn close(&self) -> Result<()> {
+        let (stopped, end) = self.handle.inspect(|pair, _| {
+            (
+                pair.qp.failure().is_some(),
+                pair.qp.sends.queued() + u64::from(pair.sends.has_backlog()),
+            )
+        });
+        let flushed = if stopped { Ok(()) } else { self.flush().await };
+        self.abort().await;
+        // A flush also fails with nothing to wait for: if the peer has just left, or there is none.
+        flushed.or_else(|error| {
+            self.handle.inspect(
+                |pair, _| if pair.qp.sends.succeeded() >= end { Ok(()) } else { Err(error) },
+            )
+        })
     }
 }
 
@@ -106,7 +154,7 @@ impl<T: Connected> QueuePair<T> {
 
 /// The future of one request; see [`QueuePair::post`].
 #[must_use = "dropping it withdraws a request that still waits for room, and loses the outcome"]
-pub struct Post<'a, R: Request>(Submitted<'a, R>);
+pub struct Post<'a, R: Request>(Submitted<'a, One<R>>);
 
 /// The future of a batch; see [`QueuePair::post_batch`].
 #[must_use = "dropping it withdraws a batch that still waits for room, and loses the outcome"]
@@ -118,11 +166,11 @@ impl<R: Request> Future for Post<'_, R> {
     #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         Poll::Ready(match ready!(self.0.poll(cx)) {
-            Ok(mut request) => {
+            Ok(One(mut request)) => {
                 request.finish();
                 Ok(request.into_buffers())
             }
-            Err(failed) => Err(failed.map(R::into_buffers)),
+            Err(failed) => Err(failed.map(|One(request)| request.into_buffers())),
         })
     }
 }
@@ -158,67 +206,182 @@ impl<R: Request> fmt::Debug for PostBatch<'_, R> {
     }
 }
 
-/// An operation whose `V` is with the poller.
-struct Submitted<'a, V> {
-    poller: &'a Poller,
-    queue: QueueKey,
-    operation: OperationKey,
+/// What one future posts.
+trait Requests: Sized {
+    const IS_BATCH: bool;
+
+    fn count(&self) -> usize;
+
+    fn stage(&self, chain: &mut Chain) -> Result<(), Refusal>;
+
+    fn keep(self, keeper: &mut Keeper<'_>);
+}
+
+struct One<R>(R);
+
+impl<R: Staged> Requests for One<R> {
+    const IS_BATCH: bool = false;
+
+    #[inline]
+    fn count(&self) -> usize {
+        1
+    }
+
+    #[inline]
+    fn stage(&self, chain: &mut Chain) -> Result<(), Refusal> {
+        self.0.stage(chain)
+    }
+
+    fn keep(self, keeper: &mut Keeper<'_>) {
+        self.0.keep(keeper);
+    }
+}
+
+impl<R: Staged> Requests for Vec<R> {
+    const IS_BATCH: bool = true;
+
+    #[inline]
+    fn count(&self) -> usize {
+        self.len()
+    }
+
+    #[inline]
+    fn stage(&self, chain: &mut Chain) -> Result<(), Refusal> {
+        self.iter().try_for_each(|request| request.stage(chain))
+    }
+
+    fn keep(self, keeper: &mut Keeper<'_>) {
+        self.into_iter().for_each(|request| request.keep(keeper));
+    }
+}
+
+/// Holds requests while the device uses their buffers. Dropped early, it hands them to the queue
+/// pair; forgotten, it leaks them.
+struct Submitted<'a, V: Requests> {
+    pair: &'a Handle,
+    /// `None` once they are given back.
+    requests: Option<V>,
+    state: State,
+    /// Other tasks are to run first, so that what they send shares its doorbell.
+    yields: bool,
     ticket: Ticket,
-    phase: Phase,
-    value: PhantomData<fn() -> V>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Phase {
-    /// Not polled yet, and alone on its queue.
-    FreshLone,
-    Fresh,
-    Polled,
-    Ended,
+// The requests are never pinned.
+impl<V: Requests> Unpin for Submitted<'_, V> {}
+
+enum State {
+    Succeeded,
+    Pending(Place),
+    /// With the number of requests that succeeded first.
+    Failed(Error, usize),
 }
 
-impl<'a, V: 'static> Submitted<'a, V> {
+impl<'a, V: Requests> Submitted<'a, V> {
     #[inline(always)]
-    fn new<T: Transport>(
-        pair: &'a QueuePair<T>,
-        start: impl FnOnce(&mut Engine, QueueKey) -> OperationKey,
-    ) -> Self {
-        let (poller, queue) = (pair.poller(), pair.key());
-        let operation = start(&mut poller.lock().engine, queue);
-        let phase = if operation == OperationKey::LONE { Phase::FreshLone } else { Phase::Fresh };
-        Self { poller, queue, operation, ticket: Ticket::default(), phase, value: PhantomData }
+    fn new(handle: &'a Handle, requests: V) -> Self {
+        let (state, yields) = handle.poller().with(
+            #[inline(always)]
+            |core| {
+                let (pair, io) = handle.key.pair(core);
+                let stage = |chain: &mut Chain| requests.stage(chain);
+                // SAFETY: the future holds the requests until they end, or else hands them over.
+                // If this unwinds, the driver is destroyed before they are dropped.
+                let place = unsafe { pair.sends.post((&mut pair.qp, io), V::IS_BATCH, stage) };
+                pair.update(io);
+                match place {
+                    Ok(Place::Queued(end)) if V::IS_BATCH || !pair.sends.is_crowded() => {
+                        Self::finish_early(handle, core, end)
+                    }
+                    Ok(place) => (State::Pending(place), true),
+                    Err(error) => (State::Failed(error, 0), false),
+                }
+            },
+        );
+        Self { pair: handle, requests: Some(requests), state, yields, ticket: Ticket::default() }
+    }
+
+    /// Does the first poll's turn while the lock is held anyway, unless that would be a system call.
+    #[inline(always)]
+    fn finish_early(handle: &Handle, core: &mut Core, end: u64) -> (State, bool) {
+        let pending = State::Pending(Place::Queued(end));
+        if !core.spend_budget() {
+            return (pending, true);
+        }
+        let has_succeeded = |core: &mut Core| handle.key.pair(core).0.qp.sends.succeeded() >= end;
+        let is_done =
+            has_succeeded(core) || (!core.io.wants_poll && core.turn() && has_succeeded(core));
+        (if is_done { State::Succeeded } else { pending }, false)
     }
 
     #[inline(always)]
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<V, Failed<V>>> {
-        assert!(self.phase != Phase::Ended, "polled after it was ready");
-        let mut core = self.poller.lock();
-        if self.phase == Phase::FreshLone
-            && let Some(outcome) = core.turn_for_lone(self.queue)
-        {
-            self.phase = Phase::Ended;
-            return Poll::Ready(outcome);
+        if !matches!(self.state, State::Succeeded) {
+            ready!(self.poll_pending(cx));
         }
-        let first = std::mem::replace(&mut self.phase, Phase::Polled) == Phase::Fresh;
-        let (queue, operation) = (self.queue, self.operation);
-        let mut core = ready!(core.poll_sent(cx, &mut self.ticket, (queue, operation), first));
-        self.phase = Phase::Ended;
-        Poll::Ready(core.engine.take_sent(queue, operation))
+        let requests = self.requests.take().expect("polled after it was ready");
+        Poll::Ready(match &self.state {
+            State::Failed(error, succeeded) => {
+                Err(Failed::new(error.clone(), requests).after(*succeeded))
+            }
+            _ => Ok(requests),
+        })
+    }
+
+    #[inline(never)]
+    fn poll_pending(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let Self { pair: handle, requests, state, yields, ticket } = self;
+        let State::Pending(place) = state else { return Poll::Ready(()) };
+        if std::mem::take(yields) {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        let count = requests.as_ref().map_or(0, V::count);
+        let outcome = ready!(handle.poller().poll_until(cx, ticket, |core| {
+            let (pair, io) = handle.key.pair(core);
+            let end = match *place {
+                Place::Queued(end) => end,
+                Place::Backlog(index) => match pair.sends.take_admitted(io, index)? {
+                    Ok(end) => end,
+                    Err(error) => return Some(Err((error, 0))),
+                },
+            };
+            *place = Place::Queued(end);
+            pair.sends.outcome((&pair.qp, io), end, count)
+        }));
+        *state = outcome
+            .map_or_else(|(error, count)| State::Failed(error, count), |()| State::Succeeded);
+        Poll::Ready(())
+    }
+
+    #[cold]
+    fn abandon(&mut self, place: Place) {
+        let handle = self.pair;
+        handle.poller().abandon(&mut self.ticket);
+        handle.poller().clean_up(|core| {
+            if let Place::Backlog(_) = place {
+                // The queue may only look full.
+                core.poll_backlog();
+            }
+            let (pair, io) = handle.key.pair(core);
+            let end = match place {
+                Place::Queued(end) => Some(end),
+                Place::Backlog(index) => pair.sends.withdraw(index),
+            };
+            if let Some((end, requests)) = end.zip(self.requests.take()) {
+                pair.qp.keep(end, |keeper| requests.keep(keeper));
+            }
+            pair.qp.ring(io);
+            pair.update(io);
+        });
     }
 }
 
-impl<V> Drop for Submitted<'_, V> {
+impl<V: Requests> Drop for Submitted<'_, V> {
     #[inline(always)]
     fn drop(&mut self) {
-        #[cold]
-        fn abandon(poller: &Poller, ticket: &mut Ticket, queue: QueueKey, operation: OperationKey) {
-            poller.abandon(ticket);
-            if let Some(mut core) = poller.lock_to_drop() {
-                core.engine.abandon_send(queue, operation);
-            }
-        }
-        if self.phase != Phase::Ended {
-            abandon(self.poller, &mut self.ticket, self.queue, self.operation);
+        if let State::Pending(place) = self.state {
+            self.abandon(place);
         }
     }
 }

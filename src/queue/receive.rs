@@ -1,14 +1,15 @@
 //! Receiving from a ring or a shared queue.
 
-use super::{QueuePair, Received, Transport, received::unwrap_arrival};
+use super::{QueuePair, Received, Transport, received::unwrap_arrival, state::Pair};
 use crate::{
-    Poller, Result,
-    memory::Buffer,
-    poller::{Core, Waiting},
+    Error, Result,
+    buffers::Buffer,
+    poller::{Core, Io, PollerRef, Waiting},
 };
 use futures_core::{FusedStream, Stream};
 use std::{
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
@@ -31,7 +32,7 @@ impl<T: Transport> QueuePair<T> {
     /// Cancelling loses no message.
     #[inline]
     pub fn recv(&self) -> impl Future<Output = Result<Received<Buffer, T::Source>>> + Send + Unpin {
-        self.poller().until(|core| self.attempt_recv(core))
+        self.handle.poller().until(|core| self.attempt_recv(core))
     }
 
     /// Like [`recv`](Self::recv), but `None` if one turn of the poller brings no message.
@@ -39,10 +40,11 @@ impl<T: Transport> QueuePair<T> {
     /// # Errors
     /// As for [`recv`](Self::recv).
     pub fn try_recv(&self) -> Result<Option<Received<Buffer, T::Source>>> {
-        let mut core = self.poller().lock();
-        let found = self.attempt_recv(&mut core).or_else(|| {
-            core.turn();
-            self.attempt_recv(&mut core)
+        let found = self.handle.poller().with(|core| {
+            self.attempt_recv(core).or_else(|| {
+                core.turn();
+                self.attempt_recv(core)
+            })
         });
         found.transpose()
     }
@@ -71,12 +73,14 @@ impl<T: Transport> QueuePair<T> {
         messages: &mut Vec<Received<Buffer, T::Source>>,
         limit: usize,
     ) -> impl Future<Output = Result<usize>> + Send + Unpin {
-        self.poller().until(move |core| {
-            let unwrap = |arrival| unwrap_arrival::<T>(arrival, &self.handle.local);
-            match core.engine.take_arrivals(self.key(), limit, messages, unwrap) {
-                0 if limit > 0 => core.engine.end_of_arrivals(self.key()).map(Err),
-                count => Some(Ok(count)),
-            }
+        self.handle.poller().until(move |core| {
+            let unwrap = |arrival| unwrap_arrival::<T>(arrival, &self.handle.local.address);
+            self.handle.key.read(core, |pair, io| {
+                match pair.qp.take_arrivals(io, limit, messages, unwrap) {
+                    0 if limit > 0 => (0, wait_for_arrival(pair, io).map(Err)),
+                    count => (count, Some(Ok(count))),
+                }
+            })
         })
     }
 
@@ -94,15 +98,25 @@ impl<T: Transport> QueuePair<T> {
     /// # Cancel safety
     /// Cancelling `next`, or dropping the stream, loses no message.
     pub fn messages(&self) -> Messages<T> {
-        Messages { pair: self.clone(), waiting: Waiting::new(self.poller().clone()), ended: false }
+        Messages {
+            pair: self.clone(),
+            waiting: Waiting::new(self.device().poller().0.clone()),
+            ended: false,
+        }
     }
 
     #[inline(always)]
     fn attempt_recv(&self, core: &mut Core) -> Option<Result<Received<Buffer, T::Source>>> {
-        match core.engine.next_arrival(self.key()) {
-            Some(arrival) => Some(Ok(unwrap_arrival::<T>(arrival, &self.handle.local))),
-            None => core.engine.end_of_arrivals(self.key()).map(Err),
-        }
+        self.handle.key.read(
+            core,
+            #[inline(always)]
+            |pair, io| match pair.qp.next_arrival(io) {
+                Some(arrival) => {
+                    (1, Some(Ok(unwrap_arrival::<T>(arrival, &self.handle.local.address))))
+                }
+                None => (0, wait_for_arrival(pair, io).map(Err)),
+            },
+        )
     }
 }
 
@@ -111,7 +125,7 @@ impl<T: Transport> QueuePair<T> {
 #[must_use = "streams do nothing unless polled"]
 pub struct Messages<T: Transport> {
     pair: QueuePair<T>,
-    waiting: Waiting<Poller>,
+    waiting: Waiting<Arc<PollerRef>>,
     ended: bool,
 }
 
@@ -134,4 +148,11 @@ impl<T: Transport> FusedStream for Messages<T> {
     fn is_terminated(&self) -> bool {
         self.ended
     }
+}
+
+/// Has the future that is being polled wait for a message, unless none can come.
+#[inline]
+fn wait_for_arrival(pair: &mut Pair, io: &mut Io) -> Option<Error> {
+    io.waiters.register(&mut pair.readers);
+    pair.qp.end_of_arrivals()
 }

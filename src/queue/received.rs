@@ -4,9 +4,9 @@ use super::{
 };
 use crate::{
     address::QueuePairAddress,
+    buffers::{Buffer, Gathered, SharedBuffer, Span},
     fabric::GRH_LEN,
-    memory::{Buffer, Gathered, SharedBuffer, Span},
-    poller::{Arrival, Envelope},
+    qp::{Arrival, Envelope},
 };
 use std::ops::{Deref, DerefMut};
 

@@ -1,14 +1,14 @@
 use super::{Connected, Transport};
 use crate::{
+    buffers::Gather,
     fabric::Verb,
-    memory::{Gather, Span},
-    poller::{Chain, Refusal, Staged},
+    qp::{Chain, Keeper, Refusal, Staged},
 };
 
 /// Something to [post](super::QueuePair::post): buffers to send, a [`Message`], a
 /// [`Datagram`](super::Datagram), a [`Write`](super::Write), a [`Read`](super::Read) or an
 /// [`Atomic`](super::Atomic). It owns its buffers until it has completed. The trait is sealed.
-pub trait Request: Staged {
+pub trait Request: Staged + Send + 'static {
     /// The buffers that it was made of.
     type Buffers;
 
@@ -19,19 +19,6 @@ pub trait Request: Staged {
 /// A [`Request`] that transport `T` can carry.
 #[diagnostic::on_unimplemented(message = "a `{T}` queue pair cannot post `{Self}`")]
 pub trait RequestOn<T: Transport>: Request {}
-
-// SAFETY: buffers own their bytes wherever they are moved, and a send only reads them.
-unsafe impl<B: Gather> Staged for B {
-    #[inline]
-    fn stage(&self, chain: &mut Chain) -> Result<(), Refusal> {
-        chain.gather(self, Verb::Send, 0, 0)
-    }
-
-    #[inline]
-    fn plain(&self) -> Option<&Span> {
-        self.only_span()
-    }
-}
 
 impl<B: Gather> Request for B {
     type Buffers = B;
@@ -127,6 +114,11 @@ unsafe impl<B: Gather> Staged for Message<B> {
     #[inline]
     fn stage(&self, chain: &mut Chain) -> Result<(), Refusal> {
         chain.gather(&self.buffers, Verb::Send, self.extras.flags, self.extras.immediate)
+    }
+
+    #[inline]
+    fn keep(self, keeper: &mut Keeper<'_>) {
+        keeper.buffers(self.buffers);
     }
 }
 

@@ -1,9 +1,10 @@
 use super::{
     Received, Transport,
-    builder::{check_range, ring_settings},
     received::unwrap_arrival,
+    settings::{check_range, ring_settings},
+    state::QueueKey,
 };
-use crate::{Device, Error, Result, address::QueuePairNumber, memory::Buffer, poller::SharedKey};
+use crate::{Device, Error, Result, address::QueuePairNumber, memory::Buffer};
 use std::{marker::PhantomData, sync::Arc};
 
 /// One ring of pool buffers for many queue pairs, so that receive memory does not grow with their
@@ -38,7 +39,7 @@ pub struct SharedReceiveQueue<T: Transport> {
 #[derive(Debug)]
 struct Handle {
     device: Device,
-    key: SharedKey,
+    key: QueueKey,
 }
 
 impl Device {
@@ -57,7 +58,7 @@ impl Device {
         }
         check_range(self, "shared queue depth", depth, 1..=capabilities.max_shared_queue_depth)?;
         let settings = ring_settings::<T>(self, size, depth, None)?;
-        let key = self.poller().lock().engine.create_shared(settings)?;
+        let key = self.poller().0.with(|core| QueueKey::new_shared(core, settings))?;
         let handle = Arc::new(Handle { device: self.clone(), key });
         Ok(SharedReceiveQueue { handle, transport: PhantomData })
     }
@@ -85,12 +86,11 @@ impl<T: Transport> SharedReceiveQueue<T> {
     /// Cancelling loses no message.
     pub async fn recv(&self) -> Result<(QueuePairNumber, Received<Buffer, T::Source>)> {
         let Handle { device, key } = &*self.handle;
-        let (local, arrival) =
-            device.poller().until(|core| core.engine.next_shared_arrival(*key)).await?;
+        let (local, arrival) = device.poller().0.until(|core| key.read_shared(core)).await?;
         Ok((local.number, unwrap_arrival::<T>(arrival, &local)))
     }
 
-    pub(super) fn key_on(&self, device: &Device) -> Result<SharedKey> {
+    pub(super) fn key_on(&self, device: &Device) -> Result<QueueKey> {
         if self.handle.device.poller().is(device.poller()) {
             return Ok(self.handle.key);
         }
@@ -106,8 +106,6 @@ impl<T: Transport> Clone for SharedReceiveQueue<T> {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        if let Some(mut core) = self.device.poller().lock_to_drop() {
-            core.engine.close_shared(self.key);
-        }
+        self.device.poller().0.clean_up(|core| self.key.drop_shared(core));
     }
 }

@@ -1,13 +1,14 @@
 use super::{QueuePair, RequestOn, Transport};
 use crate::{
-    Error, Poller, Result,
-    poller::{OperationKey, Waiting},
+    Error, Result,
+    poller::{PollerRef, Waiting},
 };
 use futures_sink::Sink;
 use std::{
     fmt,
     marker::PhantomData,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
@@ -20,11 +21,11 @@ use std::{
 #[must_use = "sinks do nothing unless polled"]
 pub struct SendSink<T: Transport, R> {
     pair: QueuePair<T>,
-    waiting: Waiting<Poller>,
+    waiting: Waiting<Arc<PollerRef>>,
     /// How many requests fitted when that was last asked, which spares a lock for each.
     room: usize,
-    unflushed: bool,
-    barrier: Option<OperationKey>,
+    /// The end of the last request that no flush has seen end.
+    unflushed: Option<u64>,
     request: PhantomData<fn(R)>,
 }
 
@@ -45,13 +46,12 @@ impl<T: Transport> QueuePair<T> {
     /// # Cancel safety
     /// What the sink has taken is sent, whether or not a flush is cancelled.
     pub fn sink<R: RequestOn<T>>(&self) -> SendSink<T, R> {
-        self.poller().lock().engine.note_sink(self.key());
+        self.handle.with(|pair, _| pair.has_sink = true);
         SendSink {
             pair: self.clone(),
-            waiting: Waiting::new(self.poller().clone()),
+            waiting: Waiting::new(self.device().poller().0.clone()),
             room: 0,
-            unflushed: false,
-            barrier: None,
+            unflushed: None,
             request: PhantomData,
         }
     }
@@ -63,10 +63,13 @@ impl<T: Transport, R: RequestOn<T>> Sink<R> for SendSink<T, R> {
     #[inline]
     fn poll_ready(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
         if self.room == 0 {
-            let key = self.pair.key();
-            self.room = ready!(self.waiting.poll(cx, |core| match core.engine.failure(key) {
-                Some(cause) => Some(Err(cause.clone())),
-                None => Some(core.engine.send_room(key)).filter(|&room| room > 0).map(Ok),
+            let key = self.pair.handle.key;
+            self.room = ready!(self.waiting.poll(cx, |core| {
+                let (pair, io) = key.pair(core);
+                match pair.qp.failure() {
+                    Some(cause) => Some(Err(cause.clone())),
+                    None => Some(pair.sends.room(&pair.qp, io)).filter(|&room| room > 0).map(Ok),
+                }
             }))?;
         }
         Poll::Ready(Ok(()))
@@ -75,27 +78,28 @@ impl<T: Transport, R: RequestOn<T>> Sink<R> for SendSink<T, R> {
     #[inline]
     fn start_send(mut self: Pin<&mut Self>, request: R) -> Result<()> {
         self.room = self.room.saturating_sub(1);
-        self.unflushed = true;
-        let started = self.pair.poller().lock().engine.send_detached(self.pair.key(), request);
-        Ok(started?)
+        let end = self.pair.handle.with(|pair, io| {
+            if pair.sends.has_backlog() {
+                // Those were posted first.
+                pair.sends.admit(&mut pair.qp, io, true);
+            }
+            pair.qp.send(io, request)?;
+            pair.update(io);
+            Ok::<_, crate::Failed<R>>(pair.qp.sends.queued())
+        });
+        self.unflushed = Some(end?);
+        Ok(())
     }
 
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let Self { pair, waiting, unflushed, barrier, .. } = self.get_mut();
-        if !*unflushed && barrier.is_none() {
-            return Poll::Ready(Ok(()));
-        }
-        waiting.poll(cx, |core| {
-            if std::mem::take(unflushed) {
-                if let Some(outdated) = barrier.take() {
-                    core.engine.abandon_send(pair.key(), outdated);
-                }
-                *barrier = Some(core.engine.send_batch(pair.key(), Vec::<()>::new()));
-            }
-            let done = barrier.take_if(|barrier| core.engine.is_sent(pair.key(), *barrier))?;
-            let outcome = core.engine.take_sent::<Vec<()>>(pair.key(), done);
-            Some(outcome.map(drop).map_err(Error::from))
-        })
+        let Self { pair, waiting, unflushed, .. } = self.get_mut();
+        let (key, Some(end)) = (pair.handle.key, *unflushed) else { return Poll::Ready(Ok(())) };
+        let outcome = ready!(waiting.poll(cx, |core| {
+            let (pair, io) = key.pair(core);
+            pair.sends.outcome((&pair.qp, io), end, 0)
+        }));
+        *unflushed = None;
+        Poll::Ready(outcome.map_err(|(error, _)| error))
     }
 
     fn poll_close(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
@@ -105,12 +109,10 @@ impl<T: Transport, R: RequestOn<T>> Sink<R> for SendSink<T, R> {
 
 impl<T: Transport, R> Drop for SendSink<T, R> {
     fn drop(&mut self) {
-        if let Some(mut core) = self.pair.poller().lock_to_drop() {
-            if let Some(barrier) = self.barrier {
-                core.engine.abandon_send(self.pair.key(), barrier);
-            }
-            core.engine.ring_doorbell(self.pair.key());
-        }
+        self.pair.handle.clean_up(|pair, io| {
+            pair.qp.ring(io);
+            pair.update(io);
+        });
     }
 }
 

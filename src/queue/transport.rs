@@ -1,8 +1,8 @@
-use super::datagram::source_of;
+use super::grh::source_of;
 use crate::{
     address::QueuePairAddress,
     fabric::{Service, TransportKind},
-    poller::Envelope,
+    qp::Envelope,
 };
 use std::fmt::Debug;
 

@@ -14,7 +14,7 @@ use crate::{
     Error, Result,
     address::{Gid, Lid, Psn, QueuePairAddress},
     fabric::{
-        Completion, Driver, Event, Job, Polled, QueueGrant, QueueId, QueueSpec, Ready,
+        Completion, Driver, Event, Job, Polled, Posted, QueueGrant, QueueId, QueueSpec, Ready,
         ReceiveRequest, ReceiveTarget, Selector, SendRequest, Service, Sge, SharedQueueId,
         TransportKind, WorkId,
         driver::PartlyPosted,
@@ -187,7 +187,7 @@ impl Driver for NetDriver {
         }
         self.meeting.enrol(id, address, spec.transport);
         // A payload is read when it is written to the socket, not when it is posted.
-        Ok((id, QueueGrant { address, inline_limit: 0 }))
+        Ok((id, QueueGrant { address, inline_limit: 0, copies_inline: false }))
     }
 
     fn connect(&mut self, queue: QueueId, peer: &QueuePairAddress) -> Result<Option<Job>> {
@@ -242,13 +242,13 @@ impl Driver for NetDriver {
         first: WorkId,
         requests: &[SendRequest],
         sges: &[Sge],
-    ) -> Result<(), PartlyPosted> {
+    ) -> Result<Posted, PartlyPosted> {
         let common = &mut self.common;
         match Slot::of(queue) {
             Slot::Connected(key) => self.streams.post_sends(key, first, requests, sges, common),
             Slot::Datagram(key) => self.datagrams.post_sends(key, first, requests, sges, common),
         }
-        Ok(())
+        Ok(Posted::AwaitsPoll)
     }
 
     unsafe fn post_receives(

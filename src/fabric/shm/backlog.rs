@@ -1,4 +1,3 @@
-use super::chain::Chain;
 use crate::{
     address::QueuePairNumber,
     fabric::{SendRequest, Sge, Status, WorkId, soft::Outbox},
@@ -19,14 +18,20 @@ impl Backlog {
     ///
     /// # Safety
     /// As for [`Driver::post_sends`](crate::fabric::Driver::post_sends).
-    pub unsafe fn extend(&mut self, first: WorkId, chain: impl Chain, skip: usize, sges: &[Sge]) {
+    pub unsafe fn extend(
+        &mut self,
+        first: WorkId,
+        chain: &[SendRequest],
+        skip: usize,
+        sges: &[Sge],
+    ) {
         if self.first_sge > self.sges.len() / 2 {
             self.sges.drain(..std::mem::take(&mut self.first_sge));
         }
         let rest = skip..chain.len();
-        let segments = rest.clone().map(|i| usize::from(chain.request(i).segments)).sum();
+        let segments = rest.clone().map(|i| usize::from(chain[i].segments)).sum();
         self.sges.extend_from_slice(&sges[..segments]);
-        self.requests.extend(rest.map(|i| (first.after(i), chain.request(i))));
+        self.requests.extend(rest.map(|i| (first.after(i), chain[i])));
     }
 
     #[inline]

@@ -5,7 +5,6 @@
 //! name large ones in the sender's arenas ([`exports`]). `docs/wire/shm.md` has the layout.
 
 mod backlog;
-mod chain;
 mod control;
 mod driver;
 mod exports;

@@ -128,29 +128,6 @@ impl<T: Link> Chain<T> {
 
 impl Chain<ibv_send_wr> {
     /// # Safety
-    /// `queue_pair` is live, and the terms of `Driver::post_plain_sends` hold.
-    #[inline]
-    pub unsafe fn post_plain_sends(
-        &mut self,
-        queue_pair: *mut ibv_qp,
-        mut id: WorkId,
-        flags: u8,
-        sges: &[Sge],
-    ) -> Result<(), Refused> {
-        let fill = |link: &mut ibv_send_wr, sge: &Sge| {
-            link.wr_id = id.0;
-            link.sg_list = ptr::from_ref(sge).cast_mut().cast();
-            (link.num_sge, link.opcode, link.send_flags) = (1, IBV_WR_SEND, flags.into());
-            id = id.after(1);
-        };
-        // SAFETY: the caller's promise. The chain has a link for each SGE, and at least one.
-        self.post(sges, fill, |chain, refused| unsafe {
-            (*chain.add(sges.len() - 1)).send_flags = (flags | SendRequest::SIGNALLED).into();
-            ibv_post_send(queue_pair, chain, refused)
-        })
-    }
-
-    /// # Safety
     /// `queue_pair` is live, and the terms of `Driver::post_sends` hold.
     #[inline]
     pub unsafe fn post_sends(
@@ -181,44 +158,6 @@ impl Chain<ibv_send_wr> {
         self.post(requests, fill, |chain, refused| unsafe {
             ibv_post_send(queue_pair, chain, refused)
         })
-    }
-}
-
-/// The request of a plain send that goes alone, and a place for the provider's pointer to it.
-pub(super) struct Single(ibv_send_wr, *mut ibv_send_wr);
-
-// SAFETY: no pointer in it is used again after a post.
-unsafe impl Send for Single {}
-
-impl Single {
-    pub fn new() -> Self {
-        Self(ibv_send_wr { num_sge: 1, opcode: IBV_WR_SEND, ..Plain::zeroed() }, null_mut())
-    }
-
-    /// Gives the provider's status.
-    ///
-    /// # Safety
-    /// `queue_pair` is live, and the terms of `Driver::post_lone_send` hold.
-    #[inline(always)]
-    pub unsafe fn post(
-        &mut self,
-        queue_pair: *mut ibv_qp,
-        id: WorkId,
-        flags: u8,
-        sge: &Sge,
-    ) -> c_int {
-        let Self(request, refused) = self;
-        request.wr_id = id.0;
-        request.sg_list = ptr::from_ref(sge).cast_mut().cast();
-        request.send_flags = flags.into();
-        // SAFETY: the caller's promise. Providers only read the request and its SGE.
-        unsafe { ibv_post_send(queue_pair, request, refused) }
-    }
-
-    /// What the status of the last post means.
-    pub fn outcome(&mut self, status: c_int) -> Result<(), Refused> {
-        let is_named = std::mem::replace(&mut self.1, null_mut()) == &raw mut self.0;
-        check(status).map_err(|cause| Refused { posted: is_named.then_some(0), cause })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::sys::{ibv_post_recv, ibv_post_srq_recv, ibv_recv_wr, ibv_send_wr};
 use super::{
-    chain::{self, Chain, Refused, Single},
+    chain::{self, Chain, Refused},
     cm::Manager,
     completions::CANNOT_BE_POLLED,
     completions::Completions,
@@ -15,7 +15,7 @@ use crate::{
     Error, ErrorKind, Result,
     address::{Gid, Lid, Psn, QueuePairAddress},
     fabric::{
-        CmAddresses, CmId, Completion, ConnectionManager, Driver, Event, Job, LoneSend, Polled,
+        CmAddresses, CmId, Completion, ConnectionManager, Driver, Event, Job, Polled, Posted,
         QueueGrant, QueueId, QueueSpec, Ready, ReceiveRequest, ReceiveTarget, Selector,
         SendRequest, Service, Sge, SharedQueueId, WorkId, driver::PartlyPosted,
     },
@@ -31,12 +31,9 @@ use std::{
 
 pub(super) struct CardDriver {
     sends: Chain<ibv_send_wr>,
-    single: Single,
     receives: Chain<ibv_recv_wr>,
     /// The next poll has more to do than ask the hot completion queues.
     needs_care: bool,
-    /// The queue of the last lone send. Here, it need not be saved across the provider's call.
-    single_queue: QueueId,
     /// Not reported yet.
     events: Vec<Event>,
     // Dropped in this order: the context, which `queues` holds, owns the watched descriptor.
@@ -65,10 +62,8 @@ impl CardDriver {
         let watch = |fd| unsafe { Watch::new(selector, fd, Source::DeviceEvents) };
         Ok(Self {
             sends: Chain::new(),
-            single: Single::new(),
             receives: Chain::new(),
             needs_care: false,
-            single_queue: QueueId(0),
             events: Vec::new(),
 
             device_events: context.event_fd().map(watch).transpose()?,
@@ -200,15 +195,6 @@ impl CardDriver {
     }
 
     #[cold]
-    #[inline(never)]
-    fn refused_single(&mut self, status: c_int) -> LoneSend {
-        let (queue, outcome) = (self.single_queue, self.single.outcome(status));
-        outcome
-            .or_else(|refused| self.refused(ReceiveTarget::Queue(queue), "a request", refused))
-            .into()
-    }
-
-    #[cold]
     fn refused(
         &mut self,
         target: ReceiveTarget,
@@ -271,40 +257,12 @@ impl Driver for CardDriver {
         first: WorkId,
         requests: &[SendRequest],
         sges: &[Sge],
-    ) -> Result<(), PartlyPosted> {
+    ) -> Result<Posted, PartlyPosted> {
         let raw = self.queues.pairs[queue.0].raw.as_ptr();
         // SAFETY: the queue pair is live; the rest is the caller's promise.
         unsafe { self.sends.post_sends(raw, first, requests, sges) }
             .or_else(|refused| self.refused(ReceiveTarget::Queue(queue), "a request", refused))
-    }
-
-    unsafe fn post_plain_sends(
-        &mut self,
-        queue: QueueId,
-        first: WorkId,
-        flags: u8,
-        sges: &[Sge],
-    ) -> Result<(), PartlyPosted> {
-        let raw = self.queues.pairs[queue.0].raw.as_ptr();
-        // SAFETY: the queue pair is live; the rest is the caller's promise.
-        unsafe { self.sends.post_plain_sends(raw, first, flags, sges) }
-            .or_else(|refused| self.refused(ReceiveTarget::Queue(queue), "a request", refused))
-    }
-
-    unsafe fn post_lone_send(
-        &mut self,
-        queue: QueueId,
-        id: WorkId,
-        flags: u8,
-        sge: &Sge,
-    ) -> LoneSend {
-        let raw = self.queues.pairs[queue.0].raw.as_ptr();
-        self.single_queue = queue;
-        // SAFETY: the queue pair is live; the rest is the caller's promise.
-        match unsafe { self.single.post(raw, id, flags, sge) } {
-            0 => LoneSend::Posted,
-            status => self.refused_single(status),
-        }
+            .map(|()| Posted::InFlight)
     }
 
     unsafe fn post_receives(

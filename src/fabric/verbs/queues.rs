@@ -132,7 +132,7 @@ impl Queues {
             ending: Ending::default(),
         };
         let address = queue.pair.initialize(&port, spec.psn)?;
-        Ok((queue, QueueGrant { address, inline_limit }))
+        Ok((queue, QueueGrant { address, inline_limit, copies_inline: true }))
     }
 
     pub fn reset(&mut self, id: QueueId, psn: Psn) -> Result<QueuePairAddress> {

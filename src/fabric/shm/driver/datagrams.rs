@@ -4,7 +4,6 @@ use super::{
     super::{
         backlog::{Backlog, Successes},
         broken_protocol,
-        chain::Chain,
         control::{End, Pairing, Role},
         groups::Destination,
         link::with_immediate,
@@ -78,7 +77,7 @@ impl ShmDriver {
         &mut self,
         index: usize,
         first: WorkId,
-        chain: impl Chain,
+        chain: &[SendRequest],
         mut sges: &[Sge],
     ) -> Result<(), PartlyPosted> {
         let queue = &mut self.queues[index];
@@ -93,7 +92,7 @@ impl ShmDriver {
             && queue.datagrams.backlog.is_empty()
         {
             while count < chain.len() {
-                let request = &chain.request(count);
+                let request = &chain[count];
                 let (own, rest) = sges.split_at(request.segments.into());
                 // SAFETY: the caller keeps the memory and the route valid.
                 if !unsafe { self.dispose_of(index, first.after(count), request, own, &mut pass) } {

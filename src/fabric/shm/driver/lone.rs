@@ -9,7 +9,7 @@ use super::{
     ShmDriver,
     progress::PATIENCE,
 };
-use crate::fabric::{Completion, LoneSend, Polled, QueueId, SendRequest, Sge, WorkId};
+use crate::fabric::{Completion, Polled, Posted, QueueId, SendRequest, Sge, WorkId};
 
 impl ShmDriver {
     /// Posts a send of the one `sge`, unless it declines.
@@ -23,31 +23,7 @@ impl ShmDriver {
         id: WorkId,
         request: &SendRequest,
         sge: &Sge,
-    ) -> bool {
-        let Some(index) = self.queues[queue.0].link else { return false };
-        // SAFETY: the caller's promise is the same.
-        unsafe {
-            let published = self.links[index].publish_one(request, sge);
-            if published {
-                self.follow_one(index, id, *request, sge);
-            }
-            published
-        }
-    }
-
-    /// Like [`Self::post_one`] for a queue with nothing outstanding, so that a success needs no
-    /// completion.
-    ///
-    /// # Safety
-    /// As for [`Self::post_one`].
-    #[inline(always)]
-    pub(super) unsafe fn post_lone(
-        &mut self,
-        queue: QueueId,
-        id: WorkId,
-        request: &SendRequest,
-        sge: &Sge,
-    ) -> Option<LoneSend> {
+    ) -> Option<Posted> {
         let index = self.queues[queue.0].link?;
         let link = &mut self.links[index];
         // SAFETY: the caller's promise is the same.
@@ -56,11 +32,10 @@ impl ShmDriver {
         }
         if link.complete_covered(&self.peers[link.peer], 1) {
             self.heat(index);
-            return Some(LoneSend::Succeeded);
+            return Some(Posted::Succeeded);
         }
         // SAFETY: the caller's promise is the same, and the request is published.
-        unsafe { self.follow_one(index, id, *request, sge) };
-        Some(LoneSend::Posted)
+        Some(unsafe { self.follow_one(index, id, *request, sge) })
     }
 
     /// The part of posting that can wait until the message is on its way.
@@ -68,15 +43,19 @@ impl ShmDriver {
     /// # Safety
     /// As for [`Self::post_one`], and the link has just published the request.
     #[inline(never)]
-    unsafe fn follow_one(&mut self, index: usize, id: WorkId, request: SendRequest, sge: &Sge) {
+    unsafe fn follow_one(
+        &mut self,
+        index: usize,
+        id: WorkId,
+        request: SendRequest,
+        sge: &Sge,
+    ) -> Posted {
         let link = &mut self.links[index];
         let peer = &self.peers[link.peer];
         let around = &mut Surroundings { peer, exports: &self.exports, outbox: &mut self.outbox };
         // SAFETY: the caller's promise is the same.
-        match unsafe { link.follow_covered(around, id, &[request][..], &[*sge], 1) } {
-            Ok(()) => self.heat(index),
-            Err(trouble) => self.give_up(index, trouble),
-        }
+        let outcome = unsafe { link.follow_covered(around, id, &[request][..], &[*sge], 1) };
+        self.after_post(index, outcome)
     }
 
     /// A whole poll, if one link is hot and it is quiet or brings one message after a wait.

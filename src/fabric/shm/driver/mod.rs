@@ -14,11 +14,10 @@ mod tests;
 
 use super::{
     NAME,
-    chain::{Chain, Plain},
     control::Names,
     exports::Exports,
     groups::{self, Directory, Membership},
-    link::{Batch, Link, Surroundings},
+    link::{Batch, Link, Surroundings, Trouble},
     receives::Receives,
     ring::{bell, news},
     segment::{Segment, Sharing},
@@ -27,7 +26,7 @@ use crate::{
     Error, ErrorKind, Result,
     address::{Gid, Lid, Mtu, Psn, QKey, QueuePairAddress, QueuePairNumber},
     fabric::{
-        Completion, Driver, Event, Job, LoneSend, Polled, QueueGrant, QueueId, QueueSpec, Ready,
+        Completion, Driver, Event, Job, Polled, Posted, QueueGrant, QueueId, QueueSpec, Ready,
         ReceiveRequest, ReceiveTarget, Selector, SendRequest, Sge, SharedQueueId, Verb, WorkId,
         driver::PartlyPosted,
         soft::{Meeting, Meets, Outbox},
@@ -116,22 +115,34 @@ impl ShmDriver {
         &mut self,
         queue: QueueId,
         first: WorkId,
-        chain: impl Chain,
+        chain: &[SendRequest],
         sges: &[Sge],
-    ) -> Result<(), PartlyPosted> {
+    ) -> Result<Posted, PartlyPosted> {
         let Some(index) = self.queues[queue.0].link else {
             // SAFETY: the caller's promise is the same.
-            return unsafe { self.post_unlinked(queue.0, first, chain, sges) };
+            return unsafe { self.post_unlinked(queue.0, first, chain, sges) }
+                .map(|()| Posted::InFlight);
         };
         let link = &mut self.links[index];
         let peer = &self.peers[link.peer];
         let around = &mut Surroundings { peer, exports: &self.exports, outbox: &mut self.outbox };
         // SAFETY: the caller's promise is the same.
-        match unsafe { link.post(around, first, chain, sges) } {
-            Ok(()) => self.heat(index),
-            Err(trouble) => self.give_up(index, trouble),
+        let outcome = unsafe { link.post(around, first, chain, sges) };
+        Ok(self.after_post(index, outcome))
+    }
+
+    #[inline]
+    fn after_post(&mut self, index: usize, outcome: Result<Posted, Trouble>) -> Posted {
+        match outcome {
+            Ok(posted) => {
+                self.heat(index);
+                posted
+            }
+            Err(trouble) => {
+                self.give_up(index, trouble);
+                Posted::InFlight
+            }
         }
-        Ok(())
     }
 
     /// Tells senders of `count` new receives, and lets starved links go on.
@@ -213,7 +224,7 @@ impl Driver for ShmDriver {
         crate::fabric::soft::only_partition("shm", spec.pkey)?;
         let queue = self.add_queue(spec);
         let address = self.queues[queue.0].address;
-        Ok((queue, QueueGrant { address, inline_limit: spec.inline_limit }))
+        Ok((queue, QueueGrant { address, inline_limit: spec.inline_limit, copies_inline: false }))
     }
 
     fn connect(&mut self, queue: QueueId, peer: &QueuePairAddress) -> Result<Option<Job>> {
@@ -244,50 +255,16 @@ impl Driver for ShmDriver {
         first: WorkId,
         requests: &[SendRequest],
         sges: &[Sge],
-    ) -> Result<(), PartlyPosted> {
+    ) -> Result<Posted, PartlyPosted> {
         if let ([request], [sge]) = (requests, sges)
             && matches!((request.verb, request.segments), (Verb::Send, 1))
             // SAFETY: the caller's promise is the same.
-            && unsafe { self.post_one(queue, first, request, sge) }
+            && let Some(posted) = unsafe { self.post_one(queue, first, request, sge) }
         {
-            return Ok(());
+            return Ok(posted);
         }
         // SAFETY: the caller's promise is the same.
         unsafe { self.post(queue, first, requests, sges) }
-    }
-
-    unsafe fn post_plain_sends(
-        &mut self,
-        queue: QueueId,
-        first: WorkId,
-        flags: u8,
-        sges: &[Sge],
-    ) -> Result<(), PartlyPosted> {
-        let chain = Plain { flags: flags & !SendRequest::IMMEDIATE, sges };
-        if let [sge] = sges
-            // SAFETY: the caller's promise is the same.
-            && unsafe { self.post_one(queue, first, &chain.request(0), sge) }
-        {
-            return Ok(());
-        }
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.post(queue, first, chain, sges) }
-    }
-
-    unsafe fn post_lone_send(
-        &mut self,
-        queue: QueueId,
-        id: WorkId,
-        flags: u8,
-        sge: &Sge,
-    ) -> LoneSend {
-        let chain =
-            Plain { flags: flags & !SendRequest::IMMEDIATE, sges: std::slice::from_ref(sge) };
-        // SAFETY: the caller's promise is the same.
-        unsafe {
-            self.post_lone(queue, id, &chain.request(0), sge)
-                .unwrap_or_else(|| self.post(queue, id, chain, chain.sges).into())
-        }
     }
 
     unsafe fn post_receives(

@@ -3,7 +3,6 @@
 use super::{
     super::{
         backlog::{Backlog, Successes},
-        chain::Chain,
         peer::Peer,
         record::{Credit, Header, Kind, PIECE, SMALL, State, precedes},
         ring::{ACCEPTED, CREDIT, Fault, WORD, Words},
@@ -15,7 +14,7 @@ use super::{
 use crate::{
     address::QueuePairNumber,
     fabric::{
-        SendRequest, Sge, Status, Verb, WorkId,
+        Posted, SendRequest, Sge, Status, Verb, WorkId,
         soft::{Cursor, Outbox},
     },
 };
@@ -173,9 +172,9 @@ impl Link {
         &mut self,
         around: &mut Surroundings<'_>,
         first: WorkId,
-        chain: impl Chain,
+        chain: &[SendRequest],
         sges: &[Sge],
-    ) -> Result<(), Trouble> {
+    ) -> Result<Posted, Trouble> {
         let (sending, halves) = (&mut self.sending, &mut self.halves);
         let mut count = 0;
         if sending.is_idle() && self.lost.is_none() {
@@ -218,19 +217,15 @@ impl Link {
         &mut self,
         around: &mut Surroundings<'_>,
         first: WorkId,
-        chain: impl Chain,
+        chain: &[SendRequest],
         sges: &[Sge],
         covered: usize,
-    ) -> Result<(), Trouble> {
+    ) -> Result<Posted, Trouble> {
         if covered == chain.len() && self.complete_covered(around.peer, covered) {
-            let signalled = |&i: &usize| chain.request(i).flags & SendRequest::SIGNALLED != 0;
-            if let Some(last) = (0..covered).rfind(signalled) {
-                around.outbox.end(self.pairing.local.number, first.after(last), Status::SUCCESS);
-            }
-            return Ok(());
+            return Ok(Posted::Succeeded);
         }
         // SAFETY: the caller's promise is the same.
-        unsafe { self.post_rest(around, first, chain, sges, covered) }
+        unsafe { self.post_rest(around, first, chain, sges, covered) }.map(|()| Posted::InFlight)
     }
 
     /// Announces the last `count` messages, which had credit, and says whether they have succeeded.
@@ -254,7 +249,7 @@ impl Link {
         &mut self,
         around: &mut Surroundings<'_>,
         first: WorkId,
-        chain: impl Chain,
+        chain: &[SendRequest],
         sges: &[Sge],
         covered: usize,
     ) -> Result<(), Trouble> {
@@ -265,7 +260,7 @@ impl Link {
                 unsafe { self.halves.write_small(chain, sges, count..usize::MAX, SMALL as u32, 0) };
         }
         sending.unsure.extend((0..count).map(|i| {
-            let SendRequest { len, flags, .. } = chain.request(i);
+            let SendRequest { len, flags, .. } = chain[i];
             Unsure { id: first.after(i), len: if i < covered { 0 } else { len }, flags }
         }));
         // SAFETY: the caller's promise is the same.

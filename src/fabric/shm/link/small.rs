@@ -3,7 +3,6 @@
 
 use super::{
     super::{
-        chain::Chain,
         record::{Header, Kind, SMALL},
         ring::WORD,
     },
@@ -65,7 +64,7 @@ impl Halves {
     #[inline(always)]
     pub(super) unsafe fn write_small(
         &mut self,
-        chain: impl Chain,
+        chain: &[SendRequest],
         sges: &[Sge],
         range: Range<usize>,
         limit: u32,
@@ -74,14 +73,14 @@ impl Halves {
         debug_assert!(limit as usize <= SMALL);
         let (mut count, end) = (range.start, range.end.min(chain.len()).min(sges.len()));
         while count < end
-            && let next = chain.request(count)
+            && let next = chain[count]
             && is_small(&next, limit)
             && self.has_room(Header::new(Kind::Whole, next.len as usize)) == Ok(true)
         {
             let (at, room) = self.writer.space::<super::Segment>();
             let (start, mut used) = (self.own.bytes(at, room), 0);
             while count < end {
-                let (request, sge) = (&chain.request(count), &sges[count]);
+                let (request, sge) = (&chain[count], &sges[count]);
                 let header = Header { flags, ..Header::new(Kind::Whole, request.len as usize) };
                 if !is_small(request, limit) || used + header.size() > room {
                     break;

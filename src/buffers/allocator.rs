@@ -1,0 +1,364 @@
+use super::{
+    Buffer, Domain, Gather, Span, Wakeup,
+    arena::{ARENA_STEP, Arenas},
+    class::{Class, MAX_SIZE},
+    lock::{BriefGuard, BriefLock},
+    slot::Slot,
+    store::{FreeList, FreeLists, Store, Watch},
+};
+use crate::{
+    Error, ErrorKind, Result,
+    error::ByteSize,
+    fabric::{Fabric, locked_memory_limit},
+    sync::{Mutex, Process},
+};
+use std::{ptr::NonNull, sync::Arc};
+
+const LEAST_FOR_PROTOCOLS: usize = 1 << 20;
+
+/// A pool's memory, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolUsage {
+    /// The most that it will register.
+    pub limit: usize,
+    /// What it has registered.
+    pub registered: usize,
+    /// What buffers hold, each rounded up to its size class. Posted receives count too.
+    pub in_use: usize,
+}
+
+/// The side of a pool that never waits. When it has no room, it raises the poller's wake-up as soon
+/// as a buffer comes back.
+pub(crate) struct Allocator {
+    store: NonNull<Store>,
+    fabric: Arc<dyn Fabric>,
+    limit: usize,
+    largest: usize,
+}
+
+// SAFETY: the store is made of locks and of values that never change.
+unsafe impl Send for Allocator {}
+// SAFETY: as above.
+unsafe impl Sync for Allocator {}
+
+impl Allocator {
+    pub fn new(fabric: Arc<dyn Fabric>, limit: Option<usize>, wakeup: Arc<Wakeup>) -> Result<Self> {
+        if limit.is_some_and(|limit| limit < ARENA_STEP) {
+            return Err(Error::invalid("a pool's limit is at least 64 KiB"));
+        }
+        let limit = limit.unwrap_or_else(|| default_limit(&*fabric)) / ARENA_STEP * ARENA_STEP;
+        let store = Box::leak(Box::new(Store {
+            free: BriefLock::new(FreeLists {
+                watch: Watch::Nothing,
+                classes: [FreeList::default(); 256],
+            }),
+            arenas: Mutex::new(Arenas::new(fabric.clone(), limit)),
+            wakeup,
+            process: Process::current(),
+        }));
+        Ok(Self { store: store.into(), fabric, limit, largest: Class::within(limit).size() })
+    }
+
+    #[inline]
+    fn store(&self) -> &Store {
+        // SAFETY: the store outlives its allocator.
+        unsafe { self.store.as_ref() }
+    }
+
+    pub fn fabric(&self) -> &Arc<dyn Fabric> {
+        &self.fabric
+    }
+
+    #[inline]
+    pub fn domain(&self) -> Domain {
+        Domain::of(&self.fabric)
+    }
+
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
+    /// The largest buffer that an otherwise empty pool gives.
+    pub fn largest(&self) -> usize {
+        self.largest
+    }
+
+    /// The largest buffer that a protocol counts on beside receives of `posted` bytes. Its small
+    /// buffers pass through those, and so come to pin all the arenas that they ever needed.
+    pub fn largest_beside(&self, posted: usize) -> usize {
+        Class::within((self.limit.saturating_sub(posted) / 2).max(64)).size()
+    }
+
+    /// Refuses a pool in which `protocols` could come to wait for ever for their own buffers.
+    pub fn check_room_for(&self, protocols: &str) -> Result<()> {
+        if self.limit >= LEAST_FOR_PROTOCOLS {
+            return Ok(());
+        }
+        let least = ByteSize(LEAST_FOR_PROTOCOLS);
+        let message = format!("{protocols} need a pool of {least}: {}", self.advice());
+        Err(Error::new(ErrorKind::PoolExhausted, message))
+    }
+
+    /// How many buffers of `size` bytes the limit has room for.
+    pub fn room_for(&self, size: usize) -> usize {
+        if size > self.largest { 0 } else { self.limit / Class::of(size).size() }
+    }
+
+    /// A slot with room for `size` bytes, if one is free and nobody holds the lock.
+    #[inline(always)]
+    pub fn take_at_hand(&self, size: usize) -> Option<Taken> {
+        let class = Class::try_of(size)?;
+        self.store().free.try_lock()?.of(class).pop().map(Taken)
+    }
+
+    /// A slot with room for `size` bytes, or `None` if the pool is spent.
+    #[cold]
+    pub fn take_slowly(&self, size: usize) -> Result<Option<Taken>> {
+        Ok(self.reserve(size, 1)?.and_then(|mut reserved| reserved.list.pop().map(Taken)))
+    }
+
+    /// An empty buffer with room for `size` bytes, or `None` if the pool is spent.
+    #[inline(always)]
+    pub fn take(&self, size: usize) -> Result<Option<Buffer>> {
+        let taken = match self.take_at_hand(size) {
+            None => self.take_slowly(size)?,
+            taken => taken,
+        };
+        // SAFETY: it was taken for this size.
+        Ok(taken.map(|taken| unsafe { taken.into_buffer(size) }))
+    }
+
+    /// Locks the pool with `count` buffers of `size` bytes free, or gives `None` if it is spent.
+    #[inline]
+    pub fn reserve(&self, size: usize, count: usize) -> Result<Option<Reserved<'_>>> {
+        if size > self.largest {
+            return Err(self.never(size, count));
+        }
+        let class = Class::of(size);
+        loop {
+            let mut free = self.store().free.lock();
+            let list = *free.of(class);
+            if list.len() >= count {
+                return Ok(Some(Reserved { free, class, list, size: size as u32, count }));
+            }
+            drop(free);
+            if !self.grow(class, count)? {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// Frees buffers, with one lock for each run of this pool's of one size class.
+    // On its own it has the registers for a tight loop.
+    #[inline(never)]
+    pub fn free_many(&self, mut spans: impl Iterator<Item = Span>) {
+        let mut next = spans.next();
+        while let Some(first) = next {
+            next = match first.slot().store == Some(self.store) {
+                true => self.free_run(first, &mut spans),
+                false => {
+                    drop(first);
+                    spans.next()
+                }
+            };
+        }
+    }
+
+    /// Frees `first`, which is of this pool, and those after it that are alike. Gives the next.
+    #[inline(always)]
+    fn free_run(&self, first: Span, rest: &mut impl Iterator<Item = Span>) -> Option<Span> {
+        let (class, home) = (first.slot().class, first.slot().home);
+        let mut free = self.store().free.lock();
+        // A local copy stays in registers.
+        let mut list = *free.of(class);
+        let mut put = |span: Span| {
+            if let Some(slot) = span.release() {
+                // SAFETY: the slot is of this store and class, and its last view is gone.
+                unsafe { list.push(slot) };
+            }
+        };
+        put(first);
+        let other = rest.find_map(|span| {
+            if span.slot().home == home {
+                put(span);
+                None
+            } else {
+                Some(span)
+            }
+        });
+        *free.of(class) = list;
+        if free.watch != Watch::Nothing {
+            // SAFETY: the guard is this store's, and this is its allocator.
+            unsafe { Store::announce(self.store, free) };
+        }
+        other
+    }
+
+    /// Like [`Self::free_many`], for buffers of which neighbours are often slices of one.
+    #[inline]
+    pub fn free_slices(&self, mut spans: impl Iterator<Item = Span>) {
+        // With a `Peekable`, the optimiser branches on its unset item, which memcheck reports.
+        let mut next = spans.next();
+        self.free_many(std::iter::from_fn(move || {
+            next.take().inspect(|span| next = span.absorb(&mut spans))
+        }));
+    }
+
+    /// Frees the buffers of `lists` with one lock. Those of other pools wait in `others` until it
+    /// is left.
+    #[inline(never)]
+    pub fn free_lists(&self, lists: impl Iterator<Item = impl Gather>, others: &mut Vec<Span>) {
+        let mut free = self.store().free.lock();
+        // A local copy of the last class's list stays in registers.
+        let mut class = Class::of(0);
+        let mut list = *free.of(class);
+        for parts in lists {
+            parts.into_each(&mut |part| {
+                if part.0.slot().store != Some(self.store) {
+                    return others.push(part.0);
+                }
+                if part.0.slot().class != class {
+                    *free.of(class) = list;
+                    class = part.0.slot().class;
+                    list = *free.of(class);
+                }
+                if let Some(slot) = part.0.release() {
+                    // SAFETY: the slot is of this store and class, and its last view is gone.
+                    unsafe { list.push(slot) };
+                }
+            });
+        }
+        *free.of(class) = list;
+        // SAFETY: the guard is this store's, and this is its allocator.
+        unsafe { Store::announce(self.store, free) };
+        others.clear();
+    }
+
+    /// Whether `count` slots of `class` are worth looking for again.
+    #[cold]
+    fn grow(&self, class: Class, count: usize) -> Result<bool> {
+        if count > self.room_for(class.size()) {
+            return Err(self.never(class.size(), count));
+        }
+        let store = self.store();
+        let mut arenas = store.arenas.lock();
+        let enough = || store.free.lock().of(class).len() >= count;
+        // When the system refuses more memory, a ring still waits for what comes back.
+        let wanted = |_: &Error| store.free.lock().watch = Watch::Wanted;
+        if enough() || arenas.grow(store, self.store, class).inspect_err(wanted)? {
+            return Ok(true);
+        }
+        // Whatever comes back from here on is announced; look once more for what came before.
+        let mut free = store.free.lock();
+        free.watch = Watch::Wanted;
+        let lists = free.classes;
+        drop(free);
+        let idle =
+            count > 1 && lists[class.index()].len() < count && arenas.bytes_in_use(&lists) == 0;
+        if enough() || arenas.grow(store, self.store, class)? {
+            return Ok(true);
+        }
+        if idle {
+            // Nothing can come back, so waiting would be for ever: the arenas' ends waste too much.
+            return Err(self.never(class.size(), count));
+        }
+        Ok(false)
+    }
+
+    #[cold]
+    fn never(&self, size: usize, count: usize) -> Error {
+        let times = if count == 1 { String::new() } else { format!("{count} buffers of ") };
+        let reason =
+            if size > MAX_SIZE { "a buffer holds at most 2 GiB".into() } else { self.advice() };
+        Error::new(
+            ErrorKind::TooLarge,
+            format!("cannot allocate {times}{}: {reason}", ByteSize(size)),
+        )
+    }
+
+    fn advice(&self) -> String {
+        format!(
+            "the pool's limit is {}. Raise it (`DeviceBuilder::pool_limit`), \
+             and on a card the locked-memory limit (`ulimit -l`) with it",
+            ByteSize(self.limit)
+        )
+    }
+
+    /// How many buffers of the size class of `size` are in use. Unlike [`Self::usage`], it is cheap.
+    pub fn in_use_of(&self, size: usize) -> usize {
+        let (class, arenas) = (Class::of(size), self.store().arenas.lock());
+        arenas.slots_of(class) - self.store().free.lock().of(class).len()
+    }
+
+    pub fn usage(&self) -> PoolUsage {
+        let arenas = self.store().arenas.lock();
+        let free = self.store().free.lock().classes;
+        PoolUsage {
+            limit: self.limit,
+            registered: arenas.registered(),
+            in_use: arenas.bytes_in_use(&free),
+        }
+    }
+}
+
+/// A slot off its free list. Unlike a buffer it fits a register, so a rare path that gives one
+/// costs the usual path nothing.
+#[must_use = "it is lost to the pool unless it becomes a buffer"]
+pub(crate) struct Taken(NonNull<Slot>);
+
+impl Taken {
+    /// # Safety
+    /// It was taken for `size` bytes.
+    #[inline(always)]
+    pub unsafe fn into_buffer(self, size: usize) -> Buffer {
+        // SAFETY: a free slot has one count, and its class has `size` bytes.
+        Buffer(unsafe { Span::whole(self.0, size as u32) })
+    }
+}
+
+/// The pool's lock, held while buffers of one size are taken. Be brief, and drop no buffer meanwhile.
+pub(crate) struct Reserved<'a> {
+    free: BriefGuard<'a, FreeLists>,
+    class: Class,
+    /// A local copy stays in registers.
+    list: FreeList,
+    size: u32,
+    count: usize,
+}
+
+impl Reserved<'_> {
+    /// The buffers that were asked for. Those that are not taken stay in the pool.
+    #[inline(always)]
+    pub fn buffers(mut self) -> impl ExactSizeIterator<Item = Buffer> {
+        (0..self.count).map(move |_| self.take())
+    }
+
+    #[inline(always)]
+    fn take(&mut self) -> Buffer {
+        // SAFETY: the list had `count` slots, each free with one count and `size` bytes.
+        Buffer(unsafe { Span::whole(self.list.pop().unwrap_unchecked(), self.size) })
+    }
+}
+
+impl Drop for Reserved<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        *self.free.of(self.class) = self.list;
+    }
+}
+
+impl Drop for Allocator {
+    fn drop(&mut self) {
+        // SAFETY: the store came from a `Box`, and this is its one allocator.
+        unsafe { Store::close(self.store) };
+    }
+}
+
+/// Room for the largest buffer and as much again; under a locked-memory limit, three quarters of
+/// that, because the card's queues count against it too.
+fn default_limit(fabric: &dyn Fabric) -> usize {
+    let roomy = usize::try_from(4u64 << 30).unwrap_or(1 << 30);
+    let locked = locked_memory_limit().filter(|_| fabric.info().capabilities.locks_memory);
+    locked.map_or(roomy, |locked| (locked / 4 * 3).clamp(ARENA_STEP, roomy))
+}

@@ -1,0 +1,208 @@
+//! How a future waits: it turns the poller, and then spins or parks.
+
+use super::{
+    core::{Backing, Core},
+    shared::{Guard, Shared},
+    waiters::Ticket,
+};
+use std::{
+    borrow::Borrow,
+    future::PollFn,
+    task::{Context, Poll},
+    time::Instant,
+};
+
+/// Which attempt of one poll is being made.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Step {
+    First,
+    Turned,
+    /// It follows a burst by a future that has not joined the waiters.
+    Early,
+    /// The future is to park, and must first clone its waker outside the lock.
+    CloneWaker,
+    Cloned,
+    /// It registers for all that the future waits for.
+    Parking,
+    /// If it fails, the future wakes itself.
+    Last,
+}
+
+impl Shared {
+    /// Turns the poller until `attempt` gives a value.
+    ///
+    /// An attempt that gives none registers for all that could change its mind. The caller gives
+    /// the ticket back with [`Self::abandon`] if it stops polling early.
+    #[inline(always)]
+    pub fn poll_until<T>(
+        &self,
+        cx: &mut Context<'_>,
+        ticket: &mut Ticket,
+        mut attempt: impl FnMut(&mut Core) -> Option<T>,
+    ) -> Poll<T> {
+        let mut guard = self.lock();
+        // A task whose operations are always ready must not keep its thread for ever.
+        let mut step =
+            if guard.spend_budget() { Step::First } else { return yield_now(guard, cx) };
+        // The one call of `attempt` is in a loop, so that it is inlined only once.
+        loop {
+            if let Some(value) = attempt(&mut guard) {
+                if let Some(waiter) = ticket.0.take() {
+                    guard.io.waiters.leave(waiter);
+                }
+                guard.unlock();
+                return Poll::Ready(value);
+            }
+            step = match step {
+                Step::First => {
+                    guard.turn();
+                    Step::Turned
+                }
+                Step::Last => return yield_now(guard, cx),
+                Step::Parking => {
+                    guard.io.waiters.end_parking();
+                    guard.budget = u8::MAX;
+                    guard.unlock();
+                    return Poll::Pending;
+                }
+                _ => match next_step(&mut guard, cx, ticket, step) {
+                    Some(Step::CloneWaker) => {
+                        guard = clone_waker(guard, cx, ticket);
+                        Step::Cloned
+                    }
+                    Some(next) => next,
+                    None => return yield_now(guard, cx),
+                },
+            };
+        }
+    }
+
+    #[inline]
+    pub fn abandon(&self, ticket: &mut Ticket) {
+        #[cold]
+        fn leave(shared: &Shared, waiter: u32) {
+            if shared.process.is_current() {
+                shared.with(|core| core.io.waiters.leave(waiter));
+            }
+        }
+        if let Some(waiter) = ticket.0.take() {
+            leave(self, waiter);
+        }
+    }
+
+    /// [`Self::poll_until`] as a future.
+    #[inline]
+    pub fn until<T, F>(&self, mut attempt: F) -> PollFn<impl FnMut(&mut Context<'_>) -> Poll<T>>
+    where
+        F: FnMut(&mut Core) -> Option<T>,
+    {
+        let mut waiting = Waiting::new(self);
+        std::future::poll_fn(
+            #[inline(always)]
+            move |cx| waiting.poll(cx, &mut attempt),
+        )
+    }
+
+    /// Like [`Self::until`], but gives `None` at the deadline.
+    pub async fn until_deadline<T>(
+        &self,
+        deadline: Instant,
+        mut attempt: impl FnMut(&mut Core) -> Option<T>,
+    ) -> Option<T> {
+        self.until(|core| match attempt(core) {
+            None => core.io.is_past(deadline).then_some(None),
+            found => Some(found),
+        })
+        .await
+    }
+
+    /// Runs a call that may block off the executor.
+    pub async fn unblock<T: Send + 'static>(&self, job: impl FnOnce() -> T + Send + 'static) -> T {
+        let job = self.with(|core| core.io.offload(job));
+        self.until(|core| {
+            core.io.register_for_wakeup();
+            job.take()
+        })
+        .await
+    }
+}
+
+/// Lets other tasks run, and has this one polled again after them.
+#[inline]
+fn yield_now<T>(mut guard: Guard<'_>, cx: &Context<'_>) -> Poll<T> {
+    guard.budget = u8::MAX;
+    guard.unlock();
+    cx.waker().wake_by_ref();
+    Poll::Pending
+}
+
+#[cold]
+fn clone_waker<'a>(guard: Guard<'a>, cx: &Context<'_>, ticket: &Ticket) -> Guard<'a> {
+    let (mut guard, waker) = guard.unlocked(|| cx.waker().clone());
+    guard.io.waiters.set_waker(ticket.0.expect("it has joined the waiters"), waker);
+    guard
+}
+
+/// Decides how a future goes on that a turn did not finish. `None` is to wake itself.
+#[inline(never)]
+fn next_step(core: &mut Core, cx: &Context<'_>, ticket: &mut Ticket, step: Step) -> Option<Step> {
+    let burst = |core: &mut Core| (0..core.spin.burst()).any(|_| core.turn());
+    // A wait that ends within the first burst is spared joining the waiters and leaving them.
+    let early = step == Step::Turned && core.io.waiters.len() == 0 && core.may_spin();
+    if early && burst(core) {
+        return Some(Step::Early);
+    }
+    let waiters = &mut core.io.waiters;
+    let me = *ticket.0.get_or_insert_with(|| waiters.join());
+    let leads = *waiters.leader.get_or_insert(me) == me;
+    let (newest, alone) = (waiters.newest == Some(me), waiters.len() == 1);
+    let unbacked = matches!(core.backing, Backing::Nothing | Backing::Exit) && core.hosts == 0;
+    if unbacked || ((leads || newest) && core.may_spin()) {
+        return (alone && !early && burst(core)).then_some(Step::Last);
+    }
+    // `will_wake` may be false for a clone, so a fresh one is not asked.
+    if step != Step::Cloned && !core.io.waiters.has_waker(me, cx.waker()) {
+        return Some(Step::CloneWaker);
+    }
+    // The leader may be a future that nobody polls any more.
+    if (leads || !core.may_spin()) && core.is_watched() && !core.try_arm() {
+        return Some(Step::Last);
+    }
+    core.io.waiters.begin_parking(me);
+    Some(Step::Parking)
+}
+
+/// A ticket that gives itself back. `P` is a reference to a [`Shared`], or an `Arc` of it.
+pub(crate) struct Waiting<P: Borrow<Shared>> {
+    pub poller: P,
+    ticket: Ticket,
+}
+
+impl<P: Borrow<Shared>> Waiting<P> {
+    #[inline]
+    pub fn new(poller: P) -> Self {
+        Self { poller, ticket: Ticket::default() }
+    }
+
+    #[inline(always)]
+    pub fn poll<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        attempt: impl FnMut(&mut Core) -> Option<T>,
+    ) -> Poll<T> {
+        self.poller.borrow().poll_until(cx, &mut self.ticket, attempt)
+    }
+}
+
+impl<P: Borrow<Shared>> Drop for Waiting<P> {
+    #[inline]
+    fn drop(&mut self) {
+        self.poller.borrow().abandon(&mut self.ticket);
+    }
+}
+
+impl<P: Borrow<Shared>> std::fmt::Debug for Waiting<P> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.ticket.fmt(f)
+    }
+}

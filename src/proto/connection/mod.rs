@@ -1,0 +1,20 @@
+//! The connection protocol. `docs/wire/connection.md` is its specification.
+
+mod credit;
+mod header;
+mod hello;
+mod limits;
+mod liveness;
+mod receiver;
+mod sender;
+mod unpack;
+
+pub(crate) use credit::Budget;
+pub(crate) use header::{Frame, Header};
+pub(crate) use hello::{Hello, Refusal};
+pub(crate) use limits::{FRAME_SIZE, MAX_DEPTH, MAX_FETCHES, MAX_MESSAGE_SIZE, Violation};
+pub(crate) use liveness::Liveness;
+pub(crate) use receiver::{Next, Receiver};
+pub(crate) use sender::{PACKED_UP_TO, Sender, Shape};
+#[cfg(any(test, fuzzing))]
+pub(crate) use unpack::Unpacker;

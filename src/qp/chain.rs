@@ -1,0 +1,297 @@
+//! Requests on their way to a send queue: checked, and put into the driver's form.
+
+use crate::{
+    Error, ErrorKind,
+    address::RemoteAddress,
+    buffers::{Allocator, Domain, Gather, Scatter, SharedBuffer, Span},
+    error::ByteSize,
+    fabric::{Route, SendRequest, Sge, Verb},
+};
+use std::{collections::VecDeque, sync::Arc};
+
+/// One request of a send queue, which owns all that it names.
+///
+/// # Safety
+/// What `stage` puts on the chain stays valid while the value lives, wherever it is moved, or
+/// while what `keep` hands over does. Memory that the device writes has no other owner.
+pub(crate) unsafe trait Staged: Sized {
+    /// Adds exactly one request to the chain, unless it refuses.
+    fn stage(&self, chain: &mut Chain) -> Result<(), Refusal>;
+
+    /// Hands over all that it names, as nobody waits for its end.
+    fn keep(self, keeper: &mut Keeper<'_>);
+
+    /// Called after it succeeded.
+    #[inline]
+    fn finish(&mut self) {}
+}
+
+// SAFETY: buffers own their bytes wherever they are moved, and a send only reads them.
+unsafe impl<B: Gather> Staged for B {
+    #[inline]
+    fn stage(&self, chain: &mut Chain) -> Result<(), Refusal> {
+        chain.gather(self, Verb::Send, 0, 0)
+    }
+
+    #[inline]
+    fn keep(self, keeper: &mut Keeper<'_>) {
+        keeper.buffers(self);
+    }
+}
+
+/// What requests in flight name, each with the number of requests that must end before it is freed.
+#[derive(Default)]
+pub(super) struct Kept {
+    buffers: VecDeque<(u64, SharedBuffer)>,
+    routes: VecDeque<(u64, Arc<Route>)>,
+}
+
+impl Kept {
+    #[inline]
+    pub fn release(&mut self, ended: u64, allocator: &Allocator) {
+        if self.buffers.front().is_some_and(|first| first.0 <= ended) || self.routes.len() > 1 {
+            self.release_some(ended, allocator);
+        }
+    }
+
+    #[inline(never)]
+    fn release_some(&mut self, ended: u64, allocator: &Allocator) {
+        let count = self.buffers.partition_point(|entry| entry.0 <= ended);
+        allocator.free_many(self.buffers.drain(..count).map(|(_, buffer)| buffer.0));
+        // The last route stays, so that a stream of datagrams to one peer does not count its users.
+        let count = self.routes.partition_point(|entry| entry.0 <= ended);
+        self.routes.drain(..count.min(self.routes.len().saturating_sub(1)));
+    }
+}
+
+/// Takes what one request names.
+pub(crate) struct Keeper<'a> {
+    kept: &'a mut Kept,
+    end: u64,
+    /// The device has copied the payload, so its buffers are not needed.
+    is_copied: bool,
+}
+
+impl<'a> Keeper<'a> {
+    #[inline]
+    pub(super) fn new(kept: &'a mut Kept, end: u64, is_copied: bool) -> Self {
+        Self { kept, end, is_copied }
+    }
+
+    #[inline]
+    pub fn buffers(&mut self, buffers: impl Gather) {
+        if !self.is_copied {
+            buffers.into_each(&mut |buffer| insert(&mut self.kept.buffers, self.end, buffer));
+        }
+    }
+
+    /// Like [`Self::buffers`], for one that the caller goes on holding.
+    #[inline]
+    pub fn share(&mut self, buffer: &SharedBuffer) {
+        if !self.is_copied {
+            self.buffers(buffer.clone());
+        }
+    }
+
+    #[inline]
+    pub fn route(&mut self, route: &Arc<Route>) {
+        match self.kept.routes.back_mut() {
+            Some((end, last)) if Arc::ptr_eq(last, route) => *end = self.end.max(*end),
+            _ => insert(&mut self.kept.routes, self.end, route.clone()),
+        }
+    }
+}
+
+/// Only a cancelled request comes out of order.
+#[inline]
+fn insert<T>(ring: &mut VecDeque<(u64, T)>, end: u64, value: T) {
+    if ring.back().is_none_or(|last| last.0 <= end) {
+        return ring.push_back((end, value));
+    }
+    crate::sync::unlikely();
+    ring.insert(ring.partition_point(|entry| entry.0 <= end), (end, value));
+}
+
+/// Why a request cannot be posted. It is put into words off the steady path.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Refusal {
+    ForeignBuffer,
+    ForeignHandle,
+    TooManySegments { count: usize, limit: usize },
+    TooLarge { len: usize },
+    OutOfBounds { len: usize, window: u64 },
+    TooSmall { capacity: usize, len: u64 },
+    Misaligned(RemoteAddress),
+    NoAtomics,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Limits {
+    pub domain: Domain,
+    pub segments: usize,
+    pub read_segments: usize,
+    pub len: usize,
+    pub inline: usize,
+    pub copies_inline: bool,
+    pub datagrams: bool,
+    pub atomics: bool,
+}
+
+/// Checked requests that are not posted yet, with their SGEs in one flat list.
+#[derive(Debug)]
+pub(crate) struct Chain {
+    pub(super) requests: Vec<SendRequest>,
+    pub(super) sges: Vec<Sge>,
+    pub(super) limits: Limits,
+}
+
+impl Chain {
+    pub(super) fn new(limits: Limits) -> Self {
+        // Left to grow they would start with four, and most queues stage one at a time.
+        Self { requests: Vec::with_capacity(1), sges: Vec::with_capacity(1), limits }
+    }
+
+    /// Adds the requests that `stage` makes, or none if it refuses. Says how many.
+    #[inline(always)]
+    pub(crate) fn add(
+        &mut self,
+        stage: impl FnOnce(&mut Self) -> Result<(), Refusal>,
+    ) -> Result<usize, Refusal> {
+        let (requests, sges) = (self.requests.len(), self.sges.len());
+        stage(self).map(|()| self.requests.len() - requests).inspect_err(|_| {
+            self.requests.truncate(requests);
+            self.sges.truncate(sges);
+        })
+    }
+
+    /// Moves the requests of another chain with the same limits to its end.
+    pub(crate) fn append(&mut self, other: &mut Self) {
+        self.requests.append(&mut other.requests);
+        self.sges.append(&mut other.sges);
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.requests.is_empty()
+    }
+
+    #[inline]
+    pub(crate) fn clear(&mut self) {
+        self.requests.clear();
+        self.sges.clear();
+    }
+
+    #[inline]
+    pub(crate) fn domain(&self) -> Domain {
+        self.limits.domain
+    }
+
+    #[inline]
+    pub(crate) fn has_atomics(&self) -> bool {
+        self.limits.atomics
+    }
+
+    /// Adds a request that takes the bytes of `buffers`.
+    #[inline]
+    pub(crate) fn gather(
+        &mut self,
+        buffers: &impl Gather,
+        verb: Verb,
+        flags: u8,
+        immediate: u32,
+    ) -> Result<(), Refusal> {
+        let (len, segments) = self.add_sges(buffers, self.limits.segments, Span::filled)?;
+        let inline = if len as usize <= self.limits.inline { SendRequest::INLINE } else { 0 };
+        self.requests.push(SendRequest { len, segments, flags: flags | inline, immediate, verb });
+        Ok(())
+    }
+
+    /// Adds a request that fills the first `len` bytes of the capacity of `buffers`.
+    #[inline]
+    pub(crate) fn scatter(
+        &mut self,
+        buffers: &impl Scatter,
+        len: u64,
+        verb: Verb,
+        flags: u8,
+    ) -> Result<(), Refusal> {
+        let mut left = len;
+        let limit = self.limits.read_segments;
+        let (taken, segments) = self.add_sges(buffers, limit, |span| {
+            let len = left.min(span.capacity() as u64);
+            left -= len;
+            Sge { len: len as u32, ..span.room() }
+        })?;
+        if left > 0 {
+            return Err(Refusal::TooSmall { capacity: taken as usize, len });
+        }
+        self.requests.push(SendRequest { len: taken, segments, flags, immediate: 0, verb });
+        Ok(())
+    }
+
+    #[inline]
+    fn add_sges(
+        &mut self,
+        buffers: &impl Gather,
+        limit: usize,
+        mut part: impl FnMut(&Span) -> Sge,
+    ) -> Result<(u32, u8), Refusal> {
+        let (mut len, mut count, mut foreign) = (0, 0, false);
+        buffers.each_span(&mut |span| {
+            foreign |= span.domain() != self.limits.domain;
+            let sge = part(span);
+            // Some cards read a length of 0 as 2 GiB.
+            if sge.len > 0 {
+                len += sge.len as usize;
+                count += 1;
+                self.sges.push(sge);
+            }
+        });
+        if foreign {
+            Err(Refusal::ForeignBuffer)
+        } else if count > 1 && count > limit {
+            Err(Refusal::TooManySegments { count, limit })
+        } else if len > self.limits.len {
+            Err(Refusal::TooLarge { len })
+        } else {
+            Ok((len as u32, count as u8))
+        }
+    }
+}
+
+impl Refusal {
+    #[cold]
+    pub(super) fn to_error(self, limits: &Limits, device: &str) -> Error {
+        let (kind, message) = match self {
+            Self::ForeignBuffer => return Error::foreign_buffer(),
+            Self::NoAtomics => return Error::unsupported(device, "atomics"),
+            Self::ForeignHandle => {
+                (ErrorKind::InvalidAddress, "the address handle is of another device".into())
+            }
+            Self::TooManySegments { count, limit } => (
+                ErrorKind::TooManySegments,
+                format!(
+                    "a list of {count} buffers is more than the {limit} that this queue pair \
+                     takes. Merge some, or build it with more segments"
+                ),
+            ),
+            Self::TooLarge { len } => {
+                let what = if limits.datagrams { "the MTU" } else { "the device's limit" };
+                let (len, limit) = (ByteSize(len), ByteSize(limits.len));
+                (ErrorKind::TooLarge, format!("a message of {len} is above {what}, {limit}"))
+            }
+            Self::OutOfBounds { len, window } => (
+                ErrorKind::OutOfBounds,
+                format!("{len} bytes do not fit into a remote window of {window}"),
+            ),
+            Self::TooSmall { capacity, len } => (
+                ErrorKind::ReceiveTooSmall,
+                format!("{len} remote bytes do not fit into buffers with room for {capacity}"),
+            ),
+            Self::Misaligned(address) => (
+                ErrorKind::Misaligned,
+                format!("an atomic needs an address that is a multiple of 8, not {address}"),
+            ),
+        };
+        Error::new(kind, message)
+    }
+}

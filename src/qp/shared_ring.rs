@@ -1,0 +1,180 @@
+//! A shared receive queue: one ring of pool buffers for many queue pairs.
+
+use super::{
+    envelope::{Arrival, Envelope},
+    ring::{self, Refill, RingSettings},
+};
+use crate::{
+    Error, Result,
+    address::QueuePairNumber,
+    buffers::Buffer,
+    fabric::{Completion, ReceiveRequest, ReceiveTarget, SharedQueueId, Status},
+    poller::{Io, QueueEvent, QueueKind, Tag, Target},
+};
+use slab::Slab;
+use std::mem::ManuallyDrop;
+
+/// Its buffers are leaked unless it is [destroyed](Self::destroy) or [aborted](Self::abort).
+pub(crate) struct SharedRing {
+    tag: Tag,
+    id: SharedQueueId,
+    refill: Refill,
+    /// By the place in their `wr_id`, as they need not complete in order.
+    posted: ManuallyDrop<Slab<Buffer>>,
+    /// Messages that wait in the members' inboxes, if it refills itself.
+    unread: usize,
+    /// The owner's token of each, sorted by number, which is all that a completion tells.
+    members: Vec<(QueuePairNumber, u32)>,
+    failure: Option<Error>,
+}
+
+impl SharedRing {
+    /// Makes one. If it refills itself, it starts full.
+    pub fn new(io: &mut Io, settings: RingSettings, target: Target) -> Result<Self> {
+        io.check_device()?;
+        io.queues.check_room()?;
+        let id = io.driver.create_shared_queue(settings.depth, settings.size)?;
+        let (tag, refill) = (io.queues.add_shared(id, target), Refill::new(settings));
+        let (posted, unread, members, failure) = Default::default();
+        let mut this = Self { tag, id, refill, posted, unread, members, failure };
+        match ring::fill(io, settings, |io, count| this.post(io, count)) {
+            Ok(()) => Ok(this),
+            Err(error) => {
+                this.destroy(io);
+                Err(error)
+            }
+        }
+    }
+
+    pub fn id(&self) -> SharedQueueId {
+        self.id
+    }
+
+    pub fn join(&mut self, number: QueuePairNumber, token: u32) {
+        let place = self.members.partition_point(|member| *member < (number, token));
+        self.members.insert(place, (number, token));
+    }
+
+    pub fn leave(&mut self, token: u32) {
+        self.members.retain(|member| member.1 != token);
+    }
+
+    pub fn has_members(&self) -> bool {
+        !self.members.is_empty()
+    }
+
+    /// How many buffers are posted, as far as completions have been polled.
+    #[inline]
+    pub fn posted(&self) -> usize {
+        self.posted.len()
+    }
+
+    /// Why no message can come.
+    pub fn failure(&self) -> Option<Error> {
+        self.failure
+            .clone()
+            .or_else(|| self.refill.error.clone().filter(|_| self.posted.is_empty()))
+    }
+
+    /// Posts up to `count` buffers, and says how many the pool had.
+    pub fn post(&mut self, io: &mut Io, count: usize) -> Result<usize> {
+        assert!(
+            self.posted() + count <= self.refill.settings.depth,
+            "a ring keeps within its depth"
+        );
+        ring::post_in_chains(count, |count| self.post_chain(io, count))
+    }
+
+    fn post_chain(&mut self, io: &mut Io, count: usize) -> Result<usize> {
+        let requests = &mut io.receive_requests;
+        requests.clear();
+        requests.reserve(count);
+        self.posted.reserve(count);
+        let Some(reserved) = io.allocator.reserve(self.refill.settings.size, count)? else {
+            return Ok(0);
+        };
+        requests.extend(reserved.buffers().map(|buffer| {
+            let sge = buffer.span().room();
+            let id = self.tag.work_id(QueueKind::Receive, self.posted.insert(buffer) as u32);
+            ReceiveRequest { id, sge }
+        }));
+        io.counters.receive_doorbells += 1;
+        // SAFETY: the slab holds each buffer until it completes or the device has let go.
+        let posted = unsafe { io.driver.post_receives(ReceiveTarget::Shared(self.id), requests) };
+        posted.map(|()| count).or_else(|(posted, error): (usize, Error)| {
+            for request in &requests[posted..] {
+                self.posted.remove(request.id.place() as usize);
+            }
+            if posted > 0 { Ok(posted) } else { Err(error) }
+        })
+    }
+
+    /// The member that a completion is of, and its message. Without one, the member's receive has
+    /// failed.
+    #[inline]
+    pub fn complete(
+        &mut self,
+        io: &mut Io,
+        completion: &Completion,
+    ) -> Option<(u32, Option<Arrival>)> {
+        let mut buffer = self.posted.try_remove(completion.id.place() as usize)?;
+        let member = match self.members[..] {
+            [(number, token)] => (number == completion.queue_number).then_some(token),
+            ref members => {
+                let found = members.binary_search_by_key(&completion.queue_number, |it| it.0);
+                found.ok().map(|index| members[index].1)
+            }
+        };
+        if member.is_none() || completion.status != Status::SUCCESS {
+            self.note_read(io, 0);
+            return Some((member?, None));
+        }
+        let envelope = Envelope::of(completion);
+        buffer.set_received(envelope.received_len());
+        io.counters.receives += 1;
+        Some((member?, Some(Arrival { buffer, envelope })))
+    }
+
+    /// Notes that a message waits in a member's inbox, and so is not replaced yet.
+    pub fn note_unread(&mut self) {
+        self.unread += 1;
+    }
+
+    pub fn note_read(&mut self, io: &mut Io, count: usize) {
+        self.unread -= count;
+        if self.refill.is_urgent(io, self.tag, self.posted.len() + self.unread) {
+            self.top_up(io);
+        }
+    }
+
+    fn top_up(&mut self, io: &mut Io) {
+        let missing = self.refill.missing(self.posted.len() + self.unread);
+        let posted = self.post(io, missing);
+        self.refill.note_outcome(io, self.tag, missing, posted);
+    }
+
+    pub fn on_event(&mut self, io: &mut Io, event: QueueEvent) {
+        match event {
+            QueueEvent::Resume => self.top_up(io),
+            QueueEvent::Failed(cause) => _ = self.failure.get_or_insert(cause),
+            _ => {}
+        }
+    }
+
+    /// Destroys one that has no member.
+    pub fn destroy(mut self, io: &mut Io) {
+        io.queues.remove(self.tag);
+        match io.driver.destroy_shared_queue(self.id) {
+            Ok(()) => *self.posted = Slab::new(),
+            Err(error) => {
+                crate::log::error!(%error, "a shared receive queue stays, and its buffers with it");
+            }
+        }
+    }
+
+    /// # Safety
+    /// The driver has been destroyed.
+    pub unsafe fn abort(&mut self, cause: &Error) {
+        (*self.posted, self.failure) = (Slab::new(), Some(cause.clone()));
+    }
+}
