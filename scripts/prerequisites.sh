@@ -28,7 +28,6 @@ is_present() {
     libc6-dev-arm64-cross) aarch64-linux-gnu-gcc -E -include pthread.h - </dev/null &>/dev/null ;;
     llvm) has llvm-symbolizer ;;
     perftest) has ib_send_lat ;;
-    ucx-utils) has ucx_perftest ;;
     iproute2) has ip && has rdma ;;
     qemu-system-x86) has qemu-system-x86_64 ;;
     busybox-static) has busybox && ! ldd "$(command -v busybox)" &>/dev/null ;;

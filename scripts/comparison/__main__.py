@@ -18,9 +18,10 @@ from pathlib import Path
 from statistics import median
 
 import charts
+import ucx
 from hosts import Failure, OneHost, TwoHosts, is_emulated, serve
 from rows import all_rows
-from tools import LATENCY, RELEASE, ROOT, UNITS, Example
+from tools import LATENCY, RELEASE, ROOT, UCX, UNITS, Example, Ucx
 
 # The version of results.json.
 FORMAT = 1
@@ -75,6 +76,20 @@ def call(*command, **more):
     return result.stdout
 
 
+def uses_ucx(name):
+    row = all_rows(True).get(name)
+    return name in CHART_ROWS or (row is not None and isinstance(row.theirs, Ucx))
+
+
+def announce_ucx():
+    version = UCX.version()
+    advice = f"with micromamba on the PATH, this script installs {ucx.VERSION} from conda-forge"
+    if version is None:
+        raise Failure(f"there is no ucx_perftest with its ucx_info: {advice}")
+    is_expected = version.startswith(f"{ucx.VERSION}.")
+    print(f"UCX {version}" + ("" if is_expected else f", but the targets are for another release: {advice}"))
+
+
 def prepare(options):
     """Installs and builds what the chosen rows need."""
     rows = [row for name, row in all_rows(True).items() if name in options.names]
@@ -82,11 +97,12 @@ def prepare(options):
     has_null = any(name in NULL_ROWS for name in options.names)
     packages = {package for tool in tools for package in tool.packages}
     packages |= {"valgrind"} if "null-instructions" in options.names else set()
-    packages |= {"ucx-utils"} if any(name in CHART_ROWS for name in options.names) else set()
     steps = ["need_build_tools", "need_rust", f"need_packages {' '.join(sorted(packages))}"]
     if any(row.is_on_card for row in rows) and not options.device and not options.is_remote:
         steps.append("need_virtual_machine")
     call("bash", "-ec", "; ".join(["source scripts/prerequisites.sh", *steps]), "compare")
+    if any(map(uses_ucx, options.names)):
+        UCX.install()
     build = ["cargo", "build", "--release", "--package", "verbline-perf"]
     call(*build)
     if any(isinstance(tool, Example) for tool in tools):
@@ -110,8 +126,9 @@ def best_variant(row, host):
         try:
             scores[tool] = host.run(tool, row)[row.figure]
         except Failure as failure:
-            print(f"{row.name}: left out `{tool.flags}`: {failure}", file=sys.stderr)
-    return max(scores, key=scores.get, default=variants[0])
+            print(f"{row.name}: left out `{tool.describe()}`: {failure}", file=sys.stderr)
+    best = min if row.figure == LATENCY else max
+    return best(scores, key=scores.get, default=variants[0])
 
 
 def compare(row, host, pairs):
@@ -167,7 +184,9 @@ def save(folder, results):
         "kernel": platform.release(),
         "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
     }
-    rows = {**load(folder), **{name: {**result, **setting} for name, result in results.items()}}
+    rows = load(folder)
+    for name, result in results.items():
+        rows[name] = {**result, **setting, **({"ucx": UCX.version()} if uses_ucx(name) else {})}
     (folder / "results.json").write_text(json.dumps({"format": FORMAT, "rows": rows}, indent=1) + "\n")
 
 
@@ -204,6 +223,8 @@ def run_rows(options):
         host = TwoHosts(options.device, options.host, options.port)
     else:
         host = OneHost(options.device, options.server_device)
+    if any(map(uses_ucx, options.names)):
+        announce_ucx()
     options.out.mkdir(parents=True, exist_ok=True)
     if "SOFTROCE_VM" not in os.environ:
         print(LINE.format("row", "ours", "theirs", "ratio", "spread", "target", ""), flush=True)

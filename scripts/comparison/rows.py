@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tools import BANDWIDTH, LATENCY, RATE
-from tools import Example, Perftest, Sockperf, Tool, TunedPerftest, Ucx, Verbline
+from tools import Example, Perftest, Sockperf, Tool, TunedPerftest, TunedUcx, Ucx, Verbline
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -34,17 +34,22 @@ def net(tool, test, size, count, flags=""):
     return tool(test, size, count, flags, "net")
 
 
+def beside_ucx(name, figure, target, ours, theirs, size, count):
+    return Row(name, figure, target, shm(Verbline, ours, size, count), shm(TunedUcx, theirs, size, count))
+
+
 def software_rows():
-    ucx_rate = shm(Ucx, "tag_bw", 64, 10_000_000)
-    send_latency = shm(Verbline, "send-lat", 8, 1_000_000)
+    """Like is beside like: tagged messages with tagged ones, a connection with active messages."""
+    small, trip = (64, 10_000_000), (8, 1_000_000)
     return [
-        Row("shm-send-rate", RATE, 2, shm(Verbline, "send-bw", 64, 10_000_000), ucx_rate),
-        Row("shm-conn-rate", RATE, 2, shm(Verbline, "conn-bw", 64, 10_000_000), ucx_rate),
-        Row("shm-tag-rate", RATE, 1.5, shm(Verbline, "tag-bw", 64, 10_000_000), ucx_rate),
-        Row("shm-send-latency", LATENCY, 0.9, send_latency, shm(Ucx, "tag_lat", 8, 1_000_000)),
-        Row("shm-conn-latency", LATENCY, 1.25, shm(Verbline, "conn-lat", 8, 1_000_000), send_latency),
-        Row("shm-send-bandwidth", BANDWIDTH, 1.5,
-            shm(Verbline, "send-bw", MIB, 5000), shm(Ucx, "tag_bw", MIB, 5000)),
+        beside_ucx("shm-send-rate", RATE, 3, "send-bw", "tag_bw", *small),
+        beside_ucx("shm-conn-rate", RATE, 4, "conn-bw", "ucp_am_bw", *small),
+        beside_ucx("shm-tag-rate", RATE, 3, "tag-bw", "tag_bw", *small),
+        beside_ucx("shm-send-latency", LATENCY, 1, "send-lat", "tag_lat", *trip),
+        beside_ucx("shm-conn-latency", LATENCY, 1.25, "conn-lat", "ucp_am_lat", *trip),
+        beside_ucx("shm-tag-latency", LATENCY, 1.5, "tag-lat", "tag_lat", *trip),
+        beside_ucx("shm-tag-bandwidth", BANDWIDTH, 2.5, "tag-bw", "tag_bw", 16 * KIB, 200_000),
+        beside_ucx("shm-send-bandwidth", BANDWIDTH, 1.5, "send-bw", "tag_bw", MIB, 5000),
         Row("net-conn-rate", RATE, 1.5,
             net(Verbline, "conn-bw", 64, 10_000_000), net(Example, "framed_peer", 64, 10_000_000)),
         Row("net-conn-latency", LATENCY, 1.1,

@@ -7,8 +7,11 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import ucx
+
 ROOT = Path(__file__).resolve().parents[2]
 RELEASE = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve() / "release"
+UCX = ucx.Installation(RELEASE.parent)
 LOOPBACK = "127.0.0.1"
 
 # The figures that a run can give, under verbline-perf's names.
@@ -62,7 +65,8 @@ class Tool:
     def describe(self):
         words = self.command(End(0, "CARD", False, "SERVER"))
         words = [f"{name}={value}" for name, value in self.environment().items()] + words
-        text = " ".join(map(str, words)).replace(f"{RELEASE}/", "").replace(" -p 0", "")
+        text = " ".join(map(str, words)).replace(" -p 0", "")
+        text = text.replace(f"{RELEASE}/", "").replace(f"{UCX.prefix}/bin/", "")
         return text + (f" (under {self.loss}% loss)" if self.loss else "")
 
 
@@ -105,16 +109,19 @@ class TunedPerftest(Perftest):
         return [replace(self, flags=flags) for flags in choices]
 
 
+@dataclass(frozen=True)
 class Ucx(Tool):
-    packages = ("ucx-utils",)
+    # UCX's own settings, as NAME=VALUE words.
+    settings: str = ""
 
     def environment(self):
+        settings = dict(word.split("=") for word in self.settings.split())
         if self.fabric == "shm":
-            return {"UCX_TLS": "sm,self"}
-        return {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
+            return {"UCX_TLS": "sm,self", **settings}
+        return {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo", **settings}
 
     def command(self, end):
-        words = ["ucx_perftest", "-t", self.test, "-s", self.size, "-n", self.count]
+        words = [UCX.program("ucx_perftest"), "-t", self.test, "-s", self.size, "-n", self.count]
         words += ["-w", min(self.count // 10, 10_000), *self.flags.split(), "-f", "-v", "-p", end.port]
         return words if end.is_server else words + [end.host]
 
@@ -124,6 +131,22 @@ class Ucx(Tool):
         latency = next(value for name, value in row.items() if re.search("percentile|typical", name))
         rate, bandwidth = float(row["overall_mr"]) / 1e6, float(row["overall_bw"])
         return {LATENCY: float(latency), RATE: rate, BANDWIDTH: bandwidth}
+
+
+class TunedUcx(Ucx):
+    """ucx_perftest on shared memory, at its best flags and settings."""
+
+    def variants(self):
+        if self.test.endswith("_lat"):
+            choices = [("", ""), ("", "UCX_TLS=posix,self"), ("", "UCX_PROTO_ENABLE=n")]
+        elif self.size <= 1024:
+            long_ring = "UCX_MM_FIFO_SIZE=1024"
+            choices = [("", ""), ("-O 1", ""), ("-O 1", long_ring), ("-O 256", long_ring), ("", "UCX_PROTO_ENABLE=n")]
+        else:
+            # Two copies through shared segments, or one by the kernel.
+            eager, rendezvous = "UCX_RNDV_THRESH=inf", "UCX_RNDV_THRESH=1024"
+            choices = [("", ""), ("", eager), ("", f"{eager} UCX_MM_SEG_SIZE=32k"), ("-z", rendezvous)]
+        return [replace(self, flags=flags, settings=settings) for flags, settings in choices]
 
 
 class Sockperf(Tool):
