@@ -5,15 +5,21 @@
 
 mod by_hand;
 mod library;
+mod ping_pong;
 mod report;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../../tests/support/standin.rs"]
 mod standin;
 
+use ping_pong::{Setup, Tagged, in_batches, singly};
 use std::{
     process::ExitCode,
     sync::atomic::{AtomicUsize, Ordering},
     time::Instant,
+};
+use verbline::{
+    Connection,
+    queue::{QueuePair, Rc},
 };
 
 /// Each message, on both sides of every comparison.
@@ -24,6 +30,7 @@ const BATCH: usize = 64;
 /// Handles about so many messages. What it does besides does not depend on their number.
 type Scenario = fn(usize) -> verbline::Result<()>;
 
+/// One end, on the null device.
 const SCENARIOS: &[(&str, Scenario)] = &[
     ("send-batch", library::send_batches),
     ("send-batch-by-hand", by_hand::send::<BATCH>),
@@ -42,10 +49,31 @@ const SCENARIOS: &[(&str, Scenario)] = &[
     ("vec", by_hand::allocate),
 ];
 
+/// Two ends, on the loopback device or on shm.
+const PING_PONGS: &[(&str, Scenario)] = &[
+    ("pair-one", |count| singly::<QueuePair<Rc>>(Setup::cards()?, count)),
+    ("pair-batch", |count| in_batches::<QueuePair<Rc>>(Setup::cards()?, count)),
+    ("shm-pair", |count| singly::<QueuePair<Rc>>(Setup::shm()?, count)),
+    ("conn-one", |count| singly::<Connection>(Setup::cards()?, count)),
+    ("conn-batch", |count| in_batches::<Connection>(Setup::cards()?, count)),
+    ("shm-conn", |count| singly::<Connection>(Setup::shm()?, count)),
+    ("tag-one", |count| singly::<Tagged>(Setup::cards()?, count)),
+    ("tag-batch", |count| in_batches::<Tagged>(Setup::cards()?, count)),
+    ("shm-tag", |count| singly::<Tagged>(Setup::shm()?, count)),
+];
+
+fn scenarios() -> impl Iterator<Item = &'static (&'static str, Scenario)> {
+    SCENARIOS.iter().chain(PING_PONGS)
+}
+
+fn is_ping_pong(name: &str) -> bool {
+    PING_PONGS.iter().any(|scenario| scenario.0 == name)
+}
+
 fn main() -> ExitCode {
     let mut arguments: Vec<_> = std::env::args().skip(1).collect();
     let is_benchmark = arguments.extract_if(.., |argument| argument == "--bench").count() > 0;
-    let find = |name: &str| SCENARIOS.iter().find(|scenario| scenario.0 == name);
+    let find = |name: &str| scenarios().find(|scenario| scenario.0 == name);
     match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [name, count] if find(name).is_some() && count.parse::<usize>().is_ok() => {
             let count = count.parse().unwrap();
@@ -56,17 +84,26 @@ fn main() -> ExitCode {
             }
         }
         // Under `cargo test`, it is enough that each one runs.
-        _ if !is_benchmark => SCENARIOS.iter().for_each(|(name, _)| _ = report::run(name, 1024)),
+        _ if !is_benchmark => scenarios().for_each(|(name, _)| _ = report::run(name, 1024)),
         [] => {
             report::instructions();
+            report::layers();
             report::timings();
         }
-        ["instructions"] => report::instructions(),
+        ["instructions"] => {
+            report::instructions();
+            report::layers();
+        }
+        ["layers"] => report::layers(),
+        ["count", name] if find(name).is_some() => {
+            println!("{:.1}", report::instructions_a_message(name))
+        }
         ["timings"] => report::timings(),
         ["profile", name] if find(name).is_some() => report::profile(name),
         _ => {
-            let names: Vec<_> = SCENARIOS.iter().map(|scenario| scenario.0).collect();
-            eprintln!("arguments: [instructions | timings | profile SCENARIO | SCENARIO COUNT]");
+            let names: Vec<_> = scenarios().map(|scenario| scenario.0).collect();
+            eprintln!("arguments: [instructions | layers | timings | SCENARIO COUNT]");
+            eprintln!("           [count SCENARIO | profile SCENARIO]");
             eprintln!("scenarios: {}", names.join(" "));
             return ExitCode::FAILURE;
         }
@@ -98,5 +135,6 @@ fn run(scenario: Scenario, count: usize) {
     let start = Instant::now();
     scenario(count).unwrap();
     let (seconds, traffic) = (start.elapsed().as_secs_f64(), standin::traffic());
-    println!("{seconds} {} {}", traffic.messages, traffic.doorbells);
+    let waits = ping_pong::WAITS.load(Ordering::Relaxed);
+    println!("{seconds} {} {} {waits}", traffic.messages, traffic.doorbells);
 }

@@ -1,10 +1,15 @@
 //! Runs scenarios in processes of their own, and prints what they cost.
 
-use crate::standin;
+use crate::{is_ping_pong, standin};
 use std::{io::ErrorKind, process::Command};
 
 /// Instructions are the difference between a run of this many messages and one of thrice as many.
 const COUNTED: usize = 1 << 17;
+/// The same for a ping-pong, whose messages each take far longer.
+const COUNTED_IN_PING_PONG: usize = 1 << 14;
+/// The loopback device's side of the data path. It checks every request, at a cost that no card has.
+const DEVICE_CALLS: [&str; 5] =
+    ["post::send", "post::receive", "post::receive_shared", "completion::poll", "completion::arm"];
 /// Timings are the median of so many pairs, run in turn.
 const PAIRS: usize = 9;
 
@@ -12,6 +17,7 @@ const PAIRS: usize = 9;
 pub struct Run {
     seconds: f64,
     messages_a_doorbell: f64,
+    waits: f64,
 }
 
 /// What it wrote to its standard output and error.
@@ -25,18 +31,30 @@ fn output_of(command: &mut Command) -> [String; 2] {
     texts
 }
 
+fn command(scenario: &str) -> Command {
+    standin::command(if is_ping_pong(scenario) { "loopback" } else { "null" })
+}
+
+fn counted(scenario: &str) -> usize {
+    if is_ping_pong(scenario) { COUNTED_IN_PING_PONG } else { COUNTED }
+}
+
 pub fn run(scenario: &str, count: usize) -> Run {
-    let [line, _] = output_of(standin::command("null").args([scenario, &count.to_string()]));
+    let [line, _] = output_of(command(scenario).args([scenario, &count.to_string()]));
     let numbers: Vec<f64> = line.split_whitespace().map(|word| word.parse().unwrap()).collect();
-    Run { seconds: numbers[0], messages_a_doorbell: numbers[1] / numbers[2] }
+    Run { seconds: numbers[0], messages_a_doorbell: numbers[1] / numbers[2], waits: numbers[3] }
 }
 
 fn callgrind(scenario: &str, count: usize, file: &str) -> f64 {
-    let plain = standin::command("null");
+    let plain = command(scenario);
+    let uncounted = DEVICE_CALLS.map(|call| format!("--toggle-collect=verbline_standin::{call}"));
     let [_, log] = output_of(
         Command::new("valgrind")
             .envs(plain.get_envs().filter_map(|(name, value)| Some((name, value?))))
             .args(["--tool=callgrind", &format!("--callgrind-out-file={file}")])
+            .args(uncounted)
+            // It must follow the toggles, each of which turns it off.
+            .arg("--collect-atstart=yes")
             .arg(plain.get_program())
             .args([scenario, &count.to_string()]),
     );
@@ -45,14 +63,18 @@ fn callgrind(scenario: &str, count: usize, file: &str) -> f64 {
 }
 
 pub fn profile(scenario: &str) {
-    let (file, count) = (format!("callgrind.out.{scenario}"), 1_000_000);
+    let (file, count) = (
+        format!("callgrind.out.{scenario}"),
+        if is_ping_pong(scenario) { 100_000 } else { 1_000_000 },
+    );
     callgrind(scenario, count, &file);
     println!("{count} messages; read the profile with `callgrind_annotate {file}`");
 }
 
-fn instructions_a_message(scenario: &str) -> f64 {
-    let [short, long] = [1, 3].map(|times| callgrind(scenario, times * COUNTED, "/dev/null"));
-    (long - short) / (2 * COUNTED) as f64
+pub fn instructions_a_message(scenario: &str) -> f64 {
+    let [short, long] =
+        [1, 3].map(|times| callgrind(scenario, times * counted(scenario), "/dev/null"));
+    (long - short) / (2 * counted(scenario)) as f64
 }
 
 pub fn instructions() {
@@ -78,6 +100,23 @@ pub fn instructions() {
             "{scenario}: {:.1} messages a doorbell",
             run(scenario, COUNTED).messages_a_doorbell
         );
+    }
+    println!();
+}
+
+/// Each layer's cost of one message, sent and received.
+pub fn layers() {
+    println!("| sent and received | instructions | over a queue pair | waits |\n|---|---|---|---|");
+    for scenarios in [
+        ["pair-one", "conn-one", "tag-one"],
+        ["pair-batch", "conn-batch", "tag-batch"],
+        ["shm-pair", "shm-conn", "shm-tag"],
+    ] {
+        let costs = scenarios.map(instructions_a_message);
+        for (name, cost) in scenarios.into_iter().zip(costs) {
+            let waits = run(name, counted(name)).waits / counted(name) as f64;
+            println!("| {name} | {cost:.1} | {:+.1} | {waits:.3} |", cost - costs[0]);
+        }
     }
     println!();
 }

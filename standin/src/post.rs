@@ -168,7 +168,13 @@ impl World {
         let send =
             Send { posted, opcode, flags, len: total_len(sges), inline, immediate, remote, ud };
         self.queue_pairs[handle].sends.push_back(send);
-        self.schedule(handle);
+        if PROFILE.prompt {
+            self.busy.insert(handle);
+            self.work();
+        }
+        if !PROFILE.prompt || self.busy.contains(&handle) {
+            self.schedule(handle);
+        }
     }
 
     /// # Safety

@@ -23,6 +23,8 @@ pub enum Link {
 #[derive(Clone, Copy)]
 pub struct Profile {
     pub null: bool,
+    /// A send is carried out within `ibv_post_send`, so that no poll has to wait for it.
+    pub prompt: bool,
     pub link: Link,
     pub vendor: u32,
     /// The `ibv_mtu` of each port.
@@ -49,6 +51,7 @@ pub struct Profile {
 
 const INFINIBAND: Profile = Profile {
     null: false,
+    prompt: false,
     link: Link::InfiniBand,
     vendor: 0x02c9,
     mtus: &[5, 4],
@@ -117,8 +120,9 @@ pub static PROFILE: LazyLock<Profile> =
         Ok("roce") => ROCE,
         Ok("small") => SMALL,
         Ok("datagram") => DATAGRAM,
+        Ok("loopback") => Profile { prompt: true, ..INFINIBAND },
         Ok("null") => Profile { null: true, ..INFINIBAND },
-        _ => panic!("set VERBLINE_STANDIN to infiniband, roce, small, datagram or null"),
+        _ => panic!("set VERBLINE_STANDIN to infiniband, roce, small, datagram, loopback or null"),
     });
 
 /// A port of a card. Its number counts from 1.
