@@ -1,91 +1,60 @@
-//! The source's layers use only those below them.
+//! The source's layers use only those below them, and no files use each other in a circle.
 
+use crate::imports::Graph;
 use std::path::Path;
 
-/// From the bottom up. Each has the names by which the crate's root re-exports its items.
+/// The library's modules, from the bottom up.
 const LAYERS: &[&[&str]] = &[
-    &[
-        "fuzz_input",
-        "error",
-        "Error",
-        "ErrorKind",
-        "Failed",
-        "Result",
-        "sync",
-        "copy",
-        "defer",
-        "log",
-        "random",
-        "address",
-        "info",
-    ],
+    &["error", "sync", "defer", "log", "copy", "random", "address", "info", "fuzz_input"],
     &["fabric"],
-    &["memory"],
+    &["buffers"],
+    &["proto"],
     &["reactor"],
-    &["poller", "Poller", "Wait", "PollerCounters"],
-    &["device", "Device", "DeviceBuilder", "DeviceEvents", "HostPort", "RawDevice"],
+    &["poller"],
+    &["qp"],
+    &["memory"],
+    &["device"],
     &["queue"],
-    &["connection", "Connection", "Listener", "endpoint", "Endpoint", "mad"],
+    &["connection", "endpoint", "mad"],
     &["fuzz"],
 ];
 
-fn height(name: &str) -> Option<usize> {
-    LAYERS.iter().position(|layer| layer.contains(&name))
+/// Folders that still have circles within them. The poller's also still uses `memory`.
+const EXEMPT: &[&str] = &[
+    "src/poller/",
+    "src/queue/",
+    "src/connection/",
+    "src/endpoint/",
+    "src/mad/",
+    "src/memory/",
+    "src/device/",
+];
+
+fn graph(root: &str, unset: &[&str]) -> Graph {
+    let package = Path::new(env!("CARGO_MANIFEST_DIR"));
+    Graph::new(root, &|file| std::fs::read_to_string(package.join(file)).ok(), unset)
 }
 
-/// The first name of each path that starts at `crate::`, outside comments.
-fn roots_used(source: &str) -> Vec<String> {
-    let code = source.lines().filter(|line| !line.trim_start().starts_with("//"));
-    let code = code.collect::<Vec<_>>().join(" ");
-    let name = |text: &str| {
-        text.trim_start().chars().take_while(|c| c.is_alphanumeric() || *c == '_').collect()
-    };
-    let mut roots = Vec::new();
-    for path in code.split("crate::").skip(1) {
-        roots.push(name(path));
-        let mut depth = 0;
-        for (at, symbol) in path.char_indices().take_while(|_| path.starts_with('{')) {
-            depth += i32::from(symbol == '{') - i32::from(symbol == '}');
-            match (depth, symbol) {
-                (0, _) => break,
-                (1, '{' | ',') => roots.push(name(&path[at + 1..])),
-                _ => {}
-            }
-        }
-    }
-    roots
-}
-
-fn check(path: &Path, own: usize, faults: &mut Vec<String>) {
-    if path.is_dir() {
-        return path
-            .read_dir()
-            .unwrap()
-            .for_each(|entry| check(&entry.unwrap().path(), own, faults));
-    }
-    let source = std::fs::read_to_string(path).unwrap();
-    // Unit tests may reach up, to get a device.
-    let product = source.split("#[cfg(test)]\nmod tests {").next().unwrap();
-    let upward = roots_used(product).into_iter().filter(|root| height(root) > Some(own));
-    faults.extend(upward.map(|root| format!("{} uses {root}", path.display())));
+/// Unit tests may reach up, to get a device. The fuzz checks may not.
+#[test]
+fn no_layer_uses_one_above_it() {
+    let mut faults = graph("src/lib.rs", &["test", "doctest"]).layer_violations(LAYERS);
+    faults.retain(|fault| !(fault.starts_with(EXEMPT[0]) && fault.contains(" uses src/memory/")));
+    assert!(faults.is_empty(), "\n{}", faults.join("\n"));
 }
 
 #[test]
-fn no_layer_uses_one_above_it() {
-    assert_eq!(roots_used("use crate::{a::{b, c}, D};"), ["", "a", "D"]);
-    let mut faults = Vec::new();
-    for entry in Path::new(env!("CARGO_MANIFEST_DIR")).join("src").read_dir().unwrap() {
-        let path = entry.unwrap().path();
-        let name = path.file_stem().unwrap().to_str().unwrap();
-        if name != "lib" {
-            check(
-                &path,
-                height(name).unwrap_or_else(|| panic!("{name} is in no layer")),
-                &mut faults,
-            );
-        }
-    }
-    assert!(faults.is_empty(), "{faults:#?}");
+fn no_files_use_each_other_in_a_circle() {
+    let roots = ["src/lib.rs", "perf/src/main.rs"];
+    let circles =
+        roots.iter().flat_map(|root| graph(root, &["test", "doctest", "fuzzing"]).circles());
+    let faults: Vec<_> = circles
+        .filter(|circle| {
+            !circle.files.iter().all(|file| EXEMPT.iter().any(|it| file.starts_with(it)))
+        })
+        .map(|circle| circle.uses.join("\n"))
+        .collect();
+    assert!(faults.is_empty(), "\n{}", faults.join("\n\n"));
 }
 
 /// A subscriber is the user's code, and only `log`'s macros keep it out from under our locks.
