@@ -11,6 +11,7 @@ mod measure;
 mod pair;
 mod payload;
 mod report;
+mod run;
 mod runtime;
 mod session;
 mod settings;
@@ -51,7 +52,7 @@ fn benchmark_here(settings: Settings) -> Result<()> {
     for flag in settings.ignored_flags().into_iter().filter(|_| !settings.flags.pair_server) {
         warn(&format!("{} chooses by itself, and ignores {flag}", settings.test.name));
     }
-    if settings.flags.pair { pair::run(settings) } else { session::run(&settings) }
+    if settings.flags.pair { pair::run(settings) } else { run::run(&settings) }
 }
 
 fn fail(message: &str, code: ExitCode) -> ExitCode {

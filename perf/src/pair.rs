@@ -1,6 +1,6 @@
 //! `--pair`: this process is the client, and starts itself again as the server.
 
-use crate::{cli::ERROR_PREFIX, report::WAITING, session, settings::Settings};
+use crate::{cli::ERROR_PREFIX, report::WAITING, run, settings::Settings};
 use anyhow::{Context, Error, Result, anyhow};
 use rustix::{
     process::{Signal, set_parent_process_death_signal},
@@ -23,7 +23,7 @@ fn serve(mut settings: Settings) -> Result<()> {
     let flags = &mut settings.flags;
     flags.device = flags.server_device.take().or(flags.device.take());
     (flags.source_ip, flags.port) = (Some(Ipv4Addr::LOCALHOST.into()), 0);
-    session::run(&settings)
+    run::run(&settings)
 }
 
 fn lead(mut settings: Settings) -> Result<()> {
@@ -34,7 +34,7 @@ fn lead(mut settings: Settings) -> Result<()> {
     pin_to(client_cpu)?;
     let address = server.address()?;
     (settings.flags.server, settings.flags.port) = (Some(address.ip().to_string()), address.port());
-    session::run(&settings)?;
+    run::run(&settings)?;
     server.finish()
 }
 

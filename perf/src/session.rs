@@ -1,14 +1,13 @@
-//! One end of a run, from opening the device to the last word.
+//! What the benchmarks of one end share: the device, the control channel and the report.
 
 use crate::{
-    benchmarks,
-    control::{Channel, Control, perftest::Moment},
+    control::{Control, perftest::Moment},
     measure::{Bandwidth, Outcome, Ticker},
     report::Report,
     settings::Settings,
 };
-use anyhow::{Context, Result};
-use verbline::{Device, info::FabricKind};
+use anyhow::Result;
+use verbline::Device;
 
 pub struct Session<'a> {
     pub settings: &'a Settings,
@@ -20,44 +19,7 @@ pub struct Session<'a> {
     pub latest: Bandwidth,
 }
 
-pub fn run(settings: &Settings) -> Result<()> {
-    // This first opening finds a wrong device before any waiting, and it sleeps meanwhile.
-    let idle_device = settings.device().open()?;
-    let mut channel = Channel::open(settings, &idle_device)?;
-    let mut builder = settings.device().wait(settings.wait());
-    let has_address = std::env::var_os("VERBLINE_ADDRESS").is_some() || settings.flags.rdma_cm;
-    if idle_device.fabric() == FabricKind::Net && !has_address {
-        builder = builder.address(channel.local_ip);
-    }
-    drop(idle_device);
-    settings.flags.runtime.run(builder, async |device| {
-        channel.poller = Some(device.poller().clone());
-        let control = Control::greet(settings, channel, device).await?;
-        let report = Report::new(settings, device, &control);
-        let ticker = Ticker::start().context("cannot start a thread")?;
-        let latest = Bandwidth::default();
-        let mut session = Session { settings, device, control, report, ticker, latest };
-        match session.run().await {
-            Ok(()) => Ok(()),
-            Err(error) => Err(session.control.part(error).await),
-        }
-    })
-}
-
 impl Session<'_> {
-    async fn run(&mut self) -> Result<()> {
-        let sizes = self.settings.sizes(self.control.mtu);
-        if self.control.is_stock {
-            benchmarks::run(self, &sizes).await?;
-        } else {
-            // Each size gets queues and buffers that fit it.
-            for size in sizes {
-                benchmarks::run(self, &[size]).await?;
-            }
-        }
-        self.report.finish()
-    }
-
     /// Ends the use of the queue pairs, which must live until this returns.
     pub async fn conclude(&mut self) -> Result<()> {
         if !self.control.is_stock {

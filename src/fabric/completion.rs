@@ -96,3 +96,9 @@ impl Status {
         Error::new(kind, format!("{request} failed: {cause} ({codes})"))
     }
 }
+
+/// Bytes before a datagram's payload in its receive buffer, on every fabric.
+///
+/// With [`Completion::HAS_GRH`] they hold an IPv6-shaped header (version 6 in the first nibble,
+/// the source GID at byte 8) or, on RoCE v2 over IPv4, an IPv4 header at byte 20.
+pub(crate) const GRH_LEN: usize = 40;

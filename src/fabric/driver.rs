@@ -1,6 +1,7 @@
 use super::{
     CmAddresses, Completion, Event, QueueGrant, QueueSpec, Ready, ReceiveRequest, SendRequest,
     Service, Sge, Verb, WorkId,
+    ids::{CmId, QueueId, SharedQueueId},
 };
 use crate::{
     Error, Result,
@@ -13,18 +14,6 @@ use std::{
     ptr::NonNull,
     time::{Duration, Instant},
 };
-
-/// A queue pair, by a small index that the driver picks and may reuse after destroying it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct QueueId(pub usize);
-
-/// A shared receive queue, likewise.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct SharedQueueId(pub usize);
-
-/// A listener, connection, look-up or membership of the connection manager. Never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct CmId(pub u64);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum ReceiveTarget {

@@ -1,21 +1,11 @@
 //! Finds a device by name. This is the one place that knows which fabrics exist.
 
-use super::Fabric;
+use super::{Fabric, options::OpenOptions};
 use crate::{
     Error, ErrorKind, Result,
     info::{DeviceList, FabricKind, PortState},
 };
-use std::{net::IpAddr, sync::Arc};
-
-/// The user's choices; each fabric picks for itself what is `None`.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct OpenOptions {
-    pub name: Option<String>,
-    pub port: Option<u8>,
-    pub gid_index: Option<u8>,
-    /// The local IP address: it picks the GID on RoCE, and is all that the net fabric binds.
-    pub address: Option<IpAddr>,
-}
+use std::sync::Arc;
 
 pub(crate) fn list() -> DeviceList {
     let mut list = DeviceList::default();

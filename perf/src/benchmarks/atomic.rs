@@ -1,7 +1,7 @@
 //! `atomic-lat` and `atomic-bw`. Each lane counts up one word of its peer's window.
 
 use super::{
-    on_each,
+    lanes::on_each,
     pipeline::{Pipeline, Requests},
     queue_pairs::WindowLane,
 };

@@ -1,6 +1,6 @@
 //! The ping-pong and the stream of messages, on anything that sends and receives.
 
-use super::on_each;
+use super::lanes::on_each;
 use crate::{
     measure::{Leg, Workload},
     payload::{Pattern, Payloads},

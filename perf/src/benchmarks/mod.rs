@@ -4,6 +4,7 @@
 mod atomic;
 mod batches;
 mod connection;
+mod lanes;
 mod messages;
 mod pipeline;
 mod queue_pairs;
@@ -18,7 +19,7 @@ use crate::{
     session::Session,
 };
 use anyhow::Result;
-use futures_util::future::try_join_all;
+use lanes::largest;
 use verbline::queue::{Rc, Uc, Ud};
 
 /// Runs each of `sizes` on one set of lanes. Only a stock peer makes that more than one size.
@@ -34,19 +35,4 @@ pub async fn run(session: &mut Session<'_>, sizes: &[usize]) -> Result<()> {
         (Operation::Connection, _) => connection::run(session, largest(sizes)).await,
         (Operation::Tagged, _) => tagged::run(session, largest(sizes)).await,
     }
-}
-
-/// Runs `work` on all lanes at once, each with its index.
-async fn on_each<'a, L, F: Future<Output = Result<()>>>(
-    lanes: &'a [L],
-    work: impl Fn(usize, &'a L) -> F,
-) -> Result<()> {
-    match lanes {
-        [only] => work(0, only).await,
-        _ => try_join_all((0..).zip(lanes).map(|(index, lane)| work(index, lane))).await.map(drop),
-    }
-}
-
-fn largest(sizes: &[usize]) -> usize {
-    sizes.iter().copied().max().unwrap_or(0)
 }

@@ -1,7 +1,7 @@
 //! `read-lat` and `read-bw`.
 
 use super::{
-    largest, on_each,
+    lanes::{largest, on_each},
     pipeline::{Pipeline, Requests},
     queue_pairs::WindowLane,
     slots::Slots,

@@ -1,7 +1,7 @@
 //! `send-lat` and `send-bw`.
 
 use super::{
-    largest,
+    lanes::largest,
     messages::{Link, Messages},
     pipeline::{Pipeline, Requests},
     queue_pairs::{Lane, Wiring},

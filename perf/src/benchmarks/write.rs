@@ -1,7 +1,7 @@
 //! `write-lat` and `write-bw`.
 
 use super::{
-    largest, on_each,
+    lanes::{largest, on_each},
     pipeline::{Pipeline, Requests},
     queue_pairs::{WindowLane, Wiring},
     slots::Slots,

@@ -1,6 +1,6 @@
 //! Watching over a leg without slowing it: between two ticks, a poll costs one extra load.
 
-use super::{Meter, Tally};
+use super::{Meter, leg::Tally, ticker::TICK};
 use crate::{
     control::{HungUp, News},
     session::Session,
@@ -8,60 +8,17 @@ use crate::{
 use anyhow::{Result, bail};
 use std::{
     future::poll_fn,
-    io,
     pin::Pin,
-    sync::{
-        Arc, Mutex, PoisonError,
-        atomic::{AtomicBool, Ordering},
-    },
-    task::{Poll, Waker},
+    task::Poll,
     time::{Duration, Instant},
 };
 
-const TICK: Duration = Duration::from_millis(50);
 /// A stock `ib_write_lat` leaves without waiting for this end to see its last message.
 const HANG_UP_GRACE: Duration = Duration::from_millis(500);
 /// The silence after which the rest counts as lost, once the peer has said that it sent all.
 const STRAGGLER_PATIENCE: Duration = Duration::from_millis(500);
 /// The silence after which a message counts as lost otherwise.
 const LOSS_PATIENCE: Duration = Duration::from_secs(5);
-
-/// A thread that raises a flag at each tick. It ends with its `Ticker`.
-#[derive(Debug)]
-pub struct Ticker(Arc<Alarm>);
-
-#[derive(Debug, Default)]
-struct Alarm {
-    due: AtomicBool,
-    waker: Mutex<Option<Waker>>,
-}
-
-impl Ticker {
-    pub fn start() -> io::Result<Self> {
-        let alarm = Arc::<Alarm>::default();
-        let weak = Arc::downgrade(&alarm);
-        std::thread::Builder::new().name("ticker".into()).spawn(move || {
-            while let Some(alarm) = weak.upgrade() {
-                std::thread::sleep(TICK);
-                alarm.due.store(true, Ordering::Relaxed);
-                let waker = alarm.waker.lock().unwrap_or_else(PoisonError::into_inner);
-                waker.iter().for_each(Waker::wake_by_ref);
-            }
-        })?;
-        Ok(Self(alarm))
-    }
-
-    /// Has each tick wake the calling task, which is the only one.
-    async fn wake_me(&self) {
-        let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
-        *self.0.waker.lock().unwrap_or_else(PoisonError::into_inner) = Some(waker);
-    }
-
-    #[inline]
-    fn has_ticked(&self) -> bool {
-        self.0.due.load(Ordering::Relaxed) && self.0.due.swap(false, Ordering::Relaxed)
-    }
-}
 
 /// What the ticks of one leg have seen.
 struct Watch {

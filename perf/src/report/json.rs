@@ -1,8 +1,8 @@
 //! A result as one JSON object.
 
 use super::{
-    Report,
     figures::{Microseconds, iterations},
+    setup::Setup,
 };
 use crate::{
     cli::spelling,
@@ -14,14 +14,14 @@ use serde_json::{Value, json};
 pub const FORMAT: u32 = 1;
 const PERCENTILES: [f64; 10] = [1.0, 10.0, 25.0, 50.0, 75.0, 90.0, 95.0, 99.0, 99.9, 99.99];
 
-pub fn object(report: &Report<'_>, outcome: &Outcome) -> Value {
-    let (settings, flags) = (report.settings, &report.settings.flags);
+pub fn object(setup: &Setup<'_>, outcome: &Outcome) -> Value {
+    let (settings, flags) = (setup.settings, &setup.settings.flags);
     let mut object = json!({
         "format": FORMAT,
         "test": settings.test.name,
-        "device": report.device.name(),
-        "fabric": report.device.fabric().to_string(),
-        "peer": report.peer,
+        "device": setup.device.name(),
+        "fabric": setup.device.fabric().to_string(),
+        "peer": setup.peer,
         "transport": spelling(flags.connection),
         "queue_pairs": flags.queue_pairs,
         "bidirectional": flags.bidirectional,

@@ -2,41 +2,25 @@
 
 mod figures;
 mod json;
+mod output;
+mod setup;
 mod table;
 
 pub use json::FORMAT;
+pub use output::{WAITING, announce, print};
 
 use crate::{control::Control, measure::Outcome, settings::Settings};
-use anyhow::{Context, Result};
+use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use std::{io::Write, net::SocketAddr, time::Duration};
-use verbline::{Device, address::Mtu};
+use setup::Setup;
+use std::time::Duration;
+use verbline::Device;
 
-/// What a server prints before its address.
-pub const WAITING: &str = "Waiting for a client on ";
 /// Shorter runs show no progress.
 const PROGRESS_DELAY: Duration = Duration::from_millis(500);
 
-/// Prints a line. Unlike `println!`, it does not panic when the reader has gone.
-pub fn print(text: impl std::fmt::Display) -> Result<()> {
-    writeln!(std::io::stdout(), "{text}").context("cannot write to standard output")
-}
-
-/// Tells where a server listens, unless that would be the only line that is not JSON.
-pub fn announce(settings: &Settings, address: SocketAddr) -> Result<()> {
-    match settings.flags.json && settings.flags.port != 0 {
-        true => Ok(()),
-        false => print(format_args!("{WAITING}{address}")),
-    }
-}
-
 pub struct Report<'a> {
-    settings: &'a Settings,
-    device: &'a Device,
-    peer: &'static str,
-    mtu: Mtu,
-    /// What the benchmark chose, for the table's heading.
-    details: Vec<(&'static str, String)>,
+    setup: Setup<'a>,
     has_heading: bool,
     progress: ProgressBar,
 }
@@ -44,33 +28,33 @@ pub struct Report<'a> {
 impl<'a> Report<'a> {
     pub fn new(settings: &'a Settings, device: &'a Device, control: &Control<'_>) -> Self {
         let peer = if control.is_stock { "perftest" } else { "verbline" };
-        let (details, progress) = (Vec::new(), ProgressBar::hidden());
-        Self { settings, device, peer, mtu: control.mtu, details, has_heading: false, progress }
+        let setup = Setup { settings, device, peer, mtu: control.mtu, details: Vec::new() };
+        Self { setup, has_heading: false, progress: ProgressBar::hidden() }
     }
 
     pub fn note(&mut self, name: &'static str, value: impl ToString) {
         if !self.has_heading {
-            self.details.push((name, value.to_string()));
+            self.setup.details.push((name, value.to_string()));
         }
     }
 
     fn has_table(&self) -> bool {
-        !self.settings.flags.json && !self.settings.flags.pair_server
+        !self.setup.settings.flags.json && !self.setup.settings.flags.pair_server
     }
 
     pub fn begin(&mut self, size: usize) -> Result<()> {
-        let flags = &self.settings.flags;
+        let flags = &self.setup.settings.flags;
         let (bar, shape) = match flags.duration {
             Some(_) => (ProgressBar::no_length(), "{spinner} {human_pos}, {elapsed}"),
             None => (
-                ProgressBar::new(flags.iters * self.settings.lanes() as u64),
+                ProgressBar::new(flags.iters * self.setup.settings.lanes() as u64),
                 "{wide_bar} {human_pos}/{human_len}, {eta} left",
             ),
         };
         let style = ProgressStyle::with_template(&format!(" {size} B {shape}"))?;
         self.progress = bar.with_style(style).with_finish(ProgressFinish::AndClear);
         if !std::mem::replace(&mut self.has_heading, true) && self.has_table() {
-            print(table::heading(self))?;
+            print(table::heading(&self.setup))?;
         }
         Ok(())
     }
@@ -84,11 +68,11 @@ impl<'a> Report<'a> {
     pub fn add(&mut self, outcome: &Outcome) -> Result<()> {
         self.progress = ProgressBar::hidden();
         if self.has_table() {
-            table::print_row(self.settings, outcome)
-        } else if self.settings.flags.pair_server {
+            table::print_row(self.setup.settings, outcome)
+        } else if self.setup.settings.flags.pair_server {
             Ok(())
         } else {
-            print(json::object(self, outcome))
+            print(json::object(&self.setup, outcome))
         }
     }
 

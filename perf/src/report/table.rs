@@ -1,9 +1,9 @@
 //! Results for people, in perftest's columns so that scripts which read those read these.
 
 use super::{
-    Report,
     figures::{Microseconds, iterations},
     print,
+    setup::Setup,
 };
 use crate::{
     cli::spelling,
@@ -39,18 +39,18 @@ fn line(settings: &Settings, cells: &[impl AsRef<str>]) -> String {
     padded.collect::<String>().trim_end().to_owned()
 }
 
-pub fn heading(report: &Report<'_>) -> String {
-    let Report { settings, device, .. } = report;
+pub fn heading(setup: &Setup<'_>) -> String {
+    let Setup { settings, device, .. } = setup;
     let mut details = vec![
         ("Test", settings.test.name.to_owned()),
         ("Device", format!("{} ({})", device.name(), device.fabric())),
-        ("Peer", report.peer.to_owned()),
+        ("Peer", setup.peer.to_owned()),
         ("Verified", if settings.flags.verify { "yes" } else { "no" }.to_owned()),
         ("Runtime", spelling(settings.flags.runtime)),
         ("Wait", spelling(settings.wait_name())),
-        ("Mtu", report.mtu.to_string()),
+        ("Mtu", setup.mtu.to_string()),
     ];
-    details.extend(report.details.iter().cloned());
+    details.extend(setup.details.iter().cloned());
     let rows = details.chunks(2).map(|row| {
         let cells = row.iter().map(|(name, value)| format!(" {name:16}: {value:24}"));
         cells.collect::<String>().trim_end().to_owned()

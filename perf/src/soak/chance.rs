@@ -1,6 +1,6 @@
 //! The random choices of a soak: sizes, counts, and when to give up on a future.
 
-use super::workload::Tally;
+use super::tally::Tally;
 use crate::control::yield_now;
 use futures_util::future::poll_immediate;
 use std::{pin::pin, sync::atomic::Ordering::Relaxed};

@@ -4,14 +4,18 @@
 //! workload runs one session after another; between rounds all rest, and the process is measured.
 
 mod chance;
+mod ends;
 mod footprint;
 mod protocols;
 mod queue_pairs;
 mod stream;
+mod tally;
+mod tasks;
 mod workload;
 
 use crate::{cli::SoakFlags, control::card_ip, report::print};
 use anyhow::{Context, Result, bail, ensure};
+use ends::Ends;
 use footprint::Footprint;
 use std::{
     net::{IpAddr, Ipv4Addr},
@@ -23,8 +27,9 @@ use std::{
     thread,
     time::{Duration, Instant},
 };
+use tally::Tally;
 use verbline::{Device, info::FabricKind};
-use workload::{Ends, Tally, Workload};
+use workload::Workload;
 
 const POOL_LIMIT: usize = 128 << 20;
 /// Fewer would not tell warming up from growing.

@@ -2,8 +2,9 @@
 
 use super::{
     chance::{Chance, LARGEST},
+    ends::Ends,
     stream::Stream,
-    workload::{Ends, Task, run_tasks},
+    tasks::{Task, run_tasks},
 };
 use anyhow::{Context, Result, ensure};
 use futures_util::{FutureExt, future::try_join};

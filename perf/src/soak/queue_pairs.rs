@@ -2,8 +2,9 @@
 
 use super::{
     chance::{self, Chance, LARGEST},
+    ends::Ends,
     stream::Stream,
-    workload::{Ends, Task, run_tasks},
+    tasks::{Task, run_tasks},
 };
 use crate::payload::Pattern;
 use anyhow::{Context, Result, bail, ensure};

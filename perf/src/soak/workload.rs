@@ -2,52 +2,17 @@
 
 use super::{
     chance::Chance,
+    ends::Ends,
     protocols::{self, Kept},
     queue_pairs,
+    tally::Tally,
 };
 use anyhow::{Context, Result};
-use futures_util::{StreamExt, future::LocalBoxFuture, stream::FuturesUnordered};
 use std::{
     fmt,
-    net::IpAddr,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::Instant,
 };
-use verbline::Device;
-
-#[derive(Clone)]
-pub struct Ends {
-    pub near: Device,
-    pub far: Device,
-    /// Where the far end listens.
-    pub far_ip: Option<IpAddr>,
-}
-
-#[derive(Default)]
-pub struct Tally {
-    pub sessions: AtomicU64,
-    pub messages: AtomicU64,
-    pub bytes: AtomicU64,
-    pub cancelled: AtomicU64,
-}
-
-impl Tally {
-    pub fn note_checked(&self, len: usize) {
-        self.messages.fetch_add(1, Relaxed);
-        self.bytes.fetch_add(len as u64, Relaxed);
-    }
-}
-
-impl fmt::Display for Tally {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [sessions, messages, cancelled] =
-            [&self.sessions, &self.messages, &self.cancelled].map(|count| count.load(Relaxed));
-        write!(f, "{sessions} sessions, {messages} messages checked, {cancelled} calls cancelled")
-    }
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Workload {
@@ -124,14 +89,4 @@ impl Runner {
             }
         }
     }
-}
-
-pub type Task<'a> = LocalBoxFuture<'a, Result<()>>;
-
-/// Runs tasks to their ends or, to `cut` the session off, until the first has ended. Each has a waker
-/// of its own, so that a lost wake-up is not made good by another's.
-pub async fn run_tasks(tasks: impl IntoIterator<Item = Task<'_>>, cut: bool) -> Result<()> {
-    let mut tasks: FuturesUnordered<_> = tasks.into_iter().collect();
-    while tasks.next().await.transpose()?.is_some() && !cut {}
-    Ok(())
 }

@@ -1,14 +1,15 @@
 //! One poller's queues on the net fabric.
 
 use super::{
-    Net,
     datagram::{Datagrams, group},
+    engine::Engine,
     interface::Interface,
     medium::Tcp,
     numbers::{Numbers, Slot},
     receives::{Common, Posting, SharedQueue},
     sockets::{Owner, Sockets},
     stream::{Streams, frame::MAX_READS},
+    windows::Windows,
 };
 use crate::{
     Error, Result,
@@ -41,10 +42,14 @@ pub(super) struct NetDriver {
 }
 
 impl NetDriver {
-    pub fn new(net: &Net, selector: Arc<Selector>) -> Result<Self> {
-        let (interface, windows) = (net.interface.clone(), net.windows.clone());
+    pub fn new(
+        interface: Interface,
+        engine: &Engine,
+        windows: Arc<Windows>,
+        selector: Arc<Selector>,
+    ) -> Result<Self> {
         Ok(Self {
-            sockets: Sockets::new(&net.engine, selector.clone()),
+            sockets: Sockets::new(engine, selector.clone()),
             common: Common { outbox: Outbox::default(), shared: Slab::new(), windows },
             streams: Streams::default(),
             datagrams: Datagrams::new(interface.clone()),

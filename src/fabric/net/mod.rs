@@ -72,6 +72,12 @@ fn info(interface: &Interface, engine: &Engine) -> DeviceInfo {
     device_info(FabricKind::Net, engine.description(), (interface.mtu, Some(gid)), MAX_MESSAGE)
 }
 
+impl Net {
+    fn new_driver(&self, selector: Arc<Selector>) -> Result<driver::NetDriver> {
+        driver::NetDriver::new(self.interface.clone(), &self.engine, self.windows.clone(), selector)
+    }
+}
+
 impl Fabric for Net {
     fn info(&self) -> &DeviceInfo {
         &self.info
@@ -106,6 +112,6 @@ impl Fabric for Net {
     }
 
     fn driver(&self, selector: Arc<Selector>) -> Result<Box<dyn Driver>> {
-        Ok(Box::new(driver::NetDriver::new(self, selector)?))
+        Ok(Box::new(self.new_driver(selector)?))
     }
 }

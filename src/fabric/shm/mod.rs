@@ -8,10 +8,13 @@ mod backlog;
 mod chain;
 mod control;
 mod driver;
+mod errors;
 mod exports;
+mod exposure;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod groups;
+mod info;
 mod link;
 mod peer;
 mod receives;
@@ -21,33 +24,21 @@ mod segment;
 
 mod windows;
 
-use super::soft::{PORT, PlainRegion, device_info, only_port};
-use super::{Access, Driver, Exposure, Fabric, OpenOptions, PortChoice, Region, Route};
-use super::{RouteTarget, Selector, Sge};
-use crate::{
-    Error, ErrorKind, Result,
-    address::Mtu,
-    info::{DeviceInfo, FabricKind},
+pub(super) use info::{NAME, info};
+
+use super::{
+    Access, Driver, Exposure, Fabric, OpenOptions, PortChoice, Region, Route, RouteTarget,
+    Selector, Sge,
+    soft::{PORT, PlainRegion, only_port},
 };
+use crate::{Result, info::DeviceInfo};
 use exports::{Exports, UNSHARED};
 use std::{ptr::NonNull, sync::Arc};
-
-pub(super) const NAME: &str = "shm";
-
-pub(super) fn info() -> DeviceInfo {
-    let description = "shared memory between this user's processes on this host".into();
-    // The port has no GID: each poller draws its own.
-    device_info(FabricKind::Shm, description, (Mtu::MAX, None), record::LARGEST_MESSAGE)
-}
 
 pub(super) fn open(options: &OpenOptions) -> Result<Arc<dyn Fabric>> {
     let fabric = Shm { info: info(), exports: Arc::new(Exports::new()?) };
     fabric.choose_port(options.port.unwrap_or(PORT.number), options.gid_index)?;
     Ok(Arc::new(fabric))
-}
-
-fn broken_protocol(fault: ring::Fault) -> Error {
-    Error::new(ErrorKind::Protocol, format!("the peer broke the shm protocol: {fault}"))
 }
 
 struct Shm {
@@ -78,7 +69,7 @@ impl Fabric for Shm {
 
     unsafe fn expose(&self, span: Sge, access: Access) -> Result<Box<dyn Exposure>> {
         // SAFETY: the caller's promise is the same.
-        Ok(Box::new(unsafe { windows::Opening::new(&self.exports, span, access) }?))
+        Ok(Box::new(unsafe { exposure::Opening::new(&self.exports, span, access) }?))
     }
 
     fn route(&self, target: &RouteTarget) -> Result<Route> {

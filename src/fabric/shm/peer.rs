@@ -1,6 +1,6 @@
 use super::{
-    broken_protocol,
     control::{Channel, VISITOR_LEN},
+    errors::broken_protocol,
     exports::arena_index,
     ring::bell,
     segment::{Segment, Sharing},

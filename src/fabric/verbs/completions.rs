@@ -1,10 +1,11 @@
 //! A driver's completion queues: room in them, polling them, and being woken by them.
 
-use super::sys::*;
 use super::{
     context::{Context, limit},
     handle::{Owned, check, is_empty, is_unsupported, set_nonblocking},
-    notices::{Subscription, Tag},
+    mailbox::Tag,
+    notices::Subscription,
+    sys::*,
     watch::{Source, Watch},
 };
 use crate::{

@@ -1,9 +1,9 @@
 //! An open card with its protection domain, which every other object keeps alive.
 
-use super::sys::*;
 use super::{
     handle::{Object, Owned, Plain, check, is_unsupported, set_nonblocking, text},
-    notices::Notices,
+    mailbox::Notices,
+    sys::*,
 };
 use crate::{
     Error, ErrorKind, Result,

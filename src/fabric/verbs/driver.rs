@@ -1,14 +1,14 @@
 //! One poller's side of a card.
 
-use super::sys::{ibv_post_recv, ibv_post_srq_recv, ibv_recv_wr, ibv_send_wr};
 use super::{
     chain::{self, Chain, Refused, Single},
     cm::Manager,
-    completions::CANNOT_BE_POLLED,
-    completions::Completions,
+    completions::{CANNOT_BE_POLLED, Completions},
     context::Context,
-    notices::{Notice, Subscription, Tag},
+    mailbox::{Notice, Tag},
+    notices::Subscription,
     queues::Queues,
+    sys::{ibv_post_recv, ibv_post_srq_recv, ibv_recv_wr, ibv_send_wr},
     watch::{Source, Watch},
 };
 use crate::{

@@ -9,6 +9,7 @@ mod driver;
 mod fork;
 mod gids;
 mod handle;
+mod mailbox;
 mod memory;
 mod notices;
 mod port;

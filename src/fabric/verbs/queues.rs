@@ -1,15 +1,14 @@
 //! A driver's queue pairs and shared receive queues, from their making to their end.
 
-use super::sys::{
-    ibv_create_srq, ibv_qp, ibv_qp_init_attr, ibv_srq, ibv_srq_attr, ibv_srq_init_attr,
-};
 use super::{
     completions::{Completions, Room},
     context::Context,
     handle::{Owned, Plain},
-    notices::{Subscription, Tag},
+    mailbox::Tag,
+    notices::Subscription,
     port::Port,
     queue_pair::QueuePair,
+    sys::{ibv_create_srq, ibv_qp, ibv_qp_init_attr, ibv_srq, ibv_srq_attr, ibv_srq_init_attr},
 };
 use crate::{
     Error, ErrorKind, Result,

@@ -1,18 +1,13 @@
 //! How channels and links end.
 
 use super::{
+    super::{receives::Common, sockets::Sockets},
     Streams,
     channel::Phase,
-    frame::{Reason, Violation},
-    no_link_to_share,
+    errors::{lost, no_link_to_share},
+    frame::Reason,
 };
-use crate::{
-    Error, ErrorKind,
-    fabric::{
-        Status,
-        net::{receives::Common, sockets::Sockets},
-    },
-};
+use crate::{Error, ErrorKind, fabric::Status};
 use rustix::{
     io::Errno,
     net::{Shutdown, shutdown},
@@ -21,16 +16,6 @@ use std::time::{Duration, Instant};
 
 /// The longest that dropping a driver waits for sends that have completed to reach their peers.
 const LAST_WAIT: Duration = Duration::from_secs(1);
-
-pub(super) fn lost(cause: Option<Errno>) -> Error {
-    let why = cause.map_or("its process has ended".into(), |cause| cause.to_string());
-    Error::new(ErrorKind::PeerLost, format!("the connection to the peer is lost: {why}"))
-}
-
-pub(super) fn violated(Violation(what): Violation) -> Error {
-    crate::log::warn!(what, "closing a connection whose peer breaks the protocol");
-    Error::new(ErrorKind::Protocol, format!("the connection is closed: the peer sent {what}"))
-}
 
 impl Streams {
     /// Moves a channel to the error state.

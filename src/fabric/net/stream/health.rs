@@ -3,18 +3,8 @@
 //! The kernel of a live peer answers TCP segments, whatever its process does. `TCP_USER_TIMEOUT`
 //! would also give up on a peer whose window stays closed, so the socket is asked directly.
 
-use super::Streams;
-use crate::{
-    Error, ErrorKind,
-    fabric::{
-        QueueSpec,
-        net::{
-            options::{self, set_option},
-            receives::Common,
-            sockets::Sockets,
-        },
-    },
-};
+use super::super::options::{self, set_option};
+use crate::fabric::QueueSpec;
 use rustix::net::{getpeername, getsockname, sockopt};
 use std::{
     net::SocketAddr,
@@ -22,21 +12,20 @@ use std::{
     time::{Duration, Instant},
 };
 
-const CHECK_PERIOD: Duration = Duration::from_millis(200);
 /// TCP may delay an acknowledgement, and a retransmission, by 200 ms each.
 const SHORTEST_ACK_TIMEOUT: Duration = Duration::from_millis(250);
 /// How long a link without channels waits for a peer that does not read.
 const LINGER: Duration = Duration::from_secs(60);
 /// Linux 6.15 and later. Without it, probes of a closed window grow two minutes apart.
 const TCP_RTO_MAX_MS: i32 = 44;
-const TCP_ESTABLISHED: u8 = 1;
+pub(super) const TCP_ESTABLISHED: u8 = 1;
 
 pub(super) struct Health {
-    timeout: Duration,
+    pub timeout: Duration,
     /// On this host, what has been sent has arrived.
     local: bool,
-    checked: bool,
-    ping: bool,
+    pub checked: bool,
+    pub ping: bool,
     unanswered_since: Option<Instant>,
     abandoned_at: Option<Instant>,
     /// A channel left with sends that may have completed without having arrived.
@@ -49,8 +38,8 @@ pub(super) struct Health {
 /// The start of the kernel's `tcp_info`, as of Linux 4.6.
 #[derive(Default)]
 #[repr(C)]
-struct TcpInfo {
-    state: u8,
+pub(super) struct TcpInfo {
+    pub state: u8,
     _congestion: [u8; 2],
     probes: u8,
     _timers: [u32; 5],
@@ -65,7 +54,7 @@ struct TcpInfo {
 
 impl TcpInfo {
     /// All zeros for the Unix socket of a queue pair that is connected to itself.
-    fn of(socket: BorrowedFd<'_>) -> Self {
+    pub fn of(socket: BorrowedFd<'_>) -> Self {
         let (mut info, mut len) = (Self::default(), size_of::<Self>() as libc::socklen_t);
         let to = (&raw mut info).cast();
         // SAFETY: the kernel writes at most `len` bytes, and any bytes are valid.
@@ -81,7 +70,7 @@ impl TcpInfo {
             || (self.unacknowledged > 0 && self.data_sent_ms_ago <= self.acknowledged_ms_ago)
     }
 
-    fn is_drained(&self) -> bool {
+    pub fn is_drained(&self) -> bool {
         self.unacknowledged == 0 && self.unsent_bytes == 0
     }
 }
@@ -153,7 +142,7 @@ impl Health {
     }
 
     /// Whether the peer's kernel lacks some of a completed send.
-    fn is_in_debt(&self, socket: BorrowedFd<'_>) -> bool {
+    pub fn is_in_debt(&self, socket: BorrowedFd<'_>) -> bool {
         if self.owed == 0 {
             return false;
         }
@@ -164,69 +153,11 @@ impl Health {
         u64::from(queued) > self.written - self.owed
     }
 
-    fn has_given_up(&mut self, info: &TcpInfo, now: Instant) -> bool {
+    pub fn has_given_up(&mut self, info: &TcpInfo, now: Instant) -> bool {
         let heard = Duration::from_millis(info.acknowledged_ms_ago.into());
         let since = self.unanswered_since.filter(|&since| now - since <= heard).unwrap_or(now);
         self.unanswered_since = info.is_unanswered().then_some(since);
         self.unanswered_since.is_some_and(|since| now - since >= self.timeout)
             || self.abandoned_at.is_some_and(|since| now - since >= LINGER)
-    }
-}
-
-impl Streams {
-    /// As `Driver::has_undelivered`. Nothing can be done for a link whose peer is gone.
-    pub fn has_undelivered(&self, sockets: &Sockets) -> bool {
-        let mut links = self.links.iter();
-        links.any(|(_, link)| !link.mute && link.health.is_in_debt(sockets.fd(link.socket)))
-    }
-
-    /// The peer's kernel has all that was written to the link.
-    fn on_delivered(&mut self, key: usize, common: &mut Common) {
-        // Backwards, as a review may take its channel off the link.
-        for index in (0..self.links[key].channels.len()).rev() {
-            if let Some(&channel) = self.links[key].channels.get(index) {
-                self.channels[channel].requester.on_delivered();
-                self.review(channel, common);
-            }
-        }
-    }
-
-    /// Has a link checked for as long as anything on it is outstanding.
-    #[inline]
-    pub(super) fn keep_an_eye_on(&mut self, key: usize) {
-        if !std::mem::replace(&mut self.links[key].health.checked, true) {
-            self.checked.push(key);
-            self.next_check.get_or_insert_with(|| Instant::now() + CHECK_PERIOD);
-        }
-    }
-
-    pub(super) fn check_links(&mut self, now: Instant, sockets: &mut Sockets, common: &mut Common) {
-        for index in (0..self.checked.len()).rev() {
-            let key = self.checked[index];
-            let info = TcpInfo::of(sockets.fd(self.links[key].socket));
-            // A reset drains a socket too.
-            if info.is_drained() && info.state == TCP_ESTABLISHED {
-                self.on_delivered(key, common);
-            }
-            let link = &mut self.links[key];
-            if link.health.has_given_up(&info, now) {
-                let message = format!(
-                    "the peer has not answered for {:.1?}: its host is down or out of reach",
-                    link.health.timeout
-                );
-                self.end_link(key, &Error::new(ErrorKind::PeerLost, message), sockets, common);
-            } else if link.health.is_abandoned() {
-                self.mark_dirty(key);
-            } else if !info.is_drained() {
-                // The kernel is retrying, which shows whether anybody answers.
-            } else if link.channels.iter().all(|&key| self.channels[key].requester.is_idle()) {
-                link.health.checked = false;
-                self.checked.swap_remove(index);
-            } else {
-                link.health.ping = true;
-                self.mark_dirty(key);
-            }
-        }
-        self.next_check = (!self.checked.is_empty()).then_some(now + CHECK_PERIOD);
     }
 }

@@ -4,12 +4,17 @@ mod answers;
 mod channel;
 mod credits;
 mod ending;
+mod errors;
 pub(crate) mod frame;
 mod health;
+mod health_checks;
+mod inbound;
+mod link;
 mod reading;
 mod requester;
 mod responder;
 mod serving;
+mod sink;
 mod writing;
 
 use super::{
@@ -17,24 +22,21 @@ use super::{
     numbers::{self, Slot},
     output::Output,
     receives::{Common, Posting, Receives},
-    sockets::{Owner, SocketId, Sockets},
-    windows::Visit,
+    sockets::{Owner, Sockets},
 };
 use crate::{
-    Error, ErrorKind, Result,
+    Error, Result,
     address::{Psn, QueuePairAddress, QueuePairNumber},
-    fabric::{
-        Descriptor, Event, QueueId, QueueSpec, SendRequest, Sge, Status, WorkId,
-        soft::{Cursor, Met},
-    },
+    fabric::{Descriptor, Event, QueueId, QueueSpec, SendRequest, Sge, Status, WorkId, soft::Met},
     info::FabricKind,
 };
-use channel::{Channel, Farewell, Phase};
+use channel::{Channel, Phase};
+use errors::no_link_to_share;
 use frame::Reason;
 use health::Health;
-use reading::Inbound;
+use link::Link;
 use slab::Slab;
-use std::{collections::VecDeque, os::fd::AsFd, time::Instant};
+use std::{os::fd::AsFd, time::Instant};
 
 /// One driver's connected queue pairs and their connections.
 #[derive(Default)]
@@ -58,40 +60,6 @@ pub(super) struct Streams {
     writing: Vec<usize>,
     messages: Vec<Message>,
     revoked: Vec<usize>,
-}
-
-struct Link {
-    socket: SocketId,
-    /// Never reused. The two ends of a queue pair's connection to itself have the same.
-    serial: u64,
-    channels: Vec<usize>,
-    /// Channels with something to write, in turn.
-    queued: VecDeque<usize>,
-    /// Channels that had their turn in the current output.
-    in_output: Vec<usize>,
-    farewells: VecDeque<Farewell>,
-    output: Option<Box<Output>>,
-    dirty: bool,
-    /// Writes in a row that the socket refused.
-    refused_writes: u8,
-    /// Nothing more can be written. What has arrived is still read.
-    mute: bool,
-    inbound: Inbound,
-    health: Health,
-}
-
-/// Where a payload's next bytes go.
-enum Sink<'a> {
-    Memory {
-        sges: &'a [Sge],
-        cursor: &'a mut Cursor,
-        /// Set if the memory is a window's.
-        visit: Option<Visit>,
-    },
-    Stash(&'a mut Vec<u8>),
-    Nowhere,
-    /// A window that has been closed since the WRITE began.
-    Revoked,
 }
 
 impl Streams {
@@ -291,28 +259,4 @@ impl Streams {
             self.check_links(now, sockets, common);
         }
     }
-}
-
-impl Link {
-    fn new(socket: SocketId, serial: u64, health: Health) -> Self {
-        Self {
-            socket,
-            serial,
-            channels: Vec::new(),
-            queued: VecDeque::new(),
-            in_output: Vec::new(),
-            farewells: VecDeque::new(),
-            output: None,
-            dirty: false,
-            refused_writes: 0,
-            mute: false,
-            inbound: Inbound::new(),
-            health,
-        }
-    }
-}
-
-fn no_link_to_share() -> Error {
-    let message = "cannot connect the queue pair: the connection that it was to share has ended";
-    Error::new(ErrorKind::Disconnected, message)
 }

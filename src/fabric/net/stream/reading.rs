@@ -4,16 +4,16 @@
 //! A large payload is read straight into its place, with only the next header after it.
 
 use super::{
-    Sink, Streams, ending,
-    frame::{Frame, HeaderReader, Violation},
-};
-use crate::{
-    address::QueuePairNumber,
-    fabric::net::{
+    super::{
         message::{header_of, length_or_errno},
         receives::Common,
         sockets::Sockets,
     },
+    Streams,
+    errors::violated,
+    frame::{Frame, Violation},
+    inbound::Recipient,
+    sink::Sink,
 };
 use libc::iovec;
 use rustix::{
@@ -30,34 +30,6 @@ const LARGE: usize = 16 << 10;
 const PEEK: usize = 128;
 const MOST_PARTS: usize = 16;
 const READS_A_TURN: usize = 4;
-
-pub(super) struct Inbound {
-    headers: HeaderReader,
-    /// The rest of the current frame's payload.
-    left: usize,
-    recipient: Option<Recipient>,
-    /// The last payload was large.
-    bulk: bool,
-}
-
-/// The channel that takes a payload, if it is still there when the bytes come.
-#[derive(Clone, Copy)]
-pub(super) struct Recipient {
-    pub key: usize,
-    pub number: QueuePairNumber,
-    /// For its requester and not its responder.
-    pub answer: bool,
-}
-
-impl Inbound {
-    pub fn new() -> Self {
-        Self { headers: HeaderReader::new(), left: 0, recipient: None, bulk: false }
-    }
-
-    pub fn is_between_frames(&self) -> bool {
-        self.left == 0 && self.headers.is_between_frames()
-    }
-}
 
 impl Streams {
     /// Reads a bounded amount from a link's socket. Returns whether there was anything.
@@ -133,7 +105,7 @@ impl Streams {
         common: &mut Common,
     ) {
         if let Err(violation) = outcome {
-            return self.end_link(key, &ending::violated(violation), sockets, common);
+            return self.end_link(key, &violated(violation), sockets, common);
         }
         let link = &self.links[key];
         sockets.note_arrival(link.socket);

@@ -1,14 +1,14 @@
 //! The half of a channel that sends requests and learns their fate. It does no I/O.
 
 use super::{
-    Sink,
+    super::{output::Output, sends::SendQueue},
     frame::{Frame, Header, MAX_PAYLOAD, MAX_READS, Place, REQUEST_COST, Transfer, Violation},
+    sink::Sink,
 };
 use crate::{
     address::QueuePairNumber,
     fabric::{
         QueueSpec, SendRequest, Sge, Status, TransportKind, Verb, WorkId,
-        net::{output::Output, sends::SendQueue},
         soft::{Cursor, Outbox},
     },
 };

@@ -1,19 +1,19 @@
 //! The half of a channel that serves the peer's requests, each as it arrives. It does no I/O.
 
 use super::{
-    Sink,
+    super::{
+        receives::{Common, Posting, Receives, received},
+        windows::Permit,
+    },
     answers::{Answer, Answers},
     credits::Credits,
     frame::{Frame, MAX_READS, Place, REQUEST_COST, Reason, Transfer, Violation},
+    sink::Sink,
 };
 use crate::{
     address::QueuePairNumber,
     fabric::{
         Access, Completion, QueueId, QueueSpec, Status, TransportKind,
-        net::{
-            receives::{Common, Posting, Receives, received},
-            windows::Permit,
-        },
         soft::{Cursor, Landing},
     },
 };

@@ -1,17 +1,14 @@
 //! What each frame from the peer does.
 
 use super::{
+    super::receives::Common,
     Streams,
     channel::{Farewell, Phase},
     frame::{Frame, Header, Reason, Violation},
-    reading::Recipient,
+    inbound::Recipient,
     responder::Refusal,
 };
-use crate::{
-    Error, ErrorKind,
-    address::QueuePairNumber,
-    fabric::{Status, net::receives::Common},
-};
+use crate::{Error, ErrorKind, address::QueuePairNumber, fabric::Status};
 
 /// A peer that causes more refusals than this, and does not read them, is cut off.
 const MOST_FAREWELLS: usize = 4096;

@@ -1,13 +1,13 @@
 //! From channels to sockets: one write for each link, and one submission for all of them.
 
 use super::{
-    Link, Streams,
+    super::{message::Message, receives::Common, sockets::Sockets},
+    Streams,
+    errors::lost,
     frame::{Frame, Header, Reason},
+    link::Link,
 };
-use crate::{
-    address::QueuePairNumber,
-    fabric::net::{message::Message, receives::Common, sockets::Sockets},
-};
+use crate::address::QueuePairNumber;
 use rustix::io::Errno;
 
 /// A full socket is tried this often before the selector is asked to say when it has room.
@@ -106,7 +106,7 @@ impl Streams {
                 return;
             }
             Err(cause) => {
-                return self.end_link(key, &super::ending::lost(Some(cause)), sockets, common);
+                return self.end_link(key, &lost(Some(cause)), sockets, common);
             }
         }
         if output.parts().is_empty() {

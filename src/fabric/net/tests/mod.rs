@@ -25,7 +25,7 @@ impl rig::Rigged for Net {
     }
 
     fn own_driver(&self, selector: Arc<Selector>) -> NetDriver {
-        NetDriver::new(self, selector).unwrap()
+        self.new_driver(selector).unwrap()
     }
 }
 

@@ -1,12 +1,14 @@
-use super::super::{broken_protocol, ring::Fault};
+use super::super::{errors::broken_protocol, ring::Fault};
 use crate::{
     Error, Result,
     address::{Gid, LocalKey, QueuePairNumber},
 };
 use rustix::{
     io::Errno,
-    net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags},
-    net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags},
+    net::{
+        self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+        SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
+    },
 };
 use std::{
     io::{IoSlice, IoSliceMut},

@@ -2,10 +2,10 @@
 
 use super::{
     super::{
-        backlog::{Backlog, Successes},
-        broken_protocol,
+        backlog::Successes,
         chain::Chain,
         control::{End, Pairing, Role},
+        errors::broken_protocol,
         groups::Destination,
         link::with_immediate,
         record::{DATAGRAM_PREFIX, GROUP_PREFIX, Header, Kind, State},
@@ -18,39 +18,10 @@ use crate::{
     address::Gid,
     fabric::{SendRequest, Sge, Status, TransportKind, Verb, WorkId, driver::PartlyPosted},
 };
-use std::{
-    collections::BTreeMap,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 /// How long a full ring holds up the send queue. Then datagrams to it are dropped until it has room.
 const HOLD: Duration = Duration::from_millis(10);
-
-#[derive(Default)]
-pub(super) struct Datagrams {
-    pub backlog: Backlog,
-    pub outgoing: BTreeMap<Destination, usize>,
-    pub incoming: Vec<usize>,
-    /// The last entry of `outgoing` that was used.
-    recent: Option<(Destination, usize)>,
-    /// Links with records that are not published yet.
-    written: Vec<usize>,
-}
-
-impl Datagrams {
-    pub fn links(&self) -> Vec<usize> {
-        self.outgoing.values().chain(&self.incoming).copied().collect()
-    }
-
-    pub fn forget(&mut self, link: usize, destination: Destination) {
-        if self.outgoing.get(&destination) == Some(&link) {
-            self.outgoing.remove(&destination);
-        }
-        self.incoming.retain(|&other| other != link);
-        self.written.retain(|&other| other != link);
-        self.recent = None;
-    }
-}
 
 /// One go at a send queue.
 #[derive(Default)]

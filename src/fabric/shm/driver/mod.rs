@@ -4,8 +4,10 @@ mod datagrams;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod lone;
+mod peer_table;
 mod peers;
 mod progress;
+mod queue_pair;
 mod queues;
 #[cfg(any(test, fuzzing))]
 mod rig;
@@ -35,8 +37,8 @@ use crate::{
     info::FabricKind,
     random,
 };
-use peers::Peers;
-use queues::{Ending, Queue};
+use peer_table::Peers;
+use queue_pair::{Ending, Queue};
 use slab::Slab;
 use std::{
     collections::{BTreeSet, HashMap},

@@ -4,40 +4,35 @@
 
 use super::{
     super::{
-        broken_protocol,
         control::{self, Channel, Heard, Message, VISITOR_LEN},
-        peer::{Pages, Peer},
+        errors::broken_protocol,
+        peer::Pages,
         ring::HALF_LEN,
         segment::{Segment, Sharing},
     },
     ShmDriver,
-    queues::Offer,
+    peer_table::{
+        INBOUND, INDEX, LISTENER, OUTBOUND, STRANGER, exhausted, gone, say_exhausted, spare,
+    },
+    queue_pair::Offer,
 };
 use crate::{
     Error, ErrorKind, Result,
     address::Gid,
-    fabric::{Descriptor, Interest, Ready, Selector},
+    fabric::{Interest, Ready},
 };
 use rustix::{
-    event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll},
+    event::{PollFd, PollFlags, Timespec, poll},
     io::Errno,
     net::SocketType,
 };
-use slab::Slab;
 use std::{
-    collections::{BTreeMap, HashMap},
-    ops::{Index, IndexMut},
     os::fd::{AsFd, OwnedFd},
     sync::Arc,
     time::{Duration, Instant},
 };
 
 // A selector token is one of these over an index.
-const LISTENER: u64 = 1 << 56;
-const STRANGER: u64 = 2 << 56;
-const INBOUND: u64 = 3 << 56;
-const OUTBOUND: u64 = 4 << 56;
-const INDEX: u64 = (1 << 56) - 1;
 
 /// A driver says hello as it dials, so callers that have not are few, or not drivers.
 const MOST_STRANGERS: usize = 64;
@@ -45,88 +40,6 @@ const MOST_STRANGERS: usize = 64;
 const MESSAGES_A_TURN: usize = 4096;
 /// The pause when descriptors have run out.
 const RETRY: Duration = Duration::from_millis(20);
-
-pub(super) struct Peers {
-    listener: Descriptor,
-    /// Closed to make room for a caller, who is then told that descriptors have run out.
-    spare: Option<OwnedFd>,
-    /// Callers that have not said hello, oldest first.
-    strangers: BTreeMap<u64, Descriptor>,
-    callers: u64,
-    known: Slab<Peer>,
-    /// Those that are not lost.
-    by_gid: HashMap<Gid, usize>,
-    pub retry_at: Option<Instant>,
-}
-
-impl Peers {
-    pub fn new(name: &str, selector: &Selector) -> Result<Self> {
-        let listener = control::bind(name, SocketType::SEQPACKET)
-            .map_err(|cause| Error::os("listen for shm peers", cause))?;
-        selector.add(&listener, LISTENER, Interest::IN)?;
-        let spare = Some(spare().map_err(|cause| Error::os("listen for shm peers", cause))?);
-        let (strangers, known, by_gid) = Default::default();
-        Ok(Self { listener, spare, strangers, callers: 0, known, by_gid, retry_at: None })
-    }
-
-    /// Takes one caller and says why it cannot be served.
-    fn turn_away_caller(&mut self) {
-        self.spare = None;
-        if let Ok(Some(socket)) = control::accept(&self.listener) {
-            say_exhausted(&socket);
-        }
-        self.spare = spare().ok();
-    }
-
-    /// The error for a peer that has said that it ran out.
-    #[cold]
-    pub fn exhaustion_of(&self, index: usize) -> Option<Error> {
-        self[index].channel.as_ref()?.is_peer_exhausted().then(exhausted)
-    }
-
-    fn why_gone(&self, index: usize) -> Error {
-        self.exhaustion_of(index).unwrap_or_else(gone)
-    }
-
-    fn find_or_add(&mut self, gid: Gid) -> usize {
-        *self.by_gid.entry(gid).or_insert_with(|| self.known.insert(Peer::new(gid)))
-    }
-}
-
-impl Index<usize> for Peers {
-    type Output = Peer;
-
-    #[inline]
-    fn index(&self, index: usize) -> &Peer {
-        &self.known[index]
-    }
-}
-
-impl IndexMut<usize> for Peers {
-    #[inline]
-    fn index_mut(&mut self, index: usize) -> &mut Peer {
-        &mut self.known[index]
-    }
-}
-
-fn gone() -> Error {
-    let message = "the peer is gone: its process has ended, or closed its device";
-    Error::new(ErrorKind::PeerLost, message)
-}
-
-fn exhausted() -> Error {
-    let message = "the peer has run out of descriptors or memory. Raise its limit (`ulimit -n`)";
-    Error::new(ErrorKind::PeerLost, message)
-}
-
-fn say_exhausted(socket: &Descriptor) {
-    // A peer that is gone needs no reason.
-    let _ = Message::Exhausted.send(socket, &[]);
-}
-
-fn spare() -> Result<OwnedFd, Errno> {
-    eventfd(0, EventfdFlags::CLOEXEC)
-}
 
 impl ShmDriver {
     /// The peer with this GID, with a channel to it. `PeerLost` says that there is none.

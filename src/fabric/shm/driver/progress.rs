@@ -2,8 +2,8 @@
 
 use super::{
     super::{
-        broken_protocol,
         control::Role,
+        errors::broken_protocol,
         link::{Batch, Glance, Inbox, Pause, Surroundings, Trouble},
         record::State,
         ring::bell,

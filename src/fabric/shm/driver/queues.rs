@@ -3,79 +3,26 @@
 use super::{
     super::{
         control::{End, Message, Pairing, Role},
-        groups::Membership,
         link::Link,
         receives::Receives,
         ring::news,
-        segment::Segment,
     },
     GROUP_NUMBER, ShmDriver,
-    datagrams::Datagrams,
+    queue_pair::{Datagrams, Ending, Offer, Queue},
 };
 use crate::{
     Error, ErrorKind, Result,
     address::{Lid, Psn, QueuePairAddress, QueuePairNumber},
-    fabric::{Event, QueueId, QueueSpec, TransportKind},
+    fabric::{Event, QueueId, QueueSpec},
     info::FabricKind,
 };
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU32, Ordering},
-    },
-    time::Duration,
+use std::sync::{
+    Arc,
+    atomic::{AtomicU32, Ordering},
 };
 
 /// The most offers that wait for one queue pair, which will take only one of them.
 const MOST_OFFERS: usize = 4;
-
-pub(super) struct Queue {
-    pub address: QueuePairAddress,
-    pub transport: TransportKind,
-    /// Its index in the driver's table of receive queues.
-    pub receives: usize,
-    pub stopped: bool,
-    /// The link of a connected queue pair.
-    pub link: Option<usize>,
-    pub datagrams: Datagrams,
-    pub groups: Vec<Membership>,
-    /// Offers that came before it was connected.
-    pub offers: Vec<Offer>,
-    rnr_retries: u8,
-    rnr_delay: Duration,
-}
-
-/// A peer's half of a link.
-pub(super) struct Offer {
-    pub peer: usize,
-    /// As this end sees it.
-    pub pairing: Pairing,
-    pub half: Segment,
-    pub slot: u32,
-    pub rnr_delay: Duration,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Ending {
-    /// Messages that the peer counts as sent are delivered first.
-    Orderly,
-    /// Likewise, but a send has failed, so those after it cannot succeed.
-    AfterFailure,
-    /// The next message was too large for its receive.
-    Refusing,
-    /// Posted memory is not touched again.
-    Abrupt,
-}
-
-impl Queue {
-    fn connected_role(&self) -> Option<Role> {
-        match self.transport {
-            TransportKind::ReliableConnected => Some(Role::Reliable),
-            TransportKind::UnreliableConnected => Some(Role::Unreliable),
-            TransportKind::UnreliableDatagram => None,
-        }
-    }
-}
 
 fn end_of(address: &QueuePairAddress) -> End {
     End { number: address.number, proof: address.psn.get() }

@@ -1,50 +1,38 @@
 //! One end of a link between two queue pairs: its own half, and the peer's.
 
+mod context;
+mod error;
+mod halves;
+mod progress;
 mod receive;
+mod receive_state;
 mod remote;
 mod send;
+mod send_state;
 mod small;
 
-pub(super) use receive::{Batch, Inbox, Pause};
+pub(super) use context::Surroundings;
+pub(super) use error::Trouble;
+pub(super) use halves::{Halves, with_immediate};
+pub(super) use receive_state::{Batch, Inbox, Pause};
 
 use super::{
     control::{Pairing, Role},
-    exports::Exports,
-    peer::Peer,
-    record::{Header, State},
-    ring::{self, CREDIT, Fault, HALF_LEN, STATE, WORD, Words, Writer, news},
+    record::State,
+    ring::{self, CREDIT, HALF_LEN, STATE, Words, Writer, news},
     segment::{Segment, Sharing},
 };
-use crate::{
-    Error, Result,
-    copy::copy_raw,
-    fabric::{SendRequest, Sge, soft::Cursor, soft::Outbox},
-};
-use receive::Receiving;
-use send::Sending;
+use crate::{Error, Result, fabric::soft::Outbox};
+use receive_state::Receiving;
+use send_state::Sending;
 use std::{
     os::fd::OwnedFd,
-    sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst},
+    sync::atomic::Ordering::{Relaxed, Release, SeqCst},
     time::{Duration, Instant},
 };
 
 /// The bytes that one link copies in one poll before others get their turn.
 const COPY_BUDGET: usize = 1 << 20;
-
-/// Why a link cannot go on.
-pub(super) enum Trouble {
-    /// A request has completed with an error.
-    RequestFailed,
-    /// A receive has, and the peer's send must too.
-    Refused,
-    Corrupt(Fault),
-}
-
-impl From<Fault> for Trouble {
-    fn from(fault: Fault) -> Self {
-        Self::Corrupt(fault)
-    }
-}
 
 /// What a quick look at a link shows.
 pub(super) enum Glance {
@@ -52,115 +40,6 @@ pub(super) enum Glance {
     /// There is nothing to do but receive, and [`Link::receive_small`] may try.
     Messages,
     Unusual,
-}
-
-/// The two halves, and the way to the peer's bell.
-pub(super) struct Halves {
-    own: Segment,
-    other: Segment,
-    writer: Writer,
-    /// The link's slot in the peer's bell, once its half has come.
-    slot: Option<u32>,
-    /// A link that gets this far is in real use, and takes its ring's page faults in one go.
-    populate_at: u64,
-}
-
-impl Halves {
-    #[cfg(any(test, fuzzing))]
-    pub fn own(&self) -> &Segment {
-        &self.own
-    }
-
-    #[inline]
-    pub fn peer_state(&self) -> Result<State, Fault> {
-        State::decode(self.other.load(STATE, Acquire))
-    }
-
-    #[inline]
-    fn peer_is_open(&self) -> bool {
-        self.other.load(STATE, Acquire) == State::Open.encode()
-    }
-
-    /// Rings the peer if it has asked to hear of `news`. It is also a full fence.
-    #[inline]
-    pub fn announce(&self, peer: &Peer, news: u64) {
-        if ring::is_awaited(&self.other, news)
-            && let Some(slot) = self.slot
-        {
-            peer.ring(slot);
-        }
-    }
-
-    /// Publishes what was written.
-    #[inline(always)]
-    pub fn finish(&mut self, peer: &Peer) {
-        if self.writer.finish(&self.own) {
-            self.announce(peer, news::MESSAGES);
-            if self.writer.position() > self.populate_at {
-                self.populate_at = u64::MAX;
-                self.own.populate();
-            }
-        }
-    }
-
-    /// Whether [`Self::finish`] has anything to do.
-    #[inline]
-    pub fn has_news(&self) -> bool {
-        self.writer.has_news()
-    }
-
-    #[inline]
-    pub fn has_room(&mut self, header: Header) -> Result<bool, Fault> {
-        self.writer.has_room(&self.own, &self.other, header.size())
-    }
-
-    /// Writes a record whose body is `words`, and then as much from `sges` as the header says.
-    /// False if the ring is full.
-    ///
-    /// # Safety
-    /// The memory of `sges` is readable.
-    #[inline(always)]
-    pub unsafe fn write(
-        &mut self,
-        header: Header,
-        words: &[u64],
-        sges: &[Sge],
-    ) -> Result<bool, Fault> {
-        let size = header.size();
-        let Some(at) = self.writer.reserve(&self.own, &self.other, size)? else { return Ok(false) };
-        let (record, len) = (self.own.bytes(at, size), header.len - size_of_val(words));
-        // SAFETY: the record is aligned, has room for all this, and is not published yet.
-        unsafe {
-            record.cast::<u64>().write(header.encode());
-            record.cast::<u64>().add(1).copy_from_nonoverlapping(words.as_ptr(), words.len());
-            let payload = record.add(WORD + size_of_val(words));
-            match sges {
-                [sge] if sge.len as usize == len => copy_raw(sge.as_ptr(), payload, len),
-                _ => drop(Cursor::default().gather(sges, payload, len)),
-            }
-        }
-        Ok(true)
-    }
-}
-
-/// `header` with the immediate of `request`, if that has one.
-#[inline]
-pub(super) fn with_immediate(header: Header, request: &SendRequest) -> Header {
-    match request.flags & SendRequest::IMMEDIATE {
-        0 => header,
-        _ => Header {
-            flags: header.flags | Header::IMMEDIATE,
-            immediate: request.immediate,
-            ..header
-        },
-    }
-}
-
-/// What a link needs of its driver in order to send.
-pub(super) struct Surroundings<'a> {
-    pub peer: &'a Peer,
-    pub exports: &'a Exports,
-    pub outbox: &'a mut Outbox,
 }
 
 pub(super) struct Link {

@@ -3,20 +3,20 @@
 use super::{
     super::{
         control::Role,
-        groups::Membership,
         peer::{Peer, Unreachable},
         record::{DATAGRAM_PREFIX, GROUP_PREFIX, Header, Kind, LARGEST_MESSAGE, State, precedes},
-        ring::{ACCEPTED, LAP, Reader, WORD, Words, news},
+        ring::{ACCEPTED, LAP, WORD, Words, news},
         segment::Segment,
     },
     COPY_BUDGET, Link, Trouble,
+    receive_state::{Assembly, Batch, Inbox, Pause, Receiving},
 };
 use crate::{
-    address::{Gid, LocalKey, QueuePairAddress, QueuePairNumber},
+    address::{Gid, LocalKey, QueuePairNumber},
     copy::copy_raw,
     fabric::{
         Completion, GRH_LEN, Status, WorkId,
-        soft::{Landing, Outbox, ReceiveQueue, synthetic_grh},
+        soft::{Landing, ReceiveQueue, synthetic_grh},
     },
 };
 use std::{
@@ -28,92 +28,6 @@ use std::{
 const STALE: Duration = Duration::from_millis(250);
 /// A sender that waits for room has filled far more of the ring than this.
 const ROOM_WORTH_ANNOUNCING: u64 = LAP as u64 / 8;
-
-/// The completions of one poll.
-pub(in super::super) struct Batch<'a> {
-    pub slots: &'a mut [Completion],
-    pub len: usize,
-}
-
-impl Batch<'_> {
-    #[inline]
-    pub fn is_full(&self) -> bool {
-        self.len >= self.slots.len()
-    }
-
-    #[inline]
-    fn push(&mut self, completion: Completion) {
-        self.slots[self.len] = completion;
-        self.len += 1;
-    }
-}
-
-/// The queue pair that messages arrive at.
-pub(in super::super) struct Inbox<'a> {
-    pub address: &'a QueuePairAddress,
-    pub groups: &'a [Membership],
-    pub receives: &'a mut ReceiveQueue,
-}
-
-/// Why receiving has paused.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(in super::super) enum Pause {
-    /// Nothing is there that can ever be delivered.
-    Drained,
-    /// A message has no receive.
-    Starved,
-    /// More can be done at once.
-    Busy,
-}
-
-/// A message whose parts are arriving.
-struct Assembly {
-    first: Header,
-    len: usize,
-    left: usize,
-    /// The bytes already copied of the reference that is next in the ring.
-    copied: usize,
-    /// The peer's socket has been read in search of that reference's arena.
-    searched: bool,
-    /// False if it is being dropped.
-    lands: bool,
-}
-
-#[derive(Default)]
-pub(super) struct Receiving {
-    pub reader: Reader,
-    /// How many messages have been taken.
-    accepted: u32,
-    assembly: Option<Assembly>,
-    landing: Landing,
-    /// The link is on its receive queue's list of those that starve, and since when it has.
-    starved: bool,
-    starved_since: Option<Instant>,
-    /// The peer may be waiting to hear of a message that was taken.
-    awaited: bool,
-    announced: u64,
-}
-
-impl Receiving {
-    /// Notes that messages were delivered, all of which had `flags`.
-    #[inline]
-    pub fn count(&mut self, messages: usize, flags: u8) {
-        self.accepted = self.accepted.wrapping_add(messages as u32);
-        self.awaited |= flags & Header::UNAWAITED == 0;
-        self.starved_since = None;
-    }
-
-    #[inline]
-    pub fn is_between_messages(&self) -> bool {
-        self.assembly.is_none()
-    }
-
-    pub fn flush(&mut self, number: QueuePairNumber, outbox: &mut Outbox) {
-        if self.assembly.take().is_some_and(|assembly| assembly.lands) {
-            outbox.end(number, self.landing.id, Status::FLUSHED);
-        }
-    }
-}
 
 /// What became of one record.
 enum Step {

@@ -8,7 +8,7 @@ use super::{
         windows::Window,
     },
     Halves,
-    send::Progress,
+    progress::Progress,
 };
 use crate::{
     address::RemoteKey,

@@ -1,6 +1,11 @@
 //! The end that listens.
 
-use super::{Frame, Line, Medium, Meeting, Purpose, State, frame::loopback};
+use super::{
+    Medium, Meeting,
+    frame::{Frame, Purpose, loopback},
+    line::Line,
+    state::{Listener, State},
+};
 use crate::{
     Error, ErrorKind, Result,
     fabric::{CmEvent, CmId, Descriptor, Event, Interest, QueueId, Service},
@@ -24,15 +29,6 @@ const CROWDED_PATIENCE: Duration = Duration::from_millis(500);
 /// How long callers stay in the kernel's queue when there is no room for them.
 const PAUSE: Duration = Duration::from_millis(10);
 const CALLERS_A_TURN: usize = 64;
-
-pub(super) struct Listener {
-    line: Line,
-    /// What callers must want.
-    serves: Purpose,
-    /// The most requests that may be unanswered.
-    backlog: usize,
-    has_warned: bool,
-}
 
 impl<M: Medium> Meeting<M> {
     /// As `cm_listen`.

@@ -1,30 +1,19 @@
 //! The end that dials.
 
-use super::{Frame, Line, Medium, Meeting, Purpose, State};
+use super::{
+    Medium, Meeting,
+    frame::{Frame, Purpose},
+    line::Line,
+    state::{Call, Callee, State},
+};
 use crate::{
     Error, ErrorKind, Result,
-    address::QueuePairAddress,
     fabric::{CmEvent, CmId, Event, Interest, QueueId, Service},
 };
 use std::{net::SocketAddr, os::fd::AsFd};
 
 /// A listener hangs up on a caller that was slow to speak, so a hang-up is not yet a refusal.
 const MOST_DIALS: u8 = 3;
-
-#[derive(Clone, Copy)]
-pub(super) enum Callee {
-    Listener(SocketAddr, Service),
-    Queue(QueuePairAddress),
-}
-
-pub(super) struct Call {
-    callee: Callee,
-    queue: Option<QueueId>,
-    hello: Frame,
-    line: Option<Line>,
-    said: bool,
-    dials: u8,
-}
 
 impl<M: Medium> Meeting<M> {
     /// As `cm_resolve`.

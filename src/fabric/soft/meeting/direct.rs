@@ -3,7 +3,12 @@
 //! Both ends dial. The call from the lower address is accepted, once the other end has connected
 //! too, and carries the traffic. The other call only finds out whether the peer is there.
 
-use super::{Frame, Line, Medium, Meeting, Met, Purpose, State, calling::Callee};
+use super::{
+    Medium, Meeting, Met,
+    frame::{Frame, Purpose},
+    line::Line,
+    state::{Callee, State},
+};
 use crate::{
     Error, ErrorKind, Result,
     address::QueuePairAddress,

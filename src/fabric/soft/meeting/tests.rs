@@ -1,13 +1,22 @@
-use super::{answering::*, *};
+use super::{
+    answering::*,
+    frame::{Frame, Purpose},
+    *,
+};
 use crate::{
-    ErrorKind,
-    address::{Gid, Lid, Psn, QueuePairNumber},
+    Error, ErrorKind, Result,
+    address::{Gid, Lid, Psn, QueuePairAddress, QueuePairNumber},
+    fabric::{
+        CmAddresses, CmEvent, CmId, Descriptor, Event, QueueId, Selector, Service, TransportKind,
+    },
+    info::FabricKind,
 };
 use std::{
     io::{Read, Write},
-    net::{Ipv4Addr, TcpListener, TcpStream},
-    os::unix::net::UnixStream,
-    time::Duration,
+    net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream},
+    os::{fd::BorrowedFd, unix::net::UnixStream},
+    sync::Arc,
+    time::{Duration, Instant},
 };
 
 const ANY_PORT: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 0);

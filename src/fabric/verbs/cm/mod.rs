@@ -3,24 +3,26 @@
 //! librdmacm opens contexts of its own, so no queue pair is made on an id. Ours go into the
 //! handshake by number, and take their path from the id.
 
+mod errors;
 mod id;
 mod origin;
 mod steps;
 
 pub(super) use origin::{Origin, is_this_host};
 
-use super::sys::{ibv_qp_state::*, rdma_conn_param};
 use super::{
     context::Context,
     handle::Plain,
     port::to_gid,
     queue_pair::{Attempt, QueuePair, Terms},
+    sys::{ibv_qp_state::*, rdma_conn_param},
 };
 use crate::{
     Error, ErrorKind, Result,
     address::{Gid, Lid, Mtu, Psn, QKey, QueuePairAddress, QueuePairNumber},
     fabric::{CmAddresses, CmEvent, CmId, Event, Selector, Service},
 };
+use errors::{handshake_error, no_route, withdrawn};
 use id::{Channel, Id, Reads};
 use std::{
     collections::HashMap,
@@ -31,8 +33,6 @@ use std::{
 
 /// The kernel puts this Q_Key into every answer to a look-up, whatever the queue pair has.
 const LOOKUP_QKEY: QKey = QKey::new(0x0123_4567);
-
-const OTHER_FABRIC: &str = "The peer may be on another fabric: both ends need the same kind of device (see VERBLINE_DEVICE)";
 
 pub(super) struct Manager {
     entries: HashMap<CmId, Entry>,
@@ -162,7 +162,7 @@ impl Manager {
             })
         })?;
         id.resolve_address(source, address, timeout)
-            .map_err(|cause| steps::no_route(&self.context, address, cause))?;
+            .map_err(|cause| no_route(&self.context, address, cause))?;
         let stage = Stage::Resolving { since: Instant::now(), timeout, join };
         self.entries.insert(name, Entry { id, service, address, stage });
         Ok(name)
@@ -253,18 +253,6 @@ impl Drop for Manager {
         if was_used && self.context.notices.failure().is_some() {
             id::close_removed_devices();
         }
-    }
-}
-
-fn withdrawn() -> Error {
-    Error::new(ErrorKind::Rejected, "the peer has given up its attempt to connect")
-}
-
-/// The kernel says only EINVAL of an id whose peer has left, when that event is yet to be read.
-fn handshake_error(context: &Context, peer: SocketAddr, cause: std::io::Error) -> Error {
-    match cause.raw_os_error() {
-        Some(libc::EINVAL) => withdrawn(),
-        _ => context.error(format_args!("complete the connection with {peer}"), cause),
     }
 }
 

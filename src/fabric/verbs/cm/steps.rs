@@ -1,13 +1,14 @@
 //! Carries each id from one of librdmacm's events to the next.
 
-use super::super::sys::rdma_cm_event_type::*;
 use super::{
     super::{
         context::Context,
         handle::is_empty,
         port::{Port, to_gid},
+        sys::rdma_cm_event_type::*,
     },
-    Entry, Manager, OTHER_FABRIC, Origin, Stage, handshake_error,
+    Entry, Manager, Origin, Stage,
+    errors::{OTHER_FABRIC, handshake_error, no_route, not_joined},
     id::{Detail, Happening, Id, Reads},
 };
 use crate::{
@@ -15,7 +16,7 @@ use crate::{
     address::{Lid, Mtu, QKey, QueuePairAddress, QueuePairNumber},
     fabric::{CmEvent, CmId, Event, Service},
 };
-use std::{io, net::SocketAddr};
+use std::io;
 
 /// A flood of requests must not keep the poller from its completions.
 const EVENTS_PER_TURN: usize = 64;
@@ -234,22 +235,4 @@ impl Entry {
         };
         CmEvent::Rejected { error: Error::new(ErrorKind::Rejected, message), private_data }
     }
-}
-
-pub(super) fn no_route(context: &Context, peer: SocketAddr, cause: io::Error) -> Error {
-    let (kind, reason) = match cause.raw_os_error() {
-        Some(libc::ENODEV | libc::ENOENT | libc::EADDRNOTAVAIL | libc::ENETUNREACH) => {
-            (ErrorKind::NotFound, "no RDMA device leads there")
-        }
-        Some(libc::ETIMEDOUT) => (ErrorKind::TimedOut, "no host answered in time"),
-        Some(libc::EHOSTUNREACH | libc::ENODATA) => (ErrorKind::PeerLost, "no host answers there"),
-        _ => return context.error(format_args!("resolve {}", peer.ip()), cause),
-    };
-    let message =
-        format!("cannot resolve {} from {}: {reason}. {OTHER_FABRIC}", peer.ip(), context.name);
-    Error::new(kind, message)
-}
-
-fn not_joined(context: &Context, group: SocketAddr, cause: io::Error) -> Error {
-    context.error(format_args!("be a member of the multicast group {}", group.ip()), cause)
 }

@@ -1,0 +1,18 @@
+//! The failures that end a link.
+
+use super::super::ring::Fault;
+
+/// Why a link cannot go on.
+pub(in super::super) enum Trouble {
+    /// A request has completed with an error.
+    RequestFailed,
+    /// A receive has, and the peer's send must too.
+    Refused,
+    Corrupt(Fault),
+}
+
+impl From<Fault> for Trouble {
+    fn from(fault: Fault) -> Self {
+        Self::Corrupt(fault)
+    }
+}

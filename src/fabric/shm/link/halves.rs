@@ -1,0 +1,116 @@
+//! A link's shared memory. Each end writes its own half, and reads the peer's.
+
+use super::super::{
+    peer::Peer,
+    record::{Header, State},
+    ring::{self, Fault, STATE, WORD, Words, Writer, news},
+    segment::Segment,
+};
+use crate::{
+    Result,
+    copy::copy_raw,
+    fabric::{SendRequest, Sge, soft::Cursor},
+};
+use std::sync::atomic::Ordering::Acquire;
+
+/// The two halves, and the way to the peer's bell.
+pub(in super::super) struct Halves {
+    pub own: Segment,
+    pub other: Segment,
+    pub writer: Writer,
+    /// The link's slot in the peer's bell, once its half has come.
+    pub slot: Option<u32>,
+    /// A link that gets this far is in real use, and takes its ring's page faults in one go.
+    pub populate_at: u64,
+}
+
+impl Halves {
+    #[cfg(any(test, fuzzing))]
+    pub fn own(&self) -> &Segment {
+        &self.own
+    }
+
+    #[inline]
+    pub fn peer_state(&self) -> Result<State, Fault> {
+        State::decode(self.other.load(STATE, Acquire))
+    }
+
+    #[inline]
+    pub fn peer_is_open(&self) -> bool {
+        self.other.load(STATE, Acquire) == State::Open.encode()
+    }
+
+    /// Rings the peer if it has asked to hear of `news`. It is also a full fence.
+    #[inline]
+    pub fn announce(&self, peer: &Peer, news: u64) {
+        if ring::is_awaited(&self.other, news)
+            && let Some(slot) = self.slot
+        {
+            peer.ring(slot);
+        }
+    }
+
+    /// Publishes what was written.
+    #[inline(always)]
+    pub fn finish(&mut self, peer: &Peer) {
+        if self.writer.finish(&self.own) {
+            self.announce(peer, news::MESSAGES);
+            if self.writer.position() > self.populate_at {
+                self.populate_at = u64::MAX;
+                self.own.populate();
+            }
+        }
+    }
+
+    /// Whether [`Self::finish`] has anything to do.
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        self.writer.has_news()
+    }
+
+    #[inline]
+    pub fn has_room(&mut self, header: Header) -> Result<bool, Fault> {
+        self.writer.has_room(&self.own, &self.other, header.size())
+    }
+
+    /// Writes a record whose body is `words`, and then as much from `sges` as the header says.
+    /// False if the ring is full.
+    ///
+    /// # Safety
+    /// The memory of `sges` is readable.
+    #[inline(always)]
+    pub unsafe fn write(
+        &mut self,
+        header: Header,
+        words: &[u64],
+        sges: &[Sge],
+    ) -> Result<bool, Fault> {
+        let size = header.size();
+        let Some(at) = self.writer.reserve(&self.own, &self.other, size)? else { return Ok(false) };
+        let (record, len) = (self.own.bytes(at, size), header.len - size_of_val(words));
+        // SAFETY: the record is aligned, has room for all this, and is not published yet.
+        unsafe {
+            record.cast::<u64>().write(header.encode());
+            record.cast::<u64>().add(1).copy_from_nonoverlapping(words.as_ptr(), words.len());
+            let payload = record.add(WORD + size_of_val(words));
+            match sges {
+                [sge] if sge.len as usize == len => copy_raw(sge.as_ptr(), payload, len),
+                _ => drop(Cursor::default().gather(sges, payload, len)),
+            }
+        }
+        Ok(true)
+    }
+}
+
+/// `header` with the immediate of `request`, if that has one.
+#[inline]
+pub(in super::super) fn with_immediate(header: Header, request: &SendRequest) -> Header {
+    match request.flags & SendRequest::IMMEDIATE {
+        0 => header,
+        _ => Header {
+            flags: header.flags | Header::IMMEDIATE,
+            immediate: request.immediate,
+            ..header
+        },
+    }
+}
