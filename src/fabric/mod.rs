@@ -45,5 +45,5 @@ pub(crate) use spec::{Path, PortChoice, QueueGrant, QueueSpec, Service, Transpor
 
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz {
-    pub(crate) use super::{net::fuzz as net, shm::fuzz as shm, soft::meeting_frame};
+    pub(crate) use super::{net::fuzz as net, shm::fuzz as shm, soft::handshake_frame};
 }

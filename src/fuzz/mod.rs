@@ -24,7 +24,7 @@ const FORMATS: &[Check] = &[
     endpoint::fuzz::address_wire,
     endpoint::fuzz::packet,
     endpoint::fuzz::record,
-    fabric::fuzz::meeting_frame,
+    fabric::fuzz::handshake_frame,
     fabric::fuzz::net::stream,
     fabric::fuzz::net::datagram,
     fabric::fuzz::shm::control_message,

@@ -1,4 +1,7 @@
 //! Threads for calls that block. They exist only while there is such work, and a moment longer.
+//!
+//! The `blocking` crate would not do. Its pool is global, so in a forked child it counts on threads
+//! that stayed in the parent, and a job may never run. Here a child starts a thread for each job.
 
 use crate::sync::Process;
 use std::{
@@ -22,17 +25,18 @@ impl Drop for MustRun {
     }
 }
 
-struct Crew {
+struct ThreadPool {
     jobs: VecDeque<MustRun>,
     threads: usize,
     idle: usize,
 }
 
-static CREW: Mutex<Crew> = Mutex::new(Crew { jobs: VecDeque::new(), threads: 0, idle: 0 });
+static POOL: Mutex<ThreadPool> =
+    Mutex::new(ThreadPool { jobs: VecDeque::new(), threads: 0, idle: 0 });
 static JOB_CAME: Condvar = Condvar::new();
 
-fn crew() -> MutexGuard<'static, Crew> {
-    CREW.lock().unwrap_or_else(PoisonError::into_inner)
+fn pool() -> MutexGuard<'static, ThreadPool> {
+    POOL.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn start_thread(body: impl FnOnce() + Send + 'static) -> bool {
@@ -43,31 +47,31 @@ pub(super) fn spawn(job: Box<dyn FnOnce() + Send>) {
     static FIRST_USER: OnceLock<Process> = OnceLock::new();
     let job = MustRun(Some(job));
     if !FIRST_USER.get_or_init(Process::current).is_current() {
-        // The crew's threads, and perhaps the holder of its lock, are in the parent.
+        // The pool's threads, and perhaps the holder of its lock, are in the parent.
         start_thread(move || drop(job));
         return;
     }
-    let mut crew = crew();
-    if crew.jobs.len() >= crew.idle && crew.threads < MOST_THREADS && start_thread(serve) {
-        crew.threads += 1;
+    let mut pool = pool();
+    if pool.jobs.len() >= pool.idle && pool.threads < MOST_THREADS && start_thread(serve) {
+        pool.threads += 1;
     }
-    if crew.threads == 0 {
-        drop(crew);
+    if pool.threads == 0 {
+        drop(pool);
         return drop(job);
     }
-    crew.jobs.push_back(job);
+    pool.jobs.push_back(job);
     JOB_CAME.notify_one();
 }
 
 fn serve() {
     loop {
-        let mut crew = crew();
-        crew.idle += 1;
-        let waited = JOB_CAME.wait_timeout_while(crew, LINGER, |crew| crew.jobs.is_empty());
-        let (mut crew, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        crew.idle -= 1;
-        let Some(job) = crew.jobs.pop_front() else { return crew.threads -= 1 };
-        drop(crew);
+        let mut pool = pool();
+        pool.idle += 1;
+        let waited = JOB_CAME.wait_timeout_while(pool, LINGER, |pool| pool.jobs.is_empty());
+        let (mut pool, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        pool.idle -= 1;
+        let Some(job) = pool.jobs.pop_front() else { return pool.threads -= 1 };
+        drop(pool);
         // A panic has been reported by the hook, and the count of threads must stay true.
         let _ = catch_unwind(AssertUnwindSafe(|| drop(job)));
     }

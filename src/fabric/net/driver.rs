@@ -4,11 +4,11 @@ use super::{
     datagram::{Datagrams, group},
     engine::Engine,
     interface::Interface,
-    medium::Tcp,
     numbers::{Numbers, Slot},
     receives::{Common, Posting, SharedQueue},
     sockets::{Owner, Sockets},
     stream::{Streams, frame::MAX_READS},
+    transport::Tcp,
     windows::Windows,
 };
 use crate::{
@@ -19,7 +19,7 @@ use crate::{
         ReceiveRequest, ReceiveTarget, Selector, SendRequest, Service, Sge, SharedQueueId,
         TransportKind, WorkId,
         driver::PartlyPosted,
-        soft::{Medium, Meeting, Meets, Outbox, ReceiveQueue},
+        soft::{Connector, HasConnector, Outbox, ReceiveQueue, SocketTransport},
     },
     info::FabricKind,
     sync::Process,
@@ -33,7 +33,7 @@ pub(super) struct NetDriver {
     common: Common,
     streams: Streams,
     datagrams: Datagrams,
-    meeting: Meeting<Tcp>,
+    connector: Connector<Tcp>,
     numbers: Numbers,
     /// Where peers connect by address, from the first queue pair that they could want.
     direct_port: Option<Lid>,
@@ -53,7 +53,7 @@ impl NetDriver {
             common: Common { outbox: Outbox::default(), shared: Slab::new(), windows },
             streams: Streams::default(),
             datagrams: Datagrams::new(interface.clone()),
-            meeting: Meeting::new(Tcp(interface.clone()), selector),
+            connector: Connector::new(Tcp(interface.clone()), selector),
             numbers: Numbers::new()?,
             direct_port: None,
             process: Process::current(),
@@ -77,7 +77,7 @@ impl NetDriver {
             return Ok(Lid::default());
         }
         let (socket, local) = Tcp(own.clone()).listen(own.scoped(own.ip, 0), Service::Connected)?;
-        self.meeting.listen_direct(socket)?;
+        self.connector.listen_direct(socket)?;
         Ok(*self.direct_port.insert(Lid::new(local.port())))
     }
 
@@ -113,16 +113,16 @@ impl NetDriver {
 
     #[cold]
     fn hear_meeting(&mut self) {
-        self.streams.lost.drain(..).for_each(|queue| self.meeting.peer_left(queue));
-        while let Some(met) = self.meeting.next_met() {
-            if let Slot::Connected(key) = Slot::of(met.queue) {
-                self.streams.adopt(key, met, &mut self.sockets, &mut self.common);
+        self.streams.lost.drain(..).for_each(|queue| self.connector.peer_left(queue));
+        while let Some(connected) = self.connector.next_connected() {
+            if let Slot::Connected(key) = Slot::of(connected.queue) {
+                self.streams.adopt(key, connected, &mut self.sockets, &mut self.common);
             }
         }
     }
 
     fn has_news(&self) -> bool {
-        self.meeting.has_news() || !self.streams.lost.is_empty()
+        self.connector.has_news() || !self.streams.lost.is_empty()
     }
 
     fn post_to_queue(&mut self, queue: QueueId, posting: Posting<'_>) {
@@ -190,7 +190,7 @@ impl Driver for NetDriver {
             }
             self.streams.create(id, address, spec);
         }
-        self.meeting.enrol(id, address, spec.transport);
+        self.connector.register(id, address, spec.transport);
         // A payload is read when it is written to the socket, not when it is posted.
         Ok((id, QueueGrant { address, inline_limit: 0 }))
     }
@@ -200,7 +200,7 @@ impl Driver for NetDriver {
             Slot::Connected(key) if self.streams.is_sibling(key) => {
                 self.streams.connect_sibling(key, peer, &mut self.common)?;
             }
-            Slot::Connected(_) => self.meeting.connect_direct(queue, peer)?,
+            Slot::Connected(_) => self.connector.connect_direct(queue, peer)?,
             Slot::Datagram(_) => return Err(Error::invalid("a datagram queue pair has no peer")),
         }
         Ok(None)
@@ -211,7 +211,7 @@ impl Driver for NetDriver {
             Slot::Connected(key) => self.streams.stop_flushed(key, &mut self.common),
             Slot::Datagram(key) => self.datagrams.stop(key, &mut self.common),
         }
-        self.meeting.withdraw(queue);
+        self.connector.withdraw(queue);
         // The peer is told now, as no poll need follow.
         self.streams.write(&mut self.sockets, &mut self.common);
         Ok(())
@@ -228,7 +228,7 @@ impl Driver for NetDriver {
                 (address, TransportKind::UnreliableDatagram)
             }
         };
-        self.meeting.enrol(queue, address, transport);
+        self.connector.register(queue, address, transport);
         Ok(address)
     }
 
@@ -288,7 +288,7 @@ impl Driver for NetDriver {
         let completions = self.common.outbox.drain(completions, events);
         if self.has_news() && self.common.outbox.is_empty() {
             self.hear_meeting();
-            self.meeting.take_events(events);
+            self.connector.take_events(events);
         }
         Polled { completions, busy }
     }
@@ -305,13 +305,13 @@ impl Driver for NetDriver {
                 None => {}
             }
         }
-        self.meeting.service(ready, now);
+        self.connector.service(ready, now);
         self.streams.run_timers(now, &mut self.sockets, &mut self.common);
         self.sockets.tick(ready);
     }
 
     fn deadline(&self) -> Option<Instant> {
-        self.meeting.deadline().into_iter().chain(self.streams.deadline()).min()
+        self.connector.deadline().into_iter().chain(self.streams.deadline()).min()
     }
 
     fn has_undelivered(&self) -> bool {
@@ -342,15 +342,15 @@ impl Driver for NetDriver {
     }
 }
 
-impl Meets for NetDriver {
-    type Medium = Tcp;
+impl HasConnector for NetDriver {
+    type SocketTransport = Tcp;
 
-    fn meeting(&self) -> &Meeting<Tcp> {
-        &self.meeting
+    fn connector(&self) -> &Connector<Tcp> {
+        &self.connector
     }
 
-    fn meeting_mut(&mut self) -> &mut Meeting<Tcp> {
-        &mut self.meeting
+    fn connector_mut(&mut self) -> &mut Connector<Tcp> {
+        &mut self.connector
     }
 
     fn group(&self, ip: IpAddr) -> Result<QueuePairAddress> {

@@ -10,7 +10,6 @@ mod engine;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod interface;
-mod medium;
 mod message;
 mod numbers;
 mod options;
@@ -21,6 +20,7 @@ mod sockets;
 pub(crate) mod stream;
 #[cfg(test)]
 mod tests;
+mod transport;
 mod windows;
 
 use super::{

@@ -1,7 +1,7 @@
 //! Bytes on their way to a socket: headers and small payloads in a buffer of its own, and larger
 //! payloads where they lie.
 
-use super::windows::Visit;
+use super::windows::WindowGuard;
 use crate::fabric::{Sge, soft::Cursor};
 use libc::iovec;
 use std::ptr;
@@ -24,7 +24,7 @@ pub(super) struct Output {
     consumed: usize,
     lent: usize,
     /// Keeps open the windows that parts point into.
-    visits: Vec<Visit>,
+    visits: Vec<WindowGuard>,
 }
 
 // SAFETY: the parts point into `own`, or to posted memory, which is not tied to a thread.
@@ -58,7 +58,7 @@ impl Output {
     }
 
     /// Appends a stretch of the window that `visit` is in.
-    pub fn append_from_window(&mut self, visit: Visit, stretch: Sge) {
+    pub fn append_from_window(&mut self, visit: WindowGuard, stretch: Sge) {
         if stretch.len <= COPY_LIMIT {
             return visit.read(stretch.address, stretch.len as usize, &mut self.own);
         }

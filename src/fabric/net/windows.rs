@@ -37,14 +37,14 @@ struct Window {
     state: AtomicUsize,
 }
 
-/// Bytes of a window that a peer has the right to. They are touched only during a [`Visit`].
+/// Bytes of a window that a peer has the right to. They are touched only during a [`WindowGuard`].
 pub(super) struct Permit {
     window: Arc<Window>,
     pub span: Sge,
 }
 
 /// Holds off revocation. It never outlasts the driver's call that began it.
-pub(super) struct Visit(Arc<Window>);
+pub(super) struct WindowGuard(Arc<Window>);
 
 struct Exposed {
     windows: Arc<Windows>,
@@ -90,17 +90,17 @@ impl Windows {
 
 impl Permit {
     /// `None` once the window is revoked.
-    pub fn visit(&self) -> Option<Visit> {
+    pub fn visit(&self) -> Option<WindowGuard> {
         let enter = |state| (state & REVOKED == 0).then_some(state + 1);
         self.window.state.fetch_update(Ordering::Acquire, Ordering::Relaxed, enter).ok()?;
         // The owner's threads see accesses in the order of their requests.
         fence(Ordering::AcqRel);
-        Some(Visit(self.window.clone()))
+        Some(WindowGuard(self.window.clone()))
     }
 }
 
 /// The addresses are this process's, and lie in a permit's span.
-impl Visit {
+impl WindowGuard {
     fn bytes(&self) -> AtomicBytes<'_> {
         // SAFETY: a visit keeps its window open.
         unsafe { AtomicBytes::new(self.0.span.as_ptr(), self.0.span.len as usize) }
@@ -120,7 +120,7 @@ impl Visit {
     }
 }
 
-impl Drop for Visit {
+impl Drop for WindowGuard {
     fn drop(&mut self) {
         self.0.state.fetch_sub(1, Ordering::Release);
     }

@@ -16,7 +16,7 @@ use std::{
 };
 
 /// An open window.
-pub(super) struct Opening {
+pub(super) struct ExposedWindow {
     exports: Arc<Exports>,
     key: RemoteKey,
     /// The owner's memory, and where peers reach its bytes.
@@ -26,7 +26,7 @@ pub(super) struct Opening {
     revoked: bool,
 }
 
-impl Opening {
+impl ExposedWindow {
     /// # Safety
     /// As for [`Fabric::expose`](crate::fabric::Fabric::expose).
     pub unsafe fn new(exports: &Arc<Exports>, span: Sge, access: Access) -> Result<Self> {
@@ -53,7 +53,7 @@ impl Opening {
     }
 }
 
-impl Exposure for Opening {
+impl Exposure for ExposedWindow {
     fn key(&self) -> RemoteKey {
         self.key
     }
@@ -79,7 +79,7 @@ impl Exposure for Opening {
     }
 }
 
-impl Drop for Opening {
+impl Drop for ExposedWindow {
     fn drop(&mut self) {
         if !self.revoked {
             // If a visitor is inside, the entry stays shut for good.

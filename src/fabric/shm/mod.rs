@@ -69,7 +69,7 @@ impl Fabric for Shm {
 
     unsafe fn expose(&self, span: Sge, access: Access) -> Result<Box<dyn Exposure>> {
         // SAFETY: the caller's promise is the same.
-        Ok(Box::new(unsafe { exposure::Opening::new(&self.exports, span, access) }?))
+        Ok(Box::new(unsafe { exposure::ExposedWindow::new(&self.exports, span, access) }?))
     }
 
     fn route(&self, target: &RouteTarget) -> Result<Route> {

@@ -1,7 +1,8 @@
 //! The table in which a device lists its windows, for peers to check their own accesses against.
 //!
-//! A visitor shows the key, fences and reads the entry. The owner shuts the entry, fences and reads
-//! what visitors show. So either the visitor is refused, or the owner sees it inside.
+//! The initiator of an access (the *visitor*) publishes the key, fences and reads the entry. The
+//! owner closes the entry, fences and reads the published keys. So either the access is refused, or
+//! the owner sees that it is under way.
 
 use super::{
     ring::{WORD, Words},

@@ -3,7 +3,7 @@
 mod cursor;
 mod device;
 mod grh;
-mod meeting;
+mod handshake;
 mod outbox;
 mod receives;
 #[cfg(any(test, fuzzing))]
@@ -14,7 +14,7 @@ pub(crate) use cursor::Cursor;
 pub(crate) use device::{MAX_READS, PORT, PlainRegion, device_info, only_partition, only_port};
 pub(crate) use grh::synthetic_grh;
 #[cfg(any(test, fuzzing))]
-pub(crate) use meeting::fuzz::meeting_frame;
-pub(crate) use meeting::{Medium, Meeting, Meets, Met};
+pub(crate) use handshake::fuzz::handshake_frame;
+pub(crate) use handshake::{ConnectedSocket, Connector, HasConnector, SocketTransport};
 pub(crate) use outbox::Outbox;
 pub(crate) use receives::{Landing, ReceiveQueue};

@@ -41,11 +41,11 @@ pub(super) enum Notice {
 }
 
 #[derive(Default)]
-pub(super) struct Notices(pub Mutex<Office>);
+pub(super) struct Notices(pub Mutex<Mailboxes>);
 
 #[derive(Default)]
-pub(super) struct Office {
-    pub mailboxes: Slab<Mailbox>,
+pub(super) struct Mailboxes {
+    pub by_driver: Slab<Mailbox>,
     pub failure: Option<Error>,
 }
 
@@ -72,11 +72,11 @@ impl Mailbox {
     }
 }
 
-impl Office {
+impl Mailboxes {
     pub fn deliver(&mut self, notice: Notice) {
         match notice {
             Notice::Device(event) => {
-                for (_, mailbox) in &mut self.mailboxes {
+                for (_, mailbox) in &mut self.by_driver {
                     if mailbox.notices.len() < MAX_UNREAD {
                         mailbox.deliver(Notice::Device(event.clone()));
                     } else {
@@ -87,7 +87,7 @@ impl Office {
             Notice::QueuePairFailed(tag, ..)
             | Notice::SupportFailed(tag, _)
             | Notice::LastReceiveTaken(tag) => {
-                if let Some(mailbox) = self.mailboxes.get_mut(tag.mailbox()) {
+                if let Some(mailbox) = self.by_driver.get_mut(tag.mailbox()) {
                     mailbox.deliver(notice);
                 }
             }
@@ -99,7 +99,7 @@ impl Office {
             let message =
                 format!("{device} {reason}. Drop what was made from it, and open it anew");
             let error = self.failure.insert(Error::new(ErrorKind::DeviceFailed, message));
-            for (_, mailbox) in &mut self.mailboxes {
+            for (_, mailbox) in &mut self.by_driver {
                 mailbox.deliver(Notice::Device(DeviceEvent::DeviceFailed(error.clone())));
             }
         }

@@ -27,7 +27,7 @@ impl Context {
         if self.event_fd().is_none() || self.handle.is_inherited() {
             return;
         }
-        let mut office = self.notices.0.lock();
+        let mut mailboxes = self.notices.0.lock();
         loop {
             let mut space = MaybeUninit::<ibv_async_event>::zeroed();
             let event = space.as_mut_ptr();
@@ -35,14 +35,14 @@ impl Context {
             match check(unsafe { ibv_get_async_event(self.handle.as_ptr(), event) }) {
                 Ok(()) => {}
                 Err(cause) if is_empty(&cause) => return,
-                Err(cause) => return office.fail(&self.name, &format!("was removed ({cause})")),
+                Err(cause) => return mailboxes.fail(&self.name, &format!("was removed ({cause})")),
             }
             // SAFETY: the event has just been read, and is acknowledged after its last use.
             unsafe {
                 match interpret(event) {
-                    Meaning::Notice(notice) => office.deliver(notice),
-                    Meaning::Fatal => office.fail(&self.name, "has failed, or was removed"),
-                    Meaning::Nothing => {}
+                    Interpreted::Notice(notice) => mailboxes.deliver(notice),
+                    Interpreted::Fatal => mailboxes.fail(&self.name, "has failed, or was removed"),
+                    Interpreted::Nothing => {}
                 }
                 ibv_ack_async_event(event);
             }
@@ -50,7 +50,7 @@ impl Context {
     }
 }
 
-enum Meaning {
+enum Interpreted {
     Notice(Notice),
     Fatal,
     Nothing,
@@ -58,7 +58,7 @@ enum Meaning {
 
 /// # Safety
 /// `event` has been read and not yet acknowledged, which keeps the object that it names alive.
-unsafe fn interpret(event: *const ibv_async_event) -> Meaning {
+unsafe fn interpret(event: *const ibv_async_event) -> Interpreted {
     // SAFETY: the type is read as an integer, because newer libraries have more than the enum.
     let (code, element) =
         unsafe { (*(&raw const (*event).event_type).cast::<u32>(), &(*event).element) };
@@ -79,7 +79,7 @@ unsafe fn interpret(event: *const ibv_async_event) -> Meaning {
         Type::IBV_EVENT_SM_CHANGE,
         Type::IBV_EVENT_CLIENT_REREGISTER,
     ];
-    Meaning::Notice(if is(Type::IBV_EVENT_PORT_ACTIVE) {
+    Interpreted::Notice(if is(Type::IBV_EVENT_PORT_ACTIVE) {
         Notice::Device(DeviceEvent::PortActive(port()))
     } else if is(Type::IBV_EVENT_PORT_ERR) {
         Notice::Device(DeviceEvent::PortDown(port()))
@@ -101,9 +101,9 @@ unsafe fn interpret(event: *const ibv_async_event) -> Meaning {
     } else if is(Type::IBV_EVENT_SRQ_ERR) {
         Notice::SupportFailed(shared(), "its shared receive queue failed")
     } else if is(Type::IBV_EVENT_DEVICE_FATAL) {
-        return Meaning::Fatal;
+        return Interpreted::Fatal;
     } else {
-        return Meaning::Nothing;
+        return Interpreted::Nothing;
     })
 }
 
@@ -117,18 +117,22 @@ pub(super) struct Subscription {
 
 impl Subscription {
     pub fn new(context: &Arc<Context>, selector: Arc<Selector>) -> Result<Self, Error> {
-        let mut office = context.notices.0.lock();
-        if let Some(failure) = &office.failure {
+        let mut mailboxes = context.notices.0.lock();
+        if let Some(failure) = &mailboxes.failure {
             return Err(failure.clone());
         }
-        if office.mailboxes.len() >> Tag::MAILBOX_BITS != 0 {
+        if mailboxes.by_driver.len() >> Tag::MAILBOX_BITS != 0 {
             let message = format!("{} has too many pollers: use one for each core", context.name);
             return Err(Error::new(ErrorKind::OutOfResources, message));
         }
         let has_mail = Arc::<AtomicBool>::default();
         let mailbox =
             Mailbox { notices: Vec::new(), missed: 0, has_mail: has_mail.clone(), selector };
-        Ok(Self { context: Arc::clone(context), index: office.mailboxes.insert(mailbox), has_mail })
+        Ok(Self {
+            context: Arc::clone(context),
+            index: mailboxes.by_driver.insert(mailbox),
+            has_mail,
+        })
     }
 
     /// A small number that no other live driver of the context has.
@@ -145,9 +149,9 @@ impl Subscription {
         if !self.has_mail.load(Ordering::Acquire) {
             return Vec::new();
         }
-        let mut office = self.context.notices.0.lock();
+        let mut mailboxes = self.context.notices.0.lock();
         self.has_mail.store(false, Ordering::Release);
-        let mailbox = &mut office.mailboxes[self.index];
+        let mailbox = &mut mailboxes.by_driver[self.index];
         let mut notices = std::mem::take(&mut mailbox.notices);
         if mailbox.missed > 0 {
             notices.push(Notice::Device(DeviceEvent::Missed(std::mem::take(&mut mailbox.missed))));
@@ -158,7 +162,7 @@ impl Subscription {
     /// Drops what has been said so far about a queue pair, as it begins a new life.
     pub fn forget(&self, queue_pair: Tag) {
         self.context.read_events();
-        self.context.notices.0.lock().mailboxes[self.index].notices.retain(|notice| {
+        self.context.notices.0.lock().by_driver[self.index].notices.retain(|notice| {
             !matches!(notice, Notice::QueuePairFailed(tag, ..) | Notice::LastReceiveTaken(tag)
                 if *tag == queue_pair)
         });
@@ -169,7 +173,7 @@ impl Drop for Subscription {
     fn drop(&mut self) {
         // In a forked child, a thread that no longer exists may hold the lock.
         if !self.context.handle.is_inherited() {
-            self.context.notices.0.lock().mailboxes.remove(self.index);
+            self.context.notices.0.lock().by_driver.remove(self.index);
         }
     }
 }

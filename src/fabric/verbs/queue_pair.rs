@@ -43,7 +43,7 @@ struct State {
 
 /// What the two ends of a connection have agreed on.
 #[derive(Clone, Copy)]
-pub(super) struct Terms {
+pub(super) struct ConnectParams {
     pub vector: ibv_ah_attr,
     /// Where the connection manager has chosen them: the port and the P_Key's index.
     pub place: Option<(u8, u16)>,
@@ -160,7 +160,7 @@ impl QueuePair {
         let spec = &self.spec;
         let port = Port::query(&self.context, spec.port.number)?.active()?;
         let target = RouteTarget { from: spec.port, gid: peer.gid, lid: peer.lid, path: spec.path };
-        let terms = Terms {
+        let params = ConnectParams {
             vector: address_vector(&port, &target)?,
             place: None,
             mtu: spec.mtu.min(port.mtu()).min(peer.mtu),
@@ -172,14 +172,14 @@ impl QueuePair {
         };
         let attempt = self.attempt();
         if !port.is_roce() {
-            return attempt.finish(&terms).map(|()| None);
+            return attempt.finish(&params).map(|()| None);
         }
         Ok(Some(Box::new(move || {
             // This finds the neighbour without touching the queue pair. The step to RTR then has
             // nothing to wait for, and so does not hold up a driver that wants to destroy it.
-            match create_handle(&attempt.queue_pair.context, terms.vector) {
+            match create_handle(&attempt.queue_pair.context, params.vector) {
                 Err(error) if error.kind() != ErrorKind::Unsupported => Err(error),
-                _ => attempt.finish(&terms),
+                _ => attempt.finish(&params),
             }
         })))
     }
@@ -323,14 +323,14 @@ pub(super) struct Attempt {
 
 impl Attempt {
     /// From INIT through RTR to RTS.
-    pub fn finish(&self, terms: &Terms) -> Result<()> {
+    pub fn finish(&self, params: &ConnectParams) -> Result<()> {
         let (queue_pair, spec) = (&self.queue_pair, &self.queue_pair.spec);
         let mut state = queue_pair.state.lock();
         if state.life != self.life {
             let message = "the queue pair was closed or reset while it was connecting";
             return Err(Error::new(ErrorKind::Closed, message));
         }
-        if let Some(place) = terms.place.filter(|&place| place != state.place) {
+        if let Some(place) = params.place.filter(|&place| place != state.place) {
             state.place = place;
             queue_pair.enter_init(&state)?;
         }
@@ -341,14 +341,14 @@ impl Attempt {
             retries => (retries, spec.ack_timeout),
         };
         let attributes = || ibv_qp_attr {
-            ah_attr: terms.vector,
-            path_mtu: terms.mtu.code().into(),
-            dest_qp_num: terms.peer_number.get(),
-            rq_psn: terms.receive_psn.get(),
-            max_dest_rd_atomic: terms.reads_served,
+            ah_attr: params.vector,
+            path_mtu: params.mtu.code().into(),
+            dest_qp_num: params.peer_number.get(),
+            rq_psn: params.receive_psn.get(),
+            max_dest_rd_atomic: params.reads_served,
             min_rnr_timer: rnr_delay_code(spec.rnr_delay),
-            sq_psn: terms.send_psn.get(),
-            max_rd_atomic: terms.reads_issued,
+            sq_psn: params.send_psn.get(),
+            max_rd_atomic: params.reads_issued,
             timeout: ack_timeout_code(ack_timeout),
             retry_cnt: retries,
             rnr_retry: spec.rnr_retries,

@@ -8,10 +8,11 @@
 pub(super) use rdma_sys::*;
 
 use libc::sockaddr;
+use libloading::Library;
 use std::{
-    ffi::{CStr, c_int, c_uint, c_void},
+    ffi::{c_int, c_uint, c_void},
     fs::File,
-    ptr::{NonNull, null_mut},
+    ptr::null_mut,
     sync::OnceLock,
 };
 
@@ -47,17 +48,15 @@ fn fail<T: Failure>(errno: c_int) -> T {
     T::VALUE
 }
 
-/// Opens a library for the rest of the process, or gives an `errno`: `EOPNOTSUPP` if it is absent.
+/// Opens a library, or gives an `errno`: `EOPNOTSUPP` if it is absent.
 #[cold]
-fn open(file: &CStr) -> Result<NonNull<c_void>, c_int> {
-    // SAFETY: the name is a C string, and rdma-core's constructors have no precondition.
-    let library = unsafe { libc::dlopen(file.as_ptr(), libc::RTLD_LAZY | libc::RTLD_LOCAL) };
+fn open(file: &str) -> Result<Library, c_int> {
+    // SAFETY: rdma-core's constructors have no precondition.
+    let library = unsafe { Library::new(file) };
     // `dlopen` sets no `errno`, and a lack of descriptors must not pass for a missing library.
-    NonNull::new(library).ok_or_else(|| {
-        match File::open("/").err().and_then(|cause| cause.raw_os_error()) {
-            Some(errno @ (libc::EMFILE | libc::ENFILE)) => errno,
-            _ => libc::EOPNOTSUPP,
-        }
+    library.map_err(|_| match File::open("/").err().and_then(|cause| cause.raw_os_error()) {
+        Some(errno @ (libc::EMFILE | libc::ENFILE)) => errno,
+        _ => libc::EOPNOTSUPP,
     })
 }
 
@@ -69,6 +68,7 @@ macro_rules! library {
     }) => {
         struct $library {
             $($name: Option<unsafe extern "C" fn($($type),*) $(-> $output)?>,)*
+            _library: Library,
         }
 
         impl $library {
@@ -78,19 +78,16 @@ macro_rules! library {
                 if let Some(loaded) = LOADED.get() {
                     return Ok(loaded);
                 }
-                let library = open($file)?.as_ptr();
-                let loaded = Self {$(
-                    // SAFETY: the name ends in a zero, the library is never closed, and the
-                    // signature is checked below. A null pointer becomes `None`.
-                    $name: unsafe {
-                        let symbol = [$($symbol.to_bytes_with_nul(),)?
-                            concat!(stringify!($name), "\0").as_bytes()][0];
-                        std::mem::transmute::<
-                            *mut c_void,
-                            Option<unsafe extern "C" fn($($type),*) $(-> $output)?>,
-                        >(libc::dlsym(library, symbol.as_ptr().cast()))
-                    },
-                )*};
+                let library = open($file)?;
+                let loaded = Self {
+                    $($name: {
+                        let symbol = [$($symbol,)? stringify!($name)][0];
+                        // SAFETY: the signature is checked below, and the library is kept beside
+                        // the pointer.
+                        unsafe { library.get(symbol.as_bytes()) }.ok().map(|function| *function)
+                    },)*
+                    _library: library,
+                };
                 Ok(LOADED.get_or_init(|| loaded))
             }
         }
@@ -110,7 +107,7 @@ macro_rules! library {
     };
 }
 
-library!(Verbs in c"libibverbs.so.1" {
+library!(Verbs in "libibverbs.so.1" {
     fn ibv_get_device_list(count: *mut c_int) -> *mut *mut ibv_device;
     fn ibv_free_device_list(list: *mut *mut ibv_device);
     fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context;
@@ -120,7 +117,7 @@ library!(Verbs in c"libibverbs.so.1" {
     fn ibv_query_device(context: *mut ibv_context, out: *mut ibv_device_attr) -> c_int;
     fn ibv_query_port_compat(
         context: *mut ibv_context, port: u8, out: *mut _compat_ibv_port_attr
-    ) -> c_int = c"ibv_query_port";
+    ) -> c_int = "ibv_query_port";
     fn ibv_query_gid(context: *mut ibv_context, port: u8, index: c_int, gid: *mut ibv_gid) -> c_int;
     fn _ibv_query_gid_ex(
         context: *mut ibv_context, port: u32, gid_index: u32, entry: *mut ibv_gid_entry, flags: u32,
@@ -165,7 +162,7 @@ library!(Verbs in c"libibverbs.so.1" {
     ) -> c_int;
 });
 
-library!(ConnectionManager in c"librdmacm.so.1" {
+library!(ConnectionManager in "librdmacm.so.1" {
     fn rdma_create_event_channel() -> *mut rdma_event_channel;
     fn rdma_destroy_event_channel(channel: *mut rdma_event_channel);
     fn rdma_create_id(
@@ -236,7 +233,7 @@ mod tests {
     mod absent {
         use super::*;
 
-        library!(Absent in c"libverbline-absent.so" {
+        library!(Absent in "libverbline-absent.so" {
             fn ibv_fork_init() -> c_int;
         });
     }
@@ -244,7 +241,7 @@ mod tests {
     mod lacking {
         use super::*;
 
-        library!(Lacking in c"libc.so.6" {
+        library!(Lacking in "libc.so.6" {
             fn ibv_get_device_list(count: *mut c_int) -> *mut *mut ibv_device;
         });
     }

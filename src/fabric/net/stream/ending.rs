@@ -87,7 +87,7 @@ impl Streams {
         if link.channels.is_empty() {
             link.health.abandon();
         }
-        self.keep_an_eye_on(link_key);
+        self.schedule_checks(link_key);
         self.mark_dirty(link_key);
     }
 

@@ -30,7 +30,7 @@ impl Streams {
 
     /// Has a link checked for as long as anything on it is outstanding.
     #[inline]
-    pub(super) fn keep_an_eye_on(&mut self, key: usize) {
+    pub(super) fn schedule_checks(&mut self, key: usize) {
         if !std::mem::replace(&mut self.links[key].health.checked, true) {
             self.checked.push(key);
             self.next_check.get_or_insert_with(|| Instant::now() + CHECK_PERIOD);

@@ -27,7 +27,10 @@ use super::{
 use crate::{
     Error, Result,
     address::{Psn, QueuePairAddress, QueuePairNumber},
-    fabric::{Descriptor, Event, QueueId, QueueSpec, SendRequest, Sge, Status, WorkId, soft::Met},
+    fabric::{
+        Descriptor, Event, QueueId, QueueSpec, SendRequest, Sge, Status, WorkId,
+        soft::ConnectedSocket,
+    },
     info::FabricKind,
 };
 use channel::{Channel, Phase};
@@ -123,12 +126,18 @@ impl Streams {
     }
 
     /// Makes a link of the socket over which a queue pair has met its peer.
-    pub fn adopt(&mut self, key: usize, met: Met, sockets: &mut Sockets, common: &mut Common) {
+    pub fn adopt(
+        &mut self,
+        key: usize,
+        connected: ConnectedSocket,
+        sockets: &mut Sockets,
+        common: &mut Common,
+    ) {
         let channel = &mut self.channels[key];
         if !matches!(channel.phase, Phase::Unlinked) {
             return;
         }
-        channel.peer = Some(met.peer);
+        channel.peer = Some(connected.peer);
         self.last_serial += 1;
         let mut add = |socket: Descriptor| -> Result<usize> {
             let health = Health::tune(socket.as_fd(), &channel.spec);
@@ -136,7 +145,7 @@ impl Streams {
             let socket = sockets.add(socket, owner)?;
             Ok(self.links.insert(Link::new(socket, self.last_serial, health)))
         };
-        match met.far_end.map(&mut add).transpose().and_then(|_| add(met.socket)) {
+        match connected.far_end.map(&mut add).transpose().and_then(|_| add(connected.socket)) {
             Ok(link) => {
                 let siblings = std::mem::take(&mut channel.siblings);
                 self.join(key, link, common);
@@ -172,7 +181,7 @@ impl Streams {
         let channel = &mut self.channels[key];
         channel.requester.post(first, requests, sges);
         if let Some((link, _)) = channel.link {
-            self.keep_an_eye_on(link);
+            self.schedule_checks(link);
         }
         self.after_posting(key, common);
     }

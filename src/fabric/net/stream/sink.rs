@@ -1,6 +1,6 @@
 //! The destination of an incoming payload.
 
-use super::super::windows::Visit;
+use super::super::windows::WindowGuard;
 use crate::fabric::{Sge, soft::Cursor};
 
 /// Where a payload's next bytes go.
@@ -9,7 +9,7 @@ pub(super) enum Sink<'a> {
         sges: &'a [Sge],
         cursor: &'a mut Cursor,
         /// Set if the memory is a window's.
-        visit: Option<Visit>,
+        visit: Option<WindowGuard>,
     },
     Stash(&'a mut Vec<u8>),
     Nowhere,

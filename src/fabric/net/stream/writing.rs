@@ -86,7 +86,7 @@ impl Streams {
         sockets: &mut Sockets,
         common: &mut Common,
     ) {
-        self.keep_an_eye_on(key);
+        self.schedule_checks(key);
         let Link { output: Some(output), refused_writes, socket, mute, health, .. } =
             &mut self.links[key]
         else {

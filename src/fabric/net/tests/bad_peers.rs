@@ -7,10 +7,10 @@ use crate::{
     fabric::{
         QueueId,
         net::{
-            medium::Tcp,
             stream::frame::{Frame, Header, Place, Transfer},
+            transport::Tcp,
         },
-        soft::{Medium, Meeting},
+        soft::{Connector, SocketTransport},
     },
 };
 use std::{
@@ -28,16 +28,16 @@ fn rogue_peer_of(victim: &mut End) -> TcpStream {
     let (listener, local) = tcp.listen(any_port, crate::fabric::Service::Connected).unwrap();
     let mut own = victim.address.with_number(QueuePairNumber::new(2));
     own.lid = crate::address::Lid::new(local.port());
-    let mut meeting = Meeting::new(tcp, selector.clone());
-    meeting.listen_direct(listener).unwrap();
-    meeting.enrol(QueueId(0), own, ReliableConnected);
-    meeting.connect_direct(QueueId(0), &victim.address).unwrap();
+    let mut connector = Connector::new(tcp, selector.clone());
+    connector.listen_direct(listener).unwrap();
+    connector.register(QueueId(0), own, ReliableConnected);
+    connector.connect_direct(QueueId(0), &victim.address).unwrap();
     victim.driver.connect(queue, &own).unwrap();
     let mut ready = Vec::new();
     let mut socket = victim.turn_until(|_| {
         selector.collect(&mut ready);
-        meeting.service(&ready, Instant::now());
-        meeting.next_met().map(|met| met.socket.into_plain::<TcpStream>())
+        connector.service(&ready, Instant::now());
+        connector.next_connected().map(|connected| connected.socket.into_plain::<TcpStream>())
     });
     let (from, from_psn, to_psn) = (own.number, own.psn, victim.address.psn);
     let hello = Frame::Hello { from, from_psn, to_psn, reliable: true, answer: false };

@@ -172,21 +172,21 @@ impl Message {
     }
 }
 
-pub(in super::super) enum Heard {
+pub(in super::super) enum Incoming {
     Message(Message, Vec<OwnedFd>),
     Nothing,
     HangUp,
 }
 
-pub(in super::super) fn hear(socket: impl AsFd) -> Result<Heard> {
+pub(in super::super) fn hear(socket: impl AsFd) -> Result<Incoming> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let mut wire = Wire::default();
     let into = &mut [IoSliceMut::new(wire.as_mut_bytes())];
     let received = match net::recvmsg(socket, into, &mut control, RecvFlags::CMSG_CLOEXEC) {
         Ok(received) if received.bytes > 0 => received,
-        Ok(_) | Err(Errno::CONNRESET) => return Ok(Heard::HangUp),
-        Err(Errno::AGAIN | Errno::INTR) => return Ok(Heard::Nothing),
+        Ok(_) | Err(Errno::CONNRESET) => return Ok(Incoming::HangUp),
+        Err(Errno::AGAIN | Errno::INTR) => return Ok(Incoming::Nothing),
         Err(cause) => return Err(Error::os("hear from a peer", cause)),
     };
     let mut descriptors = Vec::new();
@@ -198,5 +198,5 @@ pub(in super::super) fn hear(socket: impl AsFd) -> Result<Heard> {
     if received.flags.contains(ReturnFlags::CTRUNC) {
         return Err(Error::os("take a peer's shared memory", Errno::MFILE));
     }
-    Ok(Heard::Message(Message::decode(wire).map_err(broken_protocol)?, descriptors))
+    Ok(Incoming::Message(Message::decode(wire).map_err(broken_protocol)?, descriptors))
 }

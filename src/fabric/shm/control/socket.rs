@@ -1,7 +1,7 @@
 use crate::{
     Error, ErrorKind, Result,
     address::{Gid, QueuePairAddress},
-    fabric::{CmAddresses, Descriptor, Service, soft::Medium},
+    fabric::{CmAddresses, Descriptor, Service, soft::SocketTransport},
     info::FabricKind,
     random,
 };
@@ -118,9 +118,9 @@ fn expect_local(attempt: &str, address: SocketAddr) -> Result<()> {
     }
 }
 
-impl Medium for Names {
+impl SocketTransport for Names {
     const FABRIC: FabricKind = FabricKind::Shm;
-    const CALLERS_HAVE_ADDRESSES: bool = false;
+    const CLIENTS_HAVE_ADDRESSES: bool = false;
 
     fn listen(
         &self,

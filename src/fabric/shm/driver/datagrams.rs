@@ -261,8 +261,8 @@ impl ShmDriver {
                 let end = *link.full_since.get_or_insert(now) + HOLD;
                 if now < end {
                     (link.deadline, link.awaits_room) = (Some(end), true);
-                    if !link.hot || link.watching & news::PROGRESS == 0 {
-                        self.heat(index);
+                    if !link.active || link.watching & news::PROGRESS == 0 {
+                        self.activate(index);
                     }
                     return true;
                 }
@@ -281,7 +281,7 @@ impl ShmDriver {
     }
 
     /// Removes the link if its receiver has gone, and retries what it holds up.
-    pub(super) fn look_at_sender(&mut self, index: usize) -> bool {
+    pub(super) fn poll_sender(&mut self, index: usize) -> bool {
         let link = &mut self.links[index];
         let queue = link.queue;
         let holds = std::mem::take(&mut link.awaits_room);

@@ -3,11 +3,11 @@
 
 use super::{
     super::{
-        link::{Glance, Surroundings},
+        link::{Readiness, SendContext},
         ring::bell,
     },
     ShmDriver,
-    progress::PATIENCE,
+    progress::IDLE_POLLS,
 };
 use crate::fabric::{Completion, LoneSend, Polled, QueueId, SendRequest, Sge, WorkId};
 
@@ -55,7 +55,7 @@ impl ShmDriver {
             return None;
         }
         if link.complete_covered(&self.peers[link.peer], 1) {
-            self.heat(index);
+            self.activate(index);
             return Some(LoneSend::Succeeded);
         }
         // SAFETY: the caller's promise is the same, and the request is published.
@@ -71,35 +71,35 @@ impl ShmDriver {
     unsafe fn follow_one(&mut self, index: usize, id: WorkId, request: SendRequest, sge: &Sge) {
         let link = &mut self.links[index];
         let peer = &self.peers[link.peer];
-        let around = &mut Surroundings { peer, exports: &self.exports, outbox: &mut self.outbox };
+        let context = &mut SendContext { peer, exports: &self.exports, outbox: &mut self.outbox };
         // SAFETY: the caller's promise is the same.
-        match unsafe { link.follow_covered(around, id, &[request][..], &[*sge], 1) } {
-            Ok(()) => self.heat(index),
-            Err(trouble) => self.give_up(index, trouble),
+        match unsafe { link.follow_covered(context, id, &[request][..], &[*sge], 1) } {
+            Ok(()) => self.activate(index),
+            Err(error) => self.fail_link(index, error),
         }
     }
 
-    /// A whole poll, if one link is hot and it is quiet or brings one message after a wait.
+    /// A whole poll, if one link is active and it is idle or brings one message after a wait.
     #[inline(always)]
     pub(super) fn poll_one(&mut self, completions: &mut [Completion]) -> Option<Polled> {
-        let (&[index], [slot, ..]) = (&self.hot[..], completions) else { return None };
+        let (&[index], [slot, ..]) = (&self.active[..], completions) else { return None };
         if self.asleep
             || !self.outbox.is_empty()
-            || self.meeting.has_news()
+            || self.connector.has_news()
             || bell::has_rung(&self.bell)
         {
             return None;
         }
         let link = &mut self.links[index];
-        if link.watching != 0 || link.idle >= PATIENCE {
+        if link.watching != 0 || link.idle >= IDLE_POLLS {
             return None;
         }
-        match link.glance() {
-            Glance::Quiet => {
+        match link.readiness() {
+            Readiness::Idle => {
                 link.idle += 1;
                 Some(Polled::default())
             }
-            Glance::Messages
+            Readiness::Messages
                 if link.idle > 0
                     && link.receive_one(&mut self.receives[link.receives].queue, slot) =>
             {

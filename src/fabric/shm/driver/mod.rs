@@ -20,7 +20,7 @@ use super::{
     control::Names,
     exports::Exports,
     groups::{self, Directory, Membership},
-    link::{Batch, Link, Surroundings},
+    link::{Batch, Link, SendContext},
     receives::Receives,
     ring::{bell, news},
     segment::{Segment, Sharing},
@@ -32,7 +32,7 @@ use crate::{
         Completion, Driver, Event, Job, LoneSend, Polled, QueueGrant, QueueId, QueueSpec, Ready,
         ReceiveRequest, ReceiveTarget, Selector, SendRequest, Sge, SharedQueueId, Verb, WorkId,
         driver::PartlyPosted,
-        soft::{Meeting, Meets, Outbox},
+        soft::{Connector, HasConnector, Outbox},
     },
     info::FabricKind,
     random,
@@ -57,16 +57,16 @@ pub(super) struct ShmDriver {
     names: Names,
     exports: Arc<Exports>,
     selector: Arc<Selector>,
-    meeting: Meeting<Names>,
+    connector: Connector<Names>,
     peers: Peers,
     queues: Slab<Queue>,
     by_number: HashMap<QueuePairNumber, usize>,
     receives: Slab<Receives>,
     links: Slab<Link>,
-    /// The links that polls look at, and which of them is next.
-    hot: Vec<usize>,
-    next_hot: usize,
-    /// When to look at links that are not hot.
+    /// The links that are polled, and which of them is next.
+    active: Vec<usize>,
+    next_active: usize,
+    /// When to look at links that are not active.
     timers: BTreeSet<(Instant, usize)>,
     bell: Segment,
     bell_descriptor: OwnedFd,
@@ -90,7 +90,7 @@ impl ShmDriver {
         Ok(Self {
             gid,
             peers: Peers::new(&names.driver(gid), &selector)?,
-            meeting: Meeting::new(names.clone(), selector.clone()),
+            connector: Connector::new(names.clone(), selector.clone()),
             names,
             exports,
             selector,
@@ -98,8 +98,8 @@ impl ShmDriver {
             by_number: HashMap::new(),
             receives: Slab::new(),
             links: Slab::new(),
-            hot: Vec::new(),
-            next_hot: 0,
+            active: Vec::new(),
+            next_active: 0,
             timers: BTreeSet::new(),
             bell,
             bell_descriptor,
@@ -127,11 +127,11 @@ impl ShmDriver {
         };
         let link = &mut self.links[index];
         let peer = &self.peers[link.peer];
-        let around = &mut Surroundings { peer, exports: &self.exports, outbox: &mut self.outbox };
+        let context = &mut SendContext { peer, exports: &self.exports, outbox: &mut self.outbox };
         // SAFETY: the caller's promise is the same.
-        match unsafe { link.post(around, first, chain, sges) } {
-            Ok(()) => self.heat(index),
-            Err(trouble) => self.give_up(index, trouble),
+        match unsafe { link.post(context, first, chain, sges) } {
+            Ok(()) => self.activate(index),
+            Err(error) => self.fail_link(index, error),
         }
         Ok(())
     }
@@ -155,7 +155,7 @@ impl ShmDriver {
         }
         while let Some(starved) = self.receives[index].starved.pop() {
             self.links[starved].set_starved(false);
-            self.heat(starved);
+            self.activate(starved);
         }
     }
 
@@ -169,9 +169,9 @@ impl ShmDriver {
 
     /// Links the queue pairs that the connection manager has brought together.
     fn link_those_met(&mut self) {
-        while let Some(met) = self.meeting.next_met() {
-            if let Err(error) = self.link_queue(met.queue, &met.peer) {
-                self.outbox.report(Event::QueueFailed(met.queue, error));
+        while let Some(connected) = self.connector.next_connected() {
+            if let Err(error) = self.link_queue(connected.queue, &connected.peer) {
+                self.outbox.report(Event::QueueFailed(connected.queue, error));
             }
         }
     }
@@ -184,19 +184,19 @@ impl ShmDriver {
         if !self.outbox.is_empty() {
             batch.len = self.outbox.drain(batch.slots, events);
         }
-        let mut busy = self.look_at_links(&mut batch);
+        let mut busy = self.poll_links(&mut batch);
         if !self.outbox.is_empty() {
             batch.len += self.outbox.drain(&mut batch.slots[batch.len..], events);
             busy |= !self.outbox.is_empty();
         }
-        if self.meeting.has_news() {
+        if self.connector.has_news() {
             self.link_those_met();
-            self.meeting.take_events(events);
+            self.connector.take_events(events);
             busy = true;
         }
         busy |= events.len() > known_events;
-        // A link that is still hot was stirred after arming, and has not asked to be rung for.
-        if self.asleep && (busy || batch.len > 0 || !self.hot.is_empty()) {
+        // A link that is still active had work after arming, so its peer will not ring the bell.
+        if self.asleep && (busy || batch.len > 0 || !self.active.is_empty()) {
             self.set_asleep(false);
             busy = true;
         }
@@ -315,7 +315,7 @@ impl Driver for ShmDriver {
     }
 
     fn arm(&mut self) -> Result<()> {
-        for &index in &self.hot {
+        for &index in &self.active {
             self.links[index].watch();
         }
         self.set_asleep(true);
@@ -327,20 +327,20 @@ impl Driver for ShmDriver {
             self.set_asleep(false);
         }
         self.service_peers(ready, now);
-        self.meeting.service(ready, now);
+        self.connector.service(ready, now);
         while let Some(&(due, link)) = self.timers.first()
             && due <= now
         {
             self.timers.pop_first();
             if self.links.contains(link) {
-                self.heat(link);
+                self.activate(link);
             }
         }
     }
 
     fn deadline(&self) -> Option<Instant> {
         let link = self.timers.first().map(|&(due, _)| due);
-        [link, self.peers.retry_at, self.meeting.deadline()].into_iter().flatten().min()
+        [link, self.peers.retry_at, self.connector.deadline()].into_iter().flatten().min()
     }
 
     fn create_shared_queue(&mut self, _depth: usize, size: usize) -> Result<SharedQueueId> {
@@ -366,15 +366,15 @@ impl Driver for ShmDriver {
     }
 }
 
-impl Meets for ShmDriver {
-    type Medium = Names;
+impl HasConnector for ShmDriver {
+    type SocketTransport = Names;
 
-    fn meeting(&self) -> &Meeting<Names> {
-        &self.meeting
+    fn connector(&self) -> &Connector<Names> {
+        &self.connector
     }
 
-    fn meeting_mut(&mut self) -> &mut Meeting<Names> {
-        &mut self.meeting
+    fn connector_mut(&mut self) -> &mut Connector<Names> {
+        &mut self.connector
     }
 
     fn group(&self, ip: IpAddr) -> Result<QueuePairAddress> {

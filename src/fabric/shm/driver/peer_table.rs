@@ -24,7 +24,7 @@ use std::{
 
 pub(super) const LISTENER: u64 = 1 << 56;
 
-pub(super) const STRANGER: u64 = 2 << 56;
+pub(super) const UNIDENTIFIED: u64 = 2 << 56;
 
 pub(super) const INBOUND: u64 = 3 << 56;
 
@@ -37,7 +37,7 @@ pub(super) struct Peers {
     /// Closed to make room for a caller, who is then told that descriptors have run out.
     pub spare: Option<OwnedFd>,
     /// Callers that have not said hello, oldest first.
-    pub strangers: BTreeMap<u64, Descriptor>,
+    pub unidentified: BTreeMap<u64, Descriptor>,
     pub callers: u64,
     pub known: Slab<Peer>,
     /// Those that are not lost.
@@ -51,8 +51,8 @@ impl Peers {
             .map_err(|cause| Error::os("listen for shm peers", cause))?;
         selector.add(&listener, LISTENER, Interest::IN)?;
         let spare = Some(spare().map_err(|cause| Error::os("listen for shm peers", cause))?);
-        let (strangers, known, by_gid) = Default::default();
-        Ok(Self { listener, spare, strangers, callers: 0, known, by_gid, retry_at: None })
+        let (unidentified, known, by_gid) = Default::default();
+        Ok(Self { listener, spare, unidentified, callers: 0, known, by_gid, retry_at: None })
     }
 
     /// Takes one caller and says why it cannot be served.

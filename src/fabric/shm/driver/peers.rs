@@ -1,10 +1,10 @@
 //! The sockets to other drivers, and what arrives on them.
 //!
-//! Nothing here removes a link or stops a queue pair: links are only marked, and heated.
+//! Nothing here removes a link or stops a queue pair: links are only marked, and made active.
 
 use super::{
     super::{
-        control::{self, Channel, Heard, Message, VISITOR_LEN},
+        control::{self, Channel, Incoming, Message, VISITOR_LEN},
         errors::broken_protocol,
         peer::Pages,
         ring::HALF_LEN,
@@ -12,7 +12,7 @@ use super::{
     },
     ShmDriver,
     peer_table::{
-        INBOUND, INDEX, LISTENER, OUTBOUND, STRANGER, exhausted, gone, say_exhausted, spare,
+        INBOUND, INDEX, LISTENER, OUTBOUND, UNIDENTIFIED, exhausted, gone, say_exhausted, spare,
     },
     queue_pair::Offer,
 };
@@ -35,7 +35,7 @@ use std::{
 // A selector token is one of these over an index.
 
 /// A driver says hello as it dials, so callers that have not are few, or not drivers.
-const MOST_STRANGERS: usize = 64;
+const MOST_UNIDENTIFIED: usize = 64;
 /// More than a socket can hold, and a bound on what a peer that never pauses gets in one turn.
 const MESSAGES_A_TURN: usize = 4096;
 /// The pause when descriptors have run out.
@@ -106,7 +106,7 @@ impl ShmDriver {
             let known = self.peers.known.get(index).is_some_and(|peer| !peer.lost);
             match token & !INDEX {
                 LISTENER => self.take_callers(),
-                STRANGER => self.hear_stranger(token),
+                UNIDENTIFIED => self.hear_stranger(token),
                 INBOUND if known => drop(self.hear_peer(index)),
                 OUTBOUND if known && flags.intersects(Interest::HUP | Interest::ERR) => {
                     self.notice_hang_up(index);
@@ -146,8 +146,8 @@ impl ShmDriver {
         if self.peers[index].inbound.is_some() || self.peers[index].lost {
             return self.hear_peer(index);
         }
-        let strangers: Vec<_> = self.peers.strangers.keys().copied().collect();
-        strangers.into_iter().for_each(|token| self.hear_stranger(token));
+        let unidentified: Vec<_> = self.peers.unidentified.keys().copied().collect();
+        unidentified.into_iter().for_each(|token| self.hear_stranger(token));
         self.take_callers();
         self.peers.known.get(index).is_none_or(|peer| peer.pages.is_some())
     }
@@ -172,13 +172,13 @@ impl ShmDriver {
                 }
             };
             self.peers.callers += 1;
-            let token = STRANGER | self.peers.callers;
+            let token = UNIDENTIFIED | self.peers.callers;
             if self.selector.add(&socket, token, Interest::IN).is_ok() {
-                self.peers.strangers.insert(token, socket);
+                self.peers.unidentified.insert(token, socket);
                 self.hear_stranger(token);
             }
-            if self.peers.strangers.len() > MOST_STRANGERS
-                && let Some((_, oldest)) = self.peers.strangers.pop_first()
+            if self.peers.unidentified.len() > MOST_UNIDENTIFIED
+                && let Some((_, oldest)) = self.peers.unidentified.pop_first()
             {
                 self.selector.remove(oldest);
             }
@@ -193,10 +193,10 @@ impl ShmDriver {
     }
 
     fn hear_stranger(&mut self, token: u64) {
-        let Some(socket) = self.peers.strangers.remove(&token) else { return };
+        let Some(socket) = self.peers.unidentified.remove(&token) else { return };
         let hello = match control::hear(&socket) {
-            Ok(Heard::Nothing) => return drop(self.peers.strangers.insert(token, socket)),
-            Ok(Heard::Message(Message::Hello(gid), pages)) => {
+            Ok(Incoming::Nothing) => return drop(self.peers.unidentified.insert(token, socket)),
+            Ok(Incoming::Message(Message::Hello(gid), pages)) => {
                 Pages::open(&pages).map(|pages| (gid, pages))
             }
             Ok(_) => Err(broken_protocol("it did not say hello")),
@@ -229,11 +229,11 @@ impl ShmDriver {
         for count in 0..MESSAGES_A_TURN {
             let Some(socket) = &self.peers[index].inbound else { return false };
             let outcome = control::hear(socket).and_then(|heard| match heard {
-                Heard::Message(message, descriptors) => {
+                Incoming::Message(message, descriptors) => {
                     self.obey(index, message, &descriptors).map(|()| true)
                 }
-                Heard::Nothing => Ok(false),
-                Heard::HangUp => Err(self.peers.why_gone(index)),
+                Incoming::Nothing => Ok(false),
+                Incoming::HangUp => Err(self.peers.why_gone(index)),
             });
             match outcome {
                 Ok(true) => {}
@@ -259,14 +259,14 @@ impl ShmDriver {
                     let message = "the peer's queue pair does not answer: it is closed, reset, \
                                    of another transport or connected elsewhere";
                     self.links[link].lost.get_or_insert(Error::new(ErrorKind::PeerLost, message));
-                    self.heat(link);
+                    self.activate(link);
                 }
             }
             (Message::Exhausted, []) => return Err(exhausted()),
             (Message::ExhaustedFor(pairing), []) => {
                 if let Some(link) = self.unanswered_link(peer, pairing.mirrored()) {
                     self.links[link].lost = Some(exhausted());
-                    self.heat(link);
+                    self.activate(link);
                 }
             }
             (Message::Lend { key, address, len }, [arena]) => {
@@ -276,7 +276,7 @@ impl ShmDriver {
                 // An access to a window may be waiting for it.
                 for link in self.links_to(peer) {
                     if self.links[link].has_sends() {
-                        self.heat(link);
+                        self.activate(link);
                     }
                 }
             }
@@ -294,7 +294,7 @@ impl ShmDriver {
     fn lose_peer(&mut self, index: usize, error: &Error) {
         for link in self.links_to(index) {
             self.links[link].lost.get_or_insert_with(|| error.clone());
-            self.heat(link);
+            self.activate(link);
         }
         for (_, queue) in &mut self.queues {
             queue.offers.retain(|offer| offer.peer != index);

@@ -1,10 +1,13 @@
-//! Polling: which links are looked at, and what a look does.
+//! Polling the links.
+//!
+//! Only *active* links are polled, so that idle ones cost nothing. An inactive link has asked its
+//! peer to ring the driver's doorbell (the *bell*), which makes it active again.
 
 use super::{
     super::{
         control::Role,
         errors::broken_protocol,
-        link::{Batch, Glance, Inbox, Pause, Surroundings, Trouble},
+        link::{Batch, Inbox, LinkError, Pause, Readiness, SendContext},
         record::State,
         ring::bell,
     },
@@ -15,8 +18,8 @@ use crate::{
     fabric::{Completion, Event, QueueId},
 };
 
-/// A link cools after so many looks, at it and at the other hot links, have found it idle.
-pub(super) const PATIENCE: usize = 1 << 14;
+/// A link becomes inactive after so many polls, of it and of the other active links, with no work.
+pub(super) const IDLE_POLLS: usize = 1 << 14;
 
 /// The end of a link whose peer closed with so many completed sends still in the ring.
 fn disconnected(unreceived: u32) -> Error {
@@ -30,114 +33,115 @@ fn disconnected(unreceived: u32) -> Error {
 }
 
 impl ShmDriver {
-    /// Makes polls look at a link.
+    /// Adds a link to those that are polled.
     #[inline]
-    pub(super) fn heat(&mut self, index: usize) {
+    pub(super) fn activate(&mut self, index: usize) {
         let link = &mut self.links[index];
-        link.stir();
-        if !link.hot {
-            link.hot = true;
-            self.hot.push(index);
+        link.note_activity();
+        if !link.active {
+            link.active = true;
+            self.active.push(index);
         }
     }
 
-    /// Looks once at each hot link while the batch has room. True if any got anywhere.
+    /// Polls each active link once while the batch has room. True if any made progress.
     #[inline]
-    pub(super) fn look_at_links(&mut self, batch: &mut Batch<'_>) -> bool {
+    pub(super) fn poll_links(&mut self, batch: &mut Batch<'_>) -> bool {
         if bell::has_rung(&self.bell) {
             self.answer_bell();
         }
-        let (mut busy, crowd) = (false, self.hot.len());
-        let mut left = crowd;
-        while left > 0 && !self.hot.is_empty() {
+        let (mut busy, active_count) = (false, self.active.len());
+        let mut left = active_count;
+        while left > 0 && !self.active.is_empty() {
             if batch.is_full() {
                 return true;
             }
-            if self.next_hot >= self.hot.len() {
-                self.next_hot = 0;
+            if self.next_active >= self.active.len() {
+                self.next_active = 0;
             }
-            let (place, index) = (self.next_hot, self.hot[self.next_hot]);
-            (self.next_hot, left) = (place + 1, left - 1);
+            let (place, index) = (self.next_active, self.active[self.next_active]);
+            (self.next_active, left) = (place + 1, left - 1);
             let link = &mut self.links[index];
-            let worked = match link.glance() {
-                Glance::Quiet => false,
-                Glance::Messages
+            let worked = match link.readiness() {
+                Readiness::Idle => false,
+                Readiness::Messages
                     if link.receive_small(&mut self.receives[link.receives].queue, batch) =>
                 {
                     if link.owes_report() {
                         link.report_progress(&self.peers[link.peer]);
                     }
-                    link.stir();
+                    link.note_activity();
                     true
                 }
-                _ => self.look(place, batch),
+                _ => self.poll_link(place, batch),
             };
             if worked {
                 busy = true;
                 continue;
             }
             let link = &mut self.links[index];
-            link.idle += crowd;
-            if link.watching != 0 || link.idle > PATIENCE {
-                self.cool(place);
+            link.idle += active_count;
+            if link.watching != 0 || link.idle > IDLE_POLLS {
+                self.deactivate(place);
             }
         }
         busy
     }
 
-    /// Asks for the idle link at `place` to be rung for. After one more idle look, lets go of it.
+    /// Asks the peer of the idle link at `place` to ring the bell from now on. The link is polled
+    /// once more before it leaves the list, as the peer may have written just before it saw that.
     #[cold]
-    fn cool(&mut self, place: usize) {
-        let index = self.hot[place];
+    fn deactivate(&mut self, place: usize) {
+        let index = self.active[place];
         let link = &mut self.links[index];
         if link.watching == 0 {
             return link.watch();
         }
-        link.hot = false;
+        link.active = false;
         self.timers.extend(link.deadline.take().map(|due| (due, index)));
-        self.hot.remove(place);
-        self.next_hot = place;
+        self.active.remove(place);
+        self.next_active = place;
     }
 
     #[inline(never)]
     fn answer_bell(&mut self) {
-        let Self { bell, links, hot, .. } = self;
+        let Self { bell, links, active, .. } = self;
         bell::answer(bell, |slot| {
             for index in (slot..links.capacity()).step_by(bell::SLOTS) {
                 let Some(link) = links.get_mut(index) else { continue };
-                link.stir();
-                if !std::mem::replace(&mut link.hot, true) {
-                    hot.push(index);
+                link.note_activity();
+                if !std::mem::replace(&mut link.active, true) {
+                    active.push(index);
                 }
             }
         });
     }
 
-    /// Does what the hot link at `place` can do now, and returns whether that was anything.
+    /// Does what the active link at `place` can do now, and returns whether that was anything.
     #[inline(never)]
-    fn look(&mut self, place: usize, batch: &mut Batch<'_>) -> bool {
-        let index = self.hot[place];
+    fn poll_link(&mut self, place: usize, batch: &mut Batch<'_>) -> bool {
+        let index = self.active[place];
         let link = &mut self.links[index];
         if link.ended {
             return false;
         }
         link.deadline = None;
         let outcome = match link.pairing.role {
-            Role::DatagramSender => Ok(self.look_at_sender(index)),
+            Role::DatagramSender => Ok(self.poll_sender(index)),
             _ => self.exchange(index, batch),
         };
-        let worked = outcome.unwrap_or_else(|trouble| {
-            self.give_up(index, trouble);
+        let worked = outcome.unwrap_or_else(|error| {
+            self.fail_link(index, error);
             true
         });
         if worked && let Some(link) = self.links.get_mut(index) {
-            link.stir();
+            link.note_activity();
         }
         // Removing another link may have moved this one.
-        worked || self.hot.get(place) != Some(&index)
+        worked || self.active.get(place) != Some(&index)
     }
 
-    fn exchange(&mut self, index: usize, batch: &mut Batch<'_>) -> Result<bool, Trouble> {
+    fn exchange(&mut self, index: usize, batch: &mut Batch<'_>) -> Result<bool, LinkError> {
         let link = &mut self.links[index];
         let (peer, queue) = (&self.peers[link.peer], &self.queues[link.queue]);
         let receives = &mut self.receives[link.receives];
@@ -155,8 +159,8 @@ impl ShmDriver {
         if pause == Pause::Starved && !link.set_starved(true) {
             receives.starved.push(index);
         }
-        let around = &mut Surroundings { peer, exports: &self.exports, outbox: &mut self.outbox };
-        let mut busy = link.send(around)? | received | (pause == Pause::Busy);
+        let context = &mut SendContext { peer, exports: &self.exports, outbox: &mut self.outbox };
+        let mut busy = link.send(context)? | received | (pause == Pause::Busy);
 
         let closed = matches!(state, State::Closed { .. });
         if closed || link.lost.is_some() {
@@ -188,21 +192,21 @@ impl ShmDriver {
         link.lost = Some(error.clone());
         if !std::mem::replace(&mut link.ended, true) {
             self.outbox.report(Event::QueueFailed(queue, error));
-            self.meeting.peer_left(queue);
+            self.connector.peer_left(queue);
         }
     }
 
     #[cold]
-    pub(super) fn give_up(&mut self, index: usize, trouble: Trouble) {
+    pub(super) fn fail_link(&mut self, index: usize, error: LinkError) {
         let link = &self.links[index];
         let queue = link.queue;
         if matches!(link.halves.peer_state(), Ok(State::Closed { .. })) {
-            self.meeting.peer_left(QueueId(queue));
+            self.connector.peer_left(QueueId(queue));
         }
-        match trouble {
-            Trouble::RequestFailed => self.stop(queue, Ending::AfterFailure),
-            Trouble::Refused => self.stop(queue, Ending::Refusing),
-            Trouble::Corrupt(fault) => self.end_link(index, broken_protocol(fault)),
+        match error {
+            LinkError::RequestFailed => self.stop(queue, Ending::AfterFailure),
+            LinkError::Refused => self.stop(queue, Ending::Refusing),
+            LinkError::Corrupt(fault) => self.end_link(index, broken_protocol(fault)),
         }
     }
 
@@ -221,7 +225,7 @@ impl ShmDriver {
             let outcome = link.receive(state, peer, inbox, &mut batch);
             batch.slots[..batch.len].iter().for_each(|done| self.outbox.push(*done));
             if !matches!(outcome, Ok((_, Pause::Busy))) || !batch.is_full() {
-                return matches!(outcome, Err(Trouble::Refused));
+                return matches!(outcome, Err(LinkError::Refused));
             }
         }
     }

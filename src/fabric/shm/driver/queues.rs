@@ -56,7 +56,7 @@ impl ShmDriver {
             rnr_delay,
         });
         self.by_number.insert(number, index);
-        self.meeting.enrol(QueueId(index), address, transport);
+        self.connector.register(QueueId(index), address, transport);
         QueueId(index)
     }
 
@@ -111,7 +111,7 @@ impl ShmDriver {
                 Some(Arc::new(half)),
             );
         }
-        self.heat(index);
+        self.activate(index);
         Ok(index)
     }
 
@@ -152,7 +152,7 @@ impl ShmDriver {
         self.links[index].attach(offer.half, offer.slot, offer.rnr_delay);
         // The peer may have asked to be rung while this end could not see that.
         self.links[index].halves.announce(&self.peers[peer], u64::MAX);
-        self.heat(index);
+        self.activate(index);
     }
 
     fn refuse(&mut self, peer: usize, pairing: Pairing) {
@@ -182,7 +182,7 @@ impl ShmDriver {
         for offer in offers {
             self.refuse(offer.peer, offer.pairing);
         }
-        self.meeting.withdraw(QueueId(index));
+        self.connector.withdraw(QueueId(index));
     }
 
     pub(super) fn close_link(&mut self, index: usize, ending: Ending) {
@@ -202,8 +202,8 @@ impl ShmDriver {
         let link = &self.links[index];
         link.halves.announce(&self.peers[link.peer], news::CLOSING);
         let mut link = self.links.remove(index);
-        if link.hot {
-            self.hot.retain(|&hot| hot != index);
+        if link.active {
+            self.active.retain(|&active| active != index);
         }
         if link.set_starved(false) {
             self.receives[link.receives].starved.retain(|&starved| starved != index);
@@ -222,7 +222,7 @@ impl ShmDriver {
             self.receives[queue.receives] = Receives::new(None);
         }
         (queue.stopped, queue.address.psn) = (false, psn);
-        self.meeting.enrol(id, queue.address, queue.transport);
+        self.connector.register(id, queue.address, queue.transport);
         queue.address
     }
 

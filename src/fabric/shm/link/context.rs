@@ -4,7 +4,7 @@ use super::super::{exports::Exports, peer::Peer};
 use crate::fabric::soft::Outbox;
 
 /// What a link needs of its driver in order to send.
-pub(in super::super) struct Surroundings<'a> {
+pub(in super::super) struct SendContext<'a> {
     pub peer: &'a Peer,
     pub exports: &'a Exports,
     pub outbox: &'a mut Outbox,

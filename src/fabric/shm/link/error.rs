@@ -3,7 +3,7 @@
 use super::super::ring::Fault;
 
 /// Why a link cannot go on.
-pub(in super::super) enum Trouble {
+pub(in super::super) enum LinkError {
     /// A request has completed with an error.
     RequestFailed,
     /// A receive has, and the peer's send must too.
@@ -11,7 +11,7 @@ pub(in super::super) enum Trouble {
     Corrupt(Fault),
 }
 
-impl From<Fault> for Trouble {
+impl From<Fault> for LinkError {
     fn from(fault: Fault) -> Self {
         Self::Corrupt(fault)
     }

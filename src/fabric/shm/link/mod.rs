@@ -11,8 +11,8 @@ mod send;
 mod send_state;
 mod small;
 
-pub(super) use context::Surroundings;
-pub(super) use error::Trouble;
+pub(super) use context::SendContext;
+pub(super) use error::LinkError;
 pub(super) use halves::{Halves, with_immediate};
 pub(super) use receive_state::{Batch, Inbox, Pause};
 
@@ -23,8 +23,8 @@ use super::{
     segment::{Segment, Sharing},
 };
 use crate::{Error, Result, fabric::soft::Outbox};
-use receive_state::Receiving;
-use send_state::Sending;
+use receive_state::ReceiveState;
+use send_state::SendState;
 use std::{
     os::fd::OwnedFd,
     sync::atomic::Ordering::{Relaxed, Release, SeqCst},
@@ -34,12 +34,12 @@ use std::{
 /// The bytes that one link copies in one poll before others get their turn.
 const COPY_BUDGET: usize = 1 << 20;
 
-/// What a quick look at a link shows.
-pub(super) enum Glance {
-    Quiet,
+/// What a link's next poll has to do, as far as a cheap check tells.
+pub(super) enum Readiness {
+    Idle,
     /// There is nothing to do but receive, and [`Link::receive_small`] may try.
     Messages,
-    Unusual,
+    NeedsFullPoll,
 }
 
 pub(super) struct Link {
@@ -49,8 +49,8 @@ pub(super) struct Link {
     pub peer: usize,
     pub receives: usize,
     pub halves: Halves,
-    sending: Sending,
-    receiving: Receiving,
+    sending: SendState,
+    receiving: ReceiveState,
     /// Why the peer will write nothing more, if it did not close its half.
     pub lost: Option<Error>,
     /// Its end has been reported, and it waits to be removed.
@@ -63,8 +63,9 @@ pub(super) struct Link {
     pub awaits_room: bool,
     /// When it must be looked at although nothing has happened.
     pub deadline: Option<Instant>,
-    /// Whether polls look at it, the news that it is rung for, and how long it has been idle.
-    pub hot: bool,
+    /// Whether it is polled, the [`news`] for which the peer must ring the bell, and how many polls
+    /// have found it idle.
+    pub active: bool,
     pub watching: u64,
     pub idle: usize,
 }
@@ -90,15 +91,15 @@ impl Link {
                 slot: None,
                 populate_at: 3 << 10,
             },
-            sending: Sending::new(pairing.role == Role::Reliable, rnr_retries),
-            receiving: Receiving::default(),
+            sending: SendState::new(pairing.role == Role::Reliable, rnr_retries),
+            receiving: ReceiveState::default(),
             lost: None,
             ended: false,
             lacks_arena: false,
             full_since: None,
             awaits_room: false,
             deadline: None,
-            hot: false,
+            active: false,
             watching: 0,
             idle: 0,
         };
@@ -121,16 +122,16 @@ impl Link {
     }
 
     #[inline(always)]
-    pub fn glance(&mut self) -> Glance {
+    pub fn readiness(&mut self) -> Readiness {
         if self.has_sends() || self.lost.is_some() || !self.halves.peer_is_open() {
-            return Glance::Unusual;
+            return Readiness::NeedsFullPoll;
         }
         match self.receiving.reader.peek(&self.halves.other) {
-            Ok(None) => Glance::Quiet,
+            Ok(None) => Readiness::Idle,
             Ok(Some(_)) if self.is_connected() && self.receiving.is_between_messages() => {
-                Glance::Messages
+                Readiness::Messages
             }
-            _ => Glance::Unusual,
+            _ => Readiness::NeedsFullPoll,
         }
     }
 
@@ -150,7 +151,7 @@ impl Link {
 
     /// Notes activity: polls will look at it for a while, so the peer need not ring.
     #[inline]
-    pub fn stir(&mut self) {
+    pub fn note_activity(&mut self) {
         self.idle = 0;
         if self.watching != 0 {
             self.watching = 0;

@@ -8,8 +8,8 @@ use super::{
         ring::{ACCEPTED, LAP, WORD, Words, news},
         segment::Segment,
     },
-    COPY_BUDGET, Link, Trouble,
-    receive_state::{Assembly, Batch, Inbox, Pause, Receiving},
+    COPY_BUDGET, Link, LinkError,
+    receive_state::{Assembly, Batch, Inbox, Pause, ReceiveState},
 };
 use crate::{
     address::{Gid, LocalKey, QueuePairNumber},
@@ -56,7 +56,7 @@ impl Link {
         peer: &Peer,
         inbox: &mut Inbox<'_>,
         batch: &mut Batch<'_>,
-    ) -> Result<(bool, Pause), Trouble> {
+    ) -> Result<(bool, Pause), LinkError> {
         let connected = self.is_connected();
         let plain = connected && state == State::Open;
         let (mut worked, mut budget) = (false, COPY_BUDGET);
@@ -111,14 +111,14 @@ impl Link {
     }
 
     /// Fails the receive that was just taken unless it holds `len` bytes.
-    fn expect_room(&self, len: usize, batch: &mut Batch<'_>) -> Result<(), Trouble> {
+    fn expect_room(&self, len: usize, batch: &mut Batch<'_>) -> Result<(), LinkError> {
         let Landing { id, capacity, .. } = self.receiving.landing;
         if len <= capacity {
             return Ok(());
         }
         let (status, queue_number) = (Status::LOCAL_LENGTH, self.pairing.local.number);
         batch.push(Completion { id, status, queue_number, ..Completion::default() });
-        Err(Trouble::Refused)
+        Err(LinkError::Refused)
     }
 
     fn begin_message(
@@ -128,7 +128,7 @@ impl Link {
         state: State,
         receives: &mut ReceiveQueue,
         batch: &mut Batch<'_>,
-    ) -> Result<Step, Trouble> {
+    ) -> Result<Step, LinkError> {
         let withdrawn = match state {
             State::Closed { completed, .. } => !precedes(self.receiving.accepted, completed),
             _ => state == State::Closing && header.kind == Kind::Begin,
@@ -171,8 +171,8 @@ impl Link {
         peer: &Peer,
         budget: &mut usize,
         batch: &mut Batch<'_>,
-    ) -> Result<Step, Trouble> {
-        let Receiving { assembly: Some(assembly), landing, .. } = &mut self.receiving else {
+    ) -> Result<Step, LinkError> {
+        let ReceiveState { assembly: Some(assembly), landing, .. } = &mut self.receiving else {
             return Ok(Step::Next);
         };
         let other = &self.halves.other;
@@ -238,7 +238,7 @@ impl Link {
         source: Gid,
         inbox: &mut Inbox<'_>,
         batch: &mut Batch<'_>,
-    ) -> Result<Step, Trouble> {
+    ) -> Result<Step, LinkError> {
         let word = |index: usize| self.halves.other.load(body + index * WORD, Relaxed);
         let (prefix, destination, wanted) = if header.kind == Kind::Datagram {
             (DATAGRAM_PREFIX, inbox.address.gid, true)
@@ -291,7 +291,7 @@ impl Link {
     /// Whether the peer can be waiting for an acknowledgement, or for room.
     #[inline]
     pub fn owes_report(&self) -> bool {
-        let Receiving { awaited, reader, announced, .. } = self.receiving;
+        let ReceiveState { awaited, reader, announced, .. } = self.receiving;
         awaited || reader.position() - announced >= ROOM_WORTH_ANNOUNCING
     }
 

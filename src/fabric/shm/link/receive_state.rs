@@ -61,7 +61,7 @@ pub(super) struct Assembly {
 }
 
 #[derive(Default)]
-pub(super) struct Receiving {
+pub(super) struct ReceiveState {
     pub reader: Reader,
     /// How many messages have been taken.
     pub accepted: u32,
@@ -75,7 +75,7 @@ pub(super) struct Receiving {
     pub announced: u64,
 }
 
-impl Receiving {
+impl ReceiveState {
     /// Notes that messages were delivered, all of which had `flags`.
     #[inline]
     pub fn count(&mut self, messages: usize, flags: u8) {

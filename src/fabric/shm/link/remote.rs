@@ -27,15 +27,16 @@ pub(super) enum Outcome {
     Denied(Status),
 }
 
-/// A stay in a peer's windows. While it shows a key, revoking that window does not finish.
-pub(super) struct Visit<'a> {
+/// Guards accesses to a peer's windows, like a hazard pointer: while it publishes a key, the peer
+/// cannot finish revoking that window.
+pub(super) struct WindowGuard<'a> {
     peer: &'a Peer,
     showing: Option<RemoteKey>,
     /// It has written since its last full fence.
     wrote: bool,
 }
 
-impl<'a> Visit<'a> {
+impl<'a> WindowGuard<'a> {
     pub fn new(peer: &'a Peer) -> Self {
         Self { peer, showing: None, wrote: false }
     }
@@ -137,7 +138,7 @@ impl<'a> Visit<'a> {
     }
 }
 
-impl Drop for Visit<'_> {
+impl Drop for WindowGuard<'_> {
     #[inline]
     fn drop(&mut self) {
         if let (Some(_), Some(pages)) = (self.showing, &self.peer.pages) {

@@ -7,10 +7,10 @@ use super::{
         record::{Header, Kind, PIECE, SMALL, State, precedes},
         ring::{ACCEPTED, Fault, WORD, Words},
     },
-    COPY_BUDGET, Halves, Link, Surroundings, Trouble,
+    COPY_BUDGET, Halves, Link, LinkError, SendContext,
     progress::Progress,
-    remote::{Outcome, Visit},
-    send_state::Unsure,
+    remote::{Outcome, WindowGuard},
+    send_state::Unacknowledged,
     with_immediate,
 };
 use crate::fabric::{SendRequest, Sge, Status, Verb, WorkId};
@@ -27,11 +27,11 @@ impl Link {
     #[inline(always)]
     pub unsafe fn post(
         &mut self,
-        around: &mut Surroundings<'_>,
+        context: &mut SendContext<'_>,
         first: WorkId,
         chain: impl Chain,
         sges: &[Sge],
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), LinkError> {
         let (sending, halves) = (&mut self.sending, &mut self.halves);
         let mut count = 0;
         if sending.is_idle() && self.lost.is_none() {
@@ -46,7 +46,7 @@ impl Link {
             };
         }
         // SAFETY: the caller's promise is the same.
-        unsafe { self.follow_covered(around, first, chain, sges, count) }
+        unsafe { self.follow_covered(context, first, chain, sges, count) }
     }
 
     /// Publishes a small send that has credit and nothing before it, by the shortest way. If it
@@ -72,21 +72,21 @@ impl Link {
     #[inline(always)]
     pub unsafe fn follow_covered(
         &mut self,
-        around: &mut Surroundings<'_>,
+        context: &mut SendContext<'_>,
         first: WorkId,
         chain: impl Chain,
         sges: &[Sge],
         covered: usize,
-    ) -> Result<(), Trouble> {
-        if covered == chain.len() && self.complete_covered(around.peer, covered) {
+    ) -> Result<(), LinkError> {
+        if covered == chain.len() && self.complete_covered(context.peer, covered) {
             let signalled = |&i: &usize| chain.request(i).flags & SendRequest::SIGNALLED != 0;
             if let Some(last) = (0..covered).rfind(signalled) {
-                around.outbox.end(self.pairing.local.number, first.after(last), Status::SUCCESS);
+                context.outbox.end(self.pairing.local.number, first.after(last), Status::SUCCESS);
             }
             return Ok(());
         }
         // SAFETY: the caller's promise is the same.
-        unsafe { self.post_rest(around, first, chain, sges, covered) }
+        unsafe { self.post_rest(context, first, chain, sges, covered) }
     }
 
     /// Announces the last `count` messages, which had credit, and says whether they have succeeded.
@@ -108,29 +108,29 @@ impl Link {
     #[inline(never)]
     unsafe fn post_rest(
         &mut self,
-        around: &mut Surroundings<'_>,
+        context: &mut SendContext<'_>,
         first: WorkId,
         chain: impl Chain,
         sges: &[Sge],
         covered: usize,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), LinkError> {
         let (sending, mut count) = (&mut self.sending, covered);
         if sending.backlog.is_empty() && self.lost.is_none() && self.halves.peer_is_open() {
             // SAFETY: the caller keeps the memory valid.
             count =
                 unsafe { self.halves.write_small(chain, sges, count..usize::MAX, SMALL as u32, 0) };
         }
-        sending.unsure.extend((0..count).map(|i| {
+        sending.unacknowledged.extend((0..count).map(|i| {
             let SendRequest { len, flags, .. } = chain.request(i);
-            Unsure { id: first.after(i), len: if i < covered { 0 } else { len }, flags }
+            Unacknowledged { id: first.after(i), len: if i < covered { 0 } else { len }, flags }
         }));
         // SAFETY: the caller's promise is the same.
         unsafe { sending.backlog.extend(first, chain, count, &sges[count..]) };
-        self.send(around).map(drop)
+        self.send(context).map(drop)
     }
 
     /// Carries on with the send queue, and returns whether it got anywhere.
-    pub fn send(&mut self, around: &mut Surroundings<'_>) -> Result<bool, Trouble> {
+    pub fn send(&mut self, context: &mut SendContext<'_>) -> Result<bool, LinkError> {
         if self.sending.is_idle() {
             return Ok(false);
         }
@@ -138,21 +138,21 @@ impl Link {
         let state = self.halves.peer_state()?;
         let open = state == State::Open && self.lost.is_none();
         let wrote = if open && !self.sending.backlog.is_empty() {
-            self.work_off_backlog(around)
+            self.work_off_backlog(context)
         } else {
             Ok(false)
         };
-        self.halves.finish(around.peer);
+        self.halves.finish(context.peer);
         let worked = wrote? | self.sending.retire(&self.halves, self.lost.is_none())?;
-        self.sending.successes.report(number, around.outbox);
+        self.sending.successes.report(number, context.outbox);
         if let State::Closed { refused: true, .. } = state
             && self.sending.reliable
         {
-            self.sending.fail(Status::REMOTE_INVALID_REQUEST, number, around.outbox)?;
+            self.sending.fail(Status::REMOTE_INVALID_REQUEST, number, context.outbox)?;
         }
         if open && let Some(end) = self.sending.retries_end(&self.halves) {
             if end <= Instant::now() {
-                self.sending.fail(Status::RNR_RETRIES_EXCEEDED, number, around.outbox)?;
+                self.sending.fail(Status::RNR_RETRIES_EXCEEDED, number, context.outbox)?;
             }
             self.deadline = Some(end);
         }
@@ -174,18 +174,18 @@ impl Link {
         }
     }
 
-    fn work_off_backlog(&mut self, around: &mut Surroundings<'_>) -> Result<bool, Trouble> {
+    fn work_off_backlog(&mut self, context: &mut SendContext<'_>) -> Result<bool, LinkError> {
         let (sending, halves) = (&mut self.sending, &mut self.halves);
-        let mut visit = Visit::new(around.peer);
+        let mut visit = WindowGuard::new(context.peer);
         let (mut budget, mut worked) = (COPY_BUDGET, false);
         while budget > 0 {
             let Some((_, request, _)) = sending.backlog.front() else { break };
             let is_send = matches!(request.verb, Verb::Send);
-            if !is_send && !sending.unsure.is_empty() {
+            if !is_send && !sending.unacknowledged.is_empty() {
                 // An access to a window must not overtake a message.
-                halves.finish(around.peer);
+                halves.finish(context.peer);
                 worked |= sending.retire(halves, true)?;
-                if !sending.unsure.is_empty() {
+                if !sending.unacknowledged.is_empty() {
                     break;
                 }
             }
@@ -199,7 +199,7 @@ impl Link {
                 let marks = unawaited(request.len);
                 // SAFETY: the memory of a request in the backlog is valid.
                 let done =
-                    unsafe { write_message(halves, around, request, sges, marks, progress) }?;
+                    unsafe { write_message(halves, context, request, sges, marks, progress) }?;
                 (if done { Outcome::Done } else { Outcome::Unfinished }, Some(request.len))
             } else {
                 // SAFETY: as above.
@@ -226,7 +226,7 @@ impl Link {
                     break;
                 }
                 Outcome::Denied(status) if sending.reliable => {
-                    sending.fail(status, self.pairing.local.number, around.outbox)?;
+                    sending.fail(status, self.pairing.local.number, context.outbox)?;
                 }
                 // UC does not report what the peer refuses.
                 Outcome::Done | Outcome::Denied(_) => {}
@@ -234,7 +234,7 @@ impl Link {
             match receive_len {
                 Some(len) => {
                     let len = if unawaited(len) == 0 { len } else { 0 };
-                    sending.unsure.push_back(Unsure { id, len, flags });
+                    sending.unacknowledged.push_back(Unacknowledged { id, len, flags });
                 }
                 None => sending.successes.add(id, flags),
             }
@@ -251,7 +251,7 @@ impl Link {
 /// The memory of `sges` is readable.
 unsafe fn write_message(
     halves: &mut Halves,
-    around: &Surroundings<'_>,
+    context: &SendContext<'_>,
     request: &SendRequest,
     sges: &[Sge],
     flags: u8,
@@ -274,7 +274,7 @@ unsafe fn write_message(
         }
         progress.begun = true;
     }
-    let lend = |key| around.peer.channel.as_ref().is_some_and(|to| around.exports.lend(key, to));
+    let lend = |key| context.peer.channel.as_ref().is_some_and(|to| context.exports.lend(key, to));
     loop {
         let mut cursor = progress.cursor;
         let Some(mut part) = cursor.advance(sges, usize::MAX) else { return Ok(true) };

@@ -6,7 +6,7 @@ use super::{
         record::{Credit, SMALL, precedes},
         ring::{ACCEPTED, CREDIT, Fault, Words},
     },
-    Halves, Trouble,
+    Halves, LinkError,
     progress::Progress,
 };
 use crate::{
@@ -22,7 +22,7 @@ use std::{
 pub(super) const RETRY_FOR_EVER: u8 = 7;
 
 /// A message that is in the ring, and not yet sure to be received.
-pub(super) struct Unsure {
+pub(super) struct Unacknowledged {
     pub id: WorkId,
     /// The bytes that its receive must hold; 0 if a credit has vouched for that already.
     pub len: u32,
@@ -30,13 +30,13 @@ pub(super) struct Unsure {
 }
 
 #[derive(Default)]
-pub(super) struct Sending {
+pub(super) struct SendState {
     pub reliable: bool,
     pub backlog: Backlog,
     pub progress: Progress,
-    pub unsure: VecDeque<Unsure>,
+    pub unacknowledged: VecDeque<Unacknowledged>,
     pub successes: Successes,
-    /// How many messages have completed. Those in `unsure` come next.
+    /// How many messages have completed. Those in `unacknowledged` come next.
     pub completed: u32,
     pub credit: Credit,
     rnr_retries: u8,
@@ -45,19 +45,19 @@ pub(super) struct Sending {
     not_ready: Option<(u32, Instant)>,
 }
 
-impl Sending {
+impl SendState {
     pub fn new(reliable: bool, rnr_retries: u8) -> Self {
         Self { reliable, rnr_retries, ..Self::default() }
     }
 
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.backlog.is_empty() && self.unsure.is_empty()
+        self.backlog.is_empty() && self.unacknowledged.is_empty()
     }
 
     #[inline]
     pub fn written(&self) -> u32 {
-        self.completed.wrapping_add(self.unsure.len() as u32)
+        self.completed.wrapping_add(self.unacknowledged.len() as u32)
     }
 
     #[inline]
@@ -75,7 +75,7 @@ impl Sending {
         // An open peer delivers what is in its ring before it closes.
         let open = alive && halves.peer_is_open();
         let (mut refreshed, mut accepted) = (false, None);
-        while let Some(&Unsure { id, len, flags }) = self.unsure.front() {
+        while let Some(&Unacknowledged { id, len, flags }) = self.unacknowledged.front() {
             if open && len <= SMALL as u32 && !self.credit.covers(self.completed, len) && !refreshed
             {
                 self.refresh_credit(halves);
@@ -96,7 +96,7 @@ impl Sending {
                 }
             }
             self.successes.add(id, flags);
-            self.unsure.pop_front();
+            self.unacknowledged.pop_front();
             self.completed = self.completed.wrapping_add(1);
         }
         // Large messages never refresh the credit, which 2^31 of them would make look ample.
@@ -112,28 +112,33 @@ impl Sending {
         status: Status,
         number: QueuePairNumber,
         outbox: &mut Outbox,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), LinkError> {
         self.successes.report_all(number, outbox);
-        let Some(id) =
-            self.unsure.pop_front().map(|message| message.id).or_else(|| self.backlog.pop())
+        let Some(id) = self
+            .unacknowledged
+            .pop_front()
+            .map(|message| message.id)
+            .or_else(|| self.backlog.pop())
         else {
             return Ok(());
         };
         outbox.end(number, id, status);
-        Err(Trouble::RequestFailed)
+        Err(LinkError::RequestFailed)
     }
 
     /// Ends every request as flushed, and returns how many messages had completed.
     pub fn flush(&mut self, number: QueuePairNumber, outbox: &mut Outbox) -> u32 {
         self.successes.report_all(number, outbox);
-        self.unsure.drain(..).for_each(|message| outbox.end(number, message.id, Status::FLUSHED));
+        self.unacknowledged
+            .drain(..)
+            .for_each(|message| outbox.end(number, message.id, Status::FLUSHED));
         self.backlog.flush(number, outbox);
         self.completed
     }
 
     /// When the oldest message will have been without a receive for too long, if it has none.
     pub fn retries_end(&mut self, halves: &Halves) -> Option<Instant> {
-        let waits = !self.unsure.is_empty() || self.progress.begun;
+        let waits = !self.unacknowledged.is_empty() || self.progress.begun;
         if !waits || !self.reliable || self.rnr_retries >= RETRY_FOR_EVER {
             return None;
         }
@@ -162,11 +167,15 @@ mod tests {
         let [own, other] =
             [(); 2].map(|()| Segment::create("test", HALF_LEN, Sharing::ReadOnly).unwrap().0);
         let halves = Halves { own, other, writer: Writer::default(), slot: None, populate_at: 0 };
-        let mut sending = Sending::new(true, RETRY_FOR_EVER);
+        let mut sending = SendState::new(true, RETRY_FOR_EVER);
         sending.credit = Credit { posted: 1, size: 64 };
         for sent in [1 << 30, 2 << 30, 3 << 30] {
             sending.completed = sent - 1;
-            sending.unsure.push_back(Unsure { id: WorkId(0), len: 1 << 20, flags: 0 });
+            sending.unacknowledged.push_back(Unacknowledged {
+                id: WorkId(0),
+                len: 1 << 20,
+                flags: 0,
+            });
             halves.other.store(ACCEPTED, sent.into(), Relaxed);
             assert_eq!(sending.retire(&halves, true), Ok(true));
             assert_eq!(sending.credit.left(sent), 0);

@@ -28,7 +28,7 @@ pub(super) struct Channel {
 }
 
 /// A copy of an event, which has been acknowledged.
-pub(super) struct Happening {
+pub(super) struct RawEvent {
     /// For a request, the listener.
     pub id: CmId,
     pub kind: rdma_cm_event_type::Type,
@@ -98,7 +98,7 @@ impl Channel {
     }
 
     /// Takes the next event. It is acknowledged at once, since destroying an id waits for that.
-    pub fn next(&mut self) -> io::Result<Happening> {
+    pub fn next(&mut self) -> io::Result<RawEvent> {
         let mut raw = null_mut();
         // SAFETY: the channel is live. The event, its ids and its private data are live until it is
         // acknowledged, and the id's port space tells which half of the union it has.
@@ -120,7 +120,7 @@ impl Channel {
             let data = ptr::slice_from_raw_parts(data.cast::<u8>(), len.into()).as_ref();
             let named = if is_request { event.listen_id } else { event.id };
             let request = is_request.then(|| Owned::new(event.id).ok()).flatten();
-            let happening = Happening {
+            let raw_event = RawEvent {
                 id: CmId((*named).context.addr() as u64),
                 kind: event.event,
                 status: event.status,
@@ -129,7 +129,7 @@ impl Channel {
                 request: request.map(|handle| Id { handle, _channel: Arc::clone(&self.handle) }),
             };
             rdma_ack_cm_event(raw);
-            Ok(happening)
+            Ok(raw_event)
         }
     }
 }

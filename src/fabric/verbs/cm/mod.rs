@@ -14,7 +14,7 @@ use super::{
     context::Context,
     handle::Plain,
     port::to_gid,
-    queue_pair::{Attempt, QueuePair, Terms},
+    queue_pair::{Attempt, ConnectParams, QueuePair},
     sys::{ibv_qp_state::*, rdma_conn_param},
 };
 use crate::{
@@ -314,7 +314,7 @@ impl Entry {
         let receiving = attributes(IBV_QPS_RTR)?;
         let sending = attributes(IBV_QPS_RTS)?;
         let offer = offer(&attempt.queue_pair, wanted);
-        let mut terms = Terms {
+        let mut params = ConnectParams {
             vector: receiving.ah_attr,
             place: Some((init.port_num, init.pkey_index)),
             mtu: Mtu::from_code(receiving.path_mtu as u8).unwrap_or(Mtu::MIN),
@@ -325,12 +325,12 @@ impl Entry {
             reads_issued: offer.initiator_depth,
         };
         if let class @ 1.. = attempt.queue_pair.spec.path.traffic_class {
-            terms.vector.grh.traffic_class = class;
+            params.vector.grh.traffic_class = class;
         }
-        attempt.finish(&terms)?;
-        let (lid, gid) = (Lid::new(terms.vector.dlid), to_gid(terms.vector.grh.dgid));
-        let peer = QueuePairAddress::new(lid, gid, terms.peer_number);
-        Ok(peer.with_psn(terms.receive_psn).with_mtu(terms.mtu).with_max_reads(wanted.issued))
+        attempt.finish(&params)?;
+        let (lid, gid) = (Lid::new(params.vector.dlid), to_gid(params.vector.grh.dgid));
+        let peer = QueuePairAddress::new(lid, gid, params.peer_number);
+        Ok(peer.with_psn(params.receive_psn).with_mtu(params.mtu).with_max_reads(wanted.issued))
     }
 }
 

@@ -9,7 +9,7 @@ use super::{
     },
     Entry, Manager, Origin, Stage,
     errors::{OTHER_FABRIC, handshake_error, no_route, not_joined},
-    id::{Detail, Happening, Id, Reads},
+    id::{Detail, Id, RawEvent, Reads},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -29,7 +29,7 @@ impl Manager {
         for _ in 0..EVENTS_PER_TURN {
             let Some(channel) = &mut self.channel else { return };
             match channel.next() {
-                Ok(happening) => self.dispatch(happening, events),
+                Ok(raw_event) => self.dispatch(raw_event, events),
                 Err(cause) if is_empty(&cause) => return,
                 Err(cause) => {
                     return self
@@ -39,24 +39,24 @@ impl Manager {
         }
     }
 
-    fn dispatch(&mut self, mut happening: Happening, events: &mut Vec<Event>) {
-        let name = happening.id;
-        if let Some(id) = happening.request.take() {
-            let request = self.admit(name, id, happening);
+    fn dispatch(&mut self, mut raw_event: RawEvent, events: &mut Vec<Event>) {
+        let name = raw_event.id;
+        if let Some(id) = raw_event.request.take() {
+            let request = self.admit(name, id, raw_event);
             return events.extend(request.map(|request| Event::Cm(name, request)));
         }
         let Some(entry) = self.entries.get_mut(&name) else { return };
-        if happening.kind == RDMA_CM_EVENT_DEVICE_REMOVAL
+        if raw_event.kind == RDMA_CM_EVENT_DEVICE_REMOVAL
             && entry.id.device().is_none_or(|device| device == self.context.name)
         {
             return self.context.fail("was removed");
         }
-        if let (RDMA_CM_EVENT_DISCONNECTED, &Stage::Accepted(peer)) = (happening.kind, &entry.stage)
+        if let (RDMA_CM_EVENT_DISCONNECTED, &Stage::Accepted(peer)) = (raw_event.kind, &entry.stage)
         {
             // The peer's confirmation was lost, but it had connected, and may have sent messages.
             events.push(Event::Cm(name, CmEvent::Established { peer, private_data: Vec::new() }));
         }
-        let outcome = entry.advance(&self.context, self.origin, happening);
+        let outcome = entry.advance(&self.context, self.origin, raw_event);
         let event = outcome.unwrap_or_else(|error| {
             entry.stage = Stage::Ended;
             Some(CmEvent::Failed(error))
@@ -65,7 +65,7 @@ impl Manager {
     }
 
     /// Takes on a request, unless it is not for this listener.
-    fn admit(&mut self, listener: CmId, mut id: Id, happening: Happening) -> Option<CmEvent> {
+    fn admit(&mut self, listener: CmId, mut id: Id, raw_event: RawEvent) -> Option<CmEvent> {
         let listener = self.entries.get(&listener)?;
         let is_private = listener.address.ip().is_loopback() && listener.id.device().is_none();
         let service = listener.service;
@@ -84,13 +84,13 @@ impl Manager {
         }
         let name = self.new_name();
         id.set_name(name);
-        let stage = Stage::Requested(happening.reads());
+        let stage = Stage::Requested(raw_event.reads());
         self.entries.insert(name, Entry { id, service, address, stage });
-        Some(CmEvent::Request { id: name, private_data: happening.private_data })
+        Some(CmEvent::Request { id: name, private_data: raw_event.private_data })
     }
 }
 
-impl Happening {
+impl RawEvent {
     fn reads(&self) -> Reads {
         match self.detail {
             Detail::Connected { reads } => reads,
@@ -121,14 +121,14 @@ impl Entry {
         &mut self,
         context: &Context,
         origin: Origin,
-        happening: Happening,
+        raw_event: RawEvent,
     ) -> Result<Option<CmEvent>> {
         let address = self.address;
         let datagram_address = |id: &Id| {
             let port_mtu = || Port::query(context, origin.port.number).map(|port| port.mtu());
-            happening.datagram_address(id.path_mtu().map_or_else(port_mtu, Ok)?)
+            raw_event.datagram_address(id.path_mtu().map_or_else(port_mtu, Ok)?)
         };
-        let (stage, event) = match (happening.kind, &self.stage) {
+        let (stage, event) = match (raw_event.kind, &self.stage) {
             (_, Stage::Ended | Stage::Lost(_)) => return Ok(None),
             (RDMA_CM_EVENT_ADDR_RESOLVED, &Stage::Resolving { since, timeout, join }) => {
                 self.check_device(context)?;
@@ -145,32 +145,32 @@ impl Entry {
             }
             (RDMA_CM_EVENT_ROUTE_RESOLVED, _) => (Stage::Resolved, CmEvent::Resolved),
             (RDMA_CM_EVENT_ADDR_ERROR | RDMA_CM_EVENT_ROUTE_ERROR, _) => {
-                return Err(no_route(context, address, happening.cause()));
+                return Err(no_route(context, address, raw_event.cause()));
             }
             (RDMA_CM_EVENT_MULTICAST_JOIN, _) => {
                 (Stage::Member, CmEvent::Joined { group: datagram_address(&self.id)? })
             }
             (RDMA_CM_EVENT_MULTICAST_ERROR, _) => {
-                return Err(not_joined(context, address, happening.cause()));
+                return Err(not_joined(context, address, raw_event.cause()));
             }
             (RDMA_CM_EVENT_ESTABLISHED, Stage::Connecting(None)) => {
                 let peer = datagram_address(&self.id)?;
-                (Stage::Ended, CmEvent::Established { peer, private_data: happening.private_data })
+                (Stage::Ended, CmEvent::Established { peer, private_data: raw_event.private_data })
             }
             (
                 RDMA_CM_EVENT_CONNECT_RESPONSE | RDMA_CM_EVENT_ESTABLISHED,
                 Stage::Connecting(Some(attempt)),
             ) => {
-                let peer = self.connect_queue_pair(context, &attempt.clone(), happening.reads())?;
+                let peer = self.connect_queue_pair(context, &attempt.clone(), raw_event.reads())?;
                 // On iWARP the handshake has no third step.
-                if happening.kind == RDMA_CM_EVENT_CONNECT_RESPONSE {
+                if raw_event.kind == RDMA_CM_EVENT_CONNECT_RESPONSE {
                     self.id
                         .establish()
                         .map_err(|cause| handshake_error(context, address, cause))?;
                 }
                 (
                     Stage::Connected,
-                    CmEvent::Established { peer, private_data: happening.private_data },
+                    CmEvent::Established { peer, private_data: raw_event.private_data },
                 )
             }
             (RDMA_CM_EVENT_ESTABLISHED, &Stage::Accepted(peer)) => {
@@ -181,13 +181,13 @@ impl Entry {
                 let _ = self.id.disconnect();
                 (Stage::Ended, CmEvent::Disconnected)
             }
-            (RDMA_CM_EVENT_REJECTED, _) => (Stage::Ended, self.rejection(happening)),
+            (RDMA_CM_EVENT_REJECTED, _) => (Stage::Ended, self.rejection(raw_event)),
             // A look-up that is turned down ends so, with the answer's status.
-            (RDMA_CM_EVENT_UNREACHABLE, _) if happening.status > 0 => {
-                (Stage::Ended, self.rejection(happening))
+            (RDMA_CM_EVENT_UNREACHABLE, _) if raw_event.status > 0 => {
+                (Stage::Ended, self.rejection(raw_event))
             }
             (RDMA_CM_EVENT_UNREACHABLE | RDMA_CM_EVENT_CONNECT_ERROR, _) => {
-                let cause = happening.cause();
+                let cause = raw_event.cause();
                 let message =
                     format!("{address} does not answer over RDMA: {cause}. {OTHER_FABRIC}");
                 return Err(Error::new(ErrorKind::PeerLost, message));
@@ -211,10 +211,10 @@ impl Entry {
         Err(Error::new(ErrorKind::InvalidAddress, message))
     }
 
-    fn rejection(&self, happening: Happening) -> CmEvent {
+    fn rejection(&self, raw_event: RawEvent) -> CmEvent {
         const NO_LISTENER: [i32; 2] = [8, 1];
         const BY_THE_PROGRAM: [i32; 2] = [28, 2];
-        let Happening { status, mut private_data, .. } = happening;
+        let RawEvent { status, mut private_data, .. } = raw_event;
         let (address, column) = (self.address, usize::from(self.service == Service::Datagram));
         let message = if !matches!(self.stage, Stage::Connecting(_)) {
             format!("{address} withdrew its request")

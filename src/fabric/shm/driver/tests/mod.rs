@@ -140,7 +140,7 @@ fn a_window_is_reached_without_its_owner_and_not_after_revoking() {
 fn idle_links_go_unwatched_until_a_message_rings_for_one() {
     let (mut sender, mut receiver) = End::pair(ReliableConnected);
     receiver.receive(0, 8);
-    while !receiver.driver.hot.is_empty() {
+    while !receiver.driver.active.is_empty() {
         receiver.turn();
     }
     sender.post(Verb::Send, &[sender.span(0, 8)]);

@@ -1,7 +1,7 @@
 //! A driver that goes to sleep while its peers are at any point of ringing it.
 
 use super::{
-    super::super::control::{Heard, Message, hear},
+    super::super::control::{Incoming, Message, hear},
     *,
 };
 
@@ -74,8 +74,8 @@ fn a_peer_sends_one_wake_for_each_sleep() {
         (0..3).for_each(|_| sender.post(Verb::Send, &[sender.span(0, 8)]));
         let socket = receiver.driver.peers[0].inbound.as_ref().unwrap();
 
-        assert!(matches!(hear(socket).unwrap(), Heard::Message(Message::Wake, _)));
-        assert!(matches!(hear(socket).unwrap(), Heard::Nothing));
+        assert!(matches!(hear(socket).unwrap(), Incoming::Message(Message::Wake, _)));
+        assert!(matches!(hear(socket).unwrap(), Incoming::Nothing));
         (0..3).for_each(|_| assert_eq!(receiver.completion().len, 8));
     }
 }

@@ -1,4 +1,4 @@
-//! TCP as the way that two ends meet.
+//! The TCP sockets on which handshakes run.
 
 use super::{
     interface::Interface,
@@ -7,7 +7,7 @@ use super::{
 use crate::{
     Error, Result,
     address::QueuePairAddress,
-    fabric::{CmAddresses, Descriptor, Service, soft::Medium},
+    fabric::{CmAddresses, Descriptor, Service, soft::SocketTransport},
     info::FabricKind,
 };
 use rustix::{
@@ -45,7 +45,7 @@ impl Tcp {
     }
 }
 
-impl Medium for Tcp {
+impl SocketTransport for Tcp {
     const FABRIC: FabricKind = FabricKind::Net;
 
     fn listen(&self, address: SocketAddr, _: Service) -> Result<(Descriptor, SocketAddr)> {

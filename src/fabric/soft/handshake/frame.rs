@@ -1,4 +1,4 @@
-//! The one frame that each end of a meeting sends. `docs/wire/meeting.md` has the layout.
+//! The one frame that each end of a handshake sends. `docs/wire/handshake.md` has the layout.
 
 use crate::{
     Error, ErrorKind, Result,
@@ -14,7 +14,7 @@ const VERSION: u8 = 2;
 const ADDRESS_AT: usize = 16;
 const DATA_LEN_AT: usize = ADDRESS_AT + QueuePairAddress::WIRE_LEN;
 const DATA_AT: usize = DATA_LEN_AT + 1;
-const CALLER_AT: usize = FRAME_LEN - 3;
+const CLIENT_AT: usize = FRAME_LEN - 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Purpose {
@@ -55,17 +55,17 @@ const TRANSPORTS: [TransportKind; 3] = [
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Frame {
     pub purpose: Purpose,
-    /// The queue pair of the end that speaks, if it has one.
+    /// The queue pair of the sending end, if it has one.
     pub sender: Option<(QueuePairAddress, TransportKind)>,
     pub target: (QueuePairNumber, Psn),
     pub private_data: Vec<u8>,
-    /// In an answer: the loopback address that the listener gave a caller that has none.
-    pub caller: Option<SocketAddr>,
+    /// In an answer: the loopback address that the listener gave a client that has none.
+    pub client: Option<SocketAddr>,
 }
 
 impl Frame {
     pub fn new(purpose: Purpose, sender: Option<(QueuePairAddress, TransportKind)>) -> Self {
-        Self { purpose, sender, target: Default::default(), private_data: Vec::new(), caller: None }
+        Self { purpose, sender, target: Default::default(), private_data: Vec::new(), client: None }
     }
 
     pub fn with_private_data(self, data: &[u8]) -> Result<Self> {
@@ -90,9 +90,9 @@ impl Frame {
         }
         wire[DATA_LEN_AT] = self.private_data.len() as u8;
         wire[DATA_AT..][..self.private_data.len()].copy_from_slice(&self.private_data);
-        if let Some(caller) = self.caller {
-            wire[CALLER_AT] = if caller.is_ipv4() { 4 } else { 6 };
-            wire[CALLER_AT + 1..].copy_from_slice(&caller.port().to_le_bytes());
+        if let Some(client) = self.client {
+            wire[CLIENT_AT] = if client.is_ipv4() { 4 } else { 6 };
+            wire[CLIENT_AT + 1..].copy_from_slice(&client.port().to_le_bytes());
         }
         wire
     }
@@ -123,13 +123,13 @@ impl Frame {
         }
         let word = |at: usize| u32::from_le_bytes(std::array::from_fn(|i| wire[at + i]));
         let target = (QueuePairNumber::new(word(8)), Psn::new(word(12)));
-        let port = u16::from_le_bytes([wire[CALLER_AT + 1], wire[CALLER_AT + 2]]);
-        let caller = matches!(wire[CALLER_AT], 4 | 6).then(|| loopback(wire[CALLER_AT] == 4, port));
+        let port = u16::from_le_bytes([wire[CLIENT_AT + 1], wire[CLIENT_AT + 2]]);
+        let client = matches!(wire[CLIENT_AT], 4 | 6).then(|| loopback(wire[CLIENT_AT] == 4, port));
         Ok(Some(Self {
             purpose,
             sender,
             target,
-            caller,
+            client,
             private_data: wire[DATA_AT..][..len].to_vec(),
         }))
     }

@@ -13,11 +13,11 @@ use std::{
     sync::Arc,
 };
 
-/// A non-blocking socket that the selector watches for as long as a meeting holds it.
-pub(super) struct Line {
+/// A non-blocking socket that the selector watches until its handshake ends.
+pub(super) struct HandshakeStream {
     watch: Watch,
     token: u64,
-    heard: Vec<u8>,
+    received: Vec<u8>,
 }
 
 struct Watch {
@@ -26,11 +26,11 @@ struct Watch {
     selector: Arc<Selector>,
 }
 
-impl Line {
+impl HandshakeStream {
     pub fn new(socket: Descriptor, selector: &Arc<Selector>, token: u64) -> Result<Self> {
         selector.add(&socket, token, Interest::IN)?;
         let watch = Watch { socket: Some(socket), selector: selector.clone() };
-        Ok(Self { watch, token, heard: Vec::new() })
+        Ok(Self { watch, token, received: Vec::new() })
     }
 
     pub fn wait_for(&self, interest: Interest) {
@@ -39,7 +39,7 @@ impl Line {
     }
 
     /// Sends a frame, which a fresh socket always has room for. False while it is connecting.
-    pub fn say(&self, frame: &Frame, fabric: FabricKind) -> Result<bool> {
+    pub fn send_frame(&self, frame: &Frame, fabric: FabricKind) -> Result<bool> {
         match send(self, &frame.encode(fabric), SendFlags::NOSIGNAL | SendFlags::DONTWAIT) {
             Ok(FRAME_LEN) => Ok(true),
             Ok(_) => Err(Error::os("reach the peer", Errno::NOBUFS)),
@@ -49,28 +49,28 @@ impl Line {
     }
 
     /// The peer's frame, once it is whole. Nothing beyond it is read.
-    pub fn hear(&mut self, fabric: FabricKind) -> Result<Option<Frame>> {
+    pub fn recv_frame(&mut self, fabric: FabricKind) -> Result<Option<Frame>> {
         let mut space = [0; FRAME_LEN];
-        match recv(&*self, &mut space[self.heard.len()..], RecvFlags::DONTWAIT) {
+        match recv(&*self, &mut space[self.received.len()..], RecvFlags::DONTWAIT) {
             Ok((0, _)) => return Err(Error::new(ErrorKind::PeerLost, "the peer hung up unasked")),
-            Ok((len, _)) => self.heard.extend_from_slice(&space[..len]),
+            Ok((len, _)) => self.received.extend_from_slice(&space[..len]),
             Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
             Err(cause) => return Err(Error::os("reach the peer", cause)),
         }
-        Frame::decode(&self.heard, fabric).map_err(|fault| {
+        Frame::decode(&self.received, fabric).map_err(|fault| {
             Error::new(ErrorKind::Protocol, format!("cannot connect to the peer: {fault}"))
         })
     }
 
     pub fn into_socket(mut self) -> Descriptor {
         self.watch.selector.remove(&self);
-        self.watch.socket.take().expect("a line has its socket")
+        self.watch.socket.take().expect("a stream has its socket")
     }
 }
 
-impl AsFd for Line {
+impl AsFd for HandshakeStream {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.watch.socket.as_ref().expect("a line has its socket").as_fd()
+        self.watch.socket.as_ref().expect("a stream has its socket").as_fd()
     }
 }
 

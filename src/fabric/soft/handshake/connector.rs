@@ -2,9 +2,9 @@
 
 use super::{
     frame::{Frame, Purpose},
-    line::Line,
-    state::{Enrolled, Entry, Met, State},
-    transport::Medium,
+    state::{ConnectedSocket, Entry, LocalQueue, State},
+    stream::HandshakeStream,
+    transport::SocketTransport,
 };
 use crate::{
     Error, Result,
@@ -18,69 +18,75 @@ use std::{
 };
 
 /// One driver's listeners and unfinished connections.
-pub(crate) struct Meeting<M> {
-    pub(super) medium: M,
+pub(crate) struct Connector<M> {
+    pub(super) sockets: M,
     pub(super) selector: Arc<Selector>,
     /// By id, which is also the token of its socket.
     pub(super) entries: BTreeMap<u64, Entry>,
     next_id: u64,
-    pub(super) queues: BTreeMap<usize, Enrolled>,
-    /// The callers that have said nothing, and since when; oldest first.
-    pub(super) silent: BTreeMap<u64, Instant>,
-    /// Listeners that take no callers until `resume_at`.
+    pub(super) queues: BTreeMap<usize, LocalQueue>,
+    /// The clients whose first frame has not come, and since when; oldest first.
+    pub(super) awaiting_hello: BTreeMap<u64, Instant>,
+    /// Listeners that take no clients until `resume_at`.
     pub(super) paused: BTreeSet<u64>,
     pub(super) resume_at: Option<Instant>,
-    /// The port that was last given to a caller.
-    pub(super) caller_port: u16,
-    pub(super) met: VecDeque<Met>,
+    /// The port that was last given to a client.
+    pub(super) client_port: u16,
+    pub(super) connected: VecDeque<ConnectedSocket>,
     pub(super) events: Vec<Event>,
 }
 
-impl<M: Medium> Meeting<M> {
-    /// The selector's tokens from this one up are the meeting's.
+impl<M: SocketTransport> Connector<M> {
+    /// The selector's tokens from this one up are the connector's.
     pub const FIRST_TOKEN: u64 = 1 << 63;
 
-    pub fn new(medium: M, selector: Arc<Selector>) -> Self {
+    pub fn new(sockets: M, selector: Arc<Selector>) -> Self {
         Self {
-            medium,
+            sockets,
             selector,
             entries: BTreeMap::new(),
             next_id: Self::FIRST_TOKEN,
             queues: BTreeMap::new(),
-            silent: BTreeMap::new(),
+            awaiting_hello: BTreeMap::new(),
             paused: BTreeSet::new(),
             resume_at: None,
-            caller_port: 32767,
-            met: VecDeque::new(),
+            client_port: 32767,
+            connected: VecDeque::new(),
             events: Vec::new(),
         }
     }
 
     /// Makes a queue pair known, when it is created or reset.
-    pub fn enrol(&mut self, queue: QueueId, address: QueuePairAddress, transport: TransportKind) {
+    pub fn register(
+        &mut self,
+        queue: QueueId,
+        address: QueuePairAddress,
+        transport: TransportKind,
+    ) {
         self.withdraw(queue);
-        let enrolled = Enrolled { address, transport, peer: None, id: None, parked: Vec::new() };
-        self.queues.insert(queue.0, enrolled);
+        let local_queue =
+            LocalQueue { address, transport, peer: None, id: None, parked: Vec::new() };
+        self.queues.insert(queue.0, local_queue);
     }
 
-    /// Forgets a queue pair that is stopped or destroyed, and turns away those who wait for it.
+    /// Forgets a queue pair that is stopped or destroyed, and refuses the clients that wait for it.
     pub fn withdraw(&mut self, queue: QueueId) {
-        let Some(enrolled) = self.queues.remove(&queue.0) else { return };
-        self.met.retain(|met| met.queue != queue);
+        let Some(local_queue) = self.queues.remove(&queue.0) else { return };
+        self.connected.retain(|connected| connected.queue != queue);
         self.events.retain(|event| !matches!(event, Event::QueueFailed(id, _) if *id == queue));
-        enrolled.parked.into_iter().for_each(|id| self.close(id));
-        match enrolled.id {
-            Some(id) if enrolled.peer.is_some() => self.close(id),
-            Some(id) => self.abandon_call(id),
+        local_queue.parked.into_iter().for_each(|id| self.close(id));
+        match local_queue.id {
+            Some(id) if local_queue.peer.is_some() => self.close(id),
+            Some(id) => self.abandon_attempt(id),
             None => {}
         }
     }
 
     /// Reports `Disconnected` if the connection manager connected this queue pair.
     pub fn peer_left(&mut self, queue: QueueId) {
-        if let Some(enrolled) = self.queues.get_mut(&queue.0)
-            && enrolled.peer.is_none()
-            && let Some(id) = enrolled.id.take()
+        if let Some(local_queue) = self.queues.get_mut(&queue.0)
+            && local_queue.peer.is_none()
+            && let Some(id) = local_queue.id.take()
             && self.entries.contains_key(&id.0)
         {
             self.events.push(Event::Cm(id, CmEvent::Disconnected));
@@ -102,7 +108,7 @@ impl<M: Medium> Meeting<M> {
     /// As `cm_close`, except that the fabric tells the peer of a connection.
     pub fn close(&mut self, id: CmId) {
         let Some(entry) = self.entries.remove(&id.0) else { return };
-        self.silent.remove(&id.0);
+        self.awaiting_hello.remove(&id.0);
         let mut unseen = Vec::new();
         self.events.retain(|event| {
             let Event::Cm(about, event) = event else { return true };
@@ -114,11 +120,11 @@ impl<M: Medium> Meeting<M> {
             *about != id
         });
         match entry.state {
-            State::Asking { line: Some(line), .. } | State::Parked { line, .. } => {
-                // A caller that is gone needs no answer.
-                let _ = line.say(&Frame::new(Purpose::Reject, None), M::FABRIC);
+            State::Requested { stream: Some(stream), .. } | State::Parked { stream, .. } => {
+                // A client that is gone needs no answer.
+                let _ = stream.send_frame(&Frame::new(Purpose::Reject, None), M::FABRIC);
             }
-            State::Listening(_) => unseen.extend(self.silent_callers_of(id)),
+            State::Listening(_) => unseen.extend(self.clients_awaiting_hello(id)),
             _ => {}
         }
         unseen.into_iter().for_each(|id| self.close(id));
@@ -128,11 +134,11 @@ impl<M: Medium> Meeting<M> {
     pub fn service(&mut self, ready: &[Ready], now: Instant) {
         for id in ready.iter().map(|ready| CmId(ready.token)) {
             match self.entries.get_mut(&id.0).map(|entry| &mut entry.state) {
-                Some(State::Listening(_)) => self.take_callers(id, now),
-                Some(State::Calling(_)) => self.continue_call(id),
-                Some(State::Silent { .. }) => self.hear_caller(id),
-                // These have had their say, so this is a hang-up or junk.
-                Some(State::Asking { line, .. }) => *line = None,
+                Some(State::Listening(_)) => self.accept_sockets(id, now),
+                Some(State::Connecting(_)) => self.continue_attempt(id),
+                Some(State::AwaitingHello { .. }) => self.read_hello(id),
+                // Their one frame has been read, so a readable socket means a hang-up or junk.
+                Some(State::Requested { stream, .. }) => *stream = None,
                 Some(State::Parked { .. }) => self.close(id),
                 Some(State::Idle | State::Resolved(_)) | None => {}
             }
@@ -140,14 +146,14 @@ impl<M: Medium> Meeting<M> {
         self.run_timers(now);
     }
 
-    /// Whether [`Self::next_met`] or [`Self::take_events`] has anything. Any call may cause it.
+    /// Whether [`Self::next_connected`] or [`Self::take_events`] has anything. Any call may cause it.
     #[inline]
     pub fn has_news(&self) -> bool {
-        !self.events.is_empty() || !self.met.is_empty()
+        !self.events.is_empty() || !self.connected.is_empty()
     }
 
-    pub fn next_met(&mut self) -> Option<Met> {
-        self.met.pop_front()
+    pub fn next_connected(&mut self) -> Option<ConnectedSocket> {
+        self.connected.pop_front()
     }
 
     /// The connection manager's events, and `QueueFailed` where connecting by address failed.
@@ -178,14 +184,24 @@ impl<M: Medium> Meeting<M> {
     }
 
     /// A queue pair that is free to connect.
-    pub(super) fn unconnected(&mut self, queue: QueueId) -> Result<&mut Enrolled> {
-        let enrolled = self.queues.get_mut(&queue.0);
-        enrolled
-            .filter(|enrolled| enrolled.peer.is_none() && enrolled.id.is_none())
+    pub(super) fn unconnected(&mut self, queue: QueueId) -> Result<&mut LocalQueue> {
+        let local_queue = self.queues.get_mut(&queue.0);
+        local_queue
+            .filter(|local_queue| local_queue.peer.is_none() && local_queue.id.is_none())
             .ok_or_else(|| Error::invalid("the queue pair is connected or stopped: reset it first"))
     }
 
-    pub(super) fn hand_over(&mut self, queue: QueueId, peer: QueuePairAddress, line: Line) {
-        self.met.push_back(Met { queue, peer, socket: line.into_socket(), far_end: None });
+    pub(super) fn hand_over(
+        &mut self,
+        queue: QueueId,
+        peer: QueuePairAddress,
+        stream: HandshakeStream,
+    ) {
+        self.connected.push_back(ConnectedSocket {
+            queue,
+            peer,
+            socket: stream.into_socket(),
+            far_end: None,
+        });
     }
 }

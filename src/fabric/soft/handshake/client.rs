@@ -1,10 +1,10 @@
-//! The end that dials.
+//! The side of a handshake that connects.
 
 use super::{
-    Medium, Meeting,
+    Connector, SocketTransport,
     frame::{Frame, Purpose},
-    line::Line,
-    state::{Call, Callee, State},
+    state::{Attempt, Destination, State},
+    stream::HandshakeStream,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -12,13 +12,13 @@ use crate::{
 };
 use std::{net::SocketAddr, os::fd::AsFd};
 
-/// A listener hangs up on a caller that was slow to speak, so a hang-up is not yet a refusal.
+/// A listener closes a socket whose first frame is late, so the client tries again before it fails.
 const MOST_DIALS: u8 = 3;
 
-impl<M: Medium> Meeting<M> {
+impl<M: SocketTransport> Connector<M> {
     /// As `cm_resolve`.
     pub fn resolve(&mut self, peer: SocketAddr, service: Service) -> CmId {
-        if let Err(error) = self.medium.resolve(peer) {
+        if let Err(error) = self.sockets.resolve(peer) {
             return self.announce(CmEvent::Failed(error));
         }
         let id = self.announce(CmEvent::Resolved);
@@ -36,102 +36,111 @@ impl<M: Medium> Meeting<M> {
         let purpose = if queue.is_some() { Purpose::Connect } else { Purpose::LookUp };
         let mut hello = Frame::new(purpose, None).with_private_data(private_data)?;
         if let Some(queue) = queue {
-            let enrolled = self.unconnected(queue)?;
-            enrolled.id = Some(id);
-            hello.sender = Some((enrolled.address, enrolled.transport));
+            let local_queue = self.unconnected(queue)?;
+            local_queue.id = Some(id);
+            hello.sender = Some((local_queue.address, local_queue.transport));
         }
-        self.call(id, Callee::Listener(peer, service), queue, hello);
+        self.start_attempt(id, Destination::Listener(peer, service), queue, hello);
         Ok(())
     }
 
-    pub(super) fn call(&mut self, id: CmId, callee: Callee, queue: Option<QueueId>, hello: Frame) {
-        let call = Call { callee, queue, hello, line: None, said: false, dials: 0 };
-        self.set(id, State::Calling(call));
-        self.continue_call(id);
+    pub(super) fn start_attempt(
+        &mut self,
+        id: CmId,
+        destination: Destination,
+        queue: Option<QueueId>,
+        hello: Frame,
+    ) {
+        let attempt =
+            Attempt { destination, queue, hello, stream: None, has_sent: false, dials: 0 };
+        self.set(id, State::Connecting(attempt));
+        self.continue_attempt(id);
     }
 
-    /// Ends a call whose queue pair has gone.
-    pub(super) fn abandon_call(&mut self, id: CmId) {
-        if let State::Calling(_) = self.take(id) {
+    /// Ends an attempt whose queue pair has gone.
+    pub(super) fn abandon_attempt(&mut self, id: CmId) {
+        if let State::Connecting(_) = self.take(id) {
             let error = Error::new(ErrorKind::Closed, "the queue pair was closed while connecting");
             self.events.push(Event::Cm(id, CmEvent::Failed(error)));
         }
     }
 
-    pub(super) fn continue_call(&mut self, id: CmId) {
-        let State::Calling(mut call) = self.take(id) else { return };
+    pub(super) fn continue_attempt(&mut self, id: CmId) {
+        let State::Connecting(mut attempt) = self.take(id) else { return };
         let answer = loop {
-            match self.step(id, &mut call) {
+            match self.step(id, &mut attempt) {
                 Ok(None) => {
-                    self.set(id, State::Calling(call));
+                    self.set(id, State::Connecting(attempt));
                     return;
                 }
                 Ok(Some(frame)) => break Ok(frame),
-                Err(error) if error.kind() == ErrorKind::PeerLost && call.dials < MOST_DIALS => {
-                    call.line = None;
+                Err(error) if error.kind() == ErrorKind::PeerLost && attempt.dials < MOST_DIALS => {
+                    attempt.stream = None;
                 }
                 Err(error) => break Err(error),
             }
         };
-        match (call.callee, call.queue) {
-            (Callee::Queue(peer), Some(queue)) => {
+        match (attempt.destination, attempt.queue) {
+            (Destination::Queue(peer), Some(queue)) => {
                 self.entries.remove(&id.0);
-                self.end_direct_call(queue, peer, answer.map(|frame| (frame, call.line)));
+                self.end_direct_attempt(queue, peer, answer.map(|frame| (frame, attempt.stream)));
             }
             _ => {
-                let event = self.end_call(id, call, answer);
+                let event = self.end_attempt(id, attempt, answer);
                 self.events.push(Event::Cm(id, event));
             }
         }
     }
 
-    /// Dials, speaks and listens, as far as that goes now.
-    fn step(&mut self, id: CmId, call: &mut Call) -> Result<Option<Frame>> {
-        let line = match &mut call.line {
-            Some(line) => line,
+    /// Connects, sends the hello and reads the answer, as far as that goes without blocking.
+    fn step(&mut self, id: CmId, attempt: &mut Attempt) -> Result<Option<Frame>> {
+        let stream = match &mut attempt.stream {
+            Some(stream) => stream,
             none => {
-                call.dials += 1;
-                call.said = false;
-                let socket = match call.callee {
-                    Callee::Listener(peer, service) => self.medium.dial(peer, service)?,
-                    Callee::Queue(peer) => self.medium.dial_direct(&peer)?,
+                attempt.dials += 1;
+                attempt.has_sent = false;
+                let socket = match attempt.destination {
+                    Destination::Listener(peer, service) => self.sockets.dial(peer, service)?,
+                    Destination::Queue(peer) => self.sockets.dial_direct(&peer)?,
                 };
-                none.insert(Line::new(socket, &self.selector, id.0)?)
+                none.insert(HandshakeStream::new(socket, &self.selector, id.0)?)
             }
         };
-        if call.said {
-            return line.hear(M::FABRIC);
+        if attempt.has_sent {
+            return stream.recv_frame(M::FABRIC);
         }
-        call.said = line.say(&call.hello, M::FABRIC)?;
-        line.wait_for(if call.said { Interest::IN } else { Interest::OUT });
+        attempt.has_sent = stream.send_frame(&attempt.hello, M::FABRIC)?;
+        stream.wait_for(if attempt.has_sent { Interest::IN } else { Interest::OUT });
         Ok(None)
     }
 
-    fn end_call(&mut self, id: CmId, call: Call, answer: Result<Frame>) -> CmEvent {
-        let Callee::Listener(listener, _) = call.callee else { unreachable!("a call by address") };
+    fn end_attempt(&mut self, id: CmId, attempt: Attempt, answer: Result<Frame>) -> CmEvent {
+        let Destination::Listener(listener, _) = attempt.destination else {
+            unreachable!("a call by address")
+        };
         let rejected = |why: &str, private_data| {
             let error =
                 Error::new(ErrorKind::Rejected, format!("cannot connect to {listener}: {why}"));
             CmEvent::Rejected { error, private_data }
         };
-        match (answer, call.line) {
+        match (answer, attempt.stream) {
             (
                 Ok(Frame {
                     purpose: Purpose::Accept | Purpose::Found,
                     sender: Some((peer, _)),
                     private_data,
-                    caller,
+                    client,
                     ..
                 }),
-                Some(line),
+                Some(stream),
             ) => {
-                let mut addresses = self.medium.addresses(line.as_fd(), listener, true);
-                if !M::CALLERS_HAVE_ADDRESSES {
-                    addresses.local = caller;
+                let mut addresses = self.sockets.addresses(stream.as_fd(), listener, true);
+                if !M::CLIENTS_HAVE_ADDRESSES {
+                    addresses.local = client;
                 }
                 self.set(id, State::Idle).addresses = addresses;
-                if let Some(queue) = call.queue {
-                    self.hand_over(queue, peer, line);
+                if let Some(queue) = attempt.queue {
+                    self.hand_over(queue, peer, stream);
                 }
                 CmEvent::Established { peer, private_data }
             }

@@ -1,6 +1,6 @@
 use super::{
-    answering::*,
     frame::{Frame, Purpose},
+    server::*,
     *,
 };
 use crate::{
@@ -24,7 +24,7 @@ const QUEUE: QueueId = QueueId(0);
 
 struct Loopback;
 
-impl Medium for Loopback {
+impl SocketTransport for Loopback {
     const FABRIC: FabricKind = FabricKind::Net;
 
     fn listen(&self, address: SocketAddr, _: Service) -> Result<(Descriptor, SocketAddr)> {
@@ -54,32 +54,32 @@ impl Medium for Loopback {
 
 /// A meeting with one enrolled queue pair.
 struct End {
-    meeting: Meeting<Loopback>,
+    connector: Connector<Loopback>,
     address: QueuePairAddress,
 }
 
 impl End {
     fn new(number: u32) -> Self {
-        let mut meeting = Meeting::new(Loopback, Arc::new(Selector::new().unwrap()));
+        let mut connector = Connector::new(Loopback, Arc::new(Selector::new().unwrap()));
         let (socket, local) = Loopback.listen(ANY_PORT, Service::Connected).unwrap();
-        meeting.listen_direct(socket).unwrap();
+        connector.listen_direct(socket).unwrap();
         let (lid, gid) = (Lid::new(local.port()), Gid::from(local.ip()));
         let address = QueuePairAddress::new(lid, gid, QueuePairNumber::new(number));
         let address = QueuePairAddress { fabric: FabricKind::Net, psn: Psn::new(7), ..address };
-        meeting.enrol(QUEUE, address, TransportKind::ReliableConnected);
-        Self { meeting, address }
+        connector.register(QUEUE, address, TransportKind::ReliableConnected);
+        Self { connector, address }
     }
 
     fn turn(&mut self, now: Instant) {
         let mut ready = Vec::new();
-        self.meeting.selector.collect(&mut ready);
-        self.meeting.service(&ready, now);
+        self.connector.selector.collect(&mut ready);
+        self.connector.service(&ready, now);
     }
 
     /// Runs both ends until this one has news.
     fn wait(&mut self, other: &mut Self) {
         let start = Instant::now();
-        while !self.meeting.has_news() {
+        while !self.connector.has_news() {
             assert!(start.elapsed() < Duration::from_secs(60), "nothing happened");
             other.turn(Instant::now());
             self.turn(Instant::now());
@@ -88,29 +88,29 @@ impl End {
 
     fn event(&mut self, other: &mut Self) -> Event {
         self.wait(other);
-        self.meeting.events.remove(0)
+        self.connector.events.remove(0)
     }
 
     fn stream(&mut self, other: &mut Self) -> UnixStream {
         self.wait(other);
-        let met = self.meeting.next_met().expect("a connection");
-        assert_eq!(met.peer, other.address);
-        let stream = met.socket.into_plain::<UnixStream>();
+        let connected = self.connector.next_connected().expect("a connection");
+        assert_eq!(connected.peer, other.address);
+        let stream = connected.socket.into_plain::<UnixStream>();
         stream.set_nonblocking(false).unwrap();
         stream
     }
 
     fn listen(&mut self) -> SocketAddr {
-        let listener = self.meeting.listen(ANY_PORT, Service::Connected, 4).unwrap();
-        self.meeting.addresses(listener).local.unwrap()
+        let listener = self.connector.listen(ANY_PORT, Service::Connected, 4).unwrap();
+        self.connector.addresses(listener).local.unwrap()
     }
 
     fn request(&mut self, server: &mut Self) -> CmId {
-        let id = self.meeting.resolve(server.listen(), Service::Connected);
+        let id = self.connector.resolve(server.listen(), Service::Connected);
         assert!(matches!(self.event(server), Event::Cm(_, CmEvent::Resolved)));
-        let error = self.meeting.connect(id, Some(QUEUE), &[1; 57]).unwrap_err();
+        let error = self.connector.connect(id, Some(QUEUE), &[1; 57]).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::InvalidInput);
-        self.meeting.connect(id, Some(QUEUE), &[1; 56]).unwrap();
+        self.connector.connect(id, Some(QUEUE), &[1; 56]).unwrap();
         match server.event(self) {
             Event::Cm(_, CmEvent::Request { id, private_data }) if private_data == [1; 56] => id,
             other => panic!("{other:?}"),
@@ -120,16 +120,16 @@ impl End {
 
 fn assert_joined(a: &mut End, b: &mut End) {
     a.stream(b).write_all(b"first").unwrap();
-    let mut heard = [0; 5];
-    b.stream(a).read_exact(&mut heard).unwrap();
-    assert_eq!(&heard, b"first");
+    let mut received = [0; 5];
+    b.stream(a).read_exact(&mut received).unwrap();
+    assert_eq!(&received, b"first");
 }
 
 #[test]
 fn an_accepted_request_joins_both_ends_and_carries_private_data() {
     let (mut client, mut server) = (End::new(1), End::new(2));
     let request = client.request(&mut server);
-    server.meeting.accept(request, QUEUE, &[2; 196]).unwrap();
+    server.connector.accept(request, QUEUE, &[2; 196]).unwrap();
     assert_joined(&mut server, &mut client);
     let event = client.event(&mut server);
     assert!(
@@ -141,8 +141,8 @@ fn an_accepted_request_joins_both_ends_and_carries_private_data() {
 fn a_rejection_carries_private_data_although_the_request_is_closed_next() {
     let (mut client, mut server) = (End::new(1), End::new(2));
     let request = client.request(&mut server);
-    server.meeting.reject(request, b"no").unwrap();
-    server.meeting.close(request);
+    server.connector.reject(request, b"no").unwrap();
+    server.connector.close(request);
     let event = client.event(&mut server);
     assert!(
         matches!(event, Event::Cm(_, CmEvent::Rejected { private_data, .. }) if private_data == b"no")
@@ -153,22 +153,22 @@ fn a_rejection_carries_private_data_although_the_request_is_closed_next() {
 fn either_end_may_connect_by_address_long_before_the_other() {
     for (first, second) in [(1, 2), (2, 1)] {
         let (mut early, mut late) = (End::new(first), End::new(second));
-        early.meeting.connect_direct(QUEUE, &late.address).unwrap();
-        while late.meeting.queues[&QUEUE.0].parked.is_empty() {
+        early.connector.connect_direct(QUEUE, &late.address).unwrap();
+        while late.connector.queues[&QUEUE.0].parked.is_empty() {
             early.turn(Instant::now());
             late.turn(Instant::now());
         }
-        late.turn(Instant::now() + 100 * PATIENCE);
-        late.meeting.connect_direct(QUEUE, &early.address).unwrap();
+        late.turn(Instant::now() + 100 * HELLO_TIMEOUT);
+        late.connector.connect_direct(QUEUE, &early.address).unwrap();
         assert_joined(&mut early, &mut late);
     }
 }
 
 #[test]
 fn a_caller_with_the_wrong_sequence_number_is_turned_away() {
-    let (mut caller, mut other) = (End::new(1), End::new(2));
-    caller.meeting.connect_direct(QUEUE, &other.address.with_psn(Psn::new(8))).unwrap();
-    let event = caller.event(&mut other);
+    let (mut client, mut other) = (End::new(1), End::new(2));
+    client.connector.connect_direct(QUEUE, &other.address.with_psn(Psn::new(8))).unwrap();
+    let event = client.event(&mut other);
     assert!(
         matches!(event, Event::QueueFailed(QUEUE, error) if error.kind() == ErrorKind::PeerLost)
     );
@@ -180,20 +180,20 @@ fn junk_and_silent_callers_are_dismissed_unreported() {
     let address = server.listen();
     let mut junk = TcpStream::connect(address).unwrap();
     junk.write_all(b"GET").unwrap();
-    let mut callers = vec![junk];
+    let mut clients = vec![junk];
     let start = Instant::now();
-    for _ in 0..MOST_SILENT + 8 {
-        callers.push(TcpStream::connect(address).unwrap());
+    for _ in 0..MAX_AWAITING_HELLO + 8 {
+        clients.push(TcpStream::connect(address).unwrap());
         server.turn(start);
-        assert!(server.meeting.silent.len() <= MOST_SILENT);
+        assert!(server.connector.awaiting_hello.len() <= MAX_AWAITING_HELLO);
     }
     for step in 1..=4 {
-        server.turn(start + step * PATIENCE);
+        server.turn(start + step * HELLO_TIMEOUT);
     }
-    assert!(!server.meeting.has_news() && server.meeting.deadline().is_none());
-    for mut caller in callers {
-        caller.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
-        caller.read_to_end(&mut Vec::new()).unwrap();
+    assert!(!server.connector.has_news() && server.connector.deadline().is_none());
+    for mut client in clients {
+        client.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        client.read_to_end(&mut Vec::new()).unwrap();
     }
 }
 

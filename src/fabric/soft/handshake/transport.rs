@@ -9,10 +9,10 @@ use crate::{
 use std::{net::SocketAddr, os::fd::BorrowedFd};
 
 /// A kind of stream socket. All that it returns is non-blocking and closed on exec.
-pub(crate) trait Medium {
+pub(crate) trait SocketTransport {
     const FABRIC: FabricKind;
-    /// Whether a caller's socket has an IP address. If not, the listener gives it one.
-    const CALLERS_HAVE_ADDRESSES: bool = true;
+    /// Whether a client's socket has an IP address. If not, the listener gives it one.
+    const CLIENTS_HAVE_ADDRESSES: bool = true;
 
     /// Listens for the connection manager, and tells the address that it got.
     fn listen(&self, address: SocketAddr, service: Service) -> Result<(Descriptor, SocketAddr)>;
@@ -23,10 +23,10 @@ pub(crate) trait Medium {
     /// Starts connecting to a listener. An error of kind `Rejected` says that there is none.
     fn dial(&self, peer: SocketAddr, service: Service) -> Result<Descriptor>;
 
-    /// Starts connecting to the listener that the peer's driver gave to [`Meeting::listen_direct`].
+    /// Starts connecting to the listener that the peer's driver gave to [`Connector::listen_direct`].
     fn dial_direct(&self, peer: &QueuePairAddress) -> Result<Descriptor>;
 
-    /// Whether a caller may speak.
+    /// Whether to serve the client of an accepted socket.
     fn admits(&self, _socket: BorrowedFd<'_>) -> bool {
         true
     }

@@ -3,7 +3,7 @@
 use super::frame::{FRAME_LEN, Frame, Purpose};
 use crate::{address::fuzz::sound_address, fabric::TransportKind, fuzz_input::Input};
 
-pub(crate) fn meeting_frame(input: &mut Input<'_>) -> bool {
+pub(crate) fn handshake_frame(input: &mut Input<'_>) -> bool {
     let (address, cut) = (sound_address(), input.below(FRAME_LEN));
     let purpose = input.pick(&[Purpose::Connect, Purpose::Accept, Purpose::Reject]);
     let sound = Frame::new(purpose, Some((address, TransportKind::ReliableConnected)));

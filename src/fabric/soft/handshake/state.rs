@@ -2,7 +2,7 @@
 
 use super::{
     frame::{Frame, Purpose},
-    line::Line,
+    stream::HandshakeStream,
 };
 use crate::{
     address::QueuePairAddress,
@@ -11,8 +11,8 @@ use crate::{
 use std::net::SocketAddr;
 
 pub(super) struct Listener {
-    pub line: Line,
-    /// What callers must want.
+    pub stream: HandshakeStream,
+    /// The purpose that a client's first frame must have.
     pub serves: Purpose,
     /// The most requests that may be unanswered.
     pub backlog: usize,
@@ -20,25 +20,25 @@ pub(super) struct Listener {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Callee {
+pub(super) enum Destination {
     Listener(SocketAddr, Service),
     Queue(QueuePairAddress),
 }
 
-pub(super) struct Call {
-    pub callee: Callee,
+pub(super) struct Attempt {
+    pub destination: Destination,
     pub queue: Option<QueueId>,
     pub hello: Frame,
-    pub line: Option<Line>,
-    pub said: bool,
+    pub stream: Option<HandshakeStream>,
+    pub has_sent: bool,
     pub dials: u8,
 }
 
 /// A queue pair that has found its peer.
-pub(crate) struct Met {
+pub(crate) struct ConnectedSocket {
     pub queue: QueueId,
     pub peer: QueuePairAddress,
-    /// In no selector. The next byte either way is the fabric's.
+    /// No selector watches it, and the handshake has read nothing beyond its own frame.
     pub socket: Descriptor,
     /// Only for a queue pair connected to itself: the other end of `socket`, a Unix socket pair.
     pub far_end: Option<Descriptor>,
@@ -49,23 +49,23 @@ pub(super) enum State {
     Idle,
     Resolved(Service),
     Listening(Listener),
-    Calling(Call),
-    /// Accepted by a listener, and has not said what it wants.
-    Silent {
-        line: Line,
+    Connecting(Attempt),
+    /// Accepted by a listener, and its first frame has not come.
+    AwaitingHello {
+        stream: HandshakeStream,
         listener: CmId,
     },
-    /// Reported as a request. It has no line if the caller has given up.
-    Asking {
-        line: Option<Line>,
+    /// Reported as a request. It has no stream if the client has given up.
+    Requested {
+        stream: Option<HandshakeStream>,
         listener: CmId,
         hello: Frame,
     },
     /// Wants a queue pair by address, and waits for that one to connect.
     Parked {
-        line: Line,
+        stream: HandshakeStream,
         queue: QueueId,
-        caller: QueuePairAddress,
+        client: QueuePairAddress,
     },
 }
 
@@ -74,12 +74,12 @@ pub(super) struct Entry {
     pub addresses: CmAddresses,
 }
 
-pub(super) struct Enrolled {
+pub(super) struct LocalQueue {
     pub address: QueuePairAddress,
     pub transport: TransportKind,
     /// Whom it connects to by address.
     pub peer: Option<QueuePairAddress>,
-    /// Its connection, or its call by address.
+    /// Its connection, or its attempt to connect by address.
     pub id: Option<CmId>,
     pub parked: Vec<CmId>,
 }
