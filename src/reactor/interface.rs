@@ -26,7 +26,7 @@ pub trait Reactor: Send + 'static {
     /// ready without cause does no harm.
     ///
     /// # Errors
-    /// After an error or a panic it is dropped, and a [`ProgressThread`] takes over.
+    /// After an error or a panic it is dropped, and a [`ProgressThread`](super::ProgressThread) takes over.
     fn poll_wait(
         &mut self,
         cx: &mut Context<'_>,

@@ -220,6 +220,7 @@ unsafe fn post_chain<R>(
     Ok(())
 }
 
+// `benches/null/report.rs` names these entry points, to leave them out of its counts.
 pub unsafe extern "C" fn send(
     handle: Handle<Qp>,
     first: *const SendWr,

@@ -3,7 +3,7 @@
 //! Both ends are in this process. Each workload has a thread, and all share the two devices. A
 //! workload runs one session after another; between rounds all rest, and the process is measured.
 
-mod chance;
+mod choices;
 mod ends;
 mod footprint;
 mod protocols;

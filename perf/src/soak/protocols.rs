@@ -1,7 +1,7 @@
 //! Sessions on connections and on endpoints, where a send that is cancelled has sent nothing.
 
 use super::{
-    chance::{Chance, LARGEST},
+    choices::{Choices, LARGEST},
     ends::Ends,
     stream::Stream,
     tasks::{Task, run_tasks},
@@ -97,32 +97,32 @@ impl End for (&Endpoint, Peer) {
     }
 }
 
-async fn send(end: &impl End, stream: Stream, mut chance: Chance<'_>) -> Result<()> {
+async fn send(end: &impl End, stream: Stream, mut choices: Choices<'_>) -> Result<()> {
     let mut next = 0;
     while next < stream.count {
-        if chance.one_in(4) {
-            let mut batch = stream.batch(next, chance.random.u64(1..=64), end.pool()).await?;
+        if choices.one_in(4) {
+            let mut batch = stream.batch(next, choices.random.u64(1..=64), end.pool()).await?;
             let count = batch.len();
-            chance.may_cancel(end.send_batch(stream, &mut batch)).await.transpose()?;
+            choices.may_cancel(end.send_batch(stream, &mut batch)).await.transpose()?;
             next += (count - batch.len()) as u64;
         } else {
             let sending = end.send(stream, stream.message(next, end.pool()).await?);
-            next += u64::from(chance.may_cancel(sending).await.transpose()?.is_some());
+            next += u64::from(choices.may_cancel(sending).await.transpose()?.is_some());
         }
-        if chance.one_in(32) {
-            chance.may_cancel(end.flush()).await.transpose()?;
+        if choices.one_in(32) {
+            choices.may_cancel(end.flush()).await.transpose()?;
         }
     }
     Ok(())
 }
 
-async fn receive(end: &impl End, stream: Stream, mut chance: Chance<'_>) -> Result<()> {
+async fn receive(end: &impl End, stream: Stream, mut choices: Choices<'_>) -> Result<()> {
     let mut next = 0;
     while next < stream.count {
-        let limit = 1 << chance.random.u32(..5);
-        let messages = chance.may_cancel(end.receive(stream, limit)).await.transpose()?;
+        let limit = 1 << choices.random.u32(..5);
+        let messages = choices.may_cancel(end.receive(stream, limit)).await.transpose()?;
         for message in messages.into_iter().flatten() {
-            stream.check(next, &message, &chance)?;
+            stream.check(next, &message, &choices)?;
             next += 1;
         }
     }
@@ -130,17 +130,17 @@ async fn receive(end: &impl End, stream: Stream, mut chance: Chance<'_>) -> Resu
 }
 
 /// Sends a stream each way at once.
-async fn exchange<E: End>(ends: [&E; 2], cut: bool, chance: &mut Chance<'_>) -> Result<()> {
+async fn exchange<E: End>(ends: [&E; 2], cut: bool, choices: &mut Choices<'_>) -> Result<()> {
     let mut tasks = Vec::<Task<'_>>::new();
     for (from, to) in [(ends[0], ends[1]), (ends[1], ends[0])] {
-        let stream = Stream::new(chance, LARGEST);
-        tasks.push(Box::pin(send(from, stream, chance.fork())));
-        tasks.push(Box::pin(receive(to, stream, chance.fork())));
+        let stream = Stream::new(choices, LARGEST);
+        tasks.push(Box::pin(send(from, stream, choices.fork())));
+        tasks.push(Box::pin(receive(to, stream, choices.fork())));
     }
     run_tasks(tasks, cut).await
 }
 
-pub async fn connections(ends: &Ends, kept: &mut Kept, mut chance: Chance<'_>) -> Result<()> {
+pub async fn connections(ends: &Ends, kept: &mut Kept, mut choices: Choices<'_>) -> Result<()> {
     let connect = async |listener: &Listener, depth| {
         let settings = ends.near.connection().receive_depth(depth);
         try_join(settings.connect(listener.local_addr()), listener.accept()).await
@@ -153,21 +153,21 @@ pub async fn connections(ends: &Ends, kept: &mut Kept, mut chance: Chance<'_>) -
             empty.insert((listener, lasting))
         }
     };
-    if chance.one_in(3) {
-        return exchange([&lasting.0, &lasting.1], false, &mut chance).await;
+    if choices.one_in(3) {
+        return exchange([&lasting.0, &lasting.1], false, &mut choices).await;
     }
-    let (near, far) = connect(listener, 1 << chance.random.u32(..8)).await?;
-    let cut = chance.one_in(3);
-    exchange([&near, &far], cut, &mut chance).await?;
+    let (near, far) = connect(listener, 1 << choices.random.u32(..8)).await?;
+    let cut = choices.one_in(3);
+    exchange([&near, &far], cut, &mut choices).await?;
     if !cut {
-        let (first, second) = if chance.one_in(2) { (near, far) } else { (far, near) };
+        let (first, second) = if choices.one_in(2) { (near, far) } else { (far, near) };
         let ((), after) = try_join(first.close(), second.recv()).await?;
         ensure!(after.is_none(), "a message came after the last");
     }
     Ok(())
 }
 
-pub async fn endpoints(ends: &Ends, kept: &mut Kept, mut chance: Chance<'_>) -> Result<()> {
+pub async fn endpoints(ends: &Ends, kept: &mut Kept, mut choices: Choices<'_>) -> Result<()> {
     let (server, lasting) = match &mut kept.endpoints {
         Some(kept) => kept,
         // The table is small, so that its places are used again and again.
@@ -176,18 +176,18 @@ pub async fn endpoints(ends: &Ends, kept: &mut Kept, mut chance: Chance<'_>) -> 
             empty.insert((server, ends.near.endpoint().build()?))
         }
     };
-    let is_lasting = chance.one_in(3);
+    let is_lasting = choices.one_in(3);
     let client = match is_lasting {
         true => lasting.clone(),
         false => (ends.near.endpoint())
-            .data_queue_pairs(chance.random.usize(..2))
-            .receive_depth(16 << chance.random.u32(..5))
-            .eager_limit(512 << chance.random.u32(..10))
+            .data_queue_pairs(choices.random.usize(..2))
+            .receive_depth(16 << choices.random.u32(..5))
+            .eager_limit(512 << choices.random.u32(..10))
             .build()?,
     };
     let (to_server, to_client) = (client.peer(server.address())?, server.peer(client.address())?);
-    let cut = !is_lasting && chance.one_in(3);
-    exchange([&(&client, to_server), &(&*server, to_client)], cut, &mut chance).await?;
+    let cut = !is_lasting && choices.one_in(3);
+    exchange([&(&client, to_server), &(&*server, to_client)], cut, &mut choices).await?;
     if is_lasting {
         return Ok(());
     }

@@ -1,7 +1,7 @@
 //! Sessions on a pair of RC queue pairs: sends both ways, or READs and WRITEs on a window.
 
 use super::{
-    chance::{self, Chance, LARGEST},
+    choices::{self, Choices, LARGEST},
     ends::Ends,
     stream::Stream,
     tasks::{Task, run_tasks},
@@ -21,11 +21,11 @@ const LARGEST_IN_A_RING: usize = 64 << 10;
 async fn connect(
     ends: &Ends,
     ring: Option<usize>,
-    chance: &mut Chance<'_>,
+    choices: &mut Choices<'_>,
 ) -> Result<[QueuePair<Rc>; 2]> {
     let mut build = |device: &Device| {
-        let builder = device.queue_pair::<Rc>().send_depth(1 << chance.random.u32(..8));
-        let builder = builder.receive_depth(2 << chance.random.u32(..6));
+        let builder = device.queue_pair::<Rc>().send_depth(1 << choices.random.u32(..8));
+        let builder = builder.receive_depth(2 << choices.random.u32(..6));
         ring.into_iter().fold(builder, |builder, size| builder.receive_ring(size)).build()
     };
     let (near, far) = (build(&ends.near)?, build(&ends.far)?);
@@ -36,27 +36,27 @@ async fn connect(
 /// The numbers of the messages whose sends were cancelled. Each comes whole or not at all.
 type InDoubt = RefCell<HashSet<u64>>;
 
-pub async fn sends(ends: &Ends, mut chance: Chance<'_>) -> Result<()> {
-    let ring = chance.one_in(2).then(|| chance.random.usize(1..=LARGEST_IN_A_RING));
-    let [near, far] = connect(ends, ring, &mut chance).await?;
+pub async fn sends(ends: &Ends, mut choices: Choices<'_>) -> Result<()> {
+    let ring = choices.one_in(2).then(|| choices.random.usize(1..=LARGEST_IN_A_RING));
+    let [near, far] = connect(ends, ring, &mut choices).await?;
     let (in_doubt, mut tasks) = (<[InDoubt; 2]>::default(), Vec::<Task<'_>>::new());
     for ((from, to), in_doubt) in [(&near, &far), (&far, &near)].into_iter().zip(&in_doubt) {
-        let stream = Stream::new(&mut chance, ring.unwrap_or(LARGEST));
-        tasks.push(Box::pin(send(from, stream, in_doubt, chance.fork())));
-        tasks.push(Box::pin(receive(to, ring.is_some(), stream, in_doubt, chance.fork())));
+        let stream = Stream::new(&mut choices, ring.unwrap_or(LARGEST));
+        tasks.push(Box::pin(send(from, stream, in_doubt, choices.fork())));
+        tasks.push(Box::pin(receive(to, ring.is_some(), stream, in_doubt, choices.fork())));
     }
-    run_tasks(tasks, chance.one_in(4)).await
+    run_tasks(tasks, choices.one_in(4)).await
 }
 
 async fn send(
     pair: &QueuePair<Rc>,
     stream: Stream,
     in_doubt: &InDoubt,
-    mut chance: Chance<'_>,
+    mut choices: Choices<'_>,
 ) -> Result<()> {
     let mut next = 0;
     while next < stream.count {
-        let batch = stream.batch(next, chance.random.u64(1..=16), pair.device().pool()).await?;
+        let batch = stream.batch(next, choices.random.u64(1..=16), pair.device().pool()).await?;
         let posts: Vec<_> = (batch.into_iter().zip(next..))
             .map(|(buffer, number)| {
                 (number, pair.post(Message::new(buffer).immediate(number as u32)))
@@ -67,7 +67,7 @@ async fn send(
             // The receiver waits for the last.
             if next == stream.count {
                 post.await.map_err(verbline::Error::from)?;
-            } else if let Some(outcome) = chance.may_cancel(post).await {
+            } else if let Some(outcome) = choices.may_cancel(post).await {
                 outcome.map_err(verbline::Error::from)?;
             } else {
                 in_doubt.borrow_mut().insert(number);
@@ -82,15 +82,15 @@ async fn receive(
     has_ring: bool,
     stream: Stream,
     in_doubt: &InDoubt,
-    mut chance: Chance<'_>,
+    mut choices: Choices<'_>,
 ) -> Result<()> {
     let mut next = 0;
     while next < stream.count {
         let message = if has_ring {
-            chance.may_cancel(pair.recv()).await.transpose()?
+            choices.may_cancel(pair.recv()).await.transpose()?
         } else {
             let buffer = pair.device().pool().alloc(stream.largest).await?;
-            let outcome = chance.may_cancel(pair.recv_into(buffer)).await;
+            let outcome = choices.may_cancel(pair.recv_into(buffer)).await;
             outcome.transpose().map_err(verbline::Error::from)?
         };
         let Some(message) = message else { continue };
@@ -99,7 +99,7 @@ async fn receive(
         if let Some(lost) = (next..number).find(|number| !in_doubt.borrow().contains(number)) {
             bail!("message {lost} was lost");
         }
-        stream.check(number, &message, &chance)?;
+        stream.check(number, &message, &choices)?;
         next = number + 1;
     }
     Ok(())
@@ -112,29 +112,29 @@ async fn filled(pool: &Pool, pattern: Pattern, len: usize) -> Result<Buffer> {
 }
 
 /// Reads and writes parts of a window, and compares them with a model of it.
-pub async fn windows(ends: &Ends, mut chance: Chance<'_>) -> Result<()> {
-    let [near, _far] = connect(ends, None, &mut chance).await?;
-    let (pool, most) = (ends.near.pool(), LARGEST >> chance.random.u32(..16));
-    let size = chance.random.usize(1..=most);
+pub async fn windows(ends: &Ends, mut choices: Choices<'_>) -> Result<()> {
+    let [near, _far] = connect(ends, None, &mut choices).await?;
+    let (pool, most) = (ends.near.pool(), LARGEST >> choices.random.u32(..16));
+    let size = choices.random.usize(1..=most);
     let pattern = |number| Pattern { lane: size % (1 << 16), number };
     let mut model = filled(pool, pattern(0), size).await?;
     let bytes = filled(ends.far.pool(), pattern(0), size).await?;
     let window = ends.far.pool().open_window(bytes, Access::READ | Access::WRITE);
     let window = window.map_err(verbline::Error::from)?;
 
-    for number in 1..=chance.count() {
-        let len = chance::size(&mut chance.random, size);
-        let at = chance.random.usize(..=size - len);
+    for number in 1..=choices.count() {
+        let len = choices::size(&mut choices.random, size);
+        let at = choices.random.usize(..=size - len);
         let (remote, model) =
             (window.remote().slice(at as u64, len as u64)?, &mut model[at..][..len]);
         let (new, mut may_be_new) = (filled(pool, pattern(number), len).await?.freeze(), false);
-        match chance.random.u8(..4) {
+        match choices.random.u8(..4) {
             0 => {}
             1 => {
                 window.write(at, &new)?;
                 model.copy_from_slice(&new);
             }
-            _ => match chance.may_cancel(near.write(new.clone(), remote)).await {
+            _ => match choices.may_cancel(near.write(new.clone(), remote)).await {
                 None => may_be_new = true,
                 Some(outcome) => {
                     outcome.map_err(verbline::Error::from)?;
@@ -144,7 +144,7 @@ pub async fn windows(ends: &Ends, mut chance: Chance<'_>) -> Result<()> {
         }
         let found = loop {
             if let Some(outcome) =
-                chance.may_cancel(near.read(pool.alloc(len).await?, remote)).await
+                choices.may_cancel(near.read(pool.alloc(len).await?, remote)).await
             {
                 break outcome.map_err(verbline::Error::from)?;
             }
@@ -153,10 +153,10 @@ pub async fn windows(ends: &Ends, mut chance: Chance<'_>) -> Result<()> {
             model.copy_from_slice(&new);
         }
         ensure!(found == *model, "READ {number}, of {len} bytes at {at}, gave other bytes");
-        chance.tally.note_checked(len);
+        choices.tally.note_checked(len);
     }
 
-    if chance.one_in(4) {
+    if choices.one_in(4) {
         // All is dropped with a WRITE under way.
         drop(near.write(model, window.remote()));
         return Ok(());

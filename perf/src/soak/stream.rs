@@ -1,7 +1,7 @@
 //! The messages of one direction of a session. Each one's length and bytes follow from its number,
 //! so one that is lost, repeated or out of order fails the check of the next.
 
-use super::chance::{self, Chance};
+use super::choices::{self, Choices};
 use crate::payload::Pattern;
 use anyhow::{Result, ensure};
 use verbline::memory::{Buffer, Pool};
@@ -14,14 +14,14 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub fn new(chance: &mut Chance<'_>, largest: usize) -> Self {
-        Self { id: chance.random.u64(..), count: chance.count(), largest }
+    pub fn new(choices: &mut Choices<'_>, largest: usize) -> Self {
+        Self { id: choices.random.u64(..), count: choices.count(), largest }
     }
 
     fn len(&self, number: u64) -> usize {
         // Half of the streams have runs of equal lengths, which protocols pack in their own way.
         let run = if self.id.is_multiple_of(2) { number } else { number / 8 };
-        chance::size(&mut fastrand::Rng::with_seed(self.id ^ run), self.largest)
+        choices::size(&mut fastrand::Rng::with_seed(self.id ^ run), self.largest)
     }
 
     fn pattern(&self, number: u64) -> Pattern {
@@ -46,12 +46,12 @@ impl Stream {
         Ok(batch)
     }
 
-    pub fn check(&self, number: u64, bytes: &[u8], chance: &Chance<'_>) -> Result<()> {
+    pub fn check(&self, number: u64, bytes: &[u8], choices: &Choices<'_>) -> Result<()> {
         let (Self { count, .. }, found, len) = (self, bytes.len(), self.len(number));
         ensure!(number < *count, "a message came after the last of {count}");
         ensure!(found == len, "{found} bytes came in place of message {number}, which has {len}");
         self.pattern(number).check(bytes)?;
-        chance.tally.note_checked(len);
+        choices.tally.note_checked(len);
         Ok(())
     }
 }

@@ -1,7 +1,7 @@
 //! The workloads, and what each keeps from one session to the next.
 
 use super::{
-    chance::Chance,
+    choices::Choices,
     ends::Ends,
     protocols::{self, Kept},
     queue_pairs,
@@ -71,13 +71,13 @@ impl Runner {
     pub fn run_until(&mut self, end: Instant) -> Result<()> {
         let Self { workload, kept, ends, random, tally } = self;
         loop {
-            let chance = Chance { random: random.fork(), tally };
+            let choices = Choices { random: random.fork(), tally };
             let session = async {
                 match workload {
-                    Workload::Sends => queue_pairs::sends(ends, chance).await,
-                    Workload::Windows => queue_pairs::windows(ends, chance).await,
-                    Workload::Connections => protocols::connections(ends, kept, chance).await,
-                    Workload::Endpoints => protocols::endpoints(ends, kept, chance).await,
+                    Workload::Sends => queue_pairs::sends(ends, choices).await,
+                    Workload::Windows => queue_pairs::windows(ends, choices).await,
+                    Workload::Connections => protocols::connections(ends, kept, choices).await,
+                    Workload::Endpoints => protocols::endpoints(ends, kept, choices).await,
                 }
             };
             futures_executor::block_on(session).with_context(|| {

@@ -57,14 +57,14 @@ impl Output {
         }
     }
 
-    /// Appends a stretch of the window that `visit` is in.
-    pub fn append_from_window(&mut self, visit: WindowGuard, stretch: Sge) {
+    /// Appends a stretch of the window that `guard` keeps open.
+    pub fn append_from_window(&mut self, guard: WindowGuard, stretch: Sge) {
         if stretch.len <= COPY_LIMIT {
-            return visit.read(stretch.address, stretch.len as usize, &mut self.own);
+            return guard.read(stretch.address, stretch.len as usize, &mut self.own);
         }
         // SAFETY: the window stays open until `leave_windows`, which detaches, or `clear`.
         unsafe { self.append(&[stretch], &mut Cursor::default(), stretch.len as usize) };
-        self.visits.push(visit);
+        self.visits.push(guard);
     }
 
     /// Ends the current part, and returns how many there are.
@@ -122,8 +122,8 @@ impl Output {
         let mut rest = Vec::with_capacity(self.parts().iter().map(|part| part.iov_len).sum());
         for part in self.parts() {
             let address = part.iov_base.addr() as u64;
-            match self.visits.iter().find(|visit| visit.covers(address)) {
-                Some(visit) => visit.read(address, part.iov_len, &mut rest),
+            match self.visits.iter().find(|guard| guard.covers(address)) {
+                Some(guard) => guard.read(address, part.iov_len, &mut rest),
                 // SAFETY: the promise made to `append`.
                 None => unsafe { extend_from_raw(&mut rest, part.iov_base.cast(), part.iov_len) },
             }

@@ -33,11 +33,11 @@ struct Window {
     address: u64,
     key: RemoteKey,
     access: Access,
-    /// The visits under way, and [`REVOKED`].
+    /// The guards that are held, and [`REVOKED`].
     state: AtomicUsize,
 }
 
-/// Bytes of a window that a peer has the right to. They are touched only during a [`WindowGuard`].
+/// Bytes of a window that a peer has the right to. They are touched only under a [`WindowGuard`].
 pub(super) struct Permit {
     window: Arc<Window>,
     pub span: Sge,
@@ -90,7 +90,7 @@ impl Windows {
 
 impl Permit {
     /// `None` once the window is revoked.
-    pub fn visit(&self) -> Option<WindowGuard> {
+    pub fn enter(&self) -> Option<WindowGuard> {
         let enter = |state| (state & REVOKED == 0).then_some(state + 1);
         self.window.state.fetch_update(Ordering::Acquire, Ordering::Relaxed, enter).ok()?;
         // The owner's threads see accesses in the order of their requests.
@@ -102,7 +102,7 @@ impl Permit {
 /// The addresses are this process's, and lie in a permit's span.
 impl WindowGuard {
     fn bytes(&self) -> AtomicBytes<'_> {
-        // SAFETY: a visit keeps its window open.
+        // SAFETY: a guard keeps its window open.
         unsafe { AtomicBytes::new(self.0.span.as_ptr(), self.0.span.len as usize) }
     }
 
@@ -172,14 +172,14 @@ mod tests {
     }
 
     #[test]
-    fn revoking_waits_for_a_visit_and_refuses_the_next() {
+    fn revoking_waits_for_an_access_and_refuses_the_next() {
         let (windows, mut bytes) = (Arc::<Windows>::default(), [0; 64]);
         let mut window = windows.expose(Sge::over(&mut bytes), Access::WRITE).unwrap();
         let permit = windows.permit(window.address(), window.key(), 8, Access::WRITE).unwrap();
-        let visit = permit.visit().unwrap();
+        let guard = permit.enter().unwrap();
         assert!(!window.try_revoke().unwrap());
-        assert!(permit.visit().is_none());
-        drop(visit);
+        assert!(permit.enter().is_none());
+        drop(guard);
         assert!(window.try_revoke().unwrap());
     }
 }

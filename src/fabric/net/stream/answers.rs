@@ -50,13 +50,13 @@ impl Answers {
                     Header::bare(channel, Frame::Value(*old)).encode(output.own())
                 }
                 Answer::Data(permit) => {
-                    let Some(visit) = permit.visit() else {
+                    let Some(guard) = permit.enter() else {
                         self.0.clear();
                         return Err(Revoked);
                     };
                     let payload = permit.span.len.min(DATA_PER_FRAME);
                     Header { channel, payload, frame: Frame::Data }.encode(output.own());
-                    output.append_from_window(visit, Sge { len: payload, ..permit.span });
+                    output.append_from_window(guard, Sge { len: payload, ..permit.span });
                     permit.span.address += u64::from(payload);
                     permit.span.len -= payload;
                     if permit.span.len > 0 {

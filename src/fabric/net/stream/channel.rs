@@ -56,7 +56,7 @@ pub(super) enum Phase {
 }
 
 /// What a channel still has to say when it leaves its link.
-pub(super) struct Farewell {
+pub(super) struct CloseNotice {
     pub channel: QueuePairNumber,
     pub answers: Answers,
     pub status: Option<Frame>,
@@ -171,16 +171,16 @@ impl Channel {
         }
     }
 
-    pub fn farewell(&mut self, reason: Reason) -> Option<Farewell> {
+    pub fn close_notice(&mut self, reason: Reason) -> Option<CloseNotice> {
         // A fault is that of the oldest unfinished request, so those before it get their answers.
         let answers = std::mem::take(&mut self.responder.answers);
         let answers = if reason == Reason::Stopped { Answers::default() } else { answers };
         let status = matches!(self.phase, Phase::Open).then(|| self.responder.acknowledgement(0));
-        Some(Farewell { channel: self.peer?.number, answers, status, reason })
+        Some(CloseNotice { channel: self.peer?.number, answers, status, reason })
     }
 }
 
-impl Farewell {
+impl CloseNotice {
     /// Turns down a hello from `channel`.
     pub fn refusal(channel: QueuePairNumber) -> Self {
         Self { channel, answers: Answers::default(), status: None, reason: Reason::Stopped }

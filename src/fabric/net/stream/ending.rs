@@ -81,7 +81,7 @@ impl Streams {
         link.queued.retain(|&other| other != key);
         link.in_output.retain(|&other| other != key);
         if let Some(reason) = tell_peer {
-            link.farewells.extend(channel.farewell(reason));
+            link.close_notices.extend(channel.close_notice(reason));
             link.health.owes_delivery |= !channel.requester.is_acknowledged();
         }
         if link.channels.is_empty() {

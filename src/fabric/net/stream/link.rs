@@ -2,7 +2,7 @@
 
 use super::{
     super::{output::Output, sockets::SocketId},
-    channel::Farewell,
+    channel::CloseNotice,
     health::Health,
     inbound::Inbound,
 };
@@ -17,7 +17,7 @@ pub(super) struct Link {
     pub queued: VecDeque<usize>,
     /// Channels that had their turn in the current output.
     pub in_output: Vec<usize>,
-    pub farewells: VecDeque<Farewell>,
+    pub close_notices: VecDeque<CloseNotice>,
     pub output: Option<Box<Output>>,
     pub dirty: bool,
     /// Writes in a row that the socket refused.
@@ -36,7 +36,7 @@ impl Link {
             channels: Vec::new(),
             queued: VecDeque::new(),
             in_output: Vec::new(),
-            farewells: VecDeque::new(),
+            close_notices: VecDeque::new(),
             output: None,
             dirty: false,
             refused_writes: 0,

@@ -74,7 +74,7 @@ impl Streams {
         let link = &self.links[key];
         let (fd, left, bulk) = (sockets.fd(link.socket), link.inbound.left, link.inbound.bulk);
         let sink = if bulk && left > 0 { self.sink(key) } else { Sink::Nowhere };
-        let Sink::Memory { sges, cursor, visit: _visit } = sink else {
+        let Sink::Memory { sges, cursor, guard: _guard } = sink else {
             let room = if bulk && left == 0 { PEEK } else { staging.len() };
             let (len, _) = recv(fd, &mut staging[..room], RecvFlags::empty())?;
             return Ok((len, 0, len == room));
@@ -174,13 +174,13 @@ impl Streams {
 
     fn copy_payload(&mut self, key: usize, payload: &[u8], common: &mut Common) {
         let revoked = match self.sink(key) {
-            Sink::Memory { sges, cursor, visit: Some(visit) } => {
+            Sink::Memory { sges, cursor, guard: Some(guard) } => {
                 if let Some(stretch) = cursor.advance(sges, payload.len()) {
-                    visit.write(stretch.address, &payload[..stretch.len as usize]);
+                    guard.write(stretch.address, &payload[..stretch.len as usize]);
                 }
                 false
             }
-            Sink::Memory { sges, cursor, visit: None } => {
+            Sink::Memory { sges, cursor, guard: None } => {
                 // SAFETY: a sink's memory is the driver's to write.
                 unsafe { cursor.scatter(sges, payload.as_ptr(), payload.len()) };
                 false

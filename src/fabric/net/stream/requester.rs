@@ -309,7 +309,7 @@ impl Requester {
 
     pub fn answer_sink(&mut self) -> Sink<'_> {
         match self.oldest_unanswered().and_then(|index| self.queue.get_mut(index)) {
-            Some((_, sges)) => Sink::Memory { sges, cursor: &mut self.answer.cursor, visit: None },
+            Some((_, sges)) => Sink::Memory { sges, cursor: &mut self.answer.cursor, guard: None },
             None => Sink::Nowhere,
         }
     }

@@ -229,12 +229,12 @@ impl Responder {
         match target {
             Target::Landing => {
                 let Landing { sges, cursor, .. } = &mut self.landing;
-                Sink::Memory { sges, cursor, visit: None }
+                Sink::Memory { sges, cursor, guard: None }
             }
             Target::Stash(bytes) => Sink::Stash(bytes),
-            Target::Window(Some(permit), cursor) => match permit.visit() {
+            Target::Window(Some(permit), cursor) => match permit.enter() {
                 None => Sink::Revoked,
-                visit => Sink::Memory { sges: std::slice::from_ref(&permit.span), cursor, visit },
+                guard => Sink::Memory { sges: std::slice::from_ref(&permit.span), cursor, guard },
             },
             Target::Window(None, _) | Target::Nowhere => Sink::Nowhere,
         }
@@ -320,7 +320,7 @@ impl Responder {
             return Err(INVALID);
         }
         let permit = permit(place, 8, Access::ATOMIC, common)?.ok_or(DENIED)?;
-        let _visit = permit.visit().ok_or(DENIED)?;
+        let _guard = permit.enter().ok_or(DENIED)?;
         // SAFETY: the word is in an open window, and aligned as its remote address is.
         let word = unsafe { AtomicU64::from_ptr(permit.span.as_ptr().cast()) };
         let (Ok(old) | Err(old)) = word.fetch_update(SeqCst, SeqCst, change);

@@ -3,7 +3,7 @@
 use super::{
     super::receives::Common,
     Streams,
-    channel::{Farewell, Phase},
+    channel::{CloseNotice, Phase},
     frame::{Frame, Header, Reason, Violation},
     inbound::Recipient,
     responder::Refusal,
@@ -118,10 +118,10 @@ impl Streams {
                 return Ok(());
             }
         }
-        if self.links[link].farewells.len() >= MOST_FAREWELLS {
+        if self.links[link].close_notices.len() >= MOST_FAREWELLS {
             return Err(Violation("hellos to queue pairs that are not there"));
         }
-        self.links[link].farewells.push_back(Farewell::refusal(from));
+        self.links[link].close_notices.push_back(CloseNotice::refusal(from));
         self.mark_dirty(link);
         Ok(())
     }

@@ -9,7 +9,7 @@ pub(super) enum Sink<'a> {
         sges: &'a [Sge],
         cursor: &'a mut Cursor,
         /// Set if the memory is a window's.
-        visit: Option<WindowGuard>,
+        guard: Option<WindowGuard>,
     },
     Stash(&'a mut Vec<u8>),
     Nowhere,

@@ -62,9 +62,10 @@ impl Streams {
         if link.health.take_ping() {
             Header::bare(QueuePairNumber::default(), Frame::Ping).encode(output.own());
         }
-        while !output.is_full() && link.farewells.front_mut().is_some_and(|last| last.write(output))
+        while !output.is_full()
+            && link.close_notices.front_mut().is_some_and(|last| last.write(output))
         {
-            link.farewells.pop_front();
+            link.close_notices.pop_front();
         }
         while !output.is_full()
             && let Some(key) = link.queued.pop_front()
@@ -132,7 +133,7 @@ impl Streams {
             }
         }
         let link = &self.links[key];
-        if !link.mute && (!link.queued.is_empty() || !link.farewells.is_empty()) {
+        if !link.mute && (!link.queued.is_empty() || !link.close_notices.is_empty()) {
             self.mark_dirty(key);
         } else if link.health.is_abandoned() {
             self.hang_up(key, sockets, common);

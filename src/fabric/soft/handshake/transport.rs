@@ -23,7 +23,7 @@ pub(crate) trait SocketTransport {
     /// Starts connecting to a listener. An error of kind `Rejected` says that there is none.
     fn dial(&self, peer: SocketAddr, service: Service) -> Result<Descriptor>;
 
-    /// Starts connecting to the listener that the peer's driver gave to [`Connector::listen_direct`].
+    /// Starts connecting to the listener that the peer's driver gave to `listen_direct`.
     fn dial_direct(&self, peer: &QueuePairAddress) -> Result<Descriptor>;
 
     /// Whether to serve the client of an accepted socket.

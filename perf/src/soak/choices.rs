@@ -7,12 +7,12 @@ use std::{pin::pin, sync::atomic::Ordering::Relaxed};
 
 pub const LARGEST: usize = 4 << 20;
 
-pub struct Chance<'a> {
+pub struct Choices<'a> {
     pub random: fastrand::Rng,
     pub tally: &'a Tally,
 }
 
-impl Chance<'_> {
+impl Choices<'_> {
     pub fn fork(&mut self) -> Self {
         Self { random: self.random.fork(), tally: self.tally }
     }
