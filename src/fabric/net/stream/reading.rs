@@ -4,16 +4,16 @@
 //! A large payload is read straight into its place, with only the next header after it.
 
 use super::{
-    Sink, Streams, ending,
-    frame::{Frame, HeaderReader, Violation},
-};
-use crate::{
-    address::QueuePairNumber,
-    fabric::net::{
+    super::{
         message::{header_of, length_or_errno},
         receives::Common,
         sockets::Sockets,
     },
+    Streams,
+    errors::violated,
+    frame::{Frame, Violation},
+    inbound::Recipient,
+    sink::Sink,
 };
 use libc::iovec;
 use rustix::{
@@ -30,34 +30,6 @@ const LARGE: usize = 16 << 10;
 const PEEK: usize = 128;
 const MOST_PARTS: usize = 16;
 const READS_A_TURN: usize = 4;
-
-pub(super) struct Inbound {
-    headers: HeaderReader,
-    /// The rest of the current frame's payload.
-    left: usize,
-    recipient: Option<Recipient>,
-    /// The last payload was large.
-    bulk: bool,
-}
-
-/// The channel that takes a payload, if it is still there when the bytes come.
-#[derive(Clone, Copy)]
-pub(super) struct Recipient {
-    pub key: usize,
-    pub number: QueuePairNumber,
-    /// For its requester and not its responder.
-    pub answer: bool,
-}
-
-impl Inbound {
-    pub fn new() -> Self {
-        Self { headers: HeaderReader::new(), left: 0, recipient: None, bulk: false }
-    }
-
-    pub fn is_between_frames(&self) -> bool {
-        self.left == 0 && self.headers.is_between_frames()
-    }
-}
 
 impl Streams {
     /// Reads a bounded amount from a link's socket. Returns whether there was anything.
@@ -102,7 +74,7 @@ impl Streams {
         let link = &self.links[key];
         let (fd, left, bulk) = (sockets.fd(link.socket), link.inbound.left, link.inbound.bulk);
         let sink = if bulk && left > 0 { self.sink(key) } else { Sink::Nowhere };
-        let Sink::Memory { sges, cursor, visit: _visit } = sink else {
+        let Sink::Memory { sges, cursor, guard: _guard } = sink else {
             let room = if bulk && left == 0 { PEEK } else { staging.len() };
             let (len, _) = recv(fd, &mut staging[..room], RecvFlags::empty())?;
             return Ok((len, 0, len == room));
@@ -133,7 +105,7 @@ impl Streams {
         common: &mut Common,
     ) {
         if let Err(violation) = outcome {
-            return self.end_link(key, &ending::violated(violation), sockets, common);
+            return self.end_link(key, &violated(violation), sockets, common);
         }
         let link = &self.links[key];
         sockets.note_arrival(link.socket);
@@ -202,13 +174,13 @@ impl Streams {
 
     fn copy_payload(&mut self, key: usize, payload: &[u8], common: &mut Common) {
         let revoked = match self.sink(key) {
-            Sink::Memory { sges, cursor, visit: Some(visit) } => {
+            Sink::Memory { sges, cursor, guard: Some(guard) } => {
                 if let Some(stretch) = cursor.advance(sges, payload.len()) {
-                    visit.write(stretch.address, &payload[..stretch.len as usize]);
+                    guard.write(stretch.address, &payload[..stretch.len as usize]);
                 }
                 false
             }
-            Sink::Memory { sges, cursor, visit: None } => {
+            Sink::Memory { sges, cursor, guard: None } => {
                 // SAFETY: a sink's memory is the driver's to write.
                 unsafe { cursor.scatter(sges, payload.as_ptr(), payload.len()) };
                 false

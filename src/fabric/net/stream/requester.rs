@@ -1,14 +1,14 @@
 //! The half of a channel that sends requests and learns their fate. It does no I/O.
 
 use super::{
-    Sink,
+    super::{output::Output, sends::SendQueue},
     frame::{Frame, Header, MAX_PAYLOAD, MAX_READS, Place, REQUEST_COST, Transfer, Violation},
+    sink::Sink,
 };
 use crate::{
     address::QueuePairNumber,
     fabric::{
         QueueSpec, SendRequest, Sge, Status, TransportKind, Verb, WorkId,
-        net::{output::Output, sends::SendQueue},
         soft::{Cursor, Outbox},
     },
 };
@@ -309,7 +309,7 @@ impl Requester {
 
     pub fn answer_sink(&mut self) -> Sink<'_> {
         match self.oldest_unanswered().and_then(|index| self.queue.get_mut(index)) {
-            Some((_, sges)) => Sink::Memory { sges, cursor: &mut self.answer.cursor, visit: None },
+            Some((_, sges)) => Sink::Memory { sges, cursor: &mut self.answer.cursor, guard: None },
             None => Sink::Nowhere,
         }
     }

@@ -1,17 +1,14 @@
 //! What each frame from the peer does.
 
 use super::{
+    super::receives::Common,
     Streams,
-    channel::{Farewell, Phase},
+    channel::{CloseNotice, Phase},
     frame::{Frame, Header, Reason, Violation},
-    reading::Recipient,
+    inbound::Recipient,
     responder::Refusal,
 };
-use crate::{
-    Error, ErrorKind,
-    address::QueuePairNumber,
-    fabric::{Status, net::receives::Common},
-};
+use crate::{Error, ErrorKind, address::QueuePairNumber, fabric::Status};
 
 /// A peer that causes more refusals than this, and does not read them, is cut off.
 const MOST_FAREWELLS: usize = 4096;
@@ -121,10 +118,10 @@ impl Streams {
                 return Ok(());
             }
         }
-        if self.links[link].farewells.len() >= MOST_FAREWELLS {
+        if self.links[link].close_notices.len() >= MOST_FAREWELLS {
             return Err(Violation("hellos to queue pairs that are not there"));
         }
-        self.links[link].farewells.push_back(Farewell::refusal(from));
+        self.links[link].close_notices.push_back(CloseNotice::refusal(from));
         self.mark_dirty(link);
         Ok(())
     }

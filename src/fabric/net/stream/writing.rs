@@ -1,13 +1,13 @@
 //! From channels to sockets: one write for each link, and one submission for all of them.
 
 use super::{
-    Link, Streams,
+    super::{message::Message, receives::Common, sockets::Sockets},
+    Streams,
+    errors::lost,
     frame::{Frame, Header, Reason},
+    link::Link,
 };
-use crate::{
-    address::QueuePairNumber,
-    fabric::net::{message::Message, receives::Common, sockets::Sockets},
-};
+use crate::address::QueuePairNumber;
 use rustix::io::Errno;
 
 /// A full socket is tried this often before the selector is asked to say when it has room.
@@ -62,9 +62,10 @@ impl Streams {
         if link.health.take_ping() {
             Header::bare(QueuePairNumber::default(), Frame::Ping).encode(output.own());
         }
-        while !output.is_full() && link.farewells.front_mut().is_some_and(|last| last.write(output))
+        while !output.is_full()
+            && link.close_notices.front_mut().is_some_and(|last| last.write(output))
         {
-            link.farewells.pop_front();
+            link.close_notices.pop_front();
         }
         while !output.is_full()
             && let Some(key) = link.queued.pop_front()
@@ -86,7 +87,7 @@ impl Streams {
         sockets: &mut Sockets,
         common: &mut Common,
     ) {
-        self.keep_an_eye_on(key);
+        self.schedule_checks(key);
         let Link { output: Some(output), refused_writes, socket, mute, health, .. } =
             &mut self.links[key]
         else {
@@ -106,7 +107,7 @@ impl Streams {
                 return;
             }
             Err(cause) => {
-                return self.end_link(key, &super::ending::lost(Some(cause)), sockets, common);
+                return self.end_link(key, &lost(Some(cause)), sockets, common);
             }
         }
         if output.parts().is_empty() {
@@ -132,7 +133,7 @@ impl Streams {
             }
         }
         let link = &self.links[key];
-        if !link.mute && (!link.queued.is_empty() || !link.farewells.is_empty()) {
+        if !link.mute && (!link.queued.is_empty() || !link.close_notices.is_empty()) {
             self.mark_dirty(key);
         } else if link.health.is_abandoned() {
             self.hang_up(key, sockets, common);

@@ -3,8 +3,8 @@
 use super::{
     super::{
         backlog::{Backlog, Successes},
-        broken_protocol,
         control::{End, Pairing, Role},
+        errors::broken_protocol,
         groups::Destination,
         link::with_immediate,
         record::{DATAGRAM_PREFIX, GROUP_PREFIX, Header, Kind, State},
@@ -17,39 +17,10 @@ use crate::{
     address::Gid,
     fabric::{SendRequest, Sge, Status, TransportKind, Verb, WorkId, driver::PartlyPosted},
 };
-use std::{
-    collections::BTreeMap,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 /// How long a full ring holds up the send queue. Then datagrams to it are dropped until it has room.
 const HOLD: Duration = Duration::from_millis(10);
-
-#[derive(Default)]
-pub(super) struct Datagrams {
-    pub backlog: Backlog,
-    pub outgoing: BTreeMap<Destination, usize>,
-    pub incoming: Vec<usize>,
-    /// The last entry of `outgoing` that was used.
-    recent: Option<(Destination, usize)>,
-    /// Links with records that are not published yet.
-    written: Vec<usize>,
-}
-
-impl Datagrams {
-    pub fn links(&self) -> Vec<usize> {
-        self.outgoing.values().chain(&self.incoming).copied().collect()
-    }
-
-    pub fn forget(&mut self, link: usize, destination: Destination) {
-        if self.outgoing.get(&destination) == Some(&link) {
-            self.outgoing.remove(&destination);
-        }
-        self.incoming.retain(|&other| other != link);
-        self.written.retain(|&other| other != link);
-        self.recent = None;
-    }
-}
 
 /// One go at a send queue.
 #[derive(Default)]
@@ -289,8 +260,8 @@ impl ShmDriver {
                 let end = *link.full_since.get_or_insert(now) + HOLD;
                 if now < end {
                     (link.deadline, link.awaits_room) = (Some(end), true);
-                    if !link.hot || link.watching & news::PROGRESS == 0 {
-                        self.heat(index);
+                    if !link.active || link.watching & news::PROGRESS == 0 {
+                        self.activate(index);
                     }
                     return true;
                 }
@@ -309,7 +280,7 @@ impl ShmDriver {
     }
 
     /// Removes the link if its receiver has gone, and retries what it holds up.
-    pub(super) fn look_at_sender(&mut self, index: usize) -> bool {
+    pub(super) fn poll_sender(&mut self, index: usize) -> bool {
         let link = &mut self.links[index];
         let queue = link.queue;
         let holds = std::mem::take(&mut link.awaits_room);

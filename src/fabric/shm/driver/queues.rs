@@ -3,79 +3,26 @@
 use super::{
     super::{
         control::{End, Message, Pairing, Role},
-        groups::Membership,
         link::Link,
         receives::Receives,
         ring::news,
-        segment::Segment,
     },
     GROUP_NUMBER, ShmDriver,
-    datagrams::Datagrams,
+    queue_pair::{Datagrams, Ending, Offer, Queue},
 };
 use crate::{
     Error, ErrorKind, Result,
     address::{Lid, Psn, QueuePairAddress, QueuePairNumber},
-    fabric::{Event, QueueId, QueueSpec, TransportKind},
+    fabric::{Event, QueueId, QueueSpec},
     info::FabricKind,
 };
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU32, Ordering},
-    },
-    time::Duration,
+use std::sync::{
+    Arc,
+    atomic::{AtomicU32, Ordering},
 };
 
 /// The most offers that wait for one queue pair, which will take only one of them.
 const MOST_OFFERS: usize = 4;
-
-pub(super) struct Queue {
-    pub address: QueuePairAddress,
-    pub transport: TransportKind,
-    /// Its index in the driver's table of receive queues.
-    pub receives: usize,
-    pub stopped: bool,
-    /// The link of a connected queue pair.
-    pub link: Option<usize>,
-    pub datagrams: Datagrams,
-    pub groups: Vec<Membership>,
-    /// Offers that came before it was connected.
-    pub offers: Vec<Offer>,
-    rnr_retries: u8,
-    rnr_delay: Duration,
-}
-
-/// A peer's half of a link.
-pub(super) struct Offer {
-    pub peer: usize,
-    /// As this end sees it.
-    pub pairing: Pairing,
-    pub half: Segment,
-    pub slot: u32,
-    pub rnr_delay: Duration,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Ending {
-    /// Messages that the peer counts as sent are delivered first.
-    Orderly,
-    /// Likewise, but a send has failed, so those after it cannot succeed.
-    AfterFailure,
-    /// The next message was too large for its receive.
-    Refusing,
-    /// Posted memory is not touched again.
-    Abrupt,
-}
-
-impl Queue {
-    fn connected_role(&self) -> Option<Role> {
-        match self.transport {
-            TransportKind::ReliableConnected => Some(Role::Reliable),
-            TransportKind::UnreliableConnected => Some(Role::Unreliable),
-            TransportKind::UnreliableDatagram => None,
-        }
-    }
-}
 
 fn end_of(address: &QueuePairAddress) -> End {
     End { number: address.number, proof: address.psn.get() }
@@ -109,7 +56,7 @@ impl ShmDriver {
             rnr_delay,
         });
         self.by_number.insert(number, index);
-        self.meeting.enrol(QueueId(index), address, transport);
+        self.connector.register(QueueId(index), address, transport);
         QueueId(index)
     }
 
@@ -164,7 +111,7 @@ impl ShmDriver {
                 Some(Arc::new(half)),
             );
         }
-        self.heat(index);
+        self.activate(index);
         Ok(index)
     }
 
@@ -205,7 +152,7 @@ impl ShmDriver {
         self.links[index].attach(offer.half, offer.slot, offer.rnr_delay);
         // The peer may have asked to be rung while this end could not see that.
         self.links[index].halves.announce(&self.peers[peer], u64::MAX);
-        self.heat(index);
+        self.activate(index);
     }
 
     fn refuse(&mut self, peer: usize, pairing: Pairing) {
@@ -235,7 +182,7 @@ impl ShmDriver {
         for offer in offers {
             self.refuse(offer.peer, offer.pairing);
         }
-        self.meeting.withdraw(QueueId(index));
+        self.connector.withdraw(QueueId(index));
     }
 
     pub(super) fn close_link(&mut self, index: usize, ending: Ending) {
@@ -255,8 +202,8 @@ impl ShmDriver {
         let link = &self.links[index];
         link.halves.announce(&self.peers[link.peer], news::CLOSING);
         let mut link = self.links.remove(index);
-        if link.hot {
-            self.hot.retain(|&hot| hot != index);
+        if link.active {
+            self.active.retain(|&active| active != index);
         }
         if link.set_starved(false) {
             self.receives[link.receives].starved.retain(|&starved| starved != index);
@@ -275,7 +222,7 @@ impl ShmDriver {
             self.receives[queue.receives] = Receives::new(None);
         }
         (queue.stopped, queue.address.psn) = (false, psn);
-        self.meeting.enrol(id, queue.address, queue.transport);
+        self.connector.register(id, queue.address, queue.transport);
         queue.address
     }
 

@@ -3,20 +3,20 @@
 use super::{
     super::{
         control::Role,
-        groups::Membership,
         peer::{Peer, Unreachable},
         record::{DATAGRAM_PREFIX, GROUP_PREFIX, Header, Kind, LARGEST_MESSAGE, State, precedes},
-        ring::{ACCEPTED, LAP, Reader, WORD, Words, news},
+        ring::{ACCEPTED, LAP, WORD, Words, news},
         segment::Segment,
     },
-    COPY_BUDGET, Link, Trouble,
+    COPY_BUDGET, Link, LinkError,
+    receive_state::{Assembly, Batch, Inbox, Pause, ReceiveState},
 };
 use crate::{
-    address::{Gid, LocalKey, QueuePairAddress, QueuePairNumber},
+    address::{Gid, LocalKey, QueuePairNumber},
     copy::copy_raw,
     fabric::{
         Completion, GRH_LEN, Status, WorkId,
-        soft::{Landing, Outbox, ReceiveQueue, synthetic_grh},
+        soft::{Landing, ReceiveQueue, synthetic_grh},
     },
 };
 use std::{
@@ -28,92 +28,6 @@ use std::{
 const STALE: Duration = Duration::from_millis(250);
 /// A sender that waits for room has filled far more of the ring than this.
 const ROOM_WORTH_ANNOUNCING: u64 = LAP as u64 / 8;
-
-/// The completions of one poll.
-pub(in super::super) struct Batch<'a> {
-    pub slots: &'a mut [Completion],
-    pub len: usize,
-}
-
-impl Batch<'_> {
-    #[inline]
-    pub fn is_full(&self) -> bool {
-        self.len >= self.slots.len()
-    }
-
-    #[inline]
-    fn push(&mut self, completion: Completion) {
-        self.slots[self.len] = completion;
-        self.len += 1;
-    }
-}
-
-/// The queue pair that messages arrive at.
-pub(in super::super) struct Inbox<'a> {
-    pub address: &'a QueuePairAddress,
-    pub groups: &'a [Membership],
-    pub receives: &'a mut ReceiveQueue,
-}
-
-/// Why receiving has paused.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(in super::super) enum Pause {
-    /// Nothing is there that can ever be delivered.
-    Drained,
-    /// A message has no receive.
-    Starved,
-    /// More can be done at once.
-    Busy,
-}
-
-/// A message whose parts are arriving.
-struct Assembly {
-    first: Header,
-    len: usize,
-    left: usize,
-    /// The bytes already copied of the reference that is next in the ring.
-    copied: usize,
-    /// The peer's socket has been read in search of that reference's arena.
-    searched: bool,
-    /// False if it is being dropped.
-    lands: bool,
-}
-
-#[derive(Default)]
-pub(super) struct Receiving {
-    pub reader: Reader,
-    /// How many messages have been taken.
-    accepted: u32,
-    assembly: Option<Assembly>,
-    landing: Landing,
-    /// The link is on its receive queue's list of those that starve, and since when it has.
-    starved: bool,
-    starved_since: Option<Instant>,
-    /// The peer may be waiting to hear of a message that was taken.
-    awaited: bool,
-    announced: u64,
-}
-
-impl Receiving {
-    /// Notes that messages were delivered, all of which had `flags`.
-    #[inline]
-    pub fn count(&mut self, messages: usize, flags: u8) {
-        self.accepted = self.accepted.wrapping_add(messages as u32);
-        self.awaited |= flags & Header::UNAWAITED == 0;
-        self.starved_since = None;
-    }
-
-    #[inline]
-    pub fn is_between_messages(&self) -> bool {
-        self.assembly.is_none()
-    }
-
-    pub fn flush(&mut self, number: QueuePairNumber, outbox: &mut Outbox) {
-        if self.assembly.take().is_some_and(|assembly| assembly.lands) {
-            outbox.end(number, self.landing.id, Status::FLUSHED);
-        }
-    }
-}
 
 /// What became of one record.
 enum Step {
@@ -142,7 +56,7 @@ impl Link {
         peer: &Peer,
         inbox: &mut Inbox<'_>,
         batch: &mut Batch<'_>,
-    ) -> Result<(bool, Pause), Trouble> {
+    ) -> Result<(bool, Pause), LinkError> {
         let connected = self.is_connected();
         let plain = connected && state == State::Open;
         let (mut worked, mut budget) = (false, COPY_BUDGET);
@@ -197,14 +111,14 @@ impl Link {
     }
 
     /// Fails the receive that was just taken unless it holds `len` bytes.
-    fn expect_room(&self, len: usize, batch: &mut Batch<'_>) -> Result<(), Trouble> {
+    fn expect_room(&self, len: usize, batch: &mut Batch<'_>) -> Result<(), LinkError> {
         let Landing { id, capacity, .. } = self.receiving.landing;
         if len <= capacity {
             return Ok(());
         }
         let (status, queue_number) = (Status::LOCAL_LENGTH, self.pairing.local.number);
         batch.push(Completion { id, status, queue_number, ..Completion::default() });
-        Err(Trouble::Refused)
+        Err(LinkError::Refused)
     }
 
     fn begin_message(
@@ -214,7 +128,7 @@ impl Link {
         state: State,
         receives: &mut ReceiveQueue,
         batch: &mut Batch<'_>,
-    ) -> Result<Step, Trouble> {
+    ) -> Result<Step, LinkError> {
         let withdrawn = match state {
             State::Closed { completed, .. } => !precedes(self.receiving.accepted, completed),
             _ => state == State::Closing && header.kind == Kind::Begin,
@@ -257,8 +171,8 @@ impl Link {
         peer: &Peer,
         budget: &mut usize,
         batch: &mut Batch<'_>,
-    ) -> Result<Step, Trouble> {
-        let Receiving { assembly: Some(assembly), landing, .. } = &mut self.receiving else {
+    ) -> Result<Step, LinkError> {
+        let ReceiveState { assembly: Some(assembly), landing, .. } = &mut self.receiving else {
             return Ok(Step::Next);
         };
         let other = &self.halves.other;
@@ -324,7 +238,7 @@ impl Link {
         source: Gid,
         inbox: &mut Inbox<'_>,
         batch: &mut Batch<'_>,
-    ) -> Result<Step, Trouble> {
+    ) -> Result<Step, LinkError> {
         let word = |index: usize| self.halves.other.load(body + index * WORD, Relaxed);
         let (prefix, destination, wanted) = if header.kind == Kind::Datagram {
             (DATAGRAM_PREFIX, inbox.address.gid, true)
@@ -377,7 +291,7 @@ impl Link {
     /// Whether the peer can be waiting for an acknowledgement, or for room.
     #[inline]
     pub fn owes_report(&self) -> bool {
-        let Receiving { awaited, reader, announced, .. } = self.receiving;
+        let ReceiveState { awaited, reader, announced, .. } = self.receiving;
         awaited || reader.position() - announced >= ROOM_WORTH_ANNOUNCING
     }
 

@@ -3,24 +3,26 @@
 //! librdmacm opens contexts of its own, so no queue pair is made on an id. Ours go into the
 //! handshake by number, and take their path from the id.
 
+mod errors;
 mod id;
 mod origin;
 mod steps;
 
 pub(super) use origin::{Origin, is_this_host};
 
-use super::sys::{ibv_qp_state::*, rdma_conn_param};
 use super::{
     context::Context,
     handle::Plain,
     port::to_gid,
-    queue_pair::{Attempt, QueuePair, Terms},
+    queue_pair::{Attempt, ConnectParams, QueuePair},
+    sys::{ibv_qp_state::*, rdma_conn_param},
 };
 use crate::{
     Error, ErrorKind, Result,
     address::{Gid, Lid, Mtu, Psn, QKey, QueuePairAddress, QueuePairNumber},
     fabric::{CmAddresses, CmEvent, CmId, Event, Selector, Service},
 };
+use errors::{handshake_error, no_route, withdrawn};
 use id::{Channel, Id, Reads};
 use std::{
     collections::HashMap,
@@ -31,8 +33,6 @@ use std::{
 
 /// The kernel puts this Q_Key into every answer to a look-up, whatever the queue pair has.
 const LOOKUP_QKEY: QKey = QKey::new(0x0123_4567);
-
-const OTHER_FABRIC: &str = "The peer may be on another fabric: both ends need the same kind of device (see VERBLINE_DEVICE)";
 
 pub(super) struct Manager {
     entries: HashMap<CmId, Entry>,
@@ -162,7 +162,7 @@ impl Manager {
             })
         })?;
         id.resolve_address(source, address, timeout)
-            .map_err(|cause| steps::no_route(&self.context, address, cause))?;
+            .map_err(|cause| no_route(&self.context, address, cause))?;
         let stage = Stage::Resolving { since: Instant::now(), timeout, join };
         self.entries.insert(name, Entry { id, service, address, stage });
         Ok(name)
@@ -256,18 +256,6 @@ impl Drop for Manager {
     }
 }
 
-fn withdrawn() -> Error {
-    Error::new(ErrorKind::Rejected, "the peer has given up its attempt to connect")
-}
-
-/// The kernel says only EINVAL of an id whose peer has left, when that event is yet to be read.
-fn handshake_error(context: &Context, peer: SocketAddr, cause: std::io::Error) -> Error {
-    match cause.raw_os_error() {
-        Some(libc::EINVAL) => withdrawn(),
-        _ => context.error(format_args!("complete the connection with {peer}"), cause),
-    }
-}
-
 fn unanswered(entries: &mut HashMap<CmId, Entry>, name: CmId) -> Result<(&mut Entry, Reads)> {
     let entry = entries.get_mut(&name).ok_or_else(withdrawn)?;
     match &entry.stage {
@@ -326,7 +314,7 @@ impl Entry {
         let receiving = attributes(IBV_QPS_RTR)?;
         let sending = attributes(IBV_QPS_RTS)?;
         let offer = offer(&attempt.queue_pair, wanted);
-        let mut terms = Terms {
+        let mut params = ConnectParams {
             vector: receiving.ah_attr,
             place: Some((init.port_num, init.pkey_index)),
             mtu: Mtu::from_code(receiving.path_mtu as u8).unwrap_or(Mtu::MIN),
@@ -337,12 +325,12 @@ impl Entry {
             reads_issued: offer.initiator_depth,
         };
         if let class @ 1.. = attempt.queue_pair.spec.path.traffic_class {
-            terms.vector.grh.traffic_class = class;
+            params.vector.grh.traffic_class = class;
         }
-        attempt.finish(&terms)?;
-        let (lid, gid) = (Lid::new(terms.vector.dlid), to_gid(terms.vector.grh.dgid));
-        let peer = QueuePairAddress::new(lid, gid, terms.peer_number);
-        Ok(peer.with_psn(terms.receive_psn).with_mtu(terms.mtu).with_max_reads(wanted.issued))
+        attempt.finish(&params)?;
+        let (lid, gid) = (Lid::new(params.vector.dlid), to_gid(params.vector.grh.dgid));
+        let peer = QueuePairAddress::new(lid, gid, params.peer_number);
+        Ok(peer.with_psn(params.receive_psn).with_mtu(params.mtu).with_max_reads(wanted.issued))
     }
 }
 

@@ -1,18 +1,18 @@
 //! The random choices of a soak: sizes, counts, and when to give up on a future.
 
-use super::workload::Tally;
+use super::tally::Tally;
 use crate::control::yield_now;
 use futures_util::future::poll_immediate;
 use std::{pin::pin, sync::atomic::Ordering::Relaxed};
 
 pub const LARGEST: usize = 4 << 20;
 
-pub struct Chance<'a> {
+pub struct Choices<'a> {
     pub random: fastrand::Rng,
     pub tally: &'a Tally,
 }
 
-impl Chance<'_> {
+impl Choices<'_> {
     pub fn fork(&mut self) -> Self {
         Self { random: self.random.fork(), tally: self.tally }
     }
