@@ -61,7 +61,7 @@ struct Readme;
 
 pub mod address;
 mod buffers;
-//C pub mod connection;
+pub mod connection;
 mod copy;
 mod defer;
 mod device;
@@ -85,7 +85,7 @@ mod random;
 pub mod reactor;
 mod sync;
 
-//C pub use connection::{Connection, Listener};
+pub use connection::{Connection, Listener};
 pub use device::{Device, DeviceBuilder, DeviceEvents, HostPort, RawDevice};
 //E pub use endpoint::Endpoint;
 pub use error::{Error, ErrorKind, Failed, Result};

@@ -1,14 +1,12 @@
 use super::{
-    Connection, Listener,
-    hub::{Hub, Place, Terms},
-    protocol::{Hello, Liveness, MAX_DEPTH, MAX_MESSAGE_SIZE, MAX_PULLS, Refusal},
+    Connection, Listener, key::SessionKey, owner::Connections, session::Session, settings::Settings,
 };
 use crate::{
     Device, Error, ErrorKind, HostPort, Poller, Result,
     device::resolve_host,
     fabric::Service,
-    poller::Engine,
-    queue::{OwnedId, Rc, check_range},
+    proto::connection::{Liveness, MAX_DEPTH, MAX_FETCHES, MAX_MESSAGE_SIZE, Refusal},
+    queue::{OwnedId, Rc, check_range, timed_out},
 };
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -145,33 +143,36 @@ impl ConnectionBuilder {
     /// # Cancel safety
     /// Cancelling gives up the attempt. The listener may accept a connection that has failed.
     pub async fn connect(&self, host: impl HostPort) -> Result<Connection> {
-        struct Unfinished<'a>(&'a Poller, Place);
+        struct Unfinished<'a>(&'a Poller, SessionKey);
         impl Drop for Unfinished<'_> {
             fn drop(&mut self) {
-                self.0.lock_to_drop().into_iter().for_each(|mut core| self.1.abort(&mut core));
+                self.1.close(self.0);
             }
         }
 
-        let (terms, poller) = (self.terms()?, self.device.poller());
+        let (settings, poller) = (self.settings()?, self.device.poller());
         let (id, address, deadline) =
-            OwnedId::resolve(poller, host, Service::Connected, terms.handshake_timeout).await?;
-        let place = Hub::dial(&mut poller.lock(), &terms)?;
-        let unfinished = Unfinished(poller, place);
-        let (queue, hello) =
-            place.drive(&mut poller.lock(), |link, around| (link.main, link.hello(around)));
-        let start = |engine: &mut Engine, id| engine.cm_connect(id, queue, &hello.encode());
-        let greeting = id.establish(queue, deadline, format!("connect to {address}"), start).await;
-        let greeting =
-            greeting.map_err(|error| match error.rejection_data().and_then(Refusal::decode) {
-                Some(refusal) => refused(ErrorKind::Rejected, address, refusal),
-                None => error,
-            })?;
-        let peer = Hello::decode(&greeting.private_data)
-            .map_err(|refusal| refused(ErrorKind::Protocol, address, refusal))?;
+            OwnedId::resolve(poller, host, Service::Connected, settings.handshake_timeout).await?;
+        let key = poller.0.with(|core| {
+            let owner = core.singleton(Connections::new)?;
+            let (connections, io) = core.owner(owner);
+            connections.add(io, settings).map(|index| SessionKey { owner, index })
+        })?;
+        let unfinished = Unfinished(poller, key);
+        id.hand_over(|id| {
+            poller.0.with(|core| {
+                key.call(core, |session, env| {
+                    let hello = session.hello(env).encode();
+                    session.path.main.cm_connect(env.io, id, &hello)
+                })
+            })
+        })?;
+        let dialled = poller.0.until_deadline(deadline, |core| key.call(core, Session::dialled));
+        let dialled = dialled.await.ok_or_else(|| timed_out(format!("connect to {address}")))?;
+        dialled.map_err(|error| explain(address, error))?;
         std::mem::forget(unfinished);
-        place.drive(&mut poller.lock(), |link, around| link.open(around, peer, greeting.addresses));
         crate::log::debug!(peer = %address, "connected");
-        Ok(Connection::new(self.device.clone(), place))
+        Ok(Connection::new(self.device.clone(), key))
     }
 
     /// Listens on `address`. Port 0 picks a free one.
@@ -192,12 +193,12 @@ impl ConnectionBuilder {
     /// # Cancel safety
     /// Cancelling changes nothing.
     pub async fn listen(&self, address: impl HostPort) -> Result<Listener> {
-        let terms = self.terms()?;
+        let settings = self.settings()?;
         let address = resolve_host(self.device.poller(), address).await?[0];
-        Listener::new(self.device.clone(), address, terms)
+        Listener::new(self.device.clone(), address, settings)
     }
 
-    fn terms(&self) -> Result<Terms> {
+    fn settings(&self) -> Result<Arc<Settings>> {
         let (device, capabilities) = (&self.device, self.device.capabilities());
         let hour = Duration::from_secs(3600);
         if !(Duration::from_secs(2)..=hour).contains(&self.peer_timeout) {
@@ -210,8 +211,8 @@ impl ConnectionBuilder {
         let liveness = Liveness::within(self.peer_timeout);
         let queue = device.queue_pair::<Rc>().send_depth(SEND_DEPTH).receive_segments(1);
         let queue = queue.ack_timeout(liveness.ack_timeout).retries(Liveness::RETRIES);
-        let lane = queue.clone().receive_depth(MAX_PULLS).inline_limit(0);
-        let lane = lane.send_segments(capabilities.max_segments.min(16));
+        let bulk = queue.clone().receive_depth(MAX_FETCHES).inline_limit(0);
+        let bulk = bulk.send_segments(capabilities.max_segments.min(16));
 
         let device_message_size = capabilities.max_message_size.min(MAX_MESSAGE_SIZE);
         let largest = device_message_size.min(device.pool().max_alloc());
@@ -219,9 +220,9 @@ impl ConnectionBuilder {
         let size = self.max_message_size.unwrap_or(usual);
         let mut main = queue.settings()?;
         main.spec.managed = true;
-        Ok(Terms {
-            main: Arc::new(main),
-            lane: Arc::new(lane.settings()?),
+        Ok(Arc::new(Settings {
+            main,
+            bulk: bulk.settings()?,
             shared_depth: capabilities
                 .shared_receive_queues
                 .then_some(capabilities.max_shared_queue_depth),
@@ -238,10 +239,16 @@ impl ConnectionBuilder {
             peer_timeout: self.peer_timeout,
             handshake_timeout: self.handshake_timeout,
             backlog: check_range(device, "the backlog", self.backlog, 1..=1 << 20)?,
-        })
+        }))
     }
 }
 
-fn refused(kind: ErrorKind, address: SocketAddr, refusal: Refusal) -> Error {
-    Error::new(kind, format!("cannot connect to {address}: {refusal}"))
+/// Puts a listener's refusal, or a hello that is not ours, into words.
+fn explain(address: SocketAddr, error: Error) -> Error {
+    let cause = match error.rejection_data().and_then(Refusal::decode) {
+        Some(refusal) => refusal.to_string(),
+        None if error.kind() == ErrorKind::Protocol => error.to_string(),
+        None => return error,
+    };
+    Error::new(error.kind(), format!("cannot connect to {address}: {cause}"))
 }

@@ -38,8 +38,15 @@ pub struct ByteStream {
     longest_write: usize,
 }
 
+impl Connection {
+    /// The connection as a stream of bytes, for codecs and protocols that want a socket.
+    pub fn into_byte_stream(self) -> ByteStream {
+        ByteStream::new(self)
+    }
+}
+
 impl ByteStream {
-    pub(super) fn new(connection: Connection) -> Self {
+    fn new(connection: Connection) -> Self {
         let most = LONGEST_WRITE.min(connection.device().pool().allocator.limit() / 16);
         Self { longest_write: connection.max_send_size().clamp(1, most), connection, unread: None }
     }
@@ -97,7 +104,7 @@ impl AsyncWrite for ByteStream {
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.connection.sender.with_link(|link, around| link.hurry(around));
+        self.connection.sender.with_session(|session, env| session.push(env));
         Poll::Ready(Ok(()))
     }
 

@@ -1,4 +1,4 @@
-use super::{ByteStream, ConnectionCounters, RecvHalf, SendHalf, hub::Place};
+use super::{ConnectionCounters, RecvHalf, SendHalf, key::SessionKey};
 use crate::{
     Device, Error, Failed, Result,
     fabric::CmAddresses,
@@ -30,10 +30,10 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub(super) fn new(device: Device, place: Place) -> Self {
-        let receiver = RecvHalf::new(device.poller().clone(), place);
-        let sender = SendHalf::new(device, place);
-        let addresses = sender.with_link(|link, _| link.addresses);
+    pub(super) fn new(device: Device, key: SessionKey) -> Self {
+        let receiver = RecvHalf::new(device.poller().clone(), key);
+        let sender = SendHalf::new(device, key);
+        let addresses = sender.with_session(|session, _| session.addresses);
         Self { receiver, sender, addresses }
     }
 
@@ -241,11 +241,6 @@ impl Connection {
     #[must_use = "dropping the halves closes the connection"]
     pub fn split(self) -> (SendHalf, RecvHalf) {
         (self.sender, self.receiver)
-    }
-
-    /// The connection as a stream of bytes, for codecs and protocols that want a socket.
-    pub fn into_byte_stream(self) -> ByteStream {
-        ByteStream::new(self)
     }
 
     /// The largest message that the peer takes.

@@ -1,16 +1,14 @@
-use super::{
-    Connection,
-    hub::{Hub, ListenerKey, Terms},
-};
+use super::{Connection, key::SessionKey, owner::Connections, settings::Settings};
 use crate::{
-    Device, Poller, Result,
-    poller::{AgentKey, Core, Waiting},
+    Device, Result,
+    poller::{Core, Key, PollerRef, Waiting},
 };
 use futures_core::{FusedStream, Stream};
 use std::{
     fmt,
     net::SocketAddr,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
@@ -22,18 +20,22 @@ use std::{
 #[must_use = "dropping it stops the listening"]
 pub struct Listener {
     device: Device,
-    hub: AgentKey,
-    key: ListenerKey,
+    owner: Key<Connections>,
+    index: u32,
     local: SocketAddr,
-    stream: Waiting<Poller>,
+    stream: Waiting<Arc<PollerRef>>,
     ended: bool,
 }
 
 impl Listener {
-    pub(super) fn new(device: Device, address: SocketAddr, terms: Terms) -> Result<Self> {
-        let (hub, key, local) = Hub::listen(&mut device.poller().lock(), address, terms)?;
-        let stream = Waiting::new(device.poller().clone());
-        Ok(Self { device, hub, key, local, stream, ended: false })
+    pub(super) fn new(device: Device, at: SocketAddr, settings: Arc<Settings>) -> Result<Self> {
+        let poller = device.poller().0.clone();
+        let (owner, (index, local)) = poller.with(|core| {
+            let owner = core.singleton(Connections::new)?;
+            let (connections, io) = core.owner(owner);
+            connections.listen(io, at, settings).map(|listening| (owner, listening))
+        })?;
+        Ok(Self { device, owner, index, local, stream: Waiting::new(poller), ended: false })
     }
 
     /// The device that it is on.
@@ -64,27 +66,27 @@ impl Listener {
     /// # Cancel safety
     /// Cancelling loses no connection.
     pub async fn accept(&self) -> Result<Connection> {
-        let place = self.device.poller().until(|core| take(core, self.hub, self.key)).await?;
-        Ok(Connection::new(self.device.clone(), place))
+        let key = self.stream.poller.until(|core| accept(core, self.owner, self.index)).await?;
+        Ok(Connection::new(self.device.clone(), key))
     }
 }
 
-fn take(core: &mut Core, hub: AgentKey, key: ListenerKey) -> Option<Result<super::hub::Place>> {
-    let (hub, engine) = core.agent::<Hub>(hub);
-    hub.accept(engine, key)
+fn accept(core: &mut Core, owner: Key<Connections>, listener: u32) -> Option<Result<SessionKey>> {
+    let (connections, io) = core.owner(owner);
+    Some(connections.accept(io, listener)?.map(|index| SessionKey { owner, index }))
 }
 
 impl Stream for Listener {
     type Item = Result<Connection>;
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Self { device, hub, key, stream, ended, .. } = self.get_mut();
+        let Self { device, owner, index, stream, ended, .. } = self.get_mut();
         if *ended {
             return Poll::Ready(None);
         }
-        let place = ready!(stream.poll(cx, |core| take(core, *hub, *key)));
-        *ended = place.is_err();
-        Poll::Ready(Some(place.map(|place| Connection::new(device.clone(), place))))
+        let key = ready!(stream.poll(cx, |core| accept(core, *owner, *index)));
+        *ended = key.is_err();
+        Poll::Ready(Some(key.map(|key| Connection::new(device.clone(), key))))
     }
 }
 
@@ -96,10 +98,12 @@ impl FusedStream for Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        if let Some(mut core) = self.device.poller().lock_to_drop() {
-            let (hub, engine) = core.agent::<Hub>(self.hub);
-            hub.stop_listening(engine, self.key);
-        }
+        self.stream.poller.clean_up(|core| {
+            let (connections, io) = core.owner(self.owner);
+            connections.stop_listening(io, self.index);
+            // Most devices flush at once, and then the buffers are back before this returns.
+            (0..2).for_each(|_| _ = core.turn());
+        });
     }
 }
 

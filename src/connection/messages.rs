@@ -1,5 +1,9 @@
-use super::{Connection, hub::Place, recv_half::attempt_recv};
-use crate::{Poller, Result, memory::Buffer, poller::Waiting};
+use super::{Connection, key::SessionKey, session::Session};
+use crate::{
+    Result,
+    memory::Buffer,
+    poller::{PollerRef, Waiting},
+};
 use futures_core::{FusedStream, Stream};
 use std::{
     fmt,
@@ -10,8 +14,8 @@ use std::{
 /// The stream of [`Connection::messages`]. It ends with the peer's stream, or after an error.
 #[must_use = "streams do nothing unless polled"]
 pub struct Messages<'a> {
-    place: Place,
-    waiting: Waiting<&'a Poller>,
+    key: SessionKey,
+    waiting: Waiting<&'a PollerRef>,
     ended: bool,
 }
 
@@ -31,8 +35,8 @@ impl Connection {
     /// # Cancel safety
     /// Cancelling `next`, or dropping the stream, loses no message.
     pub fn messages(&self) -> Messages<'_> {
-        let waiting = Waiting::new(self.device().poller());
-        Messages { place: self.receiver.place, waiting, ended: false }
+        let waiting = Waiting::new(&*self.device().poller().0);
+        Messages { key: self.receiver.key, waiting, ended: false }
     }
 }
 
@@ -41,11 +45,11 @@ impl Stream for Messages<'_> {
 
     #[inline]
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Self { place, waiting, ended } = self.get_mut();
+        let Self { key, waiting, ended } = self.get_mut();
         if *ended {
             return Poll::Ready(None);
         }
-        let next = ready!(waiting.poll(cx, |core| attempt_recv(*place, core))).transpose();
+        let next = ready!(waiting.poll(cx, |core| key.call(core, Session::recv))).transpose();
         *ended = !matches!(next, Some(Ok(_)));
         Poll::Ready(next)
     }

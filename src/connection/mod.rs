@@ -26,14 +26,19 @@ mod counters;
 mod duplex;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
-mod hub;
+mod key;
 mod listener;
 mod messages;
-pub(crate) mod protocol;
+mod owner;
+mod path;
 mod recv_half;
+mod resources;
 mod send_half;
+mod session;
+mod settings;
 #[cfg(test)]
 mod tests;
+mod token;
 
 pub use builder::ConnectionBuilder;
 pub use byte_stream::ByteStream;

@@ -1,13 +1,14 @@
-use super::hub::{Link, Place};
+use super::{key::SessionKey, session::Session};
 use crate::{
     Poller, Result,
     memory::Buffer,
-    poller::{Core, Waiting},
+    poller::{PollerRef, Waiting},
 };
 use futures_core::{FusedStream, Stream};
 use std::{
     fmt,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
@@ -16,19 +17,15 @@ use std::{
 ///
 /// Dropping it discards what is unread, and the peer's sends then fail with `Disconnected`.
 pub struct RecvHalf {
-    pub(super) place: Place,
-    stream: Waiting<Poller>,
+    pub(super) key: SessionKey,
+    poller: Poller,
+    stream: Waiting<Arc<PollerRef>>,
     ended: bool,
 }
 
-#[inline]
-pub(super) fn attempt_recv(place: Place, core: &mut Core) -> Option<Result<Option<Buffer>>> {
-    place.drive_until(core, |link, around| link.recv(around))
-}
-
 impl RecvHalf {
-    pub(super) fn new(poller: Poller, place: Place) -> Self {
-        Self { place, stream: Waiting::new(poller), ended: false }
+    pub(super) fn new(poller: Poller, key: SessionKey) -> Self {
+        Self { key, stream: Waiting::new(poller.0.clone()), poller, ended: false }
     }
 
     /// As [`Connection::recv`](super::Connection::recv).
@@ -48,7 +45,7 @@ impl RecvHalf {
     /// Cancelling loses no message.
     #[inline]
     pub fn recv(&self) -> impl Future<Output = Result<Option<Buffer>>> + Send + Unpin {
-        self.stream.poller.until(|core| attempt_recv(self.place, core))
+        self.poller.0.until(|core| self.key.call(core, Session::recv))
     }
 
     /// As [`Connection::recv_batch`](super::Connection::recv_batch).
@@ -73,14 +70,14 @@ impl RecvHalf {
         messages: &mut Vec<Buffer>,
         limit: usize,
     ) -> impl Future<Output = Result<usize>> + Send + Unpin {
-        self.stream.poller.until(move |core| {
-            self.place.drive_until(core, |link, around| link.recv_batch(around, messages, limit))
+        self.poller.0.until(move |core| {
+            self.key.call(core, |session, env| session.recv_batch(env, messages, limit))
         })
     }
 
     #[inline]
     pub(super) fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Buffer>>> {
-        self.stream.poll(cx, |core| attempt_recv(self.place, core))
+        self.stream.poll(cx, |core| self.key.call(core, Session::recv))
     }
 }
 
@@ -106,7 +103,7 @@ impl FusedStream for RecvHalf {
 
 impl Drop for RecvHalf {
     fn drop(&mut self) {
-        self.place.release(&self.stream.poller, Link::stop_reading);
+        self.key.release(&self.poller, Session::stop_reading);
     }
 }
 

@@ -1,17 +1,20 @@
 use super::{
     ConnectionCounters,
-    hub::{Around, Copied, Link, Mark, Place},
-    protocol::FRAME_SIZE,
+    key::SessionKey,
+    resources::Env,
+    session::{Copied, Flush, Session},
 };
 use crate::{
-    Device, Error, Failed, Poller, Result,
+    Device, Error, Failed, Result,
     memory::{Buffer, Gather},
-    poller::Waiting,
+    poller::{PollerRef, Waiting},
+    proto::connection::FRAME_SIZE,
 };
 use futures_sink::Sink;
 use std::{
     fmt,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
@@ -20,31 +23,31 @@ use std::{
 /// Dropping it ends the stream after what is queued, without waiting for that.
 pub struct SendHalf {
     device: Device,
-    place: Place,
+    key: SessionKey,
     max_send_size: usize,
-    sink: Waiting<Poller>,
+    sink: Waiting<Arc<PollerRef>>,
     /// What the sink's flush waits for.
-    mark: Option<Mark>,
+    flush: Option<Flush>,
 }
 
 impl SendHalf {
-    pub(super) fn new(device: Device, place: Place) -> Self {
-        let sink = Waiting::new(device.poller().clone());
+    pub(super) fn new(device: Device, key: SessionKey) -> Self {
+        let sink = Waiting::new(device.poller().0.clone());
         let max_send_size =
-            place.drive(&mut device.poller().lock(), |link, _| link.max_send_size());
-        Self { device, place, max_send_size, sink, mark: None }
+            device.poller().0.with(|core| key.call(core, |session, _| session.max_send_size()));
+        Self { device, key, max_send_size, sink, flush: None }
     }
 
     #[inline]
     fn until<T>(
         &self,
-        mut attempt: impl FnMut(&mut Link, &mut Around<'_>) -> Option<T> + Send,
+        mut attempt: impl FnMut(&mut Session, &mut Env<'_>) -> Option<T> + Send,
     ) -> impl Future<Output = T> + Send {
-        self.device.poller().until(move |core| self.place.drive_until(core, &mut attempt))
+        self.sink.poller.until(move |core| self.key.call(core, &mut attempt))
     }
 
-    pub(super) fn with_link<T>(&self, work: impl FnOnce(&mut Link, &mut Around<'_>) -> T) -> T {
-        self.place.drive(&mut self.device.poller().lock(), work)
+    pub(super) fn with_session<T>(&self, work: impl FnOnce(&mut Session, &mut Env<'_>) -> T) -> T {
+        self.sink.poller.with(|core| self.key.call(core, work))
     }
 
     /// As [`Connection::send`](super::Connection::send).
@@ -64,7 +67,7 @@ impl SendHalf {
     #[inline]
     pub async fn send<B: Gather>(&self, message: B) -> Result<(), Failed<B>> {
         let mut slot = Some(message);
-        self.until(move |link, around| link.send(around, &mut slot, false)).await
+        self.until(move |session, env| session.send(env, &mut slot, false)).await
     }
 
     /// As [`Connection::send_copy`](super::Connection::send_copy).
@@ -84,11 +87,11 @@ impl SendHalf {
     #[inline]
     pub async fn send_copy(&self, bytes: &[u8]) -> Result<()> {
         if bytes.len() <= FRAME_SIZE {
-            return self.until(|link, around| send_copy(link, around, bytes)).await;
+            return self.until(|session, env| session.send_copy(env, bytes)).await;
         }
         // A long copy is made outside the poller's lock.
         if let Copied::NeedsBuffer =
-            self.until(|link, around| link.pack_copy(around, bytes)).await?
+            self.until(|session, env| session.pack_copy(env, bytes)).await?
         {
             self.send(self.device.pool().copy_from_slice(bytes).await?).await?;
         }
@@ -116,7 +119,7 @@ impl SendHalf {
         batch: &mut Vec<B>,
     ) -> impl Future<Output = Result<()>> + Send {
         let mut alone = None;
-        self.until(move |link, around| link.send_batch(around, batch, &mut alone))
+        self.until(move |session, env| session.send_batch(env, batch, &mut alone))
     }
 
     /// As [`Connection::flush`](super::Connection::flush).
@@ -135,8 +138,8 @@ impl SendHalf {
     /// # Cancel safety
     /// Cancelling changes nothing.
     pub fn flush(&self) -> impl Future<Output = Result<()>> + Send {
-        let mut mark = None;
-        self.until(move |link, around| link.flush(around, &mut mark))
+        let mut flush = None;
+        self.until(move |session, env| session.flush(env, &mut flush))
     }
 
     /// As [`Connection::shutdown`](super::Connection::shutdown).
@@ -155,8 +158,8 @@ impl SendHalf {
     /// # Cancel safety
     /// Once it has been polled, the stream ends whether or not it is awaited to the end.
     pub fn shutdown(&self) -> impl Future<Output = Result<()>> + Send {
-        let mut mark = None;
-        self.until(move |link, around| link.shutdown(around, &mut mark))
+        let mut flush = None;
+        self.until(move |session, env| session.shutdown(env, &mut flush))
     }
 
     /// The largest message that the peer takes.
@@ -171,20 +174,20 @@ impl SendHalf {
 
     /// The counters of the whole connection.
     pub fn counters(&self) -> ConnectionCounters {
-        self.with_link(|link, around| link.counters(around.engine))
+        self.with_session(|session, _| session.counters())
     }
 
     #[inline]
     fn poll<T>(
         &mut self,
         cx: &mut Context<'_>,
-        mut attempt: impl FnMut(&mut Link, &mut Around<'_>, &mut Option<Mark>) -> Option<T>,
+        mut attempt: impl FnMut(&mut Session, &mut Env<'_>, &mut Option<Flush>) -> Option<T>,
     ) -> Poll<T> {
-        let Self { place, sink, mark, .. } = self;
-        let outcome = ready!(sink.poll(cx, |core| {
-            place.drive_until(core, |link, around| attempt(link, around, mark))
-        }));
-        *mark = None;
+        let Self { key, sink, flush, .. } = self;
+        let outcome = ready!(
+            sink.poll(cx, |core| { key.call(core, |session, env| attempt(session, env, flush)) })
+        );
+        *flush = None;
         Poll::Ready(outcome)
     }
 
@@ -193,27 +196,7 @@ impl SendHalf {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<Result<()>> {
-        self.poll(cx, |link, around, _| send_copy(link, around, bytes))
-    }
-}
-
-#[inline]
-fn send_copy(link: &mut Link, around: &mut Around<'_>, bytes: &[u8]) -> Option<Result<()>> {
-    let buffer = match link.pack_copy(around, bytes)? {
-        Ok(Copied::Packed) => return Some(Ok(())),
-        Ok(Copied::NeedsBuffer) => around.engine.allocator().take(bytes.len()),
-        Err(error) => Err(error),
-    };
-    match buffer {
-        Ok(Some(mut buffer)) => {
-            buffer.extend_from_slice(bytes);
-            link.send(around, &mut Some(buffer), true).map(|sent| sent.map_err(Error::from))
-        }
-        Ok(None) => {
-            around.engine.enlist_for_notice();
-            None
-        }
-        Err(error) => Some(Err(error)),
+        self.poll(cx, |session, env, _| session.send_copy(env, bytes))
     }
 }
 
@@ -223,28 +206,28 @@ impl Sink<Buffer> for SendHalf {
 
     #[inline]
     fn poll_ready(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        self.poll(cx, |link, around, _| link.ready(around))
+        self.poll(cx, |session, env, _| session.ready(env))
     }
 
     #[inline]
     fn start_send(mut self: Pin<&mut Self>, message: Buffer) -> Result<()> {
-        self.mark = None;
-        let sent = self.with_link(|link, around| link.send(around, &mut Some(message), true));
+        self.flush = None;
+        let sent = self.with_session(|session, env| session.send(env, &mut Some(message), true));
         Ok(sent.expect("a forced send does not wait")?)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        self.poll(cx, Link::flush)
+        self.poll(cx, Session::flush)
     }
 
     fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        self.poll(cx, Link::shutdown)
+        self.poll(cx, Session::shutdown)
     }
 }
 
 impl Drop for SendHalf {
     fn drop(&mut self) {
-        self.place.release(self.device.poller(), Link::finish);
+        self.key.release(self.device.poller(), Session::finish);
     }
 }
 

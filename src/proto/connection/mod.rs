@@ -7,6 +7,7 @@ mod limits;
 mod liveness;
 mod receiver;
 mod sender;
+mod supply;
 mod unpack;
 
 pub(crate) use credit::Budget;
@@ -15,6 +16,7 @@ pub(crate) use hello::{Hello, Refusal};
 pub(crate) use limits::{FRAME_SIZE, MAX_DEPTH, MAX_FETCHES, MAX_MESSAGE_SIZE, Violation};
 pub(crate) use liveness::Liveness;
 pub(crate) use receiver::{Next, Receiver};
-pub(crate) use sender::{PACKED_UP_TO, Sender, Shape};
+pub(crate) use sender::{Sender, Shape};
+pub(crate) use supply::{Level, Supply};
 #[cfg(any(test, fuzzing))]
-pub(crate) use unpack::Unpacker;
+pub(crate) use {credit::Window, unpack::Unpacker};

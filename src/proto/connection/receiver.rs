@@ -42,9 +42,13 @@ struct Large {
 /// What a reader finds.
 pub(crate) enum Next {
     Message(Buffer),
+    /// A message that came over the bulk queue pair.
+    Large(Buffer),
     Nothing,
     /// The next message is large, and has not landed.
     Fetching,
+    /// More fragments must come. Those so far have freed their credits.
+    Reassembling,
     /// The next message needs a buffer of this size, through [`Receiver::reassemble_into`].
     NeedsBuffer(usize),
     End,
@@ -94,7 +98,7 @@ impl Receiver {
         }
     }
 
-    pub fn meet(&mut self, plain: bool) {
+    pub fn on_hello(&mut self, plain: bool) {
         self.in_fragments = plain;
     }
 
@@ -264,12 +268,7 @@ impl Receiver {
                     self.wanted = true;
                     return Next::Fetching;
                 }
-                Some(Unread::Rts) => self.large.pop_front().and_then(|message| {
-                    (self.landed, self.fetched, self.wanted) =
-                        (self.landed - 1, self.fetched - 1, false);
-                    self.fetched_bytes -= message.len;
-                    message.front
-                }),
+                Some(Unread::Rts) => return self.take_large(budget),
                 Some(&mut Unread::Start(len)) if self.reassembly.is_none() => {
                     return Next::NeedsBuffer(len);
                 }
@@ -282,7 +281,7 @@ impl Receiver {
                 Some(Unread::Message(_)) => return self.next(budget),
                 None => {
                     return match self.state {
-                        State::Open => Next::Nothing,
+                        State::Open => Next::Reassembling,
                         State::Broken => Next::Broken,
                         State::Finished | State::Stopped => Next::End,
                     };
@@ -293,6 +292,16 @@ impl Receiver {
                 return Next::Message(message);
             }
         }
+    }
+
+    fn take_large(&mut self, budget: &mut Budget) -> Next {
+        self.pop(budget);
+        let Some(Large { len, front: Some(message), .. }) = self.large.pop_front() else {
+            unreachable!("a message that has landed has its bytes")
+        };
+        (self.landed, self.fetched, self.wanted) = (self.landed - 1, self.fetched - 1, false);
+        self.fetched_bytes -= len;
+        Next::Large(message)
     }
 
     pub fn reassemble_into(&mut self, buffer: Buffer) {

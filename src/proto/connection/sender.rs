@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// Messages up to this size are copied into a pack when they do not travel alone.
-pub(crate) const PACKED_UP_TO: usize = 2 << 10;
+const PACKED_UP_TO: usize = 2 << 10;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Shape {
@@ -57,7 +57,7 @@ pub(crate) struct Sender {
 }
 
 impl Sender {
-    /// It takes messages once it has [met](Self::meet) the peer.
+    /// It takes messages once it has the peer's [hello](Self::on_hello).
     pub fn new(domain: Domain, max_message_size: usize, parts: usize, bulk_parts: usize) -> Self {
         Self {
             backlog: Backlog::default(),
@@ -79,7 +79,7 @@ impl Sender {
     }
 
     /// On a `plain` connection each frame ends in its header, and there is no bulk queue pair.
-    pub fn meet(&mut self, peer: Hello, plain: bool) {
+    pub fn on_hello(&mut self, peer: Hello, plain: bool) {
         let payload = FRAME_SIZE - if plain { Header::LEN } else { 0 };
         let parts = self.room.parts - usize::from(plain);
         self.room = Room { whole: payload, first: 0, next: payload, parts };
@@ -188,6 +188,12 @@ impl Sender {
         self.unsent() > 0 || self.state == State::Finishing
     }
 
+    /// Whether a frame waits although it has a credit.
+    #[inline]
+    pub fn can_transmit(&self) -> bool {
+        self.unsent() > 0 && self.credits > 0
+    }
+
     /// The next data frame that has a credit. The open pack leaves only with `flush`.
     #[inline]
     pub fn poll_transmit(&mut self, flush: bool) -> Option<(Frame, Parts)> {
@@ -250,14 +256,16 @@ impl Sender {
         self.backlog.has_passed(mark)
     }
 
-    /// Ends the stream after what is queued.
-    pub fn finish(&mut self) {
-        if self.state == State::Open {
+    /// Ends the stream after what is queued, and says whether it was open.
+    pub fn finish(&mut self) -> bool {
+        let was_open = self.state == State::Open;
+        if was_open {
             self.state = State::Finishing;
             self.backlog.close_pack();
             let refusal = || Error::new(ErrorKind::Closed, "cannot send: this end was shut down");
             self.refusal.get_or_insert_with(refusal);
         }
+        was_open
     }
 
     /// Whether the FIN is to be sent now, given that the bulk queue pair has delivered all.

@@ -1,0 +1,39 @@
+//! Tells a lone message, which leaves at once, from one of a burst, which is packed.
+
+use std::time::{Duration, Instant};
+
+/// So many messages of a burst go alone, so that a header and a body do not wait for a turn.
+const ALONE: u8 = 2;
+/// A message that follows the last within this time belongs to its burst.
+const GAP: Duration = Duration::from_micros(10);
+
+/// A burst ends with a pause, or when the poller turns: the sender has then waited for something.
+pub(super) struct Burst {
+    turn: u32,
+    sent: u8,
+    last: Instant,
+}
+
+impl Burst {
+    pub fn new() -> Self {
+        Self { turn: 0, sent: 0, last: Instant::now() }
+    }
+
+    /// Counts a message that has none ahead of it, and says whether it goes alone.
+    #[inline]
+    pub fn is_alone(&mut self, turn: u32) -> bool {
+        if self.turn != turn {
+            (self.turn, self.sent) = (turn, 1);
+            return true;
+        }
+        self.is_alone_by_the_clock()
+    }
+
+    #[inline(never)]
+    fn is_alone_by_the_clock(&mut self) -> bool {
+        let now = Instant::now();
+        let is_alone = self.sent < ALONE || now - self.last > GAP;
+        (self.sent, self.last) = (self.sent.saturating_add(1), now);
+        is_alone
+    }
+}

@@ -1,0 +1,115 @@
+//! Handing messages to the program.
+
+use super::{super::resources::Env, state::Session};
+use crate::{Result, buffers::Buffer, proto::connection::Next};
+
+impl Session {
+    /// The next message, or `None` at the end. Without an outcome, the future that is being polled
+    /// waits.
+    #[inline]
+    pub fn recv(&mut self, env: &mut Env<'_>) -> Option<Result<Option<Buffer>>> {
+        let message = match self.receiver.next(&mut env.shared.budget) {
+            Next::Message(message) if !env.shared.compacting => message,
+            Next::Nothing => {
+                env.io.waiters.register(&mut self.readers);
+                return None;
+            }
+            other => return self.recv_other(env, other),
+        };
+        self.on_read(env, 1, message.len());
+        Some(Ok(Some(message)))
+    }
+
+    #[inline(never)]
+    fn recv_other(&mut self, env: &mut Env<'_>, next: Next) -> Option<Result<Option<Buffer>>> {
+        let message = match next {
+            Next::Message(message) => env.compact(message),
+            Next::Large(message) => {
+                self.update_charges(env);
+                // Fetching goes on while the reader is busy with this one.
+                if self.receiver.has_unfetched() {
+                    self.progress(env, false);
+                }
+                message
+            }
+            Next::End => return Some(Ok(None)),
+            Next::Broken => return self.failure.clone().map(Err),
+            Next::NeedsBuffer(len) => return self.start_reassembly(env, len),
+            Next::Fetching | Next::Reassembling | Next::Nothing => return self.wait(env, next),
+        };
+        self.on_read(env, 1, message.len());
+        Some(Ok(Some(message)))
+    }
+
+    fn start_reassembly(
+        &mut self,
+        env: &mut Env<'_>,
+        len: usize,
+    ) -> Option<Result<Option<Buffer>>> {
+        match env.io.allocator.take(len) {
+            Ok(Some(buffer)) => self.receiver.reassemble_into(buffer),
+            Ok(None) => {
+                env.io.register_for_wakeup();
+                return None;
+            }
+            Err(error) => return Some(Err(error)),
+        }
+        self.recv(env)
+    }
+
+    /// Waits for the rest of a large message.
+    fn wait(&mut self, env: &mut Env<'_>, next: Next) -> Option<Result<Option<Buffer>>> {
+        env.io.waiters.register(&mut self.readers);
+        self.on_read(env, 0, 0);
+        if !matches!(next, Next::Fetching) || self.path.is_fetching() {
+            return None;
+        }
+        if self.failure.is_none() && !self.is_starved {
+            self.progress(env, false);
+        }
+        self.failure.clone().map(Err)
+    }
+
+    /// Appends up to `limit` messages, and says how many: 0 at the end.
+    #[inline]
+    pub fn recv_batch(
+        &mut self,
+        env: &mut Env<'_>,
+        messages: &mut Vec<Buffer>,
+        limit: usize,
+    ) -> Option<Result<usize>> {
+        let before = messages.len();
+        while let left @ 1.. = limit - (messages.len() - before) {
+            let count = messages.len();
+            if !env.shared.compacting
+                && let Some(bytes) =
+                    self.receiver.take_packed(left, messages, &mut env.shared.budget)
+            {
+                self.on_read(env, messages.len() - count, bytes);
+                continue;
+            }
+            match self.recv(env) {
+                Some(Ok(Some(message))) => messages.push(message),
+                // An error or the end comes again in the next call.
+                _ if count > before => break,
+                outcome => return outcome.map(|end| end.map(|_| 0)),
+            }
+        }
+        Some(Ok(messages.len() - before))
+    }
+
+    #[inline]
+    fn on_read(&mut self, env: &mut Env<'_>, messages: usize, bytes: usize) {
+        self.counters.messages_received += messages as u64;
+        self.counters.bytes_received += bytes as u64;
+        if self.receiver.owes_credits() {
+            self.widen_window(env);
+        }
+    }
+
+    #[inline(never)]
+    fn widen_window(&mut self, env: &mut Env<'_>) {
+        self.receiver.window.widen(&mut env.shared.budget);
+        self.send_credits(env);
+    }
+}

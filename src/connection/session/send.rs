@@ -1,0 +1,209 @@
+//! Taking messages from the program: a lone one is posted at once, and a burst is packed.
+
+use super::{super::resources::Env, state::Session};
+use crate::{
+    Error, Failed, Result,
+    buffers::Gather,
+    copy::copy_slice,
+    proto::connection::{Frame, Header, Shape},
+};
+use std::collections::VecDeque;
+
+/// A sender that never waits rings the doorbell after so many frames, and polls to hear of credits.
+const FRAMES_A_POLL: u8 = 8;
+
+/// Whether [`Session::pack_copy`] took the bytes.
+pub(in crate::connection) enum Copied {
+    Packed,
+    /// They need a buffer of their own, for which the queue has room.
+    NeedsBuffer,
+}
+
+impl Session {
+    /// Whether a message would be taken now. If not, the future that is being polled waits for that.
+    #[inline]
+    pub fn ready(&mut self, env: &mut Env<'_>) -> Option<Result<()>> {
+        if let Some(refusal) = self.sender.refusal() {
+            return Some(Err(refusal.clone()));
+        }
+        if self.has_room(env) {
+            return Some(Ok(()));
+        }
+        env.io.waiters.register(&mut self.room_waiters);
+        None
+    }
+
+    /// Takes the message in `slot`, if there is room or `forced`.
+    #[inline]
+    pub fn send<B: Gather>(
+        &mut self,
+        env: &mut Env<'_>,
+        slot: &mut Option<B>,
+        forced: bool,
+    ) -> Option<Result<(), Failed<B>>> {
+        let message = slot.as_ref().expect("a send is not polled after it was ready");
+        let shape = match self.sender.measure(message) {
+            Ok(shape) => shape,
+            Err(error) => return Some(Err(Failed::new(error, slot.take()?))),
+        };
+        if let Some(room) = self.sender.pack_room(shape.len) {
+            message.copy_to(room);
+            *slot = None;
+        } else {
+            match self.ready(env) {
+                None if !forced => return None,
+                Some(Err(error)) => return Some(Err(Failed::new(error, slot.take()?))),
+                _ => {}
+            }
+            let is_alone = self.is_alone(env);
+            self.take_message(env, slot.take()?, shape, is_alone);
+        }
+        self.count_sent(1, shape.len);
+        Some(Ok(()))
+    }
+
+    /// Takes messages from the front of `batch`, until it is empty or the queue is full.
+    #[inline]
+    pub fn send_batch<B: Gather>(
+        &mut self,
+        env: &mut Env<'_>,
+        batch: &mut Vec<B>,
+        is_alone: &mut Option<bool>,
+    ) -> Option<Result<()>> {
+        let is_alone = *is_alone.get_or_insert_with(|| self.is_alone(env));
+        let is_single = is_alone && batch.len() == 1;
+        // The same memory, from whose front messages go without moving the rest.
+        let mut rest = VecDeque::from(std::mem::take(batch));
+        // Those at the front that are `packed` are freed together.
+        let (count, mut packed, mut bytes) = (rest.len(), 0, 0);
+        let outcome = loop {
+            let (more, more_bytes) = self.sender.pack_many(&rest.make_contiguous()[packed..]);
+            (packed, bytes) = (packed + more, bytes + more_bytes);
+            let Some(next) = rest.get(packed) else { break Some(Ok(())) };
+            let Some(ready) = self.ready(env) else { break None };
+            let shape = match ready.and_then(|()| self.sender.measure(next)) {
+                Ok(shape) => shape,
+                Err(error) => break Some(Err(error)),
+            };
+            bytes += shape.len;
+            if !is_single && self.start_pack(env, next, shape) {
+                packed += 1;
+            } else {
+                env.free(rest.drain(..std::mem::take(&mut packed)));
+                self.take_message(env, rest.pop_front()?, shape, is_single);
+            }
+        };
+        *batch = rest.into();
+        env.free(batch.drain(..packed));
+        self.count_sent(count - batch.len(), bytes);
+        if is_alone && outcome.is_some() {
+            self.push(env);
+        }
+        outcome
+    }
+
+    /// Packs a copy of `bytes` if a pack is open and has room.
+    #[inline]
+    pub fn pack_copy(&mut self, env: &mut Env<'_>, bytes: &[u8]) -> Option<Result<Copied>> {
+        if let Err(error) = self.sender.check_len(bytes.len()) {
+            return Some(Err(error));
+        }
+        let Some(room) = self.sender.pack_room(bytes.len()) else {
+            return Some(self.ready(env)?.map(|()| Copied::NeedsBuffer));
+        };
+        copy_slice(bytes, room);
+        self.count_sent(1, bytes.len());
+        Some(Ok(Copied::Packed))
+    }
+
+    /// Sends a copy of `bytes`, which is made under the poller's lock.
+    #[inline]
+    pub fn send_copy(&mut self, env: &mut Env<'_>, bytes: &[u8]) -> Option<Result<()>> {
+        let buffer = match self.pack_copy(env, bytes)? {
+            Ok(Copied::Packed) => return Some(Ok(())),
+            Ok(Copied::NeedsBuffer) => env.io.allocator.take(bytes.len()),
+            Err(error) => Err(error),
+        };
+        match buffer {
+            Ok(Some(mut buffer)) => {
+                buffer.extend_from_slice(bytes);
+                self.send(env, &mut Some(buffer), true).map(|sent| sent.map_err(Error::from))
+            }
+            Ok(None) => {
+                env.io.register_for_wakeup();
+                None
+            }
+            Err(error) => Some(Err(error)),
+        }
+    }
+
+    /// Sends all that has a credit within this call, the open pack too.
+    pub fn push(&mut self, env: &mut Env<'_>) {
+        if self.failure.is_none() {
+            self.transmit(env, true);
+            self.path.main.ring(env.io);
+            // Credits or completions that are there already would let the rest go.
+            env.io.wants_poll |= self.sender.unsent() > 0 || self.path.main.sends.room() == 0;
+        }
+    }
+
+    #[inline]
+    fn count_sent(&mut self, messages: usize, bytes: usize) {
+        self.counters.messages_sent += messages as u64;
+        self.counters.bytes_sent += bytes as u64;
+    }
+
+    /// Whether the next message has no company in sight, and so should leave within its call.
+    #[inline]
+    fn is_alone(&mut self, env: &Env<'_>) -> bool {
+        self.sender.unsent() == 0 && self.burst.is_alone(env.io.turns())
+    }
+
+    #[inline]
+    fn take_message(
+        &mut self,
+        env: &mut Env<'_>,
+        message: impl Gather,
+        shape: Shape,
+        is_alone: bool,
+    ) {
+        if is_alone && shape.whole && self.path.has_room() && self.sender.try_send_alone() {
+            let header = Header { frame: Frame::Message, credits: self.grant(env) };
+            self.path.post_now(env.io, header, message);
+            self.data_posted = self.path.main.sends.queued();
+        } else {
+            self.enqueue(env, message, shape, is_alone);
+        }
+    }
+
+    #[inline(never)]
+    fn enqueue(&mut self, env: &mut Env<'_>, message: impl Gather, shape: Shape, is_alone: bool) {
+        if !self.start_pack(env, &message, shape) {
+            self.sender.push(message, shape);
+            self.on_queued(env);
+        }
+        if is_alone {
+            self.push(env);
+        }
+    }
+
+    /// Starts a new pack with a copy of `message`, unless that is large or the pool has no frame.
+    #[inline(never)]
+    fn start_pack(&mut self, env: &mut Env<'_>, message: &impl Gather, shape: Shape) -> bool {
+        let size = self.sender.pack_size_for(shape).filter(|_| !env.shared.is_dry());
+        let Some(frame) = size.and_then(|size| env.try_alloc(size)) else { return false };
+        message.copy_to(self.sender.start_pack(frame, shape.len));
+        self.on_queued(env);
+        true
+    }
+
+    fn on_queued(&mut self, env: &mut Env<'_>) {
+        self.transmit(env, false);
+        self.run_soon(env);
+        self.frames_since_poll = (self.frames_since_poll + 1) % FRAMES_A_POLL;
+        if self.frames_since_poll == 0 {
+            self.path.main.ring(env.io);
+            env.io.wants_poll = true;
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Putting frames on the path.
+
+use super::{
+    super::{path::Bulk, resources::Env},
+    state::Session,
+};
+use crate::{
+    address::QueuePairAddress,
+    proto::{
+        Parts,
+        connection::{Frame, Header},
+    },
+};
+
+impl Session {
+    /// Whether [`Self::post`] may be called now. If not, the session runs again when it may.
+    #[inline]
+    pub(super) fn can_post(&mut self, env: &mut Env<'_>) -> bool {
+        self.path.prepare(env).unwrap_or_else(|()| {
+            self.starve(env);
+            false
+        })
+    }
+
+    /// Stages a frame, with the credits that are due, for the next doorbell.
+    pub(super) fn post(&mut self, env: &mut Env<'_>, frame: Frame, payload: Parts) {
+        let credits = if let Frame::Rts { .. } = frame { 0 } else { self.grant(env) };
+        self.path.post(env.io, Header { frame, credits }, payload);
+    }
+
+    /// Stages the data frames that have a credit. The open pack goes only with `flush`.
+    pub(super) fn transmit(&mut self, env: &mut Env<'_>, flush: bool) {
+        while self.can_post(env)
+            && let Some((frame, payload)) = self.sender.poll_transmit(flush)
+        {
+            if matches!(frame, Frame::Rts { .. }) && self.path.plain.is_none() {
+                self.open_bulk(env);
+            }
+            self.post(env, frame, payload);
+            self.data_posted = self.path.main.sends.queued();
+        }
+        self.update_charges(env);
+    }
+
+    /// Stages the receiver's control frames, and the FIN once all else has been delivered.
+    pub(super) fn transmit_control(&mut self, env: &mut Env<'_>) {
+        // A CTS means nothing to a peer that cannot reach the bulk queue pair yet.
+        while self.receiver.has_control_frames()
+            && self.path.bulk.as_ref().is_none_or(|bulk| bulk.is_address_sent)
+            && self.can_post(env)
+            && let Some(frame) = self.receiver.poll_transmit()
+        {
+            self.post(env, frame, Parts::new());
+        }
+        if self.sender.is_busy()
+            && let (queued, succeeded) = self.path.bulk_sends()
+            && queued == succeeded
+            && self.can_post(env)
+            && self.sender.take_fin()
+        {
+            self.post(env, Frame::Fin, Parts::new());
+            self.path.probe(env.io);
+            self.ending.fin_posted = Some(self.path.main.sends.queued());
+        }
+    }
+
+    /// Sends credits in a frame of their own, unless the pool has no receive for any.
+    #[inline(never)]
+    pub(super) fn send_credits(&mut self, env: &mut Env<'_>) {
+        if !self.can_post(env) {
+            return;
+        }
+        self.refill(env, self.receiver.window.due());
+        let header = Header { frame: Frame::Cts(0), credits: self.grant(env) };
+        if header.credits == 0 && self.path.plain.as_ref().is_none_or(|plain| !plain.must_speak) {
+            return;
+        }
+        if self.path.has_room() {
+            return self.path.post_now(env.io, header, ());
+        }
+        self.path.post(env.io, header, Parts::new());
+        self.path.main.ring(env.io);
+    }
+
+    /// Makes the bulk queue pair unless there is one, and tells the peer its address.
+    pub(super) fn open_bulk(&mut self, env: &mut Env<'_>) {
+        if self.path.bulk.is_none() {
+            crate::log::debug!(peer = ?self.addresses.peer, "opening a bulk queue pair");
+            match Bulk::new(env, self.index, &self.settings.bulk, &self.path.main) {
+                Ok(bulk) => self.path.bulk = Some(Box::new(bulk)),
+                Err(error) => self.path.main.fail(env.io, error),
+            }
+        }
+        let Some(bulk) = self.path.bulk.as_mut().filter(|bulk| !bulk.is_address_sent) else {
+            return;
+        };
+        let buffer = self.path.address_buffer.take();
+        let Some(mut buffer) = buffer.or_else(|| env.try_alloc(QueuePairAddress::WIRE_LEN)) else {
+            return self.starve(env);
+        };
+        buffer.extend_from_slice(&bulk.queue_pair.address().to_wire());
+        bulk.is_address_sent = true;
+        self.post(env, Frame::BulkAddress, [buffer.freeze()].into_iter().collect());
+    }
+}
