@@ -3,7 +3,7 @@
 #![allow(missing_docs, reason = "criterion's macros make public functions")]
 
 #[allow(dead_code, unused_imports)]
-#[path = "../src/endpoint/matching/mod.rs"]
+#[path = "../src/proto/endpoint/matching/mod.rs"]
 mod matching;
 
 use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};

@@ -2,12 +2,12 @@
 //! fails if it misses a target.
 
 #[allow(dead_code, unused_imports)]
-#[path = "../src/endpoint/protocol/mod.rs"]
-mod protocol;
+#[path = "../src/proto/endpoint/transport/mod.rs"]
+mod transport;
 
-use protocol::{
-    Change, Host, Name, PeerIndex, Protocol, Tail, Time, Want,
-    simulation::{MILLISECOND, Network, SETTINGS, Weather},
+use transport::{
+    Change, Host, Name, PeerIndex, Transport, Tail, Time, Want,
+    simulation::{MILLISECOND, Network, SETTINGS, Impairments},
     wire::{self, ACK_SOON, Body, Head, Header, Names},
 };
 use std::{
@@ -76,7 +76,7 @@ impl Host for Bare {
         self.has_message_for.take().map(drop)
     }
 
-    fn acknowledged(&mut self, _: PeerIndex, (): ()) {
+    fn acknowledged(&mut self, _: PeerIndex, (): &()) {
         self.acknowledged += 1;
     }
 
@@ -109,7 +109,7 @@ impl Host for Bare {
 /// One endpoint among peers that answer each message with one of their own. As they would be on
 /// other machines, they keep nothing in its cache: each takes what it needs from the packet.
 struct Hub {
-    protocol: Protocol<(), Head>,
+    transport: Transport<(), Head>,
     host: Bare,
     now: Time,
     /// The hub's token for its first peer; the others' follow.
@@ -118,17 +118,17 @@ struct Hub {
 
 impl Hub {
     fn with_peers(count: usize) -> Self {
-        let (protocol, host) = (Protocol::new(SETTINGS), Bare::default());
-        let mut hub = Self { protocol, host, now: 0, first_token: 0 };
+        let (transport, host) = (Transport::new(SETTINGS), Bare::default());
+        let mut hub = Self { transport, host, now: 0, first_token: 0 };
         for peer in 0..count as u32 {
             let name = Name { identity: u64::from(peer) + 1, incarnation: 1 };
-            let index = hub.protocol.add(name, &[], &mut hub.host).expect("room for it");
+            let index = hub.transport.add(name, &[], &mut hub.host).expect("room for it");
             let (hello, _) = hub.send(index);
             hub.first_token = hello.ack.get().wrapping_sub(peer);
             let mut header = Header::addressed(0, hello.ack.get());
             header.ack = 1.into();
             let names = Names { to: 0.into(), from: name.identity.into(), incarnation: 1.into() };
-            hub.protocol.receive(Head::new(header, Body::Hello(names)), hub.now, &mut hub.host);
+            hub.transport.receive(Head::new(header, Body::Hello(names)), hub.now, &mut hub.host);
             hub.exchange(index);
         }
         hub
@@ -136,8 +136,8 @@ impl Hub {
 
     fn send(&mut self, index: PeerIndex) -> (Header, Body) {
         self.host.has_message_for = Some(index);
-        self.protocol.touch(index);
-        self.protocol.flush(self.now, &mut self.host);
+        self.transport.touch(index);
+        self.transport.flush(self.now, &mut self.host);
         self.host.last_sent.take().expect("a packet leaves at once")
     }
 
@@ -149,10 +149,10 @@ impl Hub {
         (header.flags, header.credit) = (ACK_SOON, 64);
         self.now += 1_000;
         let answer = Head::new(header, Body::Data { sequence: sent.ack.get() });
-        self.protocol.receive(answer, self.now, &mut self.host);
-        self.protocol.release_acks();
-        self.protocol.expire(self.now, &mut self.host);
-        self.protocol.flush(self.now, &mut self.host);
+        self.transport.receive(answer, self.now, &mut self.host);
+        self.transport.release_acks();
+        self.transport.expire(self.now, &mut self.host);
+        self.transport.flush(self.now, &mut self.host);
     }
 
     /// Nanoseconds a message, with peers picked at random.
@@ -178,9 +178,9 @@ fn main() -> ExitCode {
     }
     let before = HEAP.0.load(Relaxed);
     let mut many = Hub::with_peers(MANY);
-    many.protocol.expire(many.now + 1_000 * MILLISECOND, &mut many.host);
+    many.transport.expire(many.now + 1_000 * MILLISECOND, &mut many.host);
     let bytes = (HEAP.0.load(Relaxed) - before) as f64 / MANY as f64;
-    let timers = many.protocol.deadline().iter().count() as f64;
+    let timers = many.transport.deadline().iter().count() as f64;
 
     let mut few = Hub::with_peers(FEW);
     let mut times: Vec<_> =
@@ -189,7 +189,7 @@ fn main() -> ExitCode {
     let (among_few, among_many) = times[times.len() / 2];
     println!("ns a message: {among_few:.1} with {FEW} peers, {among_many:.1} with {MANY}");
 
-    let mut network = Network::new(257, SETTINGS, Weather::CALM, 1);
+    let mut network = Network::new(257, SETTINGS, Impairments::NONE, 1);
     (1..=256).for_each(|sender| network.send(sender, 0, 2_000));
     assert!(network.run_for(100_000 * MILLISECOND));
     assert_eq!(network.nodes[0].world.delivered.len(), 256 * 2_000);

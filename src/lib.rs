@@ -65,7 +65,7 @@ pub mod connection;
 mod copy;
 mod defer;
 mod device;
-//E pub mod endpoint;
+pub mod endpoint;
 mod error;
 mod fabric;
 #[cfg(any(test, fuzzing))]
@@ -87,6 +87,6 @@ mod sync;
 
 pub use connection::{Connection, Listener};
 pub use device::{Device, DeviceBuilder, DeviceEvents, HostPort, RawDevice};
-//E pub use endpoint::Endpoint;
+pub use endpoint::Endpoint;
 pub use error::{Error, ErrorKind, Failed, Result};
 pub use poller::{Poller, PollerCounters, Wait};

@@ -1,24 +1,24 @@
-use super::protocol::Name;
 use crate::{
     Error, ErrorKind,
     address::{Gid, Lid, Mtu, QueuePairAddress, QueuePairNumber},
     info::FabricKind,
+    proto::endpoint::transport::Name,
 };
 use std::{fmt, str::FromStr};
 
 /// The most datagram queue pairs of one endpoint.
-pub(super) const MAX_LANES: usize = 4;
+pub(super) const MAX_RAILS: usize = 4;
 
 /// Where one of an endpoint's datagram queue pairs is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct LaneAddress {
+pub(super) struct RailAddress {
     pub gid: Gid,
     pub number: QueuePairNumber,
     pub lid: Lid,
     pub mtu: Mtu,
 }
 
-impl LaneAddress {
+impl RailAddress {
     const WIRE_LEN: usize = 23;
 
     pub fn of(QueuePairAddress { gid, number, lid, mtu, .. }: QueuePairAddress) -> Self {
@@ -26,19 +26,19 @@ impl LaneAddress {
     }
 
     /// The form inside a hello.
-    pub fn to_wire(lanes: &[Self]) -> Vec<u8> {
-        let mut wire = Vec::with_capacity(lanes.len() * Self::WIRE_LEN);
-        for lane in lanes {
-            wire.extend(lane.gid.to_bytes());
-            wire.extend(lane.number.get().to_le_bytes());
-            wire.extend(lane.lid.get().to_le_bytes());
-            wire.push(lane.mtu.code());
+    pub fn to_wire(rails: &[Self]) -> Vec<u8> {
+        let mut wire = Vec::with_capacity(rails.len() * Self::WIRE_LEN);
+        for rail in rails {
+            wire.extend(rail.gid.to_bytes());
+            wire.extend(rail.number.get().to_le_bytes());
+            wire.extend(rail.lid.get().to_le_bytes());
+            wire.push(rail.mtu.code());
         }
         wire
     }
 
     pub fn from_wire(wire: &[u8]) -> Option<Vec<Self>> {
-        let (lanes, []) = wire.as_chunks::<{ Self::WIRE_LEN }>() else { return None };
+        let (rails, []) = wire.as_chunks::<{ Self::WIRE_LEN }>() else { return None };
         let read = |&[gid @ .., n0, n1, n2, n3, l0, l1, mtu]: &[u8; Self::WIRE_LEN]| {
             Some(Self {
                 gid: Gid::from_bytes(gid),
@@ -47,7 +47,7 @@ impl LaneAddress {
                 mtu: Mtu::from_code(mtu)?,
             })
         };
-        (1..=MAX_LANES).contains(&lanes.len()).then(|| lanes.iter().map(read).collect())?
+        (1..=MAX_RAILS).contains(&rails.len()).then(|| rails.iter().map(read).collect())?
     }
 
     fn parse(text: &str) -> Option<Self> {
@@ -78,7 +78,7 @@ impl LaneAddress {
 pub struct EndpointAddress {
     pub(super) fabric: FabricKind,
     pub(super) name: Name,
-    pub(super) lanes: Vec<LaneAddress>,
+    pub(super) rails: Vec<RailAddress>,
 }
 
 impl EndpointAddress {
@@ -97,17 +97,17 @@ impl EndpointAddress {
         let (scheme, rest) = text.split_once("://").ok_or("it lacks `://`")?;
         let fabric = scheme.strip_prefix("ep1+").ok_or("it does not start with `ep1+`")?;
         let fabric = FabricKind::ALL.into_iter().find(|kind| kind.name() == fabric);
-        let (name, lanes) = rest.split_once('@').ok_or("it lacks `@` after the name")?;
+        let (name, rails) = rest.split_once('@').ok_or("it lacks `@` after the name")?;
         let name = name.split_once('.').and_then(|(identity, incarnation)| {
             let number = |text| u64::from_str_radix(text, 16).ok();
             Some(Name { identity: number(identity)?, incarnation: number(incarnation)? })
         });
-        let lanes: Option<Vec<_>> = lanes.split(',').map(LaneAddress::parse).collect();
+        let rails: Option<Vec<_>> = rails.split(',').map(RailAddress::parse).collect();
         Ok(Self {
             fabric: fabric.ok_or("its fabric is unknown")?,
             name: name.ok_or("its name is malformed")?,
-            lanes: Some(lanes.ok_or("a queue pair is not `[GID]:LID/number/MTU`")?)
-                .filter(|lanes| lanes.len() <= MAX_LANES)
+            rails: Some(rails.ok_or("a queue pair is not `[GID]:LID/number/MTU`")?)
+                .filter(|rails| rails.len() <= MAX_RAILS)
                 .ok_or("it has too many queue pairs")?,
         })
     }
@@ -116,7 +116,7 @@ impl EndpointAddress {
 impl fmt::Display for EndpointAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "ep1+{}://{:x}.{:x}", self.fabric, self.name.identity, self.name.incarnation)?;
-        for (place, LaneAddress { gid, number, lid, mtu }) in self.lanes.iter().enumerate() {
+        for (place, RailAddress { gid, number, lid, mtu }) in self.rails.iter().enumerate() {
             let separator = if place == 0 { '@' } else { ',' };
             write!(f, "{separator}[{gid}]:{}/{}/{mtu}", lid.get(), number.get())?;
         }
@@ -151,10 +151,10 @@ mod tests {
     fn an_address_survives_its_text_and_its_wire_form() {
         let address: EndpointAddress = TEXT.parse().unwrap();
         assert_eq!(address.to_string(), TEXT);
-        let wire = LaneAddress::to_wire(&address.lanes);
-        assert_eq!(LaneAddress::from_wire(&wire), Some(address.lanes));
-        assert_eq!(LaneAddress::from_wire(&wire[1..]), None);
-        assert_eq!(LaneAddress::from_wire(&[]), None);
+        let wire = RailAddress::to_wire(&address.rails);
+        assert_eq!(RailAddress::from_wire(&wire), Some(address.rails));
+        assert_eq!(RailAddress::from_wire(&wire[1..]), None);
+        assert_eq!(RailAddress::from_wire(&[]), None);
     }
 
     #[test]

@@ -1,17 +1,20 @@
 use super::{
     Endpoint,
-    address::MAX_LANES,
-    shell::{MAX_EAGER_LEN, PACK_LIMIT, Plan},
+    address::MAX_RAILS,
+    shell::{CHANNEL_DEPTH, Settings},
 };
 use crate::{
     Device, Error, Result,
     address::Mtu,
-    poller::QueueSettings,
+    proto::endpoint::{MAX_EAGER_LEN, PACK_LIMIT},
+    qp::QueueSettings,
     queue::{Rc, Ud, check_range},
 };
 use std::time::Duration;
 
 const MOST_RECEIVE_DEPTH: usize = 512;
+/// The pool memory of one receive: a size class is up to a quarter larger than what was asked for.
+const PACKET_SIZE: usize = Mtu::MAX.bytes() + Mtu::MAX.bytes() / 4;
 
 /// The settings of an [`Endpoint`], from [`Device::endpoint`]. Defaults shrink to fit the pool.
 ///
@@ -114,8 +117,8 @@ impl EndpointBuilder {
         Self { send_backlog: Some(bytes), ..self }
     }
 
-    /// While more than this waits for a receive, peers with over 16 KiB of it are paused. Up to
-    /// 2 GiB; by default 16 MiB.
+    /// While more than this waits for a receive, a peer that adds over 16 KiB under a tag has
+    /// that tag paused. Up to 2 GiB; by default 16 MiB.
     pub fn unexpected_limit(self, bytes: usize) -> Self {
         Self { unexpected_limit: bytes, ..self }
     }
@@ -132,20 +135,22 @@ impl EndpointBuilder {
             return Err(Error::invalid("a peer timeout is at least 1 ms"));
         }
         device.pool().allocator.check_room_for("endpoints")?;
-        let ports = check_range(device, "the number of ports", self.ports.len(), 1..=MAX_LANES)?;
-        let lanes = self.queue_pairs.unwrap_or(ports);
-        check_range(device, "the number of queue pairs", lanes, ports..=MAX_LANES)?;
+        let ports = check_range(device, "the number of ports", self.ports.len(), 1..=MAX_RAILS)?;
+        let rails = self.queue_pairs.unwrap_or(ports);
+        check_range(device, "the number of queue pairs", rails, ports..=MAX_RAILS)?;
         let segments = capabilities.max_segments.min(8);
+        let depth = CHANNEL_DEPTH.min(capabilities.max_queue_depth);
         let channel = device.queue_pair::<Rc>().port(self.ports[0]).inline_limit(0);
-        let channel = channel.send_depth(4).receive_depth(1);
+        let channel = channel.send_depth(depth).receive_depth(depth);
         let channel = channel.send_segments(segments).receive_segments(segments);
         let has_channels = capabilities.reliable_connected && capabilities.connect_by_address;
         let send_backlog = (device.pool().allocator.limit() / 16).min(1 << 20);
         let send_backlog = self.send_backlog.unwrap_or(send_backlog);
         let checked = |name, value, range| check_range(device, name, value, range);
-        let plan = Plan {
-            lanes: (0..lanes)
-                .map(|lane| self.lane(self.ports[lane % ports], lanes))
+        let settings = Settings {
+ packet_size: PACKET_SIZE,
+            rails: (0..rails)
+                .map(|rail| self.rail(self.ports[rail % ports], rails))
                 .collect::<Result<_>>()?,
             channel: has_channels.then(|| channel.settings()).transpose()?,
             channel_limit: checked(
@@ -160,21 +165,21 @@ impl EndpointBuilder {
             send_backlog: checked("the send backlog", send_backlog, 1..=256 << 20)?,
             unexpected_limit: checked("the unexpected limit", self.unexpected_limit, 0..=1 << 31)?,
         };
-        Endpoint::open(device.clone(), plan)
+        Endpoint::open(device.clone(), settings)
     }
 
-    fn lane(&self, port: u8, lanes: usize) -> Result<QueueSettings> {
+    fn rail(&self, port: u8, rails: usize) -> Result<QueueSettings> {
         let (device, capabilities) = (&self.device, self.device.capabilities());
         // A header and at least one part of a message.
         let segments = capabilities.max_segments.clamp(2, 4);
-        let lane = device.queue_pair::<Ud>().port(port).send_segments(segments);
+        let rail = device.queue_pair::<Ud>().port(port).send_segments(segments);
         // Whatever the port's MTU: a stray datagram that is larger than its receive would stop the
         // queue pair, and a link may carry more than the MTU that it is rounded down to.
         let size = Mtu::MAX.bytes();
-        let fitting = device.pool().allocator.limit() / 4 / lanes / (size + size / 4);
+        let fitting = device.pool().allocator.limit() / 4 / rails / PACKET_SIZE;
         let usual = fitting.clamp(4, MOST_RECEIVE_DEPTH).min(capabilities.max_queue_depth);
         let depth = self.receive_depth.unwrap_or(usual);
         let send_depth = usual.min(256);
-        lane.receive_ring(size).receive_depth(depth).send_depth(send_depth).settings()
+        rail.receive_ring(size).receive_depth(depth).send_depth(send_depth).settings()
     }
 }

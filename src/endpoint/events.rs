@@ -1,32 +1,17 @@
-use super::{Endpoint, Peer, shell::Shell};
-use crate::{Poller, poller::Waiting};
+use super::{Endpoint, PeerEvent};
+use crate::poller::{PollerRef, Waiting};
 use futures_core::{FusedStream, Stream};
 use std::{
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
 };
-
-/// Something that has happened to a peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum PeerEvent {
-    /// It is heard for the first time, or for the first time since any other event of it.
-    Seen(Peer),
-    /// It has closed or dropped its endpoint, or forgotten this one.
-    SaidGoodbye(Peer),
-    /// It did not answer in time, took this end for lost, or broke the protocol.
-    Lost(Peer),
-    /// A new endpoint has its identity. What was under way to the old one is lost.
-    Restarted(Peer),
-    /// The stream fell over 4,096 events behind, and so many were dropped.
-    Missed(u64),
-}
 
 /// The stream of [`Endpoint::events`]. It ends when the endpoint has closed or failed.
 #[derive(Debug)]
 #[must_use = "streams do nothing unless polled"]
 pub struct PeerEvents {
-    waiting: Waiting<Poller>,
+    waiting: Waiting<Arc<PollerRef>>,
     endpoint: Endpoint,
     cursor: u64,
     ended: bool,
@@ -52,7 +37,7 @@ impl Endpoint {
     /// # Cancel safety
     /// Cancelling `next` loses no event.
     pub fn events(&self) -> PeerEvents {
-        let cursor = self.with(|shell: &mut Shell, _| shell.event_cursor());
+        let cursor = self.with(|shell, _| shell.state.events.cursor());
         let waiting = Waiting::new(self.poller().clone());
         PeerEvents { waiting, endpoint: self.clone(), cursor, ended: false }
     }
@@ -63,7 +48,7 @@ impl Stream for PeerEvents {
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<PeerEvent>> {
         let Self { waiting, endpoint, cursor, ended } = self.get_mut();
-        let attempt = endpoint.attempt(|shell, engine| shell.next_event(cursor, engine));
+        let attempt = endpoint.attempt(|shell, io| shell.next_event(io, cursor));
         let next = ready!(waiting.poll(cx, attempt));
         *ended = next.is_none();
         Poll::Ready(next)

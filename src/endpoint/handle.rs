@@ -1,11 +1,11 @@
 use super::{
     EndpointAddress, EndpointCounters, Peer,
-    shell::{Plan, Shell},
+    shell::{Settings, Shell},
 };
 use crate::{
-    Device, Poller, Result,
+    Device, Result,
     address::expect_same_fabric,
-    poller::{AgentKey, Core, Engine},
+    poller::{Core, Io, Key, PollerRef},
 };
 use std::{fmt, sync::Arc};
 
@@ -22,17 +22,17 @@ pub struct Endpoint(Arc<Handle>);
 
 struct Handle {
     device: Device,
-    key: AgentKey,
+    key: Key<Shell>,
     address: EndpointAddress,
 }
 
 impl Endpoint {
-    pub(super) fn open(device: Device, plan: Plan) -> Result<Self> {
-        let mut core = device.poller().lock();
-        let key = core.add_agent(|engine, key| Shell::open(plan, key, engine))?;
-        let (shell, engine) = core.agent::<Shell>(key);
-        let address = shell.address(engine);
-        drop(core);
+    pub(super) fn open(device: Device, settings: Settings) -> Result<Self> {
+        let (key, address) = device.poller().0.with(|core| {
+            let key = core.add_owner(|io, id| Shell::new(io, id, settings))?;
+            let (shell, io) = core.owner(key);
+            Ok::<_, crate::Error>((key, shell.address(io).inspect_err(|_| abandon(core, key))?))
+        })?;
         Ok(Self(Arc::new(Handle { device, key, address })))
     }
 
@@ -58,18 +58,18 @@ impl Endpoint {
     /// `Closed`, or what stopped the endpoint.
     pub fn peer(&self, address: &EndpointAddress) -> Result<Peer> {
         expect_same_fabric(address.fabric, self.address().fabric)?;
-        self.with(|shell, engine| shell.add_peer(address, engine))
+        self.with(|shell, io| shell.add_peer(io, address.name, &address.rails))
     }
 
     /// A peer's [identity](super::EndpointBuilder::identity), unless the handle is invalid.
     pub fn identity_of(&self, peer: Peer) -> Option<u64> {
-        self.with(|shell, _| shell.identity_of(peer))
+        self.with(|shell, _| shell.state.peers.get(peer).map(|_| shell.transport.name(peer.index).identity))
     }
 
     /// Says goodbye to a peer and lets a full table reuse its place. What is under way with it fails
     /// as `Closed`.
     pub fn forget(&self, peer: Peer) {
-        self.with(|shell, engine| shell.forget(peer, engine));
+        self.with(|shell, io| shell.forget(io, peer));
     }
 
     /// What it has done so far.
@@ -100,54 +100,57 @@ impl Endpoint {
     }
 
     #[inline]
-    pub(super) fn poller(&self) -> &Poller {
-        self.0.device.poller()
+    pub(super) fn poller(&self) -> &Arc<PollerRef> {
+        &self.0.device.poller().0
     }
 
     /// Runs `call` under the poller's lock.
     #[inline]
-    pub(super) fn with<T>(&self, call: impl FnOnce(&mut Shell, &mut Engine) -> T) -> T {
-        let mut core = self.poller().lock();
-        let (shell, engine) = core.agent(self.0.key);
-        call(shell, engine)
+    pub(super) fn with<T>(&self, call: impl FnOnce(&mut Shell, &mut Io) -> T) -> T {
+        self.poller().with(|core| {
+            let (shell, io) = core.owner(self.0.key);
+            call(shell, io)
+        })
     }
 
     /// Like [`Self::with`], in a `Drop`.
-    pub(super) fn clean_up(&self, call: impl FnOnce(&mut Shell, &mut Engine)) {
-        if let Some(mut core) = self.poller().lock_to_drop() {
-            let (shell, engine) = core.agent(self.0.key);
-            call(shell, engine);
-        }
+    pub(super) fn clean_up(&self, call: impl FnOnce(&mut Shell, &mut Io)) {
+        self.poller().clean_up(|core| {
+            let (shell, io) = core.owner(self.0.key);
+            call(shell, io);
+        });
     }
 
     /// An attempt for the poller that reaches the shell.
     #[inline]
     pub(super) fn attempt<T, F>(&self, mut call: F) -> impl FnMut(&mut Core) -> T + use<T, F>
     where
-        F: FnMut(&mut Shell, &mut Engine) -> T,
+        F: FnMut(&mut Shell, &mut Io) -> T,
     {
         let key = self.0.key;
         move |core| {
-            let (shell, engine) = core.agent(key);
-            call(shell, engine)
+            let (shell, io) = core.owner(key);
+            call(shell, io)
         }
     }
 
-    /// Like [`Self::until`], for a call that queues messages.
+    /// Like [`Self::until`], for a call that sends.
     #[inline]
-    pub(super) fn until_queued<T>(
+    pub(super) fn until_sent<T>(
         &self,
-        mut call: impl FnMut(&mut Shell, &mut Engine) -> Option<T>,
+        mut call: impl FnMut(&mut Shell, &mut Io) -> Option<T>,
     ) -> impl Future<Output = T> {
-        let mut attempt =
-            self.attempt(move |shell, engine| (call(shell, engine), shell.wants_turn()));
+        let key = self.0.key;
         self.poller().until(move |core| {
-            let (outcome, wants_turn) = attempt(core);
+            let (shell, io) = core.owner(key);
             // One that goes on waiting gets its turns anyway.
-            if wants_turn && outcome.is_some() {
+            let outcome = call(shell, io)?;
+            if shell.wants_turn() {
                 core.turn();
+            } else if io.wants_poll {
+                core.poll();
             }
-            outcome
+            Some(outcome)
         })
     }
 
@@ -155,7 +158,7 @@ impl Endpoint {
     #[inline]
     pub(super) fn until<T>(
         &self,
-        call: impl FnMut(&mut Shell, &mut Engine) -> Option<T>,
+        call: impl FnMut(&mut Shell, &mut Io) -> Option<T>,
     ) -> impl Future<Output = T> {
         self.poller().until(self.attempt(call))
     }
@@ -163,14 +166,18 @@ impl Endpoint {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        if let Some(mut core) = self.device.poller().lock_to_drop() {
-            let (shell, engine) = core.agent::<Shell>(self.key);
-            shell.abandon(engine);
-            // One turn posts the last packets, and one sees them out.
-            core.turn();
-            core.turn();
-        }
+        self.device.poller().0.clean_up(|core| abandon(core, self.key));
     }
+}
+
+/// Leaves a shell to close by itself.
+fn abandon(core: &mut Core, key: Key<Shell>) {
+    let (shell, io) = core.owner(key);
+    shell.state.abandoned = true;
+    shell.begin_lingering(io);
+    // One turn posts the last packets, and one sees them out.
+    core.turn();
+    core.turn();
 }
 
 impl fmt::Debug for Endpoint {

@@ -1,7 +1,6 @@
 //! The small values of the interface: peers, filters and messages.
 
-use super::{matching::Pattern, protocol::PeerIndex};
-use crate::memory::{Buffer, Gathered, SharedBuffer, Span};
+use crate::{buffers::{Buffer, Gathered, SharedBuffer, Span}, proto::endpoint::{matching::Pattern, transport::PeerIndex}};
 use std::ops::{Deref, DerefMut};
 
 /// Another endpoint, as one [`Endpoint`](super::Endpoint) knows it: from
@@ -13,6 +12,22 @@ use std::ops::{Deref, DerefMut};
 pub struct Peer {
     pub(super) index: PeerIndex,
     pub(super) generation: u32,
+}
+
+/// Something that has happened to a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum PeerEvent {
+    /// It is heard for the first time, or for the first time since any other event of it.
+    Seen(Peer),
+    /// It has closed or dropped its endpoint, or forgotten this one.
+    SaidGoodbye(Peer),
+    /// It did not answer in time, took this end for lost, or broke the protocol.
+    Lost(Peer),
+    /// A new endpoint has its identity. What was under way to the old one is lost.
+    Restarted(Peer),
+    /// The stream fell over 4,096 events behind, and so many were dropped.
+    Missed(u64),
 }
 
 /// The messages that a receive takes. A `u64` stands for [`Filter::tag`].

@@ -29,18 +29,15 @@ mod events;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod handle;
-mod matching;
 mod message;
-mod protocol;
 mod receive;
-mod record;
 mod send;
 mod shell;
 
 pub use address::EndpointAddress;
 pub use builder::EndpointBuilder;
 pub use counters::EndpointCounters;
-pub use events::{PeerEvent, PeerEvents};
+pub use events::PeerEvents;
 pub use handle::Endpoint;
-pub use message::{Filter, Peer, Received};
+pub use message::{Filter, Peer, PeerEvent, Received};
 pub use receive::{Messages, Recv, RecvInto};

@@ -5,14 +5,15 @@ use super::{
     shell::{Collected, Run, Shell},
 };
 use crate::{
-    Error, Failed, Poller, Result,
-    memory::{BufferList, Scatter},
-    poller::{Engine, Waiting},
+    Error, Failed, Result,
+    buffers::Scatter,
+    poller::{Io, PollerRef, Waiting},
 };
 use futures_core::{FusedStream, Stream};
 use std::{
     fmt,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
@@ -41,9 +42,9 @@ impl Endpoint {
     pub fn recv(&self, filter: impl Into<Filter>) -> Recv<'_> {
         let mut receive = Receive::new(self, filter.into());
         let filter = &receive.filter;
-        receive.stage = self.with(|shell, engine| match shell.take_ready(filter, 1, engine) {
+        receive.stage = self.with(|shell, io| match shell.take_ready(io, filter, 1) {
             Some(run) => Stage::Has(run),
-            None => Stage::Posted(shell.post(filter, None, engine)),
+            None => Stage::Posted(shell.post(io, filter, None)),
         });
         Recv(receive)
     }
@@ -79,15 +80,15 @@ impl Endpoint {
         }
         let mut receive = Receive::new(self, filter);
         let Receive { waiting, stage, .. } = &mut receive;
-        let mut attempt = self.attempt(|shell, engine| {
-            let mut next = match stage.attempt(&filter, limit, shell, engine)? {
+        let mut attempt = self.attempt(|shell, io| {
+            let mut next = match stage.attempt(&filter, limit, shell, io)? {
                 Ok(run) => Some(run),
                 Err(error) => return Some(Err(error)),
             };
             while let Some(run) = next {
                 run.append_to(messages);
                 let room = limit - (messages.len() - before);
-                next = (room > 0).then(|| shell.take_ready(&filter, room, engine)).flatten();
+                next = (room > 0).then(|| shell.take_ready(io, &filter, room)).flatten();
             }
             Some(Ok(messages.len() - before))
         });
@@ -117,13 +118,15 @@ impl Endpoint {
         mut buffers: B,
     ) -> RecvInto<'_, B> {
         let mut receive = Receive::new(self, filter.into());
+        let mut own = None;
         if buffers.is_of(self.device().pool().allocator.domain()) {
-            let mut own = BufferList::new();
-            buffers.each_buffer(&mut |buffer| own.push(buffer.split_to(buffer.capacity())));
-            let key = self.with(|shell, engine| shell.post(&receive.filter, Some(own), engine));
-            receive.stage = Stage::Posted(key);
+            let lent = buffers.lend();
+            receive.stage = Stage::Posted(self.with(|shell, io| {
+                own = Some(shell.state.inbox.own.insert(lent) as u32);
+                shell.post(io, &receive.filter, own)
+            }));
         }
-        RecvInto { receive, hollow: Some(buffers) }
+        RecvInto { receive, own, hollow: Some(buffers) }
     }
 
     /// All messages that `filter` takes, as a stream that receives whenever it is polled. It takes
@@ -161,15 +164,15 @@ impl Stage {
         filter: &Filter,
         most: usize,
         shell: &mut Shell,
-        engine: &mut Engine,
+        io: &mut Io,
     ) -> Option<Result<Run>> {
         if let Self::Idle = self {
-            if let Some(run) = shell.take_ready(filter, most, engine) {
+            if let Some(run) = shell.take_ready(io, filter, most) {
                 return Some(Ok(run));
             }
-            *self = Self::Posted(shell.post(filter, None, engine));
+            *self = Self::Posted(shell.post(io, filter, None));
         }
-        Some(self.collect(filter, shell, engine)?.0.map(|collected| match collected {
+        Some(self.collect(filter, shell, io)?.map(|collected| match collected {
             Collected::Run(run) => run,
             Collected::Placed { .. } => unreachable!("it brought no buffers"),
         }))
@@ -180,10 +183,10 @@ impl Stage {
         &mut self,
         filter: &Filter,
         shell: &mut Shell,
-        engine: &mut Engine,
-    ) -> Option<(Result<Collected>, Option<BufferList>)> {
+        io: &mut Io,
+    ) -> Option<Result<Collected>> {
         let Self::Posted(key) = self else { return None };
-        shell.collect(key, filter, engine).inspect(|_| *self = Self::Idle)
+        shell.collect(io, key, filter).inspect(|_| *self = Self::Idle)
     }
 
     /// The next of the messages that it has.
@@ -202,9 +205,9 @@ impl Stage {
     #[inline]
     fn give_up(&mut self, endpoint: &Endpoint) {
         if !matches!(self, Self::Idle) {
-            endpoint.clean_up(|shell, engine| match std::mem::replace(self, Self::Idle) {
-                Self::Posted(key) => drop(shell.cancel(key, engine)),
-                Self::Has(run) => shell.put_back(run, engine),
+            endpoint.clean_up(|shell, io| match std::mem::replace(self, Self::Idle) {
+                Self::Posted(key) => shell.cancel(io, key),
+                Self::Has(run) => shell.put_back(io, run),
                 Self::Idle => {}
             });
         }
@@ -214,7 +217,7 @@ impl Stage {
 /// One receive, which withdraws itself.
 struct Receive<'a> {
     endpoint: &'a Endpoint,
-    waiting: Waiting<&'a Poller>,
+    waiting: Waiting<&'a PollerRef>,
     filter: Filter,
     stage: Stage,
 }
@@ -222,7 +225,7 @@ struct Receive<'a> {
 impl<'a> Receive<'a> {
     #[inline]
     fn new(endpoint: &'a Endpoint, filter: Filter) -> Self {
-        Self { endpoint, waiting: Waiting::new(endpoint.poller()), filter, stage: Stage::Idle }
+        Self { endpoint, waiting: Waiting::new(&**endpoint.poller()), filter, stage: Stage::Idle }
     }
 }
 
@@ -246,7 +249,7 @@ impl Future for Recv<'_> {
         if let Some(message) = stage.next_message() {
             return Poll::Ready(Ok(message));
         }
-        let attempt = endpoint.attempt(|shell, engine| stage.attempt(filter, 1, shell, engine));
+        let attempt = endpoint.attempt(|shell, io| stage.attempt(filter, 1, shell, io));
         waiting.poll(cx, attempt).map_ok(Run::into_message)
     }
 }
@@ -255,8 +258,20 @@ impl Future for Recv<'_> {
 #[must_use = "dropping it withdraws the receive, and gives up the buffers"]
 pub struct RecvInto<'a, B: Scatter> {
     receive: Receive<'a>,
+    /// The key under which the endpoint has the memory of the buffers.
+    own: Option<u32>,
     /// The caller's value. While the receive is posted, the endpoint has its memory.
     hollow: Option<B>,
+}
+
+impl<B: Scatter> Drop for RecvInto<'_, B> {
+    fn drop(&mut self) {
+        if let Some(own) = self.own {
+            let Receive { endpoint, stage, .. } = &mut self.receive;
+            stage.give_up(endpoint);
+            endpoint.clean_up(|shell, _| drop(shell.state.inbox.own.try_remove(own as usize)));
+        }
+    }
 }
 
 // The buffers are never pinned.
@@ -266,24 +281,22 @@ impl<B: Scatter> Future for RecvInto<'_, B> {
     type Output = Result<Received<B>, Failed<B>>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self { receive: Receive { endpoint, waiting, filter, stage }, hollow } = self.get_mut();
-        let attempt = endpoint.attempt(|shell, engine| match stage {
-            Stage::Idle => Some((Err(Error::foreign_buffer()), None)),
-            _ => stage.collect(filter, shell, engine),
+        let Self { receive: Receive { endpoint, waiting, filter, stage }, own, hollow } = self.get_mut();
+        let attempt = endpoint.attempt(|shell, io| {
+            let outcome = match stage {
+                Stage::Idle => Err(Error::foreign_buffer()),
+                _ => stage.collect(filter, shell, io)?,
+            };
+            Some((outcome, own.take().and_then(|own| shell.state.inbox.own.try_remove(own as usize))))
         });
-        let (outcome, own) = ready!(waiting.poll(cx, attempt));
+        let (outcome, lent) = ready!(waiting.poll(cx, attempt));
         let mut buffers = hollow.take().expect("polled after it was ready");
-        if let Some(mut own) = own {
-            let mut parts = own.drain();
-            buffers.each_buffer(&mut |buffer| {
-                parts.next().into_iter().for_each(|part| *buffer = part)
-            });
-        }
+        lent.into_iter().for_each(|lent| buffers.take_back(lent));
         let (source, tag, sent_len) = match outcome {
             Err(error) => return Poll::Ready(Err(Failed::new(error, buffers))),
             Ok(Collected::Placed { source, tag, len }) => (source, tag, len),
-            Ok(Collected::Run(Run { source, tag, len, buffer, .. })) => {
-                buffers.copy_from(&[buffer]);
+            Ok(Collected::Run(Run { source, tag, len, body, .. })) => {
+                buffers.copy_from(&[body]);
                 (source, tag, len)
             }
         };
@@ -295,7 +308,7 @@ impl<B: Scatter> Future for RecvInto<'_, B> {
 /// The stream of [`Endpoint::messages`].
 #[must_use = "streams do nothing unless polled"]
 pub struct Messages {
-    waiting: Waiting<Poller>,
+    waiting: Waiting<Arc<PollerRef>>,
     endpoint: Endpoint,
     filter: Filter,
     stage: Stage,
@@ -310,7 +323,7 @@ impl Stream for Messages {
         let Self { waiting, endpoint, filter, stage, ended } = self.get_mut();
         if !*ended && !matches!(stage, Stage::Has(_)) {
             let attempt =
-                |shell: &mut _, engine: &mut _| stage.attempt(filter, usize::MAX, shell, engine);
+                |shell: &mut _, io: &mut _| stage.attempt(filter, usize::MAX, shell, io);
             let outcome = ready!(waiting.poll(cx, endpoint.attempt(attempt)));
             *stage = Stage::Has(outcome.inspect_err(|_| *ended = true)?);
         }

@@ -1,12 +1,12 @@
 //! Sending, flushing and pinging.
 
 use super::{Endpoint, Peer, shell::Flush};
-use crate::{Failed, Result, memory::Gather};
+use crate::{Failed, Result, buffers::Gather};
 use std::time::Duration;
 
 impl Endpoint {
     /// Queues `buffers` as one message, of up to 1 GiB, and waits only if the peer's backlog is
-    /// full. The buffers are freed once the peer has it; [`flush`](Self::flush) waits for that.
+    /// full or it has [paused](super::EndpointBuilder::unexpected_limit) the tag. The buffers are freed once the peer has it; [`flush`](Self::flush) waits for that.
     ///
     /// A lone message leaves within the call, once the peer has been greeted. Those that follow it
     /// before the poller's next turn share packets: up to 512 bytes they are copied for that. A
@@ -31,7 +31,7 @@ impl Endpoint {
     #[inline]
     pub async fn send<B: Gather>(&self, peer: Peer, tag: u64, buffers: B) -> Result<(), Failed<B>> {
         let mut slot = Some(buffers);
-        self.until_queued(|shell, engine| shell.send((peer, tag), &mut slot, engine)).await
+        self.until_sent(|shell, io| shell.send(io, (peer, tag), &mut slot)).await
     }
 
     /// [Sends](Self::send) a copy of `bytes`.
@@ -79,7 +79,7 @@ impl Endpoint {
         tag: u64,
         batch: &mut Vec<B>,
     ) -> Result<()> {
-        self.until_queued(|shell, engine| shell.send_batch((peer, tag), batch, engine)).await?;
+        self.until_sent(|shell, io| shell.send_batch(io, (peer, tag), batch)).await?;
         self.device().pool().free_batch(batch);
         Ok(())
     }
@@ -103,7 +103,7 @@ impl Endpoint {
     /// Cancelling changes nothing.
     pub async fn flush(&self, peer: Peer) -> Result<()> {
         let mut flush = Flush::default();
-        self.until(|shell, engine| shell.flush(peer, &mut flush, engine)).await
+        self.until(|shell, io| shell.flush(io, peer, &mut flush)).await
     }
 
     /// The time that a packet takes to the peer's endpoint and back. It overtakes queued messages,
@@ -125,11 +125,11 @@ impl Endpoint {
         struct UnderWay<'a>(&'a Endpoint, Peer, u64);
         impl Drop for UnderWay<'_> {
             fn drop(&mut self) {
-                self.0.clean_up(|shell, _| shell.end_ping(self.1, self.2));
+                self.0.clean_up(|shell, _| drop(shell.state.pings.remove(&(self.1.index, self.2))));
             }
         }
 
-        let ping = UnderWay(self, peer, self.with(|shell, engine| shell.start_ping(peer, engine))?);
-        self.until(|shell, engine| shell.ping_outcome(peer, ping.2, engine)).await
+        let ping = UnderWay(self, peer, self.with(|shell, io| shell.start_ping(io, peer))?);
+        self.until(|shell, io| shell.ping_outcome(io, peer, ping.2)).await
     }
 }

@@ -143,6 +143,13 @@ impl<L: Label> Backlog<L> {
         self.push(Entry::Message { label, len, rest, begun: false }, charge);
     }
 
+    /// Counts a message that has left without waiting here, as nothing was unsent.
+    #[inline]
+    pub fn count_sent(&mut self, charge: usize) {
+        self.accepted += 1;
+        self.charged += charge;
+    }
+
     /// Adds one that is only announced. `id` is above that of every earlier one.
     pub fn push_large(
         &mut self,

@@ -5,6 +5,7 @@
 
 mod backlog;
 pub(crate) mod connection;
+pub(crate) mod endpoint;
 mod pack;
 mod parts;
 mod rendezvous;

@@ -1,137 +1,102 @@
-//! A bounded pool of RC queue pairs for large messages.
+//! A bounded set of RC queue pairs for large messages: one set for sending, and one for receiving.
 //!
-//! An endpoint has one pool for sending and one for receiving. A sender takes a queue pair only for
-//! a receiver that has its own ready, so no two full pools can wait for each other.
+//! Nobody waits for another peer's channel, and one that was used lately is not taken over. A peer
+//! without one is served in fragments, so many peers cause no churn of connections.
 
-use super::super::protocol::{PeerIndex, Time};
 use crate::{
-    Error, ErrorKind, Result,
-    address::{Psn, QueuePairAddress},
-    poller::{Engine, Owner, QueueKey, QueueSettings},
+    Error, ErrorKind,
+    poller::{Io, OwnerId, Target},
+    proto::endpoint::transport::{PeerIndex, Time},
+    qp::{QueuePair, QueueSettings, ReceiveId},
 };
+use slab::Slab;
+use std::collections::VecDeque;
 
-/// If no queue pair comes free for this long, those who wait go in pieces instead, so that dead
-/// peers delay nobody for their whole time-out.
-const PATIENCE: Time = 1_000_000_000;
+/// The most messages that are asked for at once on a channel.
+pub const CHANNEL_DEPTH: usize = 16;
+/// A channel is replaced no sooner than this after its last use, also if it has failed.
+const MIN_IDLE: Time = 250_000_000;
+/// Added to a channel's key to make its token.
+pub const INCOMING: u32 = 1 << 16;
+pub const OUTGOING: u32 = 1 << 17;
 
-pub struct Channel<J> {
-    pub queue: QueueKey,
-    /// Whom it serves, or served last.
+pub struct Channel {
+    pub qp: QueuePair,
+    /// `None` once it is retired, and only waits to be destroyed.
     pub peer: Option<PeerIndex>,
-    /// The queue pair that it is connected to.
-    pub remote: Option<QueuePairAddress>,
-    /// It must be reset before it serves anybody else.
-    pub used: bool,
-    pub job: Option<J>,
-    taken_at: Time,
+    pub id: u32,
+    pub used_at: Time,
+    /// At the receiver: the transfers whose receives it has. The first `requested` had their CTS.
+    pub transfers: VecDeque<(usize, ReceiveId)>,
+    pub requested: usize,
 }
 
-impl<J> Channel<J> {
-    /// Makes it as new. `None` while the device has not let go of it.
-    pub fn renew(&mut self, engine: &mut Engine) -> Option<Result<()>> {
-        if self.used {
-            self.abort(engine);
-            engine.stopped(self.queue)?;
-            if let Err(error) = engine.reset(self.queue) {
-                return Some(Err(error));
-            }
-        }
-        self.used = true;
-        Some(Ok(()))
+impl Channel {
+    pub fn fail(&mut self, io: &mut Io) {
+        self.qp.fail(io, Error::new(ErrorKind::Closed, "the channel was given up"));
     }
 
-    pub fn abort(&mut self, engine: &mut Engine) {
-        (self.remote, self.used) = (None, true);
-        engine.fail(self.queue, Error::new(ErrorKind::Closed, "the transfer was given up"));
+    pub fn retire(&mut self, io: &mut Io) {
+        self.peer = None;
+        self.fail(io);
     }
 
-    pub fn is_warm(&self, engine: &Engine) -> bool {
-        self.remote.is_some() && engine.failure(self.queue).is_none()
+    pub fn is_idle(&self, now: Time) -> bool {
+        let is_sending = self.qp.sends.outstanding() > 0 && self.qp.failure().is_none();
+        self.transfers.is_empty() && !is_sending && now >= self.used_at + MIN_IDLE
     }
 }
 
-/// What a transfer is told that asks for a channel.
-pub enum Turn<'a, J> {
-    Take(&'a mut Channel<J>),
-    Wait,
-    /// It is to go in pieces.
-    Never,
-}
-
-pub struct Channels<J> {
-    pub all: Vec<Channel<J>>,
-    limit: usize,
-    /// `None` on a device that cannot connect RC queue pairs by address.
+pub struct Channels {
+    pub all: Slab<Channel>,
+    /// `None` if there are to be none, or the device cannot connect RC queue pairs by address.
     settings: Option<QueueSettings>,
-    owner: Owner,
-    /// Since when transfers have waited with none getting a turn.
-    stuck_since: Option<Time>,
+    limit: usize,
     max_len: usize,
+    first: Target,
 }
 
-impl<J> Channels<J> {
-    pub fn new(
-        limit: usize,
-        settings: Option<QueueSettings>,
-        owner: Owner,
-        engine: &Engine,
-    ) -> Self {
-        let max_len = engine.allocator().fabric().info().capabilities.max_message_size;
-        Self { all: Vec::new(), limit, settings, owner, stuck_since: None, max_len }
+impl Channels {
+    pub fn new(io: &Io, settings: Option<QueueSettings>, limit: usize, owner: OwnerId, token: u32) -> Self {
+        let max_len = io.allocator.fabric().info().capabilities.max_message_size;
+        let settings = settings.filter(|_| limit > 0);
+        Self { all: Slab::new(), settings, limit, max_len, first: Target { owner, token } }
     }
 
     /// Whether one request can move so many bytes in so many parts.
     pub fn can_carry(&self, len: usize, parts: usize) -> bool {
-        let segments = |settings: &QueueSettings| settings.spec.send_segments;
-        len <= self.max_len && self.settings.as_ref().is_some_and(|found| parts <= segments(found))
+        len <= self.max_len && self.settings.as_ref().is_some_and(|it| parts <= it.spec.send_segments)
     }
 
-    /// A peer gets the channel that it had last, and no second one. Otherwise a new one is made,
-    /// or the one that has rested longest is taken over.
-    pub fn ask(&mut self, peer: PeerIndex, now: Time, engine: &mut Engine) -> Turn<'_, J> {
-        let own = self.all.iter().position(|channel| channel.peer == Some(peer));
-        let found = own.or_else(|| self.grow(engine)).or_else(|| {
-            let idle = (0..self.all.len()).filter(|&place| self.all[place].job.is_none());
-            idle.min_by_key(|&place| self.all[place].taken_at)
-        });
-        let Some(place) = found.filter(|&place| self.all[place].job.is_none()) else {
-            let stuck = now >= *self.stuck_since.get_or_insert(now) + PATIENCE;
-            return if stuck || self.all.is_empty() { Turn::Never } else { Turn::Wait };
-        };
-        self.stuck_since = None;
-        let channel = &mut self.all[place];
-        if channel.peer.replace(peer) != Some(peer) {
-            channel.remote = None;
+    pub fn key_of(&self, peer: PeerIndex) -> Option<usize> {
+        self.all.iter().find(|(_, channel)| channel.peer == Some(peer)).map(|(key, _)| key)
+    }
+
+    pub fn of_peer(&mut self, peer: PeerIndex) -> Option<&mut Channel> {
+        self.all.get_mut(self.key_of(peer)?)
+    }
+
+    /// Makes one for a peer that has none, if need be in place of the one that is idle longest.
+    pub fn open(&mut self, io: &mut Io, peer: PeerIndex, id: u32, now: Time) -> Option<usize> {
+        // Retired ones count until the device has let go of them.
+        let settings = self.settings.as_ref().filter(|_| self.all.len() < 2 * self.limit)?;
+        if self.all.iter().filter(|(_, channel)| channel.peer.is_some()).count() >= self.limit {
+            let channels = self.all.iter_mut().map(|(_, channel)| channel);
+            let idle = channels.filter(|channel| channel.peer.is_some() && channel.is_idle(now));
+            idle.min_by_key(|channel| channel.used_at)?.retire(io);
         }
-        channel.taken_at = now;
-        Turn::Take(channel)
+        let target = Target { token: self.first.token + self.all.vacant_key() as u32, ..self.first };
+        let qp = QueuePair::with_new_psn(io, settings.clone(), target);
+        let qp = qp.inspect_err(|error| crate::log::warn!(%error, "no data queue pair")).ok()?;
+        let (peer, transfers) = (Some(peer), VecDeque::new());
+        Some(self.all.insert(Channel { qp, peer, id, used_at: now, transfers, requested: 0 }))
     }
 
-    fn grow(&mut self, engine: &mut Engine) -> Option<usize> {
-        let mut settings = self.settings.clone().filter(|_| self.all.len() < self.limit)?;
-        let made = crate::random::bytes().and_then(|random| {
-            settings.spec.psn = Psn::new(u32::from_ne_bytes(random));
-            engine.create_queue(settings)
-        });
-        let queue =
-            made.inspect_err(|error| crate::log::warn!(%error, "no data queue pair")).ok()?;
-        engine.set_owner(queue, self.owner);
-        let (peer, remote, job) = Default::default();
-        self.all.push(Channel { queue, peer, remote, used: false, job, taken_at: 0 });
-        Some(self.all.len() - 1)
-    }
-
-    /// When those who still wait must ask again.
-    pub fn deadline(&mut self, anybody_waits: bool) -> Option<Time> {
-        self.stuck_since = self.stuck_since.filter(|_| anybody_waits);
-        Some(self.stuck_since? + PATIENCE)
-    }
-
-    pub fn of_peer(&mut self, peer: PeerIndex) -> Option<&mut Channel<J>> {
-        self.all.iter_mut().find(|channel| channel.peer == Some(peer))
-    }
-
-    pub fn close(&mut self, engine: &mut Engine) {
-        self.all.drain(..).for_each(|channel| engine.close_queue(channel.queue));
+    /// Destroys a channel if it is retired and has stopped.
+    pub fn reap(&mut self, io: &mut Io, key: usize) {
+        let Channel { qp, peer, transfers, .. } = &self.all[key];
+        if peer.is_none() && transfers.is_empty() && qp.stopped().is_some() {
+            self.all.remove(key).qp.destroy(io);
+        }
     }
 }

@@ -1,193 +1,169 @@
 //! The records of a packet that has come in its turn.
 
 use super::{
-    super::{
-        protocol::{Ending, MAX_WINDOW, PeerIndex, wire::DATA_HEADER_LEN},
-        record::Record,
-    },
-    MAX_EAGER_LEN, MAX_MESSAGE_LEN,
-    contacts::error_of,
-    inbox::{Content, Pin},
-    office::Office,
-    parts::Kept,
+    inbox::{Body, Run},
+    peers::error_of,
+    state::{Assembly, State},
+    stored::Stored,
 };
-use crate::poller::Engine;
+use crate::{
+    poller::{Io, WaitQueue},
+    proto::endpoint::{
+        MAX_EAGER_LEN, MAX_MESSAGE_LEN, MAX_PAUSED_TAGS, RUN_LEN, Record,
+        transport::{Ending, PeerIndex, wire::DATA_HEADER_LEN},
+    },
+};
 
 /// A peer that asks for more answers than this without taking them is faulty.
-const MOST_CONTROL_RECORDS: usize = 1 << 18;
+const MAX_CONTROL_RECORDS: usize = 1 << 18;
 
-/// A message of which some fragments have come.
-pub struct Assembly {
-    tag: u64,
-    len: usize,
-    bytes: Kept,
-    pin: Pin,
-}
-
-impl Office {
-    /// Says whether the packet kept to the protocol.
+impl State {
+    /// `None` if the packet breaks the protocol.
     #[inline]
-    pub fn deliver(&mut self, index: PeerIndex, mut packet: Kept, engine: &mut Engine) -> bool {
+    pub fn deliver(&mut self, io: &mut Io, index: PeerIndex, mut packet: Stored) -> Option<()> {
         packet.advance(DATA_HEADER_LEN);
-        if let Some(since) = &mut self.contacts[index].pause
-            && Record::read(packet.as_ref()).is_some_and(|(first, _)| first.obeys_pause())
+        let peer = &mut self.peers[index];
+        if let Some(overflow) = &mut peer.overflow
+            && Record::read(packet.as_ref())?.0.obeys_pause()
         {
-            // It can have had no more than one window under way. Nothing is kept of a packet
-            // beyond that, or each new session would add one.
-            *since = since.saturating_add(1);
-            if usize::from(*since) > MAX_WINDOW {
-                return false;
-            }
+            overflow.admits_packet().then_some(())?;
         }
-        let mut pin = Pin::new(self.packet_size);
-        let outcome = self.read_records(index, packet, &mut pin, engine);
-        self.inbox.pins.release(pin);
-        outcome.is_some()
-    }
-
-    /// `None` at a fault.
-    #[inline]
-    fn read_records(
-        &mut self,
-        index: PeerIndex,
-        mut packet: Kept,
-        pin: &mut Pin,
-        engine: &mut Engine,
-    ) -> Option<()> {
+        let is_assembling = peer.assembly.is_some();
         loop {
-            let (record, record_len) = Record::read(packet.as_ref())?;
-            packet.advance(record_len);
-            let Record::Run { count, len, tag } = record else {
-                return self.read_other(index, record, packet.as_ref(), engine);
+            let Some((count, len, tag)) = Record::read_run(packet.as_ref()) else {
+                return self.deliver_other(io, index, packet.as_ref());
             };
+            packet.advance(RUN_LEN);
             let total = usize::from(count) * usize::from(len);
-            if count == 0 || total > packet.len() || self.contacts[index].assembly.is_some() {
+            if count == 0 || total > packet.len() || is_assembling {
                 return None;
             }
-            let run = |bytes| Content::Run { bytes, len: len.into(), count: count.into() };
-            if total == packet.len() {
-                self.arrive((index, tag), run(packet), pin, engine);
-                return Some(());
-            }
-            self.arrive((index, tag), run(packet.split_to(total)), pin, engine);
+            let (bytes, rest) = match total == packet.len() {
+                true => (packet, None),
+                false => (packet.split_to(total), Some(packet)),
+            };
+            self.arrive(io, (index, tag), (len.into(), count.into()), Body::Bytes(bytes));
+            let Some(rest) = rest else { return Some(()) };
+            packet = rest;
         }
     }
 
     #[inline]
-    fn arrive(
-        &mut self,
-        label: (PeerIndex, u64),
-        content: Content,
-        pin: &mut Pin,
-        engine: &mut Engine,
-    ) {
+    fn arrive(&mut self, io: &mut Io, (index, tag): (PeerIndex, u64), (len, count): (u32, u16), body: Body) {
         if self.refusal.is_none() {
-            self.inbox.arrive(label, content, pin, &mut self.contacts, engine);
-        } else if let Content::Offer(key) = content {
-            self.transfers.remove(key, &mut self.contacts);
+            let (source, order) = (self.peers.handle(index), self.inbox.arrived);
+            let size = self.settings.packet_size.max(len as usize);
+            self.inbox.arrive(io, &mut self.peers, Run { source, tag, order, len, count, body }, size);
+        } else if let Body::Large(key) = body {
+            self.incoming.remove(&mut self.peers, key);
         }
     }
 
-    /// Handles a record that ends its packet, of which `rest` is left.
-    fn read_other(
-        &mut self,
-        index: PeerIndex,
-        record: Record,
-        rest: &[u8],
-        engine: &mut Engine,
-    ) -> Option<()> {
-        let contact = &self.contacts[index];
-        let assembling = contact.assembly.is_some();
-        if contact.outbox.as_ref().is_some_and(|outbox| outbox.control_len() > MOST_CONTROL_RECORDS)
-        {
+    /// Handles a record that ends its packet.
+    #[inline(never)]
+    fn deliver_other(&mut self, io: &mut Io, index: PeerIndex, packet: &[u8]) -> Option<()> {
+        let (record, rest) = Record::read(packet).map(|(record, len)| (record, &packet[len..]))?;
+        let (peers, now) = (&mut self.peers, self.clock.now);
+        let is_assembling = peers[index].assembly.is_some();
+        if peers[index].send.as_ref().is_some_and(|it| it.outbox.control.len() > MAX_CONTROL_RECORDS) {
             return None;
         }
         match record {
-            Record::Start { len, tag } if !assembling && len as usize <= MAX_EAGER_LEN => {
-                self.begin_assembly(index, tag, len as usize, engine);
-                return self.assemble(index, rest, engine);
+            Record::First { len, tag } if !is_assembling && len as usize <= MAX_EAGER_LEN => {
+                self.begin_assembly(io, index, tag, len as usize);
+                self.assemble(io, index, rest)?;
             }
-            Record::More => return self.assemble(index, rest, engine),
-            Record::Offer { len, tag, offer }
-                if !assembling && (1..=MAX_MESSAGE_LEN).contains(&(len as usize)) =>
+            Record::Next => self.assemble(io, index, rest)?,
+            Record::Rts { len, tag, id, direct }
+                if !is_assembling && (1..=MAX_MESSAGE_LEN).contains(&(len as usize)) =>
             {
-                let key = self.transfers.add(index, offer, len, &mut self.contacts);
-                self.arrive((index, tag), Content::Offer(key), &mut Pin::new(0), engine);
-                return Some(());
+                let key = self.incoming.on_rts(peers, index, id, len, direct);
+                peers.touched.push((index, false));
+                self.arrive(io, (index, tag), (len, 1), Body::Large(key));
             }
-            Record::Accept { claim, len, way } => {
-                self.outgoing.accept(index, (claim, len, way), &mut self.contacts, engine);
+            Record::Run { .. } | Record::First { .. } | Record::Rts { .. } => return None,
+            Record::Cts { request, len, channel } => {
+                self.outgoing.on_cts(io, peers, (index, request, len, channel), now);
             }
-            Record::Link { claim, address } => self.transfers.link(index, claim, address, engine),
-            Record::Refuse { claim, for_good } => {
-                self.transfers.refused(index, claim, for_good, engine)
+            Record::Fragment { request } => {
+                self.incoming.on_fragment(io, peers, (index, request), rest).then_some(())?;
             }
-            Record::Piece { claim } => {
-                self.transfers
-                    .piece((index, claim), rest, &mut self.contacts, engine)
-                    .then_some(())?;
+            Record::Fin { id, declined } => self.on_fin(io, index, id, declined),
+            Record::Connect { channel, address } => {
+                self.outgoing.on_connect(io, peers, (index, channel, address), now);
             }
-            Record::Done { offer, declined } => {
-                if declined {
-                    self.note_declined(index);
-                }
-                self.outgoing.release(index, offer);
-                self.contacts[index]
-                    .outbox
-                    .iter_mut()
-                    .for_each(|outbox| outbox.finish_offer(offer));
-                self.contacts.note_progress(index, engine);
+            Record::Accept { channel, address } => {
+                self.incoming.on_answer(io, peers, (index, channel), Some(address));
             }
-            Record::Run { .. } | Record::Start { .. } | Record::Offer { .. } => return None,
+            Record::Disconnect { channel } => self.incoming.on_answer(io, peers, (index, channel), None),
+            Record::Pause { tag, paused } => self.on_pause(io, index, tag, paused)?,
         }
         Some(())
     }
 
-    /// The peer is closing, so a flush must not say that it has the message.
-    fn note_declined(&mut self, index: PeerIndex) {
-        let contact = &mut self.contacts[index];
-        let Some(outbox) = &contact.outbox else { return };
-        (contact.dropped, contact.dropped_serial) = (true, outbox.serial);
-        contact.ending = Ending::Goodbye;
-        if self.refusal.is_some() {
-            self.loss.get_or_insert_with(|| error_of(Ending::Goodbye));
+    fn on_fin(&mut self, io: &mut Io, index: PeerIndex, id: u64, declined: bool) {
+        let peer = &mut self.peers[index];
+        let Some(send) = &mut peer.send else { return };
+        send.outbox.finish_large(id);
+        io.waiters.notify(&mut send.flushers);
+        // The peer is closing, so a flush must not say that it has the message.
+        if declined {
+            (peer.dropped, peer.dropped_serial, peer.ending) = (true, send.serial, Ending::Goodbye);
+            if self.refusal.is_some() {
+                self.loss.get_or_insert_with(|| error_of(Ending::Goodbye));
+            }
         }
+        self.peers.progress += 1;
+        self.wake_sender(io, index, true);
     }
 
-    fn begin_assembly(&mut self, index: PeerIndex, tag: u64, len: usize, engine: &Engine) {
-        let mut pin = Pin::new(len);
-        let pooled =
-            self.inbox.pins.reserve(&mut pin).and_then(|_| engine.allocator().take(len).ok()?);
-        let bytes = pooled.map_or_else(|| Kept::Heap(Vec::new()), Kept::Pool);
-        let contact = &mut self.contacts[index];
-        contact.assembly = Some(self.assemblies.insert(Assembly { tag, len, bytes, pin }) as u32);
-        contact.awaited += 1;
-        self.contacts.touched.push(index);
+    fn on_pause(&mut self, io: &mut Io, index: PeerIndex, tag: u64, paused: bool) -> Option<()> {
+        self.peers.touched.push((index, false));
+        let send = self.peers.send_state(index);
+        match (send.paused_tags.iter().position(|entry| entry.0 == tag), paused) {
+            (None, true) if send.paused_tags.len() == MAX_PAUSED_TAGS => return None,
+            (None, true) => send.paused_tags.push((tag, WaitQueue::default())),
+            (Some(place), false) => {
+                send.senders.append(send.paused_tags.swap_remove(place).1);
+                self.wake_sender(io, index, false);
+            }
+            _ => {}
+        }
+        Some(())
     }
 
-    fn assemble(&mut self, index: PeerIndex, fragment: &[u8], engine: &mut Engine) -> Option<()> {
-        let assembly = &mut self.assemblies[self.contacts[index].assembly? as usize];
+    fn begin_assembly(&mut self, io: &Io, index: PeerIndex, tag: u64, len: usize) {
+        let mut bytes = Stored::Heap(Vec::new());
+        if self.inbox.pin(len) {
+            match io.allocator.take(len) {
+                Ok(Some(buffer)) => bytes = Stored::Pool(buffer),
+                _ => self.inbox.unpin(len),
+            }
+        }
+        let peer = &mut self.peers[index];
+        peer.assembly = Some(self.assemblies.insert(Assembly { tag, len, bytes }) as u32);
+        peer.awaited += 1;
+        self.peers.touched.push((index, false));
+    }
+
+    fn assemble(&mut self, io: &mut Io, index: PeerIndex, fragment: &[u8]) -> Option<()> {
+        let assembly = &mut self.assemblies[self.peers[index].assembly? as usize];
         let missing = (assembly.len - assembly.bytes.len()).checked_sub(fragment.len())?;
         assembly.bytes.extend(fragment);
         if missing == 0 {
-            let Assembly { tag, len, bytes, mut pin } = self.take_assembly(index)?;
-            let content = Content::Run { bytes, len: len as u32, count: 1 };
-            self.arrive((index, tag), content, &mut pin, engine);
-            self.inbox.pins.release(pin);
+            let Assembly { tag, len, bytes } = self.take_assembly(index)?;
+            self.arrive(io, (index, tag), (len as u32, 1), Body::Bytes(bytes));
         }
         Some(())
     }
 
-    fn take_assembly(&mut self, index: PeerIndex) -> Option<Assembly> {
-        let contact = &mut self.contacts[index];
-        let key = contact.assembly.take()?;
-        contact.awaited -= 1;
-        Some(self.assemblies.remove(key as usize))
-    }
-
-    pub fn drop_assembly(&mut self, index: PeerIndex) {
-        if let Some(assembly) = self.take_assembly(index) {
-            self.inbox.pins.release(assembly.pin);
+    pub fn take_assembly(&mut self, index: PeerIndex) -> Option<Assembly> {
+        let peer = &mut self.peers[index];
+        let assembly = self.assemblies.remove(peer.assembly.take()? as usize);
+        peer.awaited -= 1;
+        if let Stored::Pool(_) = assembly.bytes {
+            self.inbox.unpin(assembly.len);
         }
+        Some(assembly)
     }
 }

@@ -1,324 +1,341 @@
 //! Messages that wait for a receive, the room that they take, and receives that wait for them.
 
 use super::{
-    super::{
-        Filter, Peer,
-        matching::{Label, Posted, Unexpected},
-        protocol::PeerIndex,
-    },
-    contacts::Contacts,
-    parts::Kept,
+    super::{Peer, Received},
+    peers::{Health, Peers},
+    stored::Stored,
 };
 use crate::{
     Result,
-    memory::{Allocator, Buffer, BufferList},
-    poller::{Engine, WaitList},
+    buffers::{Allocator, Buffer, BufferList},
+    poller::{Io, WaitList},
+    proto::endpoint::{
+        ALLOWANCE, Overflow, Record,
+        matching::{Label, Pattern, Posted, Unexpected},
+        transport::PeerIndex,
+    },
 };
 use slab::Slab;
 
 /// What an entry of the queue counts for, beside its bytes.
 const ENTRY_CHARGE: usize = 128;
-/// A peer with no more than this waiting is not paused, however full others have made the queue.
-const ALLOWANCE: u32 = 16 << 10;
 
-/// One or more messages of one peer and one tag.
-pub struct Item {
+/// `count` messages of one peer and one tag, of `len` bytes each.
+pub struct Run<B = Buffer> {
     pub source: Peer,
     pub tag: u64,
     /// The place of its first message among all that have arrived.
     pub order: u64,
-    pub content: Content,
+    pub len: u32,
+    pub count: u16,
+    pub body: B,
 }
 
-pub enum Content {
-    /// `count` messages of `len` bytes each.
-    Run { bytes: Kept, len: u32, count: u16 },
-    /// A large message, by its key among the [`Transfers`](super::incoming::Transfers).
-    Offer(usize),
+pub enum Body {
+    Bytes(Stored),
+    /// A large message, by its key among the [transfers](super::incoming::Incoming).
+    Large(usize),
 }
 
-impl Item {
+impl<B> Run<B> {
+    #[inline]
+    pub fn filter_map<C>(self, convert: impl FnOnce(B) -> Option<C>) -> Option<Run<C>> {
+        let Self { source, tag, order, len, count, body } = self;
+        Some(Run { source, tag, order, len, count, body: convert(body)? })
+    }
+}
+
+impl Run {
+    #[inline]
+    fn wrapper(&self) -> impl Fn(Buffer) -> Received + use<> {
+        let Self { source, tag, len, .. } = *self;
+        move |buffers| Received { buffers, source, tag, sent_len: len, truncated: false }
+    }
+
+    /// Its one message.
+    #[inline]
+    pub fn into_message(mut self) -> Received {
+        self.body.limit(self.len as usize);
+        self.wrapper()(self.body)
+    }
+
+    /// Takes off the first of several messages.
+    #[inline]
+    pub fn split_first(&mut self) -> Received {
+        self.count -= 1;
+        self.order += 1;
+        self.wrapper()(self.body.split_to(self.len as usize))
+    }
+
+    #[inline]
+    pub fn append_to(mut self, messages: &mut Vec<Received>) {
+        if self.count > 1 {
+            let wrap = self.wrapper();
+            messages.extend(self.body.split_run(self.len as usize, self.count - 1).map(wrap));
+        }
+        messages.push(self.into_message());
+    }
+}
+
+impl Run<Body> {
     #[inline]
     fn label(&self) -> Label {
         Label { source: self.source.index.0, tag: self.tag }
     }
 
     #[inline]
-    pub fn count(&self) -> u16 {
-        if let Content::Run { count, .. } = self.content { count } else { 1 }
+    fn byte_len(&self) -> usize {
+        if let Body::Bytes(bytes) = &self.body { bytes.len() } else { 0 }
     }
 
     #[inline]
-    fn byte_len(&self) -> usize {
-        if let Content::Run { bytes, .. } = &self.content { bytes.len() } else { 0 }
+    pub fn transfer(&self) -> Option<usize> {
+        if let Body::Large(key) = self.body { Some(key) } else { None }
+    }
+
+    #[inline]
+    pub fn is_in_pool(&self) -> bool {
+        matches!(self.body, Body::Bytes(Stored::Pool(_)))
+    }
+
+    #[inline]
+    pub fn into_pooled(self) -> Option<Run> {
+        self.filter_map(|body| if let Body::Bytes(Stored::Pool(it)) = body { Some(it) } else { None })
     }
 
     /// Takes the first `most` messages off, if it has more.
     #[inline]
     fn split_front(&mut self, most: usize) -> Option<Self> {
-        let Content::Run { bytes, len, count } = &mut self.content else { return None };
-        let taken = u16::try_from(most).ok().filter(|most| most < count)?;
-        let front = bytes.split_to(most * *len as usize);
-        let content = Content::Run { bytes: front, len: *len, count: taken };
-        *count -= taken;
-        self.order += u64::from(taken);
-        Some(Self {
-            source: self.source,
-            tag: self.tag,
-            order: self.order - u64::from(taken),
-            content,
-        })
+        let count = u16::try_from(most).ok().filter(|&most| most < self.count)?;
+        let Body::Bytes(bytes) = &mut self.body else { return None };
+        let body = Body::Bytes(bytes.split_to(most * self.len as usize));
+        let front = Self { count, body, ..*self };
+        self.count -= count;
+        self.order += u64::from(count);
+        Some(front)
     }
 }
 
 /// A receive that was not served at once.
-#[derive(Default)]
 pub struct Receive {
-    pub outcome: Option<Result<Item>>,
-    /// The caller's buffers, unless a transfer has them.
-    pub own: Option<BufferList>,
+    pub outcome: Option<Result<Run<Body>>>,
+    /// The key of the caller's buffers, if it was called with any.
+    pub own: Option<u32>,
     pub waiters: WaitList,
 }
 
-/// A pool buffer that waiting messages keep from its pool.
-pub struct Pin {
-    pub size: usize,
-    key: Option<usize>,
-}
-
-impl Pin {
-    #[inline]
-    pub fn new(size: usize) -> Self {
-        Self { size, key: None }
+impl Receive {
+    /// The transfer of the large message that it was given.
+    pub fn transfer(&self) -> Option<usize> {
+        self.outcome.as_ref()?.as_ref().ok()?.transfer()
     }
 }
 
-/// Counts pinned buffers, each once however many messages share it.
-pub struct Pins {
-    /// The users and the size of each.
-    buffers: Slab<(u32, usize)>,
-    room: usize,
-    /// A receive has found the pool spent, and none has been served from it since.
-    closed: bool,
-}
-
-impl Pins {
-    /// Counts the buffer, unless there is no room for it. `pin` must then be [released](Self::release).
-    #[inline]
-    pub fn reserve(&mut self, pin: &mut Pin) -> Option<usize> {
-        if self.closed {
-            return None;
-        }
-        if pin.key.is_none() {
-            self.room = self.room.checked_sub(pin.size)?;
-            pin.key = Some(self.buffers.insert((1, pin.size)));
-        }
-        pin.key
-    }
-
-    #[inline]
-    pub fn release(&mut self, pin: Pin) {
-        self.leave(pin.key);
-    }
-
-    #[inline]
-    fn leave(&mut self, key: Option<usize>) {
-        let Some(key) = key else { return };
-        self.buffers[key].0 -= 1;
-        if self.buffers[key].0 == 0 {
-            self.room += self.buffers.remove(key).1;
-        }
-    }
-}
-
+#[derive(Default)]
 pub struct Inbox {
     pub posted: Posted<Receive>,
-    /// Each with the key of its pin.
-    unexpected: Unexpected<(Item, Option<usize>)>,
-    pub pins: Pins,
+    /// The buffers that receives were called with. An entry is empty while a transfer has them.
+    pub own: Slab<BufferList>,
+    /// Each with the bytes of the pool that it keeps.
+    unexpected: Unexpected<(Run<Body>, u32)>,
+    /// How much more of the pool they may keep.
+    pool_room: usize,
+    /// A receive has found the pool spent, and none has been served from it since.
+    pool_is_spent: bool,
     /// The messages that have arrived so far.
     pub arrived: u64,
     /// What the unexpected messages count for.
     pub charged: usize,
     limit: usize,
-    paused: Vec<PeerIndex>,
-    /// Receives that were just given a large message.
-    pub offered: Vec<usize>,
+    overflowing: Vec<PeerIndex>,
+    /// Receives that were given a large message, which is yet to be fetched.
+    pub to_fetch: Vec<usize>,
 }
 
 impl Inbox {
     /// Waiting messages keep `pool_share` bytes of the pool at most.
     pub fn new(limit: usize, pool_share: usize) -> Self {
-        let (posted, unexpected, paused, offered) = Default::default();
-        let pins = Pins { buffers: Slab::new(), room: pool_share, closed: false };
-        Self { posted, unexpected, pins, arrived: 0, charged: 0, limit, paused, offered }
+        Self { limit, pool_room: pool_share, ..Self::default() }
     }
 
-    /// Takes new messages, which lie in the buffer of `pin`.
+    /// Counts `size` bytes of the pool as kept by a waiting message, unless that is too much.
     #[inline]
-    pub fn arrive(
-        &mut self,
-        (index, tag): (PeerIndex, u64),
-        content: Content,
-        pin: &mut Pin,
-        contacts: &mut Contacts,
-        engine: &mut Engine,
-    ) {
-        let item = Item { source: contacts.handle(index), tag, order: self.arrived, content };
-        self.arrived += u64::from(item.count());
-        let Some(mut item) = self.serve_posted(item, contacts, engine) else { return };
-        let mut pinned = None;
-        if let Content::Run { bytes: bytes @ Kept::Pool(_), .. } = &mut item.content {
-            pinned = self.pins.reserve(pin);
-            match pinned {
-                Some(key) => self.pins.buffers[key].0 += 1,
-                None => bytes.move_to_heap(),
-            }
-        }
-        self.charge(&item, contacts);
-        self.unexpected.push(item.label(), item.order, (item, pinned));
+    pub fn pin(&mut self, size: usize) -> bool {
+        let fits = size <= self.pool_room && !self.pool_is_spent;
+        self.pool_room -= if fits { size } else { 0 };
+        fits
     }
 
-    /// Takes back what a cancelled receive had been given.
-    pub fn restore(&mut self, item: Item, contacts: &mut Contacts, engine: &mut Engine) {
-        if let Some(item) = self.serve_posted(item, contacts, engine) {
-            self.charge(&item, contacts);
-            self.unexpected.restore(item.label(), item.order, (item, None));
+    #[inline]
+    pub fn unpin(&mut self, size: usize) {
+        self.pool_room += size;
+    }
+
+    /// Takes new messages, which lie in a pool buffer of `size` bytes if in any.
+    #[inline]
+    pub fn arrive(&mut self, io: &mut Io, peers: &mut Peers, run: Run<Body>, size: usize) {
+        self.arrived += u64::from(run.count);
+        if let Some(run) = self.serve_posted(io, peers, run) {
+            self.queue(peers, run, size);
+        }
+    }
+
+    fn queue(&mut self, peers: &mut Peers, mut run: Run<Body>, size: usize) {
+        let pinned = if run.is_in_pool() && self.pin(size) { size as u32 } else { 0 };
+        if let (0, Body::Bytes(bytes)) = (pinned, &mut run.body) {
+            bytes.move_to_heap();
+        }
+        self.charge(peers, &run);
+        self.unexpected.push(run.label(), run.order, (run, pinned));
+    }
+
+    /// Takes back what a receive had been given.
+    pub fn restore(&mut self, io: &mut Io, peers: &mut Peers, run: Run<Body>) {
+        if let Some(run) = self.serve_posted(io, peers, run) {
+            self.charge(peers, &run);
+            self.unexpected.restore(run.label(), run.order, (run, 0));
         }
     }
 
     /// Gives a message to each receive that waits for one, and returns the rest.
     #[inline]
-    fn serve_posted(
-        &mut self,
-        mut item: Item,
-        contacts: &mut Contacts,
-        engine: &mut Engine,
-    ) -> Option<Item> {
-        while let Some(key) = self.posted.find(item.label()) {
-            let Some(first) = item.split_front(1) else {
-                if let Content::Offer(_) = item.content {
-                    self.offered.push(key);
+    fn serve_posted(&mut self, io: &mut Io, peers: &mut Peers, mut run: Run<Body>) -> Option<Run<Body>> {
+        while let Some(key) = self.posted.find(run.label()) {
+            let Some(first) = run.split_front(1) else {
+                if let Body::Large(_) = run.body {
+                    self.to_fetch.push(key);
                 }
-                self.settle(key, Ok(item), contacts, engine);
+                self.settle(io, peers, key, Ok(run));
                 return None;
             };
-            self.settle(key, Ok(first), contacts, engine);
+            self.settle(io, peers, key, Ok(first));
         }
-        Some(item)
+        Some(run)
     }
 
     /// Ends the wait of a posted receive.
     #[inline]
-    pub fn settle(
-        &mut self,
-        key: usize,
-        outcome: Result<Item>,
-        contacts: &mut Contacts,
-        engine: &mut Engine,
-    ) {
+    pub fn settle(&mut self, io: &mut Io, peers: &mut Peers, key: usize, outcome: Result<Run<Body>>) {
         let (pattern, receive) = self.posted.retire(key);
         if let Some(source) = pattern.source {
-            contacts[PeerIndex(source)].awaited -= 1;
+            peers[PeerIndex(source)].awaited -= 1;
         }
         receive.outcome = Some(outcome);
-        engine.notify(&mut receive.waiters);
+        io.waiters.notify(&mut receive.waiters);
     }
 
-    /// The oldest waiting messages that `filter` takes, up to `most`, if they are `wanted`.
+    /// The key of the oldest waiting message that `pattern` takes. If that is a large one whose
+    /// sender is stalled, another peer's goes first.
     #[inline]
-    pub fn take(
-        &mut self,
-        filter: &Filter,
-        most: usize,
-        wanted: impl FnOnce(&Content) -> bool,
-        contacts: &mut Contacts,
-    ) -> Option<Item> {
-        let key = self.unexpected.find(&filter.pattern())?;
-        let (order, (item, _)) = self.unexpected.get(key);
-        wanted(&item.content).then_some(())?;
-        let Some(front) = item.split_front(most) else { return Some(self.remove(key, contacts)) };
-        *order = item.order;
-        self.discharge(front.source, front.byte_len(), contacts);
-        Some(front)
+    pub fn find(&mut self, peers: &Peers, pattern: &Pattern) -> Option<usize> {
+        let oldest = self.unexpected.find(pattern)?;
+        let (_, (run, _)) = self.unexpected.get(oldest);
+        let is_stalled = run.transfer().is_some() && peers[run.source.index].health == Health::Stalled;
+        if is_stalled && pattern.source.is_none() {
+            return self.find_of_responsive(peers, pattern).or(Some(oldest));
+        }
+        Some(oldest)
+    }
+
+    #[cold]
+    pub fn find_of_responsive(&mut self, peers: &Peers, pattern: &Pattern) -> Option<usize> {
+        self.unexpected.find_where(pattern, |(run, _)| peers[run.source.index].health != Health::Stalled)
     }
 
     #[inline]
-    fn remove(&mut self, key: usize, contacts: &mut Contacts) -> Item {
-        let (item, pinned) = self.unexpected.remove(key);
-        self.pins.leave(pinned);
-        self.discharge(item.source, item.byte_len() + ENTRY_CHARGE, contacts);
-        item
+    pub fn is_in_pool(&mut self, key: usize) -> bool {
+        self.unexpected.get(key).1.0.is_in_pool()
+    }
+
+    /// Takes up to `most` of the waiting messages under `key`.
+    #[inline]
+    pub fn take(&mut self, peers: &mut Peers, key: usize, most: usize) -> Run<Body> {
+        let (order, (run, _)) = self.unexpected.get(key);
+        let (run, charge) = match run.split_front(most) {
+            Some(front) => {
+                *order = run.order;
+                (front, 0)
+            }
+            None => {
+                let (run, pinned) = self.unexpected.remove(key);
+                self.unpin(pinned as usize);
+                (run, ENTRY_CHARGE)
+            }
+        };
+        self.discharge(peers, (run.source, run.tag), run.byte_len() + charge);
+        run
+    }
+
+    /// Takes out the waiting messages that are `unwanted`.
+    pub fn purge(&mut self, peers: &mut Peers, unwanted: impl Fn(&Run<Body>) -> bool) -> Vec<Run<Body>> {
+        let keys = self.unexpected.keys(|(run, _)| unwanted(run));
+        keys.into_iter().map(|key| self.take(peers, key, usize::MAX)).collect()
     }
 
     /// A buffer for a message that a receive has been given, or `None` if it has to wait. Messages
     /// that came later must not be what it waits for, so they leave a spent pool for the heap.
     pub fn claim_buffer(&mut self, len: usize, pool: &Allocator) -> Result<Option<Buffer>> {
         let mut taken = pool.take(len);
-        if !matches!(taken, Ok(Some(_))) && !self.pins.closed {
-            for (item, pinned) in self.unexpected.items() {
-                if let Content::Run { bytes, .. } = &mut item.content {
+        if !matches!(taken, Ok(Some(_))) && !self.pool_is_spent {
+            for (run, pinned) in self.unexpected.items() {
+                if let Body::Bytes(bytes) = &mut run.body {
                     bytes.move_to_heap();
-                    self.pins.leave(pinned.take());
+                    self.pool_room += std::mem::take(pinned) as usize;
                 }
             }
             taken = pool.take(len);
         }
-        self.pins.closed = matches!(taken, Ok(None));
+        self.pool_is_spent = matches!(taken, Ok(None));
         taken
     }
 
-    /// Moves the `len` bytes that a receive has been given from the heap to the pool, if it has room.
-    pub fn move_to_pool(&mut self, key: usize, len: usize, pool: &Allocator) -> Result<bool> {
-        let Some(mut buffer) = self.claim_buffer(len, pool)? else { return Ok(false) };
-        if let Some(Ok(Item { content: Content::Run { bytes, .. }, .. })) =
-            &mut self.posted.state(key).outcome
-        {
-            buffer.extend_from_slice(bytes.as_ref());
-            *bytes = Kept::Pool(buffer);
-        }
-        Ok(true)
-    }
-
-    /// Takes out the waiting messages that are `unwanted`.
-    pub fn purge(
-        &mut self,
-        unwanted: impl Fn(&Item) -> bool,
-        contacts: &mut Contacts,
-    ) -> Vec<Item> {
-        let keys = self.unexpected.keys(|(item, _)| unwanted(item));
-        keys.into_iter().map(|key| self.remove(key, contacts)).collect()
-    }
-
     #[inline]
-    fn charge(&mut self, item: &Item, contacts: &mut Contacts) {
-        let charge = item.byte_len() + ENTRY_CHARGE;
+    fn charge(&mut self, peers: &mut Peers, run: &Run<Body>) {
+        let (index, charge) = (run.source.index, run.byte_len() + ENTRY_CHARGE);
         self.charged += charge;
-        let Some(contact) = contacts.get(item.source) else { return };
-        contact.waiting += charge as u32;
-        if self.charged > self.limit && contact.waiting > ALLOWANCE && contact.pause.is_none() {
-            contact.pause = Some(0);
-            if !std::mem::replace(&mut contact.on_paused_list, true) {
-                self.paused.push(item.source.index);
+        let Some(peer) = peers.get(run.source) else { return };
+        peer.unexpected = peer.unexpected.saturating_add(charge as u32);
+        if self.charged > self.limit && peer.unexpected as usize > ALLOWANCE {
+            let overflow = peer.overflow.get_or_insert_with(|| {
+                self.overflowing.push(index);
+                Box::<Overflow>::default()
+            });
+            if overflow.add(run.tag, charge) {
+                peers.send_control(index, Record::Pause { tag: run.tag, paused: true });
             }
         }
     }
 
     #[inline]
-    fn discharge(&mut self, source: Peer, charge: usize, contacts: &mut Contacts) {
+    fn discharge(&mut self, peers: &mut Peers, (source, tag): (Peer, u64), charge: usize) {
         self.charged -= charge;
-        if let Some(contact) = contacts.get(source) {
-            contact.waiting -= charge as u32;
-            if contact.waiting <= ALLOWANCE && contact.pause.take().is_some() {
-                contacts.resumed.push(source.index);
+        if let Some(peer) = peers.get(source) {
+            peer.unexpected = peer.unexpected.saturating_sub(charge as u32);
+        }
+        if !self.overflowing.is_empty() {
+            self.resume(peers, (source, tag), charge);
+        }
+    }
+
+    /// Lifts the pauses that have lost their cause.
+    #[cold]
+    fn resume(&mut self, peers: &mut Peers, (source, tag): (Peer, u64), charge: usize) {
+        if let Some(overflow) = peers.get(source).and_then(|peer| peer.overflow.as_mut()) {
+            let (paused_peer, resumes_tag) = (overflow.pauses_peer(), overflow.remove(tag, charge));
+            if paused_peer && !overflow.pauses_peer() {
+                peers.touched.push((source.index, true));
+            }
+            if resumes_tag {
+                peers.send_control(source.index, Record::Pause { tag, paused: false });
             }
         }
         while self.charged <= self.limit
-            && let Some(index) = self.paused.pop()
+            && let Some(index) = self.overflowing.pop()
         {
-            contacts[index].on_paused_list = false;
-            if contacts[index].pause.take().is_some() {
-                contacts.resumed.push(index);
+            let Some(mut overflow) = peers[index].overflow.take() else { continue };
+            peers.touched.push((index, overflow.pauses_peer()));
+            for tag in overflow.resume_tags() {
+                peers.send_control(index, Record::Pause { tag, paused: false });
             }
         }
     }

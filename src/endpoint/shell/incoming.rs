@@ -1,50 +1,49 @@
-//! The receiver's side of a large message: it chooses the way, and tries another if that fails.
+//! The receiver's side of a large message. It asks for it on a channel if it has one for that peer,
+//! and otherwise, or if that fails, in fragments.
 
 use super::{
-    super::{
-        protocol::{Ending, PeerIndex, Time},
-        record::{Claim, Record, Way},
-    },
-    channels::{Channel, Channels, Turn},
-    contacts::Contacts,
+    channels::{CHANNEL_DEPTH, Channels},
+    peers::Peers,
 };
 use crate::{
     address::QueuePairAddress,
-    memory::{Buffer, BufferList, Scattered},
-    poller::{Engine, OperationKey, WaitList},
+    buffers::{BufferList, Scattered},
+    poller::{Io, WaitList},
+    proto::{
+        Reassembly,
+        endpoint::{
+            Record, Request,
+            transport::{Ending, PeerIndex, Time},
+        },
+    },
 };
 use slab::Slab;
-use std::collections::VecDeque;
 
-/// After so many failures on RC, a message goes in pieces.
-const MOST_FAILURES: u8 = 3;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
     /// Nothing is on its way.
-    Offered,
-    Queued,
-    /// A channel has it.
-    Direct,
-    /// This many bytes are missing.
-    Pieces(u32),
+    Announced,
+    /// A channel has the buffers. If it is `withdrawn`, that is stopping and it is not asked for again.
+    Posted { withdrawn: bool },
+    Fragments(Reassembly),
     Landed,
 }
 
 pub struct Transfer {
-    index: PeerIndex,
-    claim: Claim,
+    pub peer: PeerIndex,
+    request: Request,
     pub len: u32,
     wanted: u32,
+    /// The sender could put it on a channel.
+    direct: bool,
     pub stage: Stage,
-    failures: u8,
-    /// Empty while they are posted.
+    pub started_at: Time,
+    /// Empty while it is on its way.
     pub buffers: BufferList,
-    /// The buffers are those of the receive that has it now.
+    /// The buffers are those that the receive which has it now was called with.
     pub lent: bool,
     /// The sender has it no more.
     pub ending: Option<Ending>,
-    /// It counts among what is awaited from the peer.
+    /// The sender still waits for its FIN.
     awaited: bool,
     pub waiters: WaitList,
 }
@@ -54,71 +53,73 @@ impl Transfer {
         self.wanted < self.len
     }
 
-    fn accept(&self, way: Way, contacts: &mut Contacts) {
-        contacts
-            .send_control(self.index, Record::Accept { claim: self.claim, len: self.wanted, way });
+    pub fn is_announced(&self) -> bool {
+        matches!(self.stage, Stage::Announced)
     }
 
-    fn go_in_pieces(&mut self, contacts: &mut Contacts) {
-        self.claim.attempt = self.claim.attempt.wrapping_add(1);
-        self.stage = Stage::Pieces(self.wanted);
-        self.buffers.iter_mut().for_each(Buffer::clear);
-        self.accept(Way::Pieces, contacts);
+    pub fn has_landed(&self) -> bool {
+        matches!(self.stage, Stage::Landed)
+    }
+
+    fn send_cts(&mut self, peers: &mut Peers, channel: u32) {
+        self.request.attempt = self.request.attempt.wrapping_add(1);
+        peers.send_control(self.peer, Record::Cts { request: self.request, len: self.wanted, channel });
+    }
+
+    fn request_fragments(&mut self, peers: &mut Peers, buffers: BufferList) {
+        self.stage = Stage::Fragments(Reassembly::new(buffers, self.wanted as usize));
+        self.send_cts(peers, 0);
+    }
+
+    /// Takes the buffers back from the reassembly, if they are there. Later fragments are dropped.
+    fn end_fragments(&mut self) {
+        if let Stage::Fragments(reassembly) = &mut self.stage {
+            (self.buffers, self.stage) = (std::mem::take(&mut reassembly.buffers), Stage::Announced);
+        }
     }
 
     /// A truncated one stays with its sender until it is taken, as its receive may be cancelled.
-    fn land(&mut self, contacts: &mut Contacts, engine: &mut Engine) {
+    fn land(&mut self, io: &mut Io, peers: &mut Peers) {
         self.stage = Stage::Landed;
         if !self.is_truncated() {
-            self.release_sender(contacts);
+            self.send_fin(peers);
         }
-        engine.notify(&mut self.waiters);
+        io.waiters.notify(&mut self.waiters);
     }
 
-    fn release_sender(&mut self, contacts: &mut Contacts) {
+    fn send_fin(&mut self, peers: &mut Peers) {
         if std::mem::take(&mut self.awaited) {
-            contacts[self.index].awaited -= 1;
-            let (offer, declined) = (self.claim.offer, self.stage != Stage::Landed);
-            contacts.send_control(self.index, Record::Done { offer, declined });
+            peers[self.peer].awaited -= 1;
+            let (id, declined) = (self.request.id, !self.has_landed());
+            peers.send_control(self.peer, Record::Fin { id, declined });
         }
     }
 }
 
-pub struct Job {
-    transfer: usize,
-    receive: Option<OperationKey>,
-    connecting: bool,
-}
-
-pub struct Transfers {
-    pub all: Slab<Transfer>,
-    pub channels: Channels<Job>,
-    waiting: VecDeque<usize>,
-    /// How many have landed through a channel, and in pieces.
+pub struct Incoming {
+    pub transfers: Slab<Transfer>,
+    pub channels: Channels,
+    last_channel: u32,
+    /// How many have landed through a channel, and in fragments.
     pub direct: u64,
-    pub in_pieces: u64,
+    pub in_fragments: u64,
 }
 
-impl Transfers {
-    pub fn new(channels: Channels<Job>) -> Self {
-        Self { all: Slab::new(), channels, waiting: VecDeque::new(), direct: 0, in_pieces: 0 }
+impl Incoming {
+    pub fn new(channels: Channels) -> Self {
+        Self { transfers: Slab::new(), channels, last_channel: 0, direct: 0, in_fragments: 0 }
     }
 
-    pub fn add(
-        &mut self,
-        index: PeerIndex,
-        offer: u64,
-        len: u32,
-        contacts: &mut Contacts,
-    ) -> usize {
-        contacts[index].awaited += 1;
-        self.all.insert(Transfer {
-            index,
-            claim: Claim { offer, transfer: self.all.vacant_key() as u32, attempt: 0 },
+    pub fn on_rts(&mut self, peers: &mut Peers, peer: PeerIndex, id: u64, len: u32, direct: bool) -> usize {
+        peers[peer].awaited += 1;
+        self.transfers.insert(Transfer {
+            peer,
+            request: Request { id, transfer: self.transfers.vacant_key() as u32, attempt: 0 },
             len,
             wanted: len,
-            stage: Stage::Offered,
-            failures: 0,
+            direct,
+            stage: Stage::Announced,
+            started_at: 0,
             buffers: BufferList::new(),
             lent: false,
             ending: None,
@@ -127,212 +128,145 @@ impl Transfers {
         })
     }
 
-    /// Starts fetching an offered message into `buffers`, as far as it fits.
-    pub fn fetch(
-        &mut self,
-        key: usize,
-        buffers: BufferList,
-        contacts: &mut Contacts,
-        engine: &mut Engine,
-    ) {
-        let transfer = &mut self.all[key];
-        transfer.wanted = buffers.byte_capacity().min(transfer.len as usize) as u32;
-        (transfer.buffers, transfer.failures) = (buffers, 0);
+    /// Starts fetching an announced message into `buffers`, as far as it fits.
+    pub fn fetch(&mut self, io: &mut Io, peers: &mut Peers, key: usize, mut buffers: BufferList, now: Time) {
+        let (transfer, capacity) = (&mut self.transfers[key], buffers.byte_capacity());
+        (transfer.wanted, transfer.started_at) = (capacity.min(transfer.len as usize) as u32, now);
         if transfer.wanted == 0 {
-            transfer.land(contacts, engine);
-        } else if self.channels.can_carry(transfer.buffers.byte_capacity(), transfer.buffers.len())
+            transfer.buffers = buffers;
+            return transfer.land(io, peers);
+        }
+        let peer = transfer.peer;
+        if transfer.direct
+            && self.channels.can_carry(capacity, buffers.len())
+            && let Some(channel_key) = self.channel_for(io, peers, peer, now)
         {
-            transfer.stage = Stage::Queued;
-            self.waiting.push_back(key);
-        } else {
-            transfer.go_in_pieces(contacts);
+            let channel = &mut self.channels.all[channel_key];
+            match channel.qp.receive_into(io, None, buffers) {
+                Ok(receive) => {
+                    channel.transfers.push_back((key, receive));
+                    self.transfers[key].stage = Stage::Posted { withdrawn: false };
+                    return self.request_posted(peers, channel_key);
+                }
+                Err(failed) => buffers = failed.into_buffers(),
+            }
+        }
+        self.transfers[key].request_fragments(peers, buffers);
+    }
+
+    fn channel_for(&mut self, io: &mut Io, peers: &mut Peers, peer: PeerIndex, now: Time) -> Option<usize> {
+        if let Some(key) = self.channels.key_of(peer) {
+            let channel = &mut self.channels.all[key];
+            if channel.qp.failure().is_none() {
+                return Some(key);
+            }
+            channel.is_idle(now).then(|| channel.retire(io))?;
+        }
+        self.last_channel = self.last_channel.wrapping_add(1).max(1);
+        let key = self.channels.open(io, peer, self.last_channel, now)?;
+        let address = self.channels.all[key].qp.address();
+        peers.send_control(peer, Record::Connect { channel: self.last_channel, address });
+        Some(key)
+    }
+
+    /// The sender waits for the CTS, as a card would drop what came before this end is connected.
+    fn request_posted(&mut self, peers: &mut Peers, key: usize) {
+        let channel = &mut self.channels.all[key];
+        while channel.qp.is_ready()
+            && channel.requested < CHANNEL_DEPTH
+            && let Some(&(transfer, _)) = channel.transfers.get(channel.requested)
+        {
+            self.transfers[transfer].send_cts(peers, channel.id);
+            channel.requested += 1;
         }
     }
 
-    /// Takes out one that is offered or has landed.
-    pub fn remove(&mut self, key: usize, contacts: &mut Contacts) -> Transfer {
-        let mut transfer = self.all.remove(key);
-        transfer.release_sender(contacts);
-        transfer
-    }
-
-    fn claimed(&mut self, index: PeerIndex, claim: Claim) -> Option<&mut Transfer> {
-        let transfer = self.all.get_mut(claim.transfer as usize);
-        transfer.filter(|found| found.awaited && (found.index, found.claim) == (index, claim))
-    }
-
-    /// The channel on which this attempt has its receive posted.
-    fn channel_of(&mut self, index: PeerIndex, claim: Claim) -> Option<&mut Channel<Job>> {
-        self.claimed(index, claim)?;
-        let has_it = |job: &Job| job.transfer == claim.transfer as usize && job.receive.is_some();
-        self.channels.of_peer(index).filter(|channel| channel.job.as_ref().is_some_and(has_it))
-    }
-
-    pub fn link(
-        &mut self,
-        index: PeerIndex,
-        claim: Claim,
-        to: QueuePairAddress,
-        engine: &mut Engine,
-    ) {
-        let Some(channel) = self.channel_of(index, claim) else { return };
-        if engine.connect(channel.queue, &to).is_err() {
-            return channel.abort(engine);
+    /// Takes the sender's end of a channel, or its word that it has none.
+    pub fn on_answer(&mut self, io: &mut Io, peers: &mut Peers, (peer, id): (PeerIndex, u32), remote: Option<QueuePairAddress>) {
+        let Some(key) = self.channels.key_of(peer) else { return };
+        let channel = &mut self.channels.all[key];
+        if channel.id == id && remote.is_none_or(|remote| channel.qp.connect(io, &remote).is_err()) {
+            channel.fail(io);
         }
-        channel.remote = Some(to);
-        channel.job.iter_mut().for_each(|job| job.connecting = true);
+        self.request_posted(peers, key);
     }
 
-    pub fn refused(&mut self, index: PeerIndex, claim: Claim, for_good: bool, engine: &mut Engine) {
-        let Some(channel) = self.channel_of(index, claim) else { return };
-        channel.abort(engine);
-        if for_good {
-            self.all[claim.transfer as usize].failures = MOST_FAILURES;
+    /// Looks at a channel after its completions or events.
+    pub fn update(&mut self, io: &mut Io, peers: &mut Peers, key: usize, now: Time) {
+        let channel = &mut self.channels.all[key];
+        while let Some(&(transfer, receive)) = channel.transfers.front()
+            && let Some(ended) = channel.qp.lists.take(receive)
+        {
+            channel.transfers.pop_front();
+            channel.requested = channel.requested.saturating_sub(1);
+            let transfer = &mut self.transfers[transfer];
+            let is_withdrawn = matches!(transfer.stage, Stage::Posted { withdrawn: true });
+            if ended.outcome.is_ok() && ended.buffers.total_len() == transfer.wanted as usize {
+                (transfer.buffers, channel.used_at) = (ended.buffers, now);
+                transfer.land(io, peers);
+                self.direct += 1;
+            } else if is_withdrawn || transfer.ending.is_some() {
+                (transfer.buffers, transfer.stage) = (ended.buffers, Stage::Announced);
+                io.waiters.notify(&mut transfer.waiters);
+            } else {
+                channel.fail(io);
+                transfer.request_fragments(peers, ended.buffers);
+            }
         }
+        self.request_posted(peers, key);
+        self.channels.reap(io, key);
     }
 
-    /// Says whether the piece was in order. One of an earlier attempt is dropped.
-    pub fn piece(
-        &mut self,
-        (index, claim): (PeerIndex, Claim),
-        mut bytes: &[u8],
-        contacts: &mut Contacts,
-        engine: &mut Engine,
-    ) -> bool {
-        let Some(transfer) = self.claimed(index, claim) else { return true };
-        let Stage::Pieces(missing) = transfer.stage else { return false };
-        let Some(missing) = missing.checked_sub(bytes.len() as u32) else { return false };
-        for buffer in transfer.buffers.iter_mut() {
-            let (now, later) = bytes.split_at(bytes.len().min(buffer.capacity() - buffer.len()));
-            buffer.extend_from_slice(now);
-            bytes = later;
-        }
-        transfer.stage = Stage::Pieces(missing);
-        if missing == 0 {
-            transfer.land(contacts, engine);
-            self.in_pieces += 1;
+    /// Says whether the fragment kept to the protocol. One of an earlier attempt is dropped.
+    pub fn on_fragment(&mut self, io: &mut Io, peers: &mut Peers, (peer, request): (PeerIndex, Request), bytes: &[u8]) -> bool {
+        let transfer = self.transfers.get_mut(request.transfer as usize);
+        let Some(transfer) = transfer.filter(|it| (it.peer, it.request) == (peer, request)) else {
+            return true;
+        };
+        let Stage::Fragments(reassembly) = &mut transfer.stage else { return true };
+        let Some(is_whole) = reassembly.append(bytes) else { return false };
+        if is_whole {
+            transfer.end_fragments();
+            transfer.land(io, peers);
+            self.in_fragments += 1;
         }
         true
     }
 
+    /// Stops fetching a message. It is announced again as soon as the device has let go.
+    pub fn withdraw(&mut self, io: &mut Io, key: usize) {
+        let transfer = &mut self.transfers[key];
+        transfer.end_fragments();
+        if let Stage::Posted { withdrawn } = &mut transfer.stage {
+            *withdrawn = true;
+            self.channels.of_peer(transfer.peer).into_iter().for_each(|channel| channel.fail(io));
+        }
+    }
+
+    /// Takes out one that is announced or has landed.
+    pub fn remove(&mut self, peers: &mut Peers, key: usize) -> Transfer {
+        let mut transfer = self.transfers.remove(key);
+        transfer.send_fin(peers);
+        transfer
+    }
+
     /// Gives up what has not landed of a peer's messages, and says whether it had any. With
     /// `decline`, the peer is told that it may free them.
-    pub fn end_peer(
-        &mut self,
-        (index, ending): (PeerIndex, Ending),
-        decline: bool,
-        contacts: &mut Contacts,
-        engine: &mut Engine,
-    ) -> bool {
-        self.channels.of_peer(index).into_iter().for_each(|channel| channel.abort(engine));
-        if contacts[index].awaited == 0 {
+    pub fn end_peer(&mut self, io: &mut Io, peers: &mut Peers, (peer, ending): (PeerIndex, Ending), decline: bool) -> bool {
+        self.channels.of_peer(peer).into_iter().for_each(|channel| channel.retire(io));
+        let before = peers[peer].awaited;
+        if before == 0 {
             return false;
         }
-        self.waiting.retain(|&key| self.all[key].index != index);
-        let mut any = false;
-        for (_, transfer) in self.all.iter_mut().filter(|(_, it)| it.index == index && it.awaited) {
+        for (_, transfer) in self.transfers.iter_mut().filter(|(_, it)| it.peer == peer && it.awaited) {
             if decline {
-                transfer.release_sender(contacts);
+                transfer.send_fin(peers);
             }
-            contacts[index].awaited -= u32::from(std::mem::take(&mut transfer.awaited));
+            peers[peer].awaited -= u32::from(std::mem::take(&mut transfer.awaited));
             transfer.ending = Some(ending);
-            if matches!(transfer.stage, Stage::Queued | Stage::Pieces(_)) {
-                transfer.stage = Stage::Offered;
-            }
-            engine.notify(&mut transfer.waiters);
-            any = true;
+            transfer.end_fragments();
+            io.waiters.notify(&mut transfer.waiters);
         }
-        any
+        peers[peer].awaited < before
     }
-
-    /// Hands out channels and follows their work. Says when it is next due.
-    #[inline]
-    pub fn advance(
-        &mut self,
-        now: Time,
-        contacts: &mut Contacts,
-        engine: &mut Engine,
-    ) -> Option<Time> {
-        if self.all.is_empty() {
-            return None;
-        }
-        (0..self.channels.all.len()).for_each(|place| self.step(place, contacts, engine));
-        let mut taken = false;
-        self.waiting.retain(|&key| {
-            let transfer = &mut self.all[key];
-            match self.channels.ask(transfer.index, now, engine) {
-                Turn::Wait => return true,
-                Turn::Never => transfer.go_in_pieces(contacts),
-                Turn::Take(channel) => {
-                    channel.job = Some(Job { transfer: key, receive: None, connecting: false });
-                    (transfer.stage, taken) = (Stage::Direct, true);
-                }
-            }
-            false
-        });
-        if taken {
-            // A transfer that fails at once is back in the queue, and nothing would announce that.
-            return self.advance(now, contacts, engine);
-        }
-        self.channels.deadline(!self.waiting.is_empty())
-    }
-
-    fn step(&mut self, place: usize, contacts: &mut Contacts, engine: &mut Engine) {
-        let channel = &mut self.channels.all[place];
-        let Some(key) = channel.job.as_ref().map(|job| job.transfer) else { return };
-        let transfer = &mut self.all[key];
-        let Some(landed) = work(channel, transfer, contacts, engine) else { return };
-        channel.job = None;
-        if landed {
-            self.direct += 1;
-            return transfer.land(contacts, engine);
-        }
-        channel.abort(engine);
-        transfer.failures += 1;
-        if transfer.ending.is_some() {
-            transfer.stage = Stage::Offered;
-            engine.notify(&mut transfer.waiters);
-        } else if transfer.failures >= MOST_FAILURES {
-            transfer.go_in_pieces(contacts);
-        } else {
-            transfer.stage = Stage::Queued;
-            self.waiting.push_front(key);
-        }
-    }
-}
-
-/// Takes a channel's job as far as it goes now. At its end, says whether the message has landed.
-fn work(
-    channel: &mut Channel<Job>,
-    transfer: &mut Transfer,
-    contacts: &mut Contacts,
-    engine: &mut Engine,
-) -> Option<bool> {
-    let (queue, warm) = (channel.queue, channel.is_warm(engine));
-    let Some(receive) = channel.job.as_ref()?.receive else {
-        if transfer.ending.is_some() || (!warm && channel.renew(engine)?.is_err()) {
-            return Some(false);
-        }
-        match engine.receive_into(queue, None, std::mem::take(&mut transfer.buffers)) {
-            Ok(receive) => channel.job.as_mut()?.receive = Some(receive),
-            Err(failed) => {
-                transfer.buffers = failed.into_buffers();
-                return Some(false);
-            }
-        }
-        transfer.claim.attempt = transfer.claim.attempt.wrapping_add(1);
-        let address = engine.address(queue);
-        transfer.accept(if warm { Way::Linked(address) } else { Way::Unlinked(address) }, contacts);
-        return None;
-    };
-    // The sender waits for this, as a card would drop what came before, and retry only much later.
-    let job = channel.job.as_mut()?;
-    if job.connecting && warm && engine.connected(queue).is_some() {
-        job.connecting = false;
-        transfer.accept(Way::Linked(engine.address(queue)), contacts);
-    }
-    let outcome = engine.take_received::<BufferList>(receive)?;
-    let received = outcome.is_ok();
-    transfer.buffers = outcome.map_or_else(|failed| failed.into_buffers(), |landed| landed.buffers);
-    Some(received && transfer.buffers.total_len() == transfer.wanted as usize)
 }

@@ -1,30 +1,28 @@
-//! The shell around the protocol: messages in and out of packets, and the I/O. All of it lives under
-//! the poller's lock, as one [`Agent`](crate::poller::Agent).
+//! The endpoint's I/O. A [`Shell`] lives under the poller's lock, owns the queue pairs, and runs
+//! the [state machines](crate::proto::endpoint).
 
-mod agent;
 mod channels;
-mod contacts;
+mod closing;
 mod delivery;
-#[cfg(any(test, fuzzing))]
-pub(crate) mod fuzz;
+mod host;
 mod inbox;
 mod incoming;
-mod lanes;
-mod office;
-mod outbox;
 mod outgoing;
-mod parts;
+mod owner;
+mod peers;
+mod rails;
 mod receiving;
 mod sending;
+mod stalls;
+mod state;
+mod stored;
 #[cfg(test)]
 mod tests;
 
-pub use agent::{Plan, Shell};
-pub use outbox::PACK_LIMIT;
-pub use receiving::{Collected, Run};
-pub use sending::Flush;
-
-/// The largest message.
-pub const MAX_MESSAGE_LEN: usize = 1 << 30;
-/// The largest that may travel without being asked for.
-pub const MAX_EAGER_LEN: usize = 1 << 20;
+pub(super) use channels::CHANNEL_DEPTH;
+pub(super) use inbox::Run;
+pub(super) use receiving::Collected;
+pub(super) use sending::Flush;
+pub(super) use state::{Settings, Shell};
+#[cfg(any(test, fuzzing))]
+pub(super) use stored::Stored;

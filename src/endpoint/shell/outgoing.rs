@@ -1,142 +1,80 @@
-//! The sender's side of a large message, from the receiver's accept to its done.
+//! The sender's side of a large message: it answers a CTS, and accepts channels.
 
 use super::{
-    super::{
-        protocol::{PeerIndex, Time},
-        record::{Claim, Record, Way},
-    },
-    channels::{Channel, Channels, Turn},
-    contacts::Contacts,
-    parts::Remainder,
+    channels::{CHANNEL_DEPTH, Channels},
+    peers::Peers,
 };
-use crate::{address::QueuePairAddress, poller::Engine};
-use std::collections::VecDeque;
-
-pub struct Job {
-    claim: Claim,
-    /// The receiver's queue pair, until the channel is connected to it.
-    to_connect: Option<QueuePairAddress>,
-}
+use crate::{
+    address::QueuePairAddress,
+    poller::Io,
+    proto::endpoint::{
+        Record, Request,
+        transport::{PeerIndex, Time},
+    },
+};
 
 pub struct Outgoing {
-    pub channels: Channels<Job>,
-    waiting: VecDeque<(PeerIndex, Claim, QueuePairAddress)>,
+    pub channels: Channels,
 }
 
 impl Outgoing {
-    pub fn new(channels: Channels<Job>) -> Self {
-        Self { channels, waiting: VecDeque::new() }
-    }
-
-    /// Handles an accept of `len` bytes. One that names no offered bytes is ignored.
-    pub fn accept(
+    /// Gives a receiver's new channel its other end.
+    pub fn on_connect(
         &mut self,
-        index: PeerIndex,
-        (claim, len, way): (Claim, u32, Way),
-        contacts: &mut Contacts,
-        engine: &mut Engine,
-    ) {
-        let Some(outbox) = &mut contacts[index].outbox else { return };
-        let Some(mut parts) = outbox.accepted(claim.offer, len) else { return };
-        self.release(index, claim.offer);
-        let refusal = |for_good| Record::Refuse { claim, for_good };
-        match way {
-            Way::Pieces => outbox.push_pieces(claim, parts),
-            _ if !self.channels.can_carry(len as usize, parts.part_count()) => {
-                outbox.push_control(refusal(true));
-            }
-            Way::Unlinked(address) => {
-                // A receiver has one channel for this end, so an earlier wish for one is void.
-                self.waiting.retain(|(peer, ..)| *peer != index);
-                self.channels.of_peer(index).into_iter().for_each(|channel| channel.job = None);
-                self.waiting.push_back((index, claim, address));
-            }
-            Way::Linked(address) => {
-                let channel = self.channels.of_peer(index);
-                let linked = channel.filter(|channel| channel.remote == Some(address));
-                if !linked.is_some_and(|channel| send(channel, claim, &mut parts, engine)) {
-                    outbox.push_control(refusal(false));
-                }
-            }
-        }
-        contacts.touched.push(index);
-    }
-
-    /// Frees the channel of an offer that is done, or is tried anew.
-    pub fn release(&mut self, index: PeerIndex, offer: u64) {
-        self.waiting.retain(|(peer, claim, _)| (*peer, claim.offer) != (index, offer));
-        if let Some(channel) = self.channels.of_peer(index) {
-            channel.job.take_if(|job| job.claim.offer == offer);
-        }
-    }
-
-    pub fn end_peer(&mut self, index: PeerIndex, engine: &mut Engine) {
-        self.waiting.retain(|(peer, ..)| *peer != index);
-        if let Some(channel) = self.channels.of_peer(index) {
-            channel.job = None;
-            channel.abort(engine);
-        }
-    }
-
-    /// Hands out channels and connects them. Says when it is next due.
-    #[inline]
-    pub fn advance(
-        &mut self,
+        io: &mut Io,
+        peers: &mut Peers,
+        (index, id, remote): (PeerIndex, u32, QueuePairAddress),
         now: Time,
-        contacts: &mut Contacts,
-        engine: &mut Engine,
-    ) -> Option<Time> {
-        if self.waiting.is_empty() && self.channels.all.is_empty() {
-            return None;
+    ) {
+        self.end_peer(io, index);
+        let address = self.channels.open(io, index, id, now).and_then(|key| {
+            let channel = &mut self.channels.all[key];
+            channel.qp.connect(io, &remote).inspect_err(|_| channel.retire(io)).ok()?;
+            Some(channel.qp.address())
+        });
+        let accept = address.map(|address| Record::Accept { channel: id, address });
+        peers.send_control(index, accept.unwrap_or(Record::Disconnect { channel: id }));
+    }
+
+    /// Sends the first `len` bytes of a message on the channel `id`, or with 0 in fragments.
+    pub fn on_cts(
+        &mut self,
+        io: &mut Io,
+        peers: &mut Peers,
+        (index, request, len, id): (PeerIndex, Request, u32, u32),
+        now: Time,
+    ) {
+        let Some(send) = &mut peers[index].send else { return };
+        let Some(mut rest) = send.outbox.requested(request.id, len) else { return };
+        if id == 0 {
+            send.outbox.push_fragments(request, rest);
+            return peers.touched.push((index, false));
         }
-        self.channels.all.iter_mut().for_each(|channel| step(channel, contacts, engine));
-        while let Some(&(index, claim, address)) = self.waiting.front() {
-            match self.channels.ask(index, now, engine) {
-                Turn::Wait => break,
-                Turn::Never => {
-                    contacts.send_control(index, Record::Refuse { claim, for_good: true })
-                }
-                Turn::Take(channel) => {
-                    channel.job = Some(Job { claim, to_connect: Some(address) });
-                    step(channel, contacts, engine);
-                }
+        if let Some(channel) = self.channels.of_peer(index).filter(|channel| channel.id == id) {
+            // Completions may lag, but only a peer that posts no receives gets this far ahead.
+            if channel.qp.sends.outstanding() < 4 * CHANNEL_DEPTH as u64
+                && channel.qp.send(io, rest.take(usize::MAX, usize::MAX)).is_ok()
+            {
+                channel.used_at = now;
+                return channel.qp.ring(io);
             }
-            self.waiting.pop_front();
+            channel.retire(io);
         }
-        self.channels.deadline(!self.waiting.is_empty())
+        peers.send_control(index, Record::Disconnect { channel: id });
     }
-}
 
-fn send(
-    channel: &mut Channel<Job>,
-    claim: Claim,
-    parts: &mut Remainder,
-    engine: &mut Engine,
-) -> bool {
-    // A receiver takes one at a time, so only one that accepts and posts no receive fills the queue.
-    let sent = engine.send_room(channel.queue) > 0
-        && engine.send_detached(channel.queue, parts.take(usize::MAX, usize::MAX)).is_ok();
-    channel.job = sent.then_some(Job { claim, to_connect: None });
-    sent
-}
-
-fn step(channel: &mut Channel<Job>, contacts: &mut Contacts, engine: &mut Engine) {
-    let (Some(index), Some(Job { claim, to_connect })) = (channel.peer, &channel.job) else {
-        return;
-    };
-    let (claim, mut healthy) = (*claim, true);
-    if let Some(remote) = *to_connect {
-        let Some(renewed) = channel.renew(engine) else { return };
-        healthy = renewed.and_then(|()| engine.connect(channel.queue, &remote)).is_ok();
-        if healthy {
-            channel.remote = Some(remote);
-            channel.job = Some(Job { claim, to_connect: None });
-            let address = engine.address(channel.queue);
-            contacts.send_control(index, Record::Link { claim, address });
+    /// Looks at a channel after its completions or events.
+    pub fn update(&mut self, io: &mut Io, peers: &mut Peers, key: usize) {
+        let channel = &mut self.channels.all[key];
+        if channel.qp.failure().is_some()
+            && let Some(index) = channel.peer.take()
+        {
+            peers.send_control(index, Record::Disconnect { channel: channel.id });
         }
+        self.channels.reap(io, key);
     }
-    if !healthy || engine.failure(channel.queue).is_some() {
-        channel.job = None;
-        contacts.send_control(index, Record::Refuse { claim, for_good: false });
+
+    pub fn end_peer(&mut self, io: &mut Io, index: PeerIndex) {
+        self.channels.of_peer(index).into_iter().for_each(|channel| channel.retire(io));
     }
 }

@@ -1,294 +1,253 @@
 //! What the calls that receive do under the lock.
 
 use super::{
-    super::{Filter, Peer, Received, protocol::PeerIndex},
-    Shell,
-    inbox::{Content, Item, Receive},
+    super::{Filter, Peer},
+    inbox::{Body, Receive, Run},
     incoming::Stage,
-    parts::Kept,
+    peers::Health,
+    state::Shell,
+    stored::Stored,
 };
 use crate::{
     Error, ErrorKind, Result,
+    buffers::BufferList,
     error::ByteSize,
-    memory::{Buffer, BufferList},
-    poller::Engine,
+    poller::{Io, WaitList},
+    proto::endpoint::transport::{Ending, PeerIndex},
 };
-
-/// Messages of one peer, one tag and one length, in one buffer.
-pub struct Run {
-    pub source: Peer,
-    pub tag: u64,
-    order: u64,
-    pub len: u32,
-    pub count: u16,
-    pub buffer: Buffer,
-}
-
-impl Run {
-    #[inline]
-    fn of(Item { source, tag, order, content }: Item) -> Option<Self> {
-        let Content::Run { bytes: Kept::Pool(buffer), len, count } = content else { return None };
-        Some(Self { source, tag, order, len, count, buffer })
-    }
-
-    #[inline]
-    fn wrapper(&self) -> impl Fn(Buffer) -> Received + use<> {
-        let Self { source, tag, len, .. } = *self;
-        move |buffers| Received { buffers, source, tag, sent_len: len, truncated: false }
-    }
-
-    /// Its one message.
-    #[inline]
-    pub fn into_message(mut self) -> Received {
-        self.buffer.limit(self.len as usize);
-        self.wrapper()(self.buffer)
-    }
-
-    /// Takes off the first of several messages.
-    #[inline]
-    pub fn split_first(&mut self) -> Received {
-        self.count -= 1;
-        self.order += 1;
-        self.wrapper()(self.buffer.split_to(self.len as usize))
-    }
-
-    #[inline]
-    pub fn append_to(mut self, messages: &mut Vec<Received>) {
-        if self.count > 1 {
-            let wrap = self.wrapper();
-            messages.extend(self.buffer.split_run(self.len as usize, self.count - 1).map(wrap));
-        }
-        messages.push(self.into_message());
-    }
-}
 
 /// What a receive has got.
 pub enum Collected {
     Run(Run),
     /// A large message of `len` bytes lies in the caller's buffers.
-    Placed {
-        source: Peer,
-        tag: u64,
-        len: u32,
-    },
-}
-
-#[inline]
-fn is_ready(content: &Content) -> bool {
-    matches!(content, Content::Run { bytes: Kept::Pool(_), .. })
+    Placed { source: Peer, tag: u64, len: u32 },
 }
 
 impl Shell {
     /// Up to `most` waiting messages, if the oldest that `filter` takes can be had at once.
     #[inline]
-    pub fn take_ready(&mut self, filter: &Filter, most: usize, engine: &mut Engine) -> Option<Run> {
-        let office = &mut self.office;
-        if filter.source.is_some_and(|peer| office.contacts.get(peer).is_none())
-            || engine.aborted().is_some()
+    pub fn take_ready(&mut self, io: &mut Io, filter: &Filter, most: usize) -> Option<Run> {
+        let state = &mut self.state;
+        state.aborted.is_none().then_some(())?;
+        let key = state.inbox.find(&state.peers, &filter.pattern())?;
+        let is_valid = filter.source.is_none_or(|peer| state.peers.get(peer).is_some());
+        (is_valid && state.inbox.is_in_pool(key)).then_some(())?;
+        let run = state.inbox.take(&mut state.peers, key, most);
+        if !state.peers.touched.is_empty() {
+            io.run_soon(state.id);
+        }
+        run.into_pooled()
+    }
+
+    /// Posts a receive, perhaps with the key of the caller's `own` buffers, and gives its key.
+    #[inline]
+    pub fn post(&mut self, io: &mut Io, filter: &Filter, own: Option<u32>) -> usize {
+        let state = &mut self.state;
+        let is_sound = |peer| state.peers.get(peer).is_some_and(|peer| !peer.gone);
+        if state.refusal.is_some()
+            || !filter.source.is_none_or(is_sound)
+            || state.inbox.find(&state.peers, &filter.pattern()).is_some()
         {
-            return None;
+            return self.post_settled(io, filter, own);
         }
-        let item = office.inbox.take(filter, most, is_ready, &mut office.contacts)?;
-        self.wake_if_due(engine);
-        Run::of(item)
+        if let Some(peer) = filter.source {
+            state.peers[peer.index].awaited += 1;
+            self.transport.watch(peer.index);
+            if self.transport.needs_flush() {
+                io.run_soon(state.id);
+            }
+        }
+        let receive = Receive { outcome: None, own, waiters: WaitList::default() };
+        state.inbox.posted.post(filter.pattern(), receive)
     }
 
-    #[inline]
-    fn wake_if_due(&self, engine: &mut Engine) {
-        let Self { office, key, .. } = self;
-        if !(office.contacts.touched.is_empty() && office.contacts.resumed.is_empty()) {
-            engine.wake_agent(*key);
-        }
-    }
-
-    /// Posts a receive, perhaps with the caller's `own` buffers, and gives its key.
-    #[inline]
-    pub fn post(&mut self, filter: &Filter, own: Option<BufferList>, engine: &mut Engine) -> usize {
-        if engine.aborted().is_some() {
+    /// Posts a receive for which there is a message already, or an error.
+    fn post_settled(&mut self, io: &mut Io, filter: &Filter, own: Option<u32>) -> usize {
+        let state = &mut self.state;
+        if state.aborted.is_some() {
             // `collect` does not look at the key then.
             return 0;
         }
-        let office = &mut self.office;
-        let source = filter.source.map(|peer| office.contacts.check(peer));
-        let gone = source.transpose().map(|found| found.filter(|it| it.gone).map(|it| it.ending));
-        let outcome = match gone {
-            Err(error) => Some(Err(error)),
-            Ok(gone) => match office.inbox.take(filter, 1, |_| true, &mut office.contacts) {
-                Some(item) => Some(Ok(item)),
-                None => {
-                    office.refusal.clone().or(gone.map(|ending| office.error_of(ending))).map(Err)
-                }
-            },
-        };
-        let settled = outcome.is_some();
-        let key = office
-            .inbox
-            .posted
-            .post(filter.pattern(), Receive { outcome, own, ..Receive::default() });
-        if settled {
-            office.inbox.posted.retire(key);
-            // A failure shows again when the receive is collected.
-            _ = self.fetch(key, engine);
-        } else if let Some(peer) = filter.source {
-            office.contacts[peer.index].awaited += 1;
-            self.protocol.touch(peer.index);
-            engine.wake_agent(self.key);
-        }
-        self.wake_if_due(engine);
+        let ending = filter.source.map(|peer| state.peers.check(peer).map(|peer| peer.ending));
+        let outcome = ending.transpose().and_then(|ending| {
+            let Some(key) = state.inbox.find(&state.peers, &filter.pattern()) else {
+                state.check_running()?;
+                return Err(state.error_of(ending.unwrap_or(Ending::Dismissed)));
+            };
+            Ok(state.inbox.take(&mut state.peers, key, 1))
+        });
+        let receive = Receive { outcome: Some(outcome), own, waiters: WaitList::default() };
+        let key = state.inbox.posted.post(filter.pattern(), receive);
+        state.inbox.posted.retire(key);
+        state.inbox.to_fetch.push(key);
+        self.fetch_matched(io);
         key
     }
 
-    /// Starts on the large messages that posted receives were given, whether or not they are polled.
-    #[inline]
-    pub(super) fn fetch_offered(&mut self, engine: &mut Engine) {
-        let mut offered = std::mem::take(&mut self.office.inbox.offered);
-        offered.drain(..).for_each(|key| _ = self.fetch(key, engine));
-        self.office.inbox.offered = offered;
+    /// Starts on the large messages that receives were given, whether or not those are polled.
+    pub fn fetch_matched(&mut self, io: &mut Io) {
+        let mut keys = std::mem::take(&mut self.state.inbox.to_fetch);
+        // A failure shows again when the receive is collected.
+        keys.drain(..).for_each(|key| _ = self.fetch(io, key));
+        self.state.inbox.to_fetch = keys;
+        if self.has_packets_due() {
+            io.run_soon(self.state.id);
+        }
     }
 
     /// If the receive has a large message that is not on its way, sees to that, memory permitting.
-    fn fetch(&mut self, key: usize, engine: &mut Engine) -> Result<()> {
-        let office = &mut self.office;
-        let receive = office.inbox.posted.state(key);
-        let Some(Ok(Item { content: Content::Offer(offer), .. })) = receive.outcome else {
-            return Ok(());
-        };
-        let transfer = &mut office.transfers.all[offer];
-        if transfer.stage == Stage::Landed && transfer.is_truncated() && !transfer.lent {
+    fn fetch(&mut self, io: &mut Io, key: usize) -> Result<()> {
+        let state = &mut self.state;
+        let Some((pattern, receive)) = state.inbox.posted.get(key) else { return Ok(()) };
+        let (Some(transfer_key), own) = (receive.transfer(), receive.own) else { return Ok(()) };
+        let transfer = &mut state.incoming.transfers[transfer_key];
+        if transfer.has_landed() && transfer.is_truncated() && !transfer.lent {
             // A cancelled receive's buffers were too short for it.
-            (transfer.stage, transfer.buffers) = (Stage::Offered, BufferList::new());
+            transfer.stage = Stage::Announced;
         }
-        if transfer.stage != Stage::Offered || transfer.ending.is_some() {
+        if transfer.has_landed() || transfer.ending.is_some() {
             return Ok(());
         }
-        let len = transfer.len as usize;
-        transfer.lent = receive.own.is_some();
-        let buffers = match receive.own.take() {
-            Some(own) => own,
-            None if len > self.largest_alloc => return Err(too_large(len, self.largest_alloc)),
-            None => match office.inbox.claim_buffer(len, engine.allocator())? {
+        let (len, is_announced) = (transfer.len as usize, transfer.is_announced());
+        if is_announced {
+            let buffers = std::mem::take(&mut transfer.buffers);
+            if let (true, Some(own)) = (std::mem::take(&mut transfer.lent), own) {
+                state.inbox.own[own as usize] = buffers;
+            }
+        }
+        let now = state.clock.follow(io);
+        if pattern.source.is_none() {
+            if state.peers[transfer.peer].health == Health::Stalled {
+                if !state.held_up.contains(&key) {
+                    state.held_up.push(key);
+                    io.run_soon(state.id);
+                }
+                return Ok(());
+            }
+            state.schedule_review(io);
+        }
+        let buffers = match own {
+            _ if !is_announced => return Ok(()),
+            Some(own) => std::mem::take(&mut state.inbox.own[own as usize]),
+            None if len > state.largest_alloc => return Err(too_large(len, state.largest_alloc)),
+            None => match state.inbox.claim_buffer(len, &io.allocator)? {
                 Some(buffer) => BufferList::from_iter([buffer]),
                 None => {
-                    engine.enlist_for_notice();
+                    io.register_for_wakeup();
                     return Ok(());
                 }
             },
         };
-        office.transfers.fetch(offer, buffers, &mut office.contacts, engine);
-        engine.wake_agent(self.key);
+        state.incoming.transfers[transfer_key].lent = own.is_some();
+        state.incoming.fetch(io, &mut state.peers, transfer_key, buffers, now);
+        io.run_soon(state.id);
         Ok(())
     }
 
-    /// The outcome of the receive under `key`, with the caller's buffers. It is then gone. A receive
-    /// from any peer whose large message has vanished with its sender gets a new key.
+    /// The outcome of the receive under `key`, which is then gone. A receive from any peer whose
+    /// large message has vanished with its sender gets a new key.
     #[inline]
-    pub fn collect(
-        &mut self,
-        key: &mut usize,
-        filter: &Filter,
-        engine: &mut Engine,
-    ) -> Option<(Result<Collected>, Option<BufferList>)> {
-        if let Some(cause) = engine.aborted() {
-            return Some((Err(cause.clone()), None));
+    pub fn collect(&mut self, io: &mut Io, key: &mut usize, filter: &Filter) -> Option<Result<Collected>> {
+        if let Some(cause) = &self.state.aborted {
+            return Some(Err(cause.clone()));
         }
-        let receive = self.office.inbox.posted.state(*key);
+        let posted = &mut self.state.inbox.posted;
+        let receive = posted.state(*key);
         match &receive.outcome {
             None => {
-                engine.enlist(&mut receive.waiters);
-                return None;
+                io.waiters.register(&mut receive.waiters);
+                None
             }
-            Some(Ok(item)) if !is_ready(&item.content) => {
-                return self.collect_slowly(key, filter, engine);
-            }
-            Some(_) => {}
+            Some(Ok(run)) if !run.is_in_pool() => self.collect_slowly(io, key, filter),
+            Some(_) => Some(posted.remove(*key).outcome?.map(Run::into_pooled).transpose()?.map(Collected::Run)),
         }
-        let Receive { outcome, own, .. } = self.office.inbox.posted.remove(*key);
-        Some((outcome?.map(Run::of).transpose()?.map(Collected::Run), own))
     }
 
     /// [`Self::collect`], for a message that is with its sender or on the heap.
-    fn collect_slowly(
-        &mut self,
-        key: &mut usize,
-        filter: &Filter,
-        engine: &mut Engine,
-    ) -> Option<(Result<Collected>, Option<BufferList>)> {
-        if let Err(error) = self.fetch(*key, engine) {
-            return Some((Err(error), self.cancel(*key, engine)));
-        }
-        let office = &mut self.office;
-        let Some(Ok(item)) = &mut office.inbox.posted.state(*key).outcome else { return None };
-        let offer = match &mut item.content {
-            Content::Offer(offer) => *offer,
-            Content::Run { bytes, .. } => {
-                let len = bytes.len();
-                return match office.inbox.move_to_pool(*key, len, engine.allocator()) {
-                    Ok(true) => self.collect(key, filter, engine),
-                    Ok(false) => {
-                        engine.enlist_for_notice();
-                        None
-                    }
-                    Err(error) => Some((Err(error), self.cancel(*key, engine))),
-                };
+    #[inline(never)]
+    fn collect_slowly(&mut self, io: &mut Io, key: &mut usize, filter: &Filter) -> Option<Result<Collected>> {
+        match self.fetch(io, *key).and_then(|()| self.move_to_pool(io, *key)) {
+            Ok(true) => return self.collect(io, key, filter),
+            Ok(false) => {}
+            Err(error) => {
+                self.cancel(io, *key);
+                return Some(Err(error));
             }
-        };
-        let transfer = &mut office.transfers.all[offer];
-        let vanished = transfer.ending.filter(|_| transfer.stage == Stage::Offered);
-        if transfer.stage != Stage::Landed && vanished.is_none() {
-            engine.enlist(&mut transfer.waiters);
+        }
+        let state = &mut self.state;
+        let receive = state.inbox.posted.state(*key);
+        let (transfer_key, own) = (receive.transfer()?, receive.own);
+        let transfer = &mut state.incoming.transfers[transfer_key];
+        let vanished = transfer.ending.filter(|_| transfer.is_announced());
+        if !transfer.has_landed() && vanished.is_none() {
+            io.waiters.register(&mut transfer.waiters);
+            io.waiters.register(&mut receive.waiters);
             return None;
         }
-        let mut transfer = office.transfers.remove(offer, &mut office.contacts);
-        engine.wake_agent(self.key);
-        let (source, tag, len) = (item.source, item.tag, transfer.len);
+        let mut transfer = state.incoming.remove(&mut state.peers, transfer_key);
+        io.run_soon(state.id);
+        let Some(Ok(run)) = &mut receive.outcome else { return None };
         if vanished.is_none() && !transfer.lent {
-            let bytes = match transfer.buffers.len() {
-                1 => Kept::Pool(transfer.buffers.pop()?),
-                _ => Kept::Heap(
-                    transfer.buffers.iter().flat_map(|part| part.iter().copied()).collect(),
-                ),
-            };
-            item.content = Content::Run { bytes, len, count: 1 };
-            return self.collect(key, filter, engine);
+            run.body = Body::Bytes(match transfer.buffers.len() {
+                1 => Stored::Pool(transfer.buffers.pop()?),
+                _ => Stored::Heap(transfer.buffers.iter().flat_map(|part| part.iter().copied()).collect()),
+            });
+            return self.collect(io, key, filter);
         }
-        let own =
-            office.inbox.posted.remove(*key).own.or(transfer.lent.then_some(transfer.buffers));
+        let Run { source, tag, len, .. } = *run;
+        state.inbox.posted.remove(*key);
+        if let (true, Some(own)) = (transfer.lent, own) {
+            state.inbox.own[own as usize] = transfer.buffers;
+        }
         match vanished {
-            None => Some((Ok(Collected::Placed { source, tag, len }), own)),
-            Some(ending) if filter.source.is_some() => Some((Err(office.error_of(ending)), own)),
+            None => Some(Ok(Collected::Placed { source, tag, len })),
+            Some(ending) if filter.source.is_some() => Some(Err(state.error_of(ending))),
             Some(_) => {
-                *key = self.post(filter, own, engine);
-                self.collect(key, filter, engine)
+                *key = self.post(io, filter, own);
+                self.collect(io, key, filter)
             }
         }
+    }
+
+    /// Moves a receive's message from the heap to the pool, and says whether it did.
+    fn move_to_pool(&mut self, io: &mut Io, key: usize) -> Result<bool> {
+        let inbox = &mut self.state.inbox;
+        let Some(Ok(Run { body: Body::Bytes(_), len, .. })) = inbox.posted.state(key).outcome else {
+            return Ok(false);
+        };
+        let Some(mut buffer) = inbox.claim_buffer(len as usize, &io.allocator)? else {
+            io.register_for_wakeup();
+            return Ok(false);
+        };
+        if let Some(Ok(Run { body: Body::Bytes(bytes), .. })) = &mut inbox.posted.state(key).outcome {
+            buffer.extend_from_slice(bytes.as_ref());
+            *bytes = Stored::Pool(buffer);
+        }
+        Ok(true)
     }
 
     /// Withdraws a receive. A message that it was given goes to the next, and its transfer goes on.
-    pub fn cancel(&mut self, key: usize, engine: &mut Engine) -> Option<BufferList> {
-        let office = &mut self.office;
-        let source = office.inbox.posted.retire(key).0.source;
-        let Receive { outcome, own, .. } = office.inbox.posted.remove(key);
-        match (outcome, source) {
-            (Some(Ok(item)), _) => self.restore(item, engine),
-            (None, Some(source)) => office.contacts[PeerIndex(source)].awaited -= 1,
+    pub fn cancel(&mut self, io: &mut Io, key: usize) {
+        let state = &mut self.state;
+        let source = state.inbox.posted.retire(key).0.source;
+        match (state.inbox.posted.remove(key).outcome, source) {
+            (Some(Ok(run)), _) => self.restore(io, run),
+            (None, Some(source)) => state.peers[PeerIndex(source)].awaited -= 1,
             _ => {}
         }
-        own
     }
 
     /// Takes back messages that a dropped receive or stream has not handed out.
-    pub fn put_back(&mut self, run: Run, engine: &mut Engine) {
-        let Run { source, tag, order, len, count, buffer } = run;
-        let content = Content::Run { bytes: Kept::Pool(buffer), len, count };
-        self.restore(Item { source, tag, order, content }, engine);
+    pub fn put_back(&mut self, io: &mut Io, run: Run) {
+        let run = run.filter_map(|buffer| Some(Body::Bytes(Stored::Pool(buffer))));
+        run.into_iter().for_each(|run| self.restore(io, run));
     }
 
-    fn restore(&mut self, item: Item, engine: &mut Engine) {
-        if let Content::Offer(offer) = item.content {
-            self.office.transfers.all[offer].lent = false;
-        }
-        self.office.inbox.restore(item, &mut self.office.contacts, engine);
-        self.fetch_offered(engine);
+    pub fn restore(&mut self, io: &mut Io, run: Run<Body>) {
+        let state = &mut self.state;
+        run.transfer().into_iter().for_each(|key| state.incoming.transfers[key].lent = false);
+        state.inbox.restore(io, &mut state.peers, run);
+        self.fetch_matched(io);
     }
 }
 

@@ -1,169 +1,119 @@
 //! What the calls that send, flush and ping do under the lock.
 
-use super::{
-    super::{Peer, record::RUN_LEN},
-    MAX_MESSAGE_LEN, PACK_LIMIT, Shell,
-    contacts::Contact,
-    outbox::Mark,
+use super::{super::Peer, rails::HEAD_SIZE, state::Shell};
+use crate::{
+    Error, ErrorKind, Failed, Result,
+    buffers::{Buffer, Gather},
+    error::ByteSize,
+    poller::Io,
+    proto::{
+        Label, Mark, Packer,
+        endpoint::{
+            MAX_MESSAGE_LEN, PACK_LIMIT, RUN_LEN, Tag,
+            transport::{Want, wire::DATA_HEADER_LEN},
+        },
+    },
 };
-use crate::{Error, ErrorKind, Failed, Result, error::ByteSize, memory::Gather, poller::Engine};
 use std::{collections::VecDeque, time::Duration};
 
 /// Sends that follow one another ring the doorbell once for so many packets.
 const PACKETS_A_DOORBELL: usize = 8;
+/// A sender that never has to wait turns the poller after so many entries, to hear their acks.
+const ENTRIES_A_TURN: usize = 16;
+/// The longest message that fits into a packet's head.
+const MAX_INLINE: usize = HEAD_SIZE - DATA_HEADER_LEN - RUN_LEN;
 
-/// A sender that never has to wait turns the poller after so many packets, to hear their acks.
-const PACKETS_A_TURN: usize = 16;
-
-/// A flush that has begun.
+/// The point that a flush waits for, and the serial of the send state that it is in.
 #[derive(Default)]
-pub struct Flush(Option<Mark>);
+pub struct Flush(Option<(u32, Mark)>);
 
 /// What became of messages that were looked at.
 enum Admitted {
     Packed(usize),
     /// The first must be handed over as it is. It has this length.
     Whole(usize),
-    /// The backlog is full.
     Later,
 }
 
 impl Shell {
-    /// Fails if nothing can be sent to `peer`.
+    /// Sends the message in `slot` or queues it, unless it has to wait. One that was packed stays there.
     #[inline]
-    fn check_reachable(&mut self, peer: Peer) -> Result<()> {
-        self.office.refusal.clone().map_or(Ok(()), Err)?;
-        let contact = self.office.contacts.check(peer)?;
-        if contact.gone || std::mem::take(&mut contact.dropped) {
-            let ending = contact.ending;
-            return Err(self.office.error_of(ending));
+    pub fn send<B: Gather>(&mut self, io: &mut Io, to: (Peer, u64), slot: &mut Option<B>) -> Option<Result<(), Failed<B>>> {
+        if self.state.corked_in != Some(io.turns()) && self.send_lone(io, to, slot).is_some() {
+            return Some(Ok(()));
         }
-        Ok(())
-    }
-
-    /// Packs what it can from the front of `messages`, which is not empty.
-    #[inline]
-    fn admit<B: Gather>(
-        &mut self,
-        (peer, tag): (Peer, u64),
-        messages: &[B],
-        engine: &mut Engine,
-    ) -> Result<Admitted> {
-        let (len, domain) = (messages[0].byte_len(), engine.allocator().domain());
-        if !messages[0].is_of(domain) {
-            return Err(Error::foreign_buffer());
-        } else if len > MAX_MESSAGE_LEN {
-            let message = format!("a message of {} is above the limit, 1 GiB", ByteSize(len));
-            return Err(Error::new(ErrorKind::TooLarge, message));
-        }
-        let room = self.office.room(peer.index);
-        let outbox = self.office.contacts.outbox(peer.index);
-        let lone = !self.corked && messages.len() == 1 && outbox.unsent() == 0;
-        let packs = !lone && len <= PACK_LIMIT.min(room.bytes - RUN_LEN);
-        let mut packed = if packs { outbox.pack(tag, len, messages, domain) } else { 0 };
-        if packed == 0 {
-            let offers_full = len > self.eager_limit && outbox.on_offer >= self.offer_limit;
-            if offers_full || outbox.backlog >= self.send_backlog {
-                engine.enlist(&mut outbox.waiters);
-                return Ok(Admitted::Later);
-            }
-            // With the pool spent, a small message travels in its own buffers.
-            if !packs || !outbox.open_pack(room, engine.allocator()) {
-                return Ok(Admitted::Whole(len));
-            }
-            packed = outbox.pack(tag, len, messages, domain);
-        }
-        self.messages_sent += packed as u64;
-        Ok(Admitted::Packed(packed))
-    }
-
-    #[inline]
-    fn hand_over(&mut self, (peer, tag): (Peer, u64), len: usize, buffers: impl Gather) {
-        let outbox = self.office.contacts.outbox(peer.index);
-        self.messages_sent += 1;
-        if len <= self.eager_limit {
-            outbox.push_message(tag, len, buffers);
-        } else {
-            self.last_number += 1;
-            outbox.push_offer(tag, len, buffers, self.last_number);
+        match self.queue_one(io, to, slot)? {
+            Ok(()) => Some(Ok(())),
+            Err(error) => Some(Err(Failed::new(error, slot.take()?))),
         }
     }
 
+    /// Posts a small message straight to a rail, if nothing is ahead of it and nothing is unusual.
     #[inline]
-    fn unsent(&self, peer: Peer) -> usize {
-        self.office.contacts[peer.index].outbox.as_ref().map_or(0, |outbox| outbox.unsent())
-    }
-
-    /// After messages were queued behind `before` unsent entries: the first since the last turn
-    /// leave now. Of later ones, full packets do, and the rest waits for the next turn.
-    #[inline]
-    fn push_out(&mut self, peer: Peer, before: usize, ring: bool, engine: &mut Engine) {
-        let corked = std::mem::replace(&mut self.corked, true);
-        let new_entries = self.unsent(peer) - before;
-        if !corked || new_entries > 0 {
-            self.burst += new_entries;
-            self.office.keep_open = corked;
-            self.protocol.touch(peer.index);
-            self.pump(self.now(), engine);
-            if !corked || ring || self.office.lanes.unrung >= PACKETS_A_DOORBELL {
-                self.office.lanes.ring_doorbells(engine);
-            }
-            if self.unsent(peer) > 0 {
-                self.protocol.touch(peer.index);
-            }
-            engine.wake_agent(self.key);
-        }
-    }
-
-    #[inline]
-    pub fn wants_turn(&self) -> bool {
-        self.burst >= PACKETS_A_TURN
-    }
-
-    /// Queues the message in `slot`, unless the backlog is full. One that was copied stays there.
-    #[inline]
-    pub fn send<B: Gather>(
-        &mut self,
-        to: (Peer, u64),
-        slot: &mut Option<B>,
-        engine: &mut Engine,
-    ) -> Option<Result<(), Failed<B>>> {
-        let admitted = self.check_reachable(to.0).and_then(|()| {
-            let before = self.unsent(to.0);
-            Ok((before, self.admit(to, slot.as_slice(), engine)?))
+    fn send_lone<B: Gather>(&mut self, io: &mut Io, (to, tag): (Peer, u64), slot: &mut Option<B>) -> Option<()> {
+        let Self { transport, state } = self;
+        let (message, index) = (slot.as_ref()?, to.index);
+        let (len, peer) = (message.byte_len(), state.peers.get(to)?);
+        let is_clear = peer.send.as_ref().is_none_or(|send| {
+            send.outbox.want() < Want::Send
+                && send.paused_tags.is_empty()
+                && send.outbox.backlog.charged() < state.settings.send_backlog
+                && !send.has_woken
         });
-        match admitted {
-            Err(error) => return Some(Err(Failed::new(error, slot.take()?))),
-            Ok((_, Admitted::Later)) => return None,
-            Ok((before, admitted)) => {
-                if let Admitted::Whole(len) = admitted {
-                    self.hand_over(to, len, slot.take()?);
-                }
-                self.push_out(to.0, before, false, engine);
-            }
+        let is_usual = !peer.dropped && state.refusal.is_none() && message.is_of(io.allocator.domain());
+        (len <= MAX_INLINE && is_clear && is_usual && state.rails.has_room()).then_some(())?;
+        let now = state.clock.follow(io);
+        let head = transport.begin_lone(index, now, &state.host(io))?;
+        let write = |to: &mut Buffer| {
+            let (front, rest) = to.grow(DATA_HEADER_LEN + RUN_LEN + len).split_at_mut(DATA_HEADER_LEN);
+            let (run, bytes) = rest.split_at_mut(RUN_LEN);
+            front.copy_from_slice(&head);
+            Tag(tag).write_header(len as u16, 1, run);
+            message.copy_to(bytes);
+        };
+        state.rails.transmit::<true>(io, (index, &mut state.peers[index]), write, &[]);
+
+        // The message is on its way, and the rest adds nothing to its latency.
+        let payload = state.peers.send_state(index).outbox.count_lone(tag, len as u16, slot.take()?);
+        transport.end_lone(index, payload, now, &mut state.host(io));
+        state.run_by(io, transport.deadline());
+        state.corked_in = Some(io.turns());
+        state.messages_sent += 1;
+        if state.rails.is_resolving() {
+            io.run_on_wakeup(state.id);
         }
+        Some(())
+    }
+
+    #[inline(never)]
+    fn queue_one<B: Gather>(&mut self, io: &mut Io, to: (Peer, u64), slot: &mut Option<B>) -> Option<Result<()>> {
+        let admitted = self.check_reachable(to.0).and_then(|before| Ok((before, self.admit(io, to, slot.as_slice())?)));
+        let before = match admitted {
+            Err(error) => return Some(Err(error)),
+            Ok((_, Admitted::Later)) => return None,
+            Ok((before, Admitted::Packed(_))) => before,
+            Ok((before, Admitted::Whole(len))) => {
+                self.hand_over(to, len, slot.take()?);
+                before
+            }
+        };
+        self.push_out(io, to.0, before, false);
         Some(Ok(()))
     }
 
     /// Queues messages from the front of `batch` while there is room, until none is left but
-    /// those that were copied, which the caller frees.
-    #[inline]
-    pub fn send_batch<B: Gather>(
-        &mut self,
-        to: (Peer, u64),
-        batch: &mut Vec<B>,
-        engine: &mut Engine,
-    ) -> Option<Result<()>> {
-        if let Err(error) = self.check_reachable(to.0) {
-            return Some(Err(error));
-        }
-        let (before, count) = (self.unsent(to.0), batch.len());
+    /// those that were packed, which the caller frees.
+    pub fn send_batch<B: Gather>(&mut self, io: &mut Io, to: (Peer, u64), batch: &mut Vec<B>) -> Option<Result<()>> {
+        let before = match self.check_reachable(to.0) {
+            Ok(before) => before,
+            Err(error) => return Some(Err(error)),
+        };
+        let (count, mut packed) = (batch.len(), 0);
         let mut left = VecDeque::from(std::mem::take(batch));
-        let mut packed = 0;
         let outcome = loop {
             let admitted = match &left.make_contiguous()[packed..] {
                 [] => break Some(Ok(())),
-                messages => self.admit(to, messages, engine),
+                messages => self.admit(io, to, messages),
             };
             match admitted {
                 Ok(Admitted::Packed(more)) => packed += more,
@@ -177,7 +127,7 @@ impl Shell {
         };
         *batch = left.into();
         if batch.len() - packed < count {
-            self.push_out(to.0, before, true, engine);
+            self.push_out(io, to.0, before, true);
         }
         if packed < batch.len() {
             batch.drain(..packed);
@@ -185,55 +135,140 @@ impl Shell {
         outcome
     }
 
+    #[inline]
+    pub fn wants_turn(&self) -> bool {
+        self.state.burst >= ENTRIES_A_TURN
+    }
+
+    /// Fails if nothing can be sent to `peer`, and otherwise gives the entries that are unsent.
+    #[inline]
+    fn check_reachable(&mut self, peer: Peer) -> Result<usize> {
+        self.state.check_running()?;
+        let peer = self.state.peers.check(peer)?;
+        if peer.gone || std::mem::take(&mut peer.dropped) {
+            let ending = peer.ending;
+            return Err(self.state.error_of(ending));
+        }
+        Ok(peer.send.as_ref().map_or(0, |send| send.outbox.backlog.unsent()))
+    }
+
+    /// Packs what it can from the front of `messages`, which is not empty.
+    #[inline]
+    fn admit<B: Gather>(&mut self, io: &mut Io, (peer, tag): (Peer, u64), messages: &[B]) -> Result<Admitted> {
+        let (state, len, domain) = (&mut self.state, messages[0].byte_len(), io.allocator.domain());
+        if !messages[0].is_of(domain) {
+            return Err(Error::foreign_buffer());
+        } else if len > MAX_MESSAGE_LEN {
+            let message = format!("a message of {} is above the limit, 1 GiB", ByteSize(len));
+            return Err(Error::new(ErrorKind::TooLarge, message));
+        }
+        let (room, _) = state.packet_room(peer.index);
+        let (send, limit) = (state.peers.send_state(peer.index), state.settings.send_backlog);
+        if let Some((_, waiters)) = send.paused_tags.iter_mut().find(|entry| entry.0 == tag) {
+            io.waiters.register_for(waiters, 0);
+            return Ok(Admitted::Later);
+        }
+        let (backlog, longest) = (&mut send.outbox.backlog, PACK_LIMIT.min(Packer::<Tag>::longest(room)));
+        let is_lone = state.corked_in != Some(io.turns()) && messages.len() == 1 && backlog.unsent() == 0;
+        let add = |pack: &mut Packer<Tag>| pack.add_many(Tag(tag), messages, longest, domain).0;
+        let mut packed = backlog.open_pack().map_or(0, add);
+        if packed == 0 {
+            if backlog.charged() >= limit {
+                io.waiters.register_for(&mut send.senders, 0);
+                return Ok(Admitted::Later);
+            }
+            // With the pool spent, a small message travels in its own buffers.
+            if !is_lone && len <= longest && let Ok(Some(frame)) = io.allocator.take(room) {
+                packed = add(backlog.start_pack(frame));
+            } else if len <= state.settings.eager_limit
+                // Two ends that send to each other must keep room in their pools to receive.
+                || send.outbox.takes_large(tag, io.allocator.limit() / 4, limit)
+            {
+                return Ok(Admitted::Whole(len));
+            } else {
+                io.waiters.register_for(&mut send.large_senders, 0);
+                return Ok(Admitted::Later);
+            }
+        }
+        state.messages_sent += packed as u64;
+        Ok(Admitted::Packed(packed))
+    }
+
+    #[inline]
+    fn hand_over(&mut self, (peer, tag): (Peer, u64), len: usize, message: impl Gather) {
+        let state = &mut self.state;
+        let outbox = &mut state.peers.send_state(peer.index).outbox;
+        state.messages_sent += 1;
+        if len <= state.settings.eager_limit {
+            outbox.push_message(tag, len, message);
+        } else {
+            state.last_id += 1;
+            outbox.push_large(tag, len, message, state.last_id);
+        }
+    }
+
+    /// After messages were queued behind `before` unsent entries: the first of a turn leave now.
+    /// Of later ones, full packets do, and the rest leaves in the next turn.
+    #[inline]
+    fn push_out(&mut self, io: &mut Io, peer: Peer, before: usize, ring: bool) {
+        let corked = self.state.corked_in.replace(io.turns()) == Some(io.turns());
+        let send = self.state.peers.send_state(peer.index);
+        let new_entries = send.outbox.backlog.unsent() - before;
+        if std::mem::take(&mut send.has_woken) {
+            self.state.wake_sender(io, peer.index, true);
+        }
+        if !corked || new_entries > 0 {
+            self.state.burst += new_entries;
+            self.state.clock.follow(io);
+            self.transport.touch(peer.index);
+            self.stage_packets(io, corked);
+            if !corked || ring || self.state.rails.staged >= PACKETS_A_DOORBELL {
+                self.state.rails.ring(io);
+            }
+            if corked {
+                self.transport.touch(peer.index);
+                io.run_soon(self.state.id);
+            }
+        }
+    }
+
     /// Ends when the peer has all that was queued before the first call.
-    pub fn flush(
-        &mut self,
-        peer: Peer,
-        flush: &mut Flush,
-        engine: &mut Engine,
-    ) -> Option<Result<()>> {
-        let usable = engine.aborted().cloned().map_or(Ok(()), Err);
-        let contact = match usable.and_then(|()| self.office.contacts.check(peer)) {
-            Ok(contact) => contact,
+    pub fn flush(&mut self, io: &mut Io, peer: Peer, Flush(point): &mut Flush) -> Option<Result<()>> {
+        let usable = self.state.aborted.clone().map_or(Ok(()), Err);
+        let peer = match usable.and_then(|()| self.state.peers.check(peer)) {
+            Ok(peer) => peer,
             Err(error) => return Some(Err(error)),
         };
-        // A later outbox's failure may have hidden that of this flush's.
-        let hit = |mark: Mark| contact.dropped_serial.wrapping_sub(mark.serial) < 1 << 30;
-        if flush.0.map_or(contact.dropped, |mark| contact.dropped_serial != 0 && hit(mark)) {
-            contact.dropped &= contact.gone;
-            let ending = contact.ending;
-            return Some(Err(self.office.error_of(ending)));
+        // A later send state's loss may have hidden that of this flush's.
+        let dropped = peer.dropped_serial;
+        if point.map_or(peer.dropped, |(serial, _)| dropped != 0 && dropped.wrapping_sub(serial) < 1 << 30) {
+            peer.dropped &= peer.gone;
+            let ending = peer.ending;
+            return Some(Err(self.state.error_of(ending)));
         }
-        let Some(outbox) = &mut contact.outbox else { return Some(Ok(())) };
-        engine.enlist(&mut outbox.waiters);
-        outbox.has_passed(*flush.0.get_or_insert(outbox.mark())).then_some(Ok(()))
+        let Some(send) = &mut peer.send else { return Some(Ok(())) };
+        io.waiters.register(&mut send.flushers);
+        let (serial, mark) = *point.get_or_insert((send.serial, send.outbox.backlog.mark()));
+        (serial != send.serial || send.outbox.backlog.has_passed(mark)).then_some(Ok(()))
     }
 
-    /// Starts a ping, and gives its number.
-    pub fn start_ping(&mut self, peer: Peer, engine: &mut Engine) -> Result<u64> {
-        self.office.refusal.clone().map_or(Ok(()), Err)?;
-        if let &mut Contact { gone: true, ending, .. } = self.office.contacts.check(peer)? {
-            return Err(self.office.error_of(ending));
+    /// Starts a ping, and gives its id.
+    pub fn start_ping(&mut self, io: &mut Io, peer: Peer) -> Result<u64> {
+        let state = &mut self.state;
+        state.check_running()?;
+        if state.peers.check(peer)?.gone {
+            return Err(state.error_of(state.peers[peer.index].ending));
         }
-        self.last_number += 1;
-        self.office.pings.insert((peer.index, self.last_number), Default::default());
-        self.protocol.ping(peer.index, self.now());
-        engine.wake_agent(self.key);
-        Ok(self.last_number)
+        state.last_id += 1;
+        state.pings.insert((peer.index, state.last_id), Default::default());
+        self.transport.ping(peer.index, state.clock.read());
+        io.run_soon(state.id);
+        Ok(state.last_id)
     }
 
-    pub fn ping_outcome(
-        &mut self,
-        peer: Peer,
-        number: u64,
-        engine: &mut Engine,
-    ) -> Option<Result<Duration>> {
-        let ping = self.office.pings.get_mut(&(peer.index, number))?;
-        engine.enlist(&mut ping.waiters);
-        ping.outcome.take().or_else(|| engine.aborted().cloned().map(Err))
-    }
-
-    pub fn end_ping(&mut self, peer: Peer, number: u64) {
-        self.office.pings.remove(&(peer.index, number));
+    pub fn ping_outcome(&mut self, io: &mut Io, peer: Peer, id: u64) -> Option<Result<Duration>> {
+        let ping = self.state.pings.get_mut(&(peer.index, id))?;
+        io.waiters.register(&mut ping.waiters);
+        ping.outcome.take().or_else(|| self.state.aborted.clone().map(Err))
     }
 }

@@ -73,6 +73,17 @@ impl<M> Unexpected<M> {
         }
     }
 
+    /// The key of the oldest that matches and is `wanted`, by a search.
+    pub fn find_where(&mut self, pattern: &Pattern, wanted: impl Fn(&M) -> bool) -> Option<usize> {
+        let wanted = |waiting: &Waiting<M>| pattern.matches(waiting.label) && wanted(&waiting.item);
+        if !pattern.is_exact() {
+            return self.all.find(&self.nodes, wanted);
+        }
+        self.index();
+        let after = |&key: &usize| Chain::<1>::after(&self.nodes, key);
+        std::iter::successors(self.by_tag.first(&pattern.tag), after).find(|&key| wanted(&self.nodes[key].value))
+    }
+
     fn index(&mut self) {
         while let Some(key) = self.first_unindexed {
             let waiting = &mut self.nodes[key].value;

@@ -1,7 +1,7 @@
 //! The table of peers, and how sessions begin and end.
 
 use super::{
-    Change, Ending, Host, Name, PeerIndex, Protocol, Tail, Time,
+    Change, Ending, Host, Name, PeerIndex, Transport, Tail, Time,
     peer::{Owed, Peer, Phase},
     wire::{Body, Head, Header, Names, PAUSE},
 };
@@ -9,7 +9,7 @@ use super::{
 /// How many places of a full table one hello looks at. Its repeats look further.
 const SEARCH: usize = 256;
 
-impl<P, K: AsRef<[u8]>> Protocol<P, K> {
+impl<P, K: AsRef<[u8]>> Transport<P, K> {
     /// The index of the peer with this name and address, unless the table is full.
     pub fn add<H>(&mut self, name: Name, address: &[u8], host: &mut H) -> Option<PeerIndex>
     where
@@ -82,15 +82,15 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
     {
         let (theirs, mine) = (header.ack.get(), header.token.get());
         if theirs == 0 || !host.is_address(address) {
-            return self.tally.junk += 1;
+            return self.counters.junk += 1;
         }
         if names.to != self.settings.name.identity {
-            return self.tally.foreign += 1;
+            return self.counters.foreign += 1;
         }
         let name = Name { identity: names.from.get(), incarnation: names.incarnation.get() };
         let known = self.by_identity.get(&name.identity).copied();
         let Some(index) = known.or_else(|| self.insert(name, address, SEARCH, host)) else {
-            return self.tally.refused += 1;
+            return self.counters.refused += 1;
         };
         let peer = &self.peers[index.get()];
         if name.incarnation != peer.name.incarnation {
@@ -98,7 +98,7 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
             // the packets of earlier lives must be gone.
             let quiet = now.saturating_sub(peer.heard_at) > self.settings.peer_timeout;
             if name.incarnation < peer.name.incarnation && (!quiet || self.is_open(index)) {
-                return self.tally.foreign += 1;
+                return self.counters.foreign += 1;
             }
             self.note_restart(index, name.incarnation, host);
             host.locate(index, address, false);
@@ -106,7 +106,7 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
         let peer = &self.peers[index.get()];
         let age = peer.remote_token.wrapping_sub(theirs) as i32;
         if peer.remote_token != 0 && age > 0 {
-            return self.tally.foreign += 1;
+            return self.counters.foreign += 1;
         }
         if age != 0 && peer.phase != Phase::Unpaired {
             self.start_over(index, Ending::Reset, host);
@@ -116,7 +116,7 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
         peer.remote_token = theirs;
         peer.heard_at = now;
         if retired || (mine != 0 && mine != peer.token) {
-            self.tally.foreign += 1;
+            self.counters.foreign += 1;
             let header = Header::addressed(0, theirs);
             return self.send_last(index, header, Body::Reset(self.names_for(index)), host);
         }
@@ -147,7 +147,7 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
             header.token == peer.token && incarnation >= peer.name.incarnation
         });
         match known.filter(|_| names.to == self.settings.name.identity) {
-            None => self.tally.foreign += 1,
+            None => self.counters.foreign += 1,
             Some(index) if incarnation > self.peers[index.get()].name.incarnation => {
                 self.note_restart(index, incarnation, host);
             }
@@ -159,17 +159,17 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
     pub(super) fn open<H: Host>(&mut self, index: PeerIndex, now: Time, host: &mut H) {
         let peer = &mut self.peers[index.get()];
         peer.phase = Phase::Open;
-        if let Some(loan) = peer.active {
-            let watch = &mut self.actives[loan].watch;
+        if let Some(key) = peer.active {
+            let watch = &mut self.actives[key].watch;
             (watch.since, watch.probes, watch.probe_due) = (now, 0, watch.ping.is_some());
         }
-        host.changed(index, Change::Met);
+        host.changed(index, Change::Opened);
         self.touch(index);
     }
 
     fn note_restart<H: Host>(&mut self, index: PeerIndex, incarnation: u64, host: &mut H) {
         if !self.is_open(index) {
-            host.changed(index, Change::Reborn);
+            host.changed(index, Change::Restarted);
         }
         self.start_over(index, Ending::Restarted, host);
         let peer = &mut self.peers[index.get()];
@@ -183,8 +183,8 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
             return self.end(index, ending, host);
         }
         self.renew(index);
-        if let Some(loan) = self.peers[index.get()].active {
-            self.actives[loan].watch.probe_due = true;
+        if let Some(key) = self.peers[index.get()].active {
+            self.actives[key].watch.probe_due = true;
             self.touch(index);
         }
     }
@@ -200,13 +200,13 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
     #[cold]
     pub(super) fn end<H: Host>(&mut self, index: PeerIndex, ending: Ending, host: &mut H) {
         self.renew(index);
-        if let Some(loan) = self.peers[index.get()].active.take() {
-            let active = &mut self.actives[loan];
+        if let Some(key) = self.peers[index.get()].active.take() {
+            let active = &mut self.actives[key];
             self.credits.held -= active.reorder.len();
             self.goodbyes -= usize::from(active.watch.leaving);
             active.reorder.clear();
             active.flight.clear();
-            self.actives.take_back(loan);
+            self.actives.remove(key);
         }
         host.changed(index, Change::Ended(ending));
     }
@@ -216,8 +216,8 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
         if !self.is_open(index) {
             return self.end(index, Ending::Dismissed, host);
         }
-        let loan = self.activate(index, now);
-        let watch = &mut self.actives[loan].watch;
+        let key = self.activate(index, now);
+        let watch = &mut self.actives[key].watch;
         self.goodbyes += usize::from(!watch.leaving);
         (watch.leaving, watch.probe_due, watch.probes) = (true, true, 0);
         self.touch(index);
@@ -250,7 +250,7 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
     /// Sends a packet of a session that is over. If it is lost, the peer asks again.
     fn send_last<H: Host>(&mut self, index: PeerIndex, header: Header, body: Body, host: &mut H) {
         if host.has_room() {
-            self.tally.sent += 1;
+            self.counters.sent += 1;
             host.transmit(index, Head::new(header, body).bytes(), Tail::Nothing);
         }
     }

@@ -1,8 +1,8 @@
 //! Probes, their backoff, and the verdict on a silent peer. Only active peers have a timer.
 
 use super::{
-    Ending, Host, PeerIndex, Protocol, Time, Want,
-    peer::{Loan, Phase},
+    Ending, Host, PeerIndex, Transport, Time, Want,
+    peer::{ActiveKey, Phase},
 };
 use std::cmp::Reverse;
 
@@ -12,7 +12,7 @@ const LONGEST_PROBE_DELAY: Time = 1_000_000_000;
 /// An unanswered goodbye is repeated so often.
 const GOODBYE_REPEATS: u8 = 4;
 
-impl<P, K: AsRef<[u8]>> Protocol<P, K> {
+impl<P, K: AsRef<[u8]>> Transport<P, K> {
     /// When [`Self::expire`] is next due.
     #[inline]
     pub fn deadline(&self) -> Option<Time> {
@@ -22,17 +22,17 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
     /// Handles the timers that are due. Probes wait for [`Self::flush`].
     #[inline]
     pub fn expire<H: Host>(&mut self, now: Time, host: &mut H) {
-        while let Some(&Reverse((at, loan))) = self.timers.peek()
+        while let Some(&Reverse((at, key))) = self.timers.peek()
             && at <= now
         {
             self.timers.pop();
-            let active = &mut self.actives[loan];
+            let active = &mut self.actives[key];
             if active.timer.take_if(|timer| *timer == at).is_some()
                 && let Some(index) = active.watch.peer
             {
-                self.check_on(index, loan, now, host);
+                self.check_on(index, key, now, host);
             }
-            if self.timers.is_empty() && self.actives.lent() == 0 {
+            if self.timers.is_empty() && self.actives.len() == 0 {
                 self.actives.shrink();
                 self.timers.shrink_to(64);
                 self.due.shrink_to(64);
@@ -42,15 +42,19 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
     }
 
     #[cold]
-    fn check_on<H: Host>(&mut self, index: PeerIndex, loan: Loan, now: Time, host: &mut H) {
+    fn check_on<H: Host>(&mut self, index: PeerIndex, key: ActiveKey, now: Time, host: &mut H) {
         self.settle(index, now, host);
-        if self.peers[index.get()].active.is_none() || self.probe_time(index, loan) > now {
+        if self.peers[index.get()].active.is_none() || self.probe_time(index, key) > now {
             return;
         }
         let (peer, timeout) = (&self.peers[index.get()], self.settings.peer_timeout);
-        let watch = &mut self.actives[loan].watch;
+        let watch = &mut self.actives[key].watch;
         if peer.phase == Phase::Open && peer.heard_at >= watch.counted_at {
             (watch.silence, watch.counted_at) = (0, peer.heard_at);
+        }
+        // The wait may have begun on a stale clock, so it counts from the first probe.
+        if watch.urgent && watch.probes == 0 && peer.phase == Phase::Open {
+            watch.counted_at = now;
         }
         // If this end was not running for long, the peer had no chance to be heard.
         watch.silence += now.saturating_sub(watch.counted_at).min(timeout / 4);
@@ -66,39 +70,40 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
         self.settle(index, now, host);
     }
 
-    /// Takes back a peer's loan if nothing is awaited from it, and otherwise sees to its timer.
+    /// Frees a peer's active state if nothing is awaited from it, and otherwise sees to its timer.
     #[inline]
-    pub(super) fn settle<H: Host>(&mut self, index: PeerIndex, now: Time, host: &H) {
+    pub(super) fn settle<H: Host>(&mut self, index: PeerIndex, now: Time, host: &mut H) {
         let peer = &mut self.peers[index.get()];
-        let Some(loan) = peer.active else { return };
-        let (want, active) = (host.want(index), &mut self.actives[loan]);
+        let Some(key) = peer.active else { return };
+        let (want, active) = (host.want(index), &mut self.actives[key]);
         let watch = &mut active.watch;
         let busy = !active.flight.is_empty() || watch.ping.is_some() || watch.leaving;
         if !busy && want == Want::Nothing && active.reorder.held() == 0 {
             peer.active = None;
-            return self.actives.take_back(loan);
+            self.actives.remove(key);
+            return host.idle(index);
         }
-        watch.pressing = busy || want >= Want::Send || peer.phase != Phase::Open;
-        let at = self.probe_time(index, loan).max(now + 1);
-        let timer = &mut self.actives[loan].timer;
+        watch.urgent = busy || want >= Want::Send || peer.phase != Phase::Open;
+        let at = self.probe_time(index, key).max(now + 1);
+        let timer = &mut self.actives[key].timer;
         if timer.is_none_or(|timer| at < timer) {
             *timer = Some(at);
             if self.timers.len() == self.timers.capacity() {
                 // A timer that was brought forward leaves an entry that may be due seconds later.
-                self.timers.retain(|&Reverse((at, loan))| self.actives[loan].timer == Some(at));
+                self.timers.retain(|&Reverse((at, key))| self.actives[key].timer == Some(at));
                 self.timers.reserve(self.timers.len());
             }
-            self.timers.push(Reverse((at, loan)));
+            self.timers.push(Reverse((at, key)));
         }
     }
 
     #[inline]
-    fn probe_time(&self, index: PeerIndex, loan: Loan) -> Time {
-        let (peer, watch) = (&self.peers[index.get()], &self.actives[loan].watch);
+    fn probe_time(&self, index: PeerIndex, key: ActiveKey) -> Time {
+        let (peer, watch) = (&self.peers[index.get()], &self.actives[key].watch);
         let timeout = self.settings.peer_timeout;
         let silence = if peer.heard_at >= watch.counted_at { 0 } else { watch.silence };
         let longest = (timeout / PROBES_A_TIMEOUT).min(timeout.saturating_sub(silence));
-        if watch.pressing {
+        if watch.urgent {
             let delay = peer.path.probe_delay() << watch.probes.min(16);
             watch.since + delay.min(LONGEST_PROBE_DELAY).min(longest)
         } else {

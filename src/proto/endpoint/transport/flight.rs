@@ -4,8 +4,8 @@ use super::{Time, path::Path};
 use std::collections::VecDeque;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Fate {
-    Travelling,
+enum Status {
+    InFlight,
     /// The peer holds it, behind a gap.
     Held,
     Lost,
@@ -15,20 +15,20 @@ struct Sent<P> {
     payload: P,
     /// Of its latest transmission.
     stamp: Time,
-    fate: Fate,
+    status: Status,
     resent: bool,
 }
 
 /// Oldest first, with no gap in their sequence numbers.
 pub struct Flight<P> {
     packets: VecDeque<Sent<P>>,
-    travelling: usize,
+    in_flight: usize,
     lost: usize,
 }
 
 impl<P> Default for Flight<P> {
     fn default() -> Self {
-        Self { packets: VecDeque::new(), travelling: 0, lost: 0 }
+        Self { packets: VecDeque::new(), in_flight: 0, lost: 0 }
     }
 }
 
@@ -45,8 +45,8 @@ impl<P> Flight<P> {
 
     /// How many are thought to be in the network.
     #[inline]
-    pub fn travelling(&self) -> usize {
-        self.travelling
+    pub fn in_flight(&self) -> usize {
+        self.in_flight
     }
 
     #[inline]
@@ -56,27 +56,29 @@ impl<P> Flight<P> {
 
     #[inline]
     pub fn push(&mut self, payload: P, stamp: Time) {
-        self.packets.push_back(Sent { payload, stamp, fate: Fate::Travelling, resent: false });
-        self.travelling += 1;
+        self.packets.push_back(Sent { payload, stamp, status: Status::InFlight, resent: false });
+        self.in_flight += 1;
     }
 
     /// The oldest lost packet and its place, which from now on counts as sent at `stamp`.
     pub fn resend(&mut self, stamp: Time) -> Option<(usize, &P)> {
-        let place = self.packets.iter().position(|sent| sent.fate == Fate::Lost)?;
+        let place = self.packets.iter().position(|sent| sent.status == Status::Lost)?;
         let sent = &mut self.packets[place];
-        (sent.stamp, sent.fate, sent.resent) = (stamp, Fate::Travelling, true);
+        (sent.stamp, sent.status, sent.resent) = (stamp, Status::InFlight, true);
         self.lost -= 1;
-        self.travelling += 1;
+        self.in_flight += 1;
         Some((place, &sent.payload))
     }
 
     /// Takes the oldest `count` off.
     #[inline]
-    pub fn acknowledge(&mut self, count: usize, mut each: impl FnMut(P)) {
-        for sent in std::iter::from_fn(|| self.packets.pop_front()).take(count) {
-            self.travelling -= usize::from(sent.fate == Fate::Travelling);
-            self.lost -= usize::from(sent.fate == Fate::Lost);
-            each(sent.payload);
+    pub fn acknowledge(&mut self, count: usize, mut each: impl FnMut(&P)) {
+        for _ in 0..count {
+            let Some(sent) = self.packets.front() else { break };
+            self.in_flight -= usize::from(sent.status == Status::InFlight);
+            self.lost -= usize::from(sent.status == Status::Lost);
+            each(&sent.payload);
+            self.packets.pop_front();
         }
     }
 
@@ -92,26 +94,26 @@ impl<P> Flight<P> {
         let overdue = arrived.saturating_sub(path.reorder_margin());
         let mut learnt = false;
         for (place, sent) in self.packets.iter_mut().enumerate() {
-            let fate = match sent.fate {
+            let status = match sent.status {
                 // A peer that held the oldest would have acknowledged it.
-                Fate::Travelling | Fate::Lost if place > 0 && held >> place & 1 == 1 => Fate::Held,
-                Fate::Travelling if sent.stamp < overdue => Fate::Lost,
-                Fate::Held if place == 0 => Fate::Lost,
+                Status::InFlight | Status::Lost if place > 0 && held >> place & 1 == 1 => Status::Held,
+                Status::InFlight if sent.stamp < overdue => Status::Lost,
+                Status::Held if place == 0 => Status::Lost,
                 _ => continue,
             };
-            self.travelling -= usize::from(sent.fate == Fate::Travelling);
-            self.lost -= usize::from(sent.fate == Fate::Lost);
-            if fate == Fate::Lost {
+            self.in_flight -= usize::from(sent.status == Status::InFlight);
+            self.lost -= usize::from(sent.status == Status::Lost);
+            if status == Status::Lost {
                 self.lost += 1;
                 path.note_lost();
             }
-            sent.fate = fate;
+            sent.status = status;
             learnt = true;
         }
         learnt
     }
 
     pub fn clear(&mut self) {
-        self.acknowledge(self.len(), drop);
+        self.acknowledge(self.len(), |_| ());
     }
 }

@@ -3,7 +3,7 @@
 //! Each message is one packet, and says who sent it, in which session, and its serial number.
 
 use super::{
-    Change, Ending, Host, Name, PeerIndex, Protocol, Settings, Tail, Time, Want,
+    Change, Ending, Host, Name, PeerIndex, Transport, Settings, Tail, Time, Want,
     wire::DATA_HEADER_LEN,
 };
 use std::{
@@ -83,7 +83,7 @@ impl Host for World {
         Some([link.session, link.sent - 1])
     }
 
-    fn acknowledged(&mut self, peer: PeerIndex, payload: [u64; 2]) {
+    fn acknowledged(&mut self, peer: PeerIndex, &payload: &[u64; 2]) {
         let link = &mut self.links[peer.get()];
         assert_eq!(payload, [link.session, link.acknowledged], "acks come once, in order");
         link.acknowledged += 1;
@@ -133,7 +133,7 @@ impl Host for World {
 }
 
 pub struct Node {
-    pub protocol: Protocol<[u64; 2], Vec<u8>>,
+    pub transport: Transport<[u64; 2], Vec<u8>>,
     pub world: World,
     pub settings: Settings,
     /// It neither hears nor is heard.
@@ -152,14 +152,14 @@ impl Node {
         let settings = Settings { name, ..settings };
         let world = World { node, last_session: (node as u64) << 32, ..World::default() };
         let (cut_off, stopped, ring, turn, busy_until) = Default::default();
-        let protocol = Protocol::new(settings);
-        Self { protocol, world, settings, cut_off, stopped, ring, turn, busy_until }
+        let transport = Transport::new(settings);
+        Self { transport, world, settings, cut_off, stopped, ring, turn, busy_until }
     }
 
     /// Its index for another node, whose current life it need not know.
     pub fn index_of(&mut self, node: usize) -> PeerIndex {
         let name = Name { identity: node as u64, incarnation: 0 };
-        self.protocol.add(name, &node.to_le_bytes(), &mut self.world).expect("room for a peer")
+        self.transport.add(name, &node.to_le_bytes(), &mut self.world).expect("room for a peer")
     }
 
     pub fn endings(&self) -> Vec<Ending> {
@@ -171,7 +171,7 @@ impl Node {
 
 /// What the network does to packets.
 #[derive(Clone, Copy, Debug)]
-pub struct Weather {
+pub struct Impairments {
     pub loss: f64,
     pub duplication: f64,
     pub delay: Time,
@@ -181,8 +181,8 @@ pub struct Weather {
     pub stragglers: f64,
 }
 
-impl Weather {
-    pub const CALM: Self =
+impl Impairments {
+    pub const NONE: Self =
         Self { loss: 0.0, duplication: 0.0, delay: 5_000, jitter: 0, stragglers: 0.0 };
 }
 
@@ -202,7 +202,7 @@ type Event = Reverse<(Time, u64, usize, Option<Vec<u8>>)>;
 
 pub struct Network {
     pub nodes: Vec<Node>,
-    pub weather: Weather,
+    pub impairments: Impairments,
     pub now: Time,
     pub random: fastrand::Rng,
     /// Packets that found a ring full.
@@ -212,10 +212,10 @@ pub struct Network {
 }
 
 impl Network {
-    pub fn new(count: usize, settings: Settings, weather: Weather, seed: u64) -> Self {
+    pub fn new(count: usize, settings: Settings, impairments: Impairments, seed: u64) -> Self {
         let nodes = (0..count).map(|node| Node::new(node, settings)).collect();
         let (random, events) = (fastrand::Rng::with_seed(seed), BinaryHeap::new());
-        Self { nodes, weather, now: 0, random, overflows: 0, events, scheduled: 0 }
+        Self { nodes, impairments, now: 0, random, overflows: 0, events, scheduled: 0 }
     }
 
     /// Changes what node `from` wants of node `to`.
@@ -223,7 +223,7 @@ impl Network {
         let node = &mut self.nodes[from];
         let index = node.index_of(to);
         change(&mut node.world.links[index.get()]);
-        node.protocol.touch(index);
+        node.transport.touch(index);
         self.wake(from, self.now);
     }
 
@@ -235,7 +235,7 @@ impl Network {
     pub fn restart(&mut self, number: usize) {
         let old = &mut self.nodes[number];
         old.settings.name.incarnation += 1 + self.now;
-        old.protocol = Protocol::new(old.settings);
+        old.transport = Transport::new(old.settings);
         let sessions = old.world.links.drain(..).map(|link| (link.session, link.acknowledged));
         old.world.ended.extend(sessions);
     }
@@ -284,18 +284,18 @@ impl Network {
             return;
         }
         let count = node.ring.len().min(POLL_BATCH);
-        node.protocol.release_acks();
+        node.transport.release_acks();
         node.ring
             .drain(..count)
-            .for_each(|packet| node.protocol.receive(packet, now, &mut node.world));
-        node.protocol.expire(now, &mut node.world);
-        node.protocol.flush(now, &mut node.world);
+            .for_each(|packet| node.transport.receive(packet, now, &mut node.world));
+        node.transport.expire(now, &mut node.world);
+        node.transport.flush(now, &mut node.world);
         node.busy_until = now + PACKET_TIME * count as Time;
-        let again = !node.ring.is_empty() || node.protocol.has_deferred_acks();
+        let again = !node.ring.is_empty() || node.transport.has_deferred_acks();
         let (next, cut_off) =
-            (if again { Some(now) } else { node.protocol.deadline() }, node.cut_off);
+            (if again { Some(now) } else { node.transport.deadline() }, node.cut_off);
         for (to, packet) in std::mem::take(&mut node.world.outgoing) {
-            let Weather { loss, duplication, delay, jitter, stragglers } = self.weather;
+            let Impairments { loss, duplication, delay, jitter, stragglers } = self.impairments;
             for _ in 0..=u8::from(self.random.f64() < duplication) {
                 let most =
                     if self.random.f64() < stragglers { 1_000 * MILLISECOND } else { jitter };
@@ -310,8 +310,8 @@ impl Network {
 
     /// The share of data packets that were resent.
     pub fn resent_share(&self) -> f64 {
-        let tallies = || self.nodes.iter().map(|node| node.protocol.tally());
-        let resent: u64 = tallies().map(|tally| tally.resent).sum();
-        resent as f64 / tallies().map(|tally| tally.data_sent).sum::<u64>() as f64
+        let all = || self.nodes.iter().map(|node| node.transport.counters());
+        let resent: u64 = all().map(|counters| counters.resent).sum();
+        resent as f64 / all().map(|counters| counters.data_sent).sum::<u64>() as f64
     }
 }

@@ -120,8 +120,12 @@ impl<K, const KIND: usize> Default for Chains<K, KIND> {
 
 impl<K: std::hash::Hash + Eq, const KIND: usize> Chains<K, KIND> {
     #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn first(&self, key: &K) -> Option<usize> {
-        if self.0.is_empty() { None } else { self.0.get(key)?.first() }
+        self.0.get(key)?.first()
     }
 
     pub fn of(&mut self, key: K) -> &mut Chain<KIND> {

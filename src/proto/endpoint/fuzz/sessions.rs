@@ -1,7 +1,7 @@
 //! Three state machines on a network that loses, repeats, reorders and forges packets.
 
-use super::super::protocol::{
-    Change, Host, MAX_WINDOW, Name, PeerIndex, Protocol, Settings, Tail, Time, Want,
+use super::super::transport::{
+    Change, Host, MAX_WINDOW, Name, PeerIndex, Transport, Settings, Tail, Time, Want,
     wire::DATA_HEADER_LEN,
 };
 use crate::fuzz_input::Input;
@@ -103,7 +103,7 @@ impl Host for World {
         Some(Counted(message(link.session, link.sent - 1), self.kept.clone()))
     }
 
-    fn acknowledged(&mut self, peer: PeerIndex, payload: Counted) {
+    fn acknowledged(&mut self, peer: PeerIndex, payload: &Counted) {
         let Link { session, acknowledged, .. } = *self.link(peer);
         assert_eq!(payload.0, message(session, acknowledged), "acks come once, in order");
         let delivered = self.delivered.get(&session).is_some_and(|&count| count > acknowledged);
@@ -158,16 +158,16 @@ impl Host for World {
 }
 
 struct Network {
-    nodes: [Protocol<Counted, Counted>; NODES],
+    nodes: [Transport<Counted, Counted>; NODES],
     world: World,
     settings: Settings,
     now: Time,
 }
 
 impl Network {
-    fn start(settings: Settings, node: usize, now: Time) -> Protocol<Counted, Counted> {
+    fn start(settings: Settings, node: usize, now: Time) -> Transport<Counted, Counted> {
         let name = Name { identity: node as u64, incarnation: 1 + now };
-        Protocol::new(Settings { name, ..settings })
+        Transport::new(Settings { name, ..settings })
     }
 
     fn receive(&mut self, (to, packet): (u8, Vec<u8>)) {
@@ -201,7 +201,7 @@ impl Network {
             3 => world.link(peer).awaited ^= true,
             4 => {
                 world.link(peer).pausing ^= true;
-                node.prod(peer);
+                node.ack_now(peer);
             }
             5 => {
                 self.now += 1;

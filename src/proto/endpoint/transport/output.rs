@@ -1,10 +1,10 @@
 //! What is sent to a peer, and when.
 
 use super::{
-    Host, MAX_WINDOW, PeerIndex, Protocol, Tail, Time, Want,
+    Host, MAX_WINDOW, PeerIndex, Transport, Tail, Time, Want,
     credits::{CREDIT_LIFE, FIRST_CREDIT},
-    peer::{Loan, Owed, Phase},
-    wire::{ACK_NOW, ACK_SOON, Body, Head, Header, PAUSE, REPEAT_SEEN},
+    peer::{Active, ActiveKey, Owed, Phase},
+    wire::{ACK_NOW, ACK_SOON, Body, Head, Header, PAUSE, REPEAT_SEEN, DATA_HEADER_LEN, data_head},
 };
 
 /// Stamps count in this many nanoseconds.
@@ -12,7 +12,7 @@ pub const STAMP_UNIT: Time = 16;
 /// From this many probes on, a hello goes with each: a restarted peer can answer nothing else.
 const PROBES_BEFORE_HELLO: u8 = 3;
 
-impl<P, K: AsRef<[u8]>> Protocol<P, K> {
+impl<P, K: AsRef<[u8]>> Transport<P, K> {
     /// Sends what is due, to each peer in turn, while the host has room.
     #[inline]
     pub fn flush<H>(&mut self, now: Time, host: &mut H)
@@ -29,6 +29,48 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
         }
     }
 
+    /// The head of a data packet that may leave at once, outside [`Self::flush`]. The host, which
+    /// has nothing else to send to this peer, transmits it and then calls [`Self::end_lone`].
+    #[inline]
+    pub fn begin_lone<H: Host>(&mut self, index: PeerIndex, now: Time, host: &H) -> Option<[u8; DATA_HEADER_LEN]> {
+        let peer = &self.peers[index.get()];
+        if peer.phase != Phase::Open || peer.paused {
+            return None;
+        }
+        let mut answers = true;
+        if let Some(key) = peer.active {
+            let Active { flight, reorder, watch, .. } = &self.actives[key];
+            let window = usize::from(peer.credit).min(peer.path.window());
+            if flight.len() >= window || flight.has_lost() || watch.leaving {
+                return None;
+            }
+            answers = reorder.held() == 0;
+        }
+        self.counters.data_sent += 1;
+        let (header, _) = self.header(index, ACK_SOON, answers, now, host);
+        Some(data_head(header, self.peers[index.get()].next_sequence))
+    }
+
+    /// Keeps the payload of the packet that [`Self::begin_lone`] began.
+    #[inline]
+    pub fn end_lone<H: Host>(&mut self, index: PeerIndex, payload: P, now: Time, host: &mut H) {
+        let key = self.activate(index, now);
+        let (peer, active) = (&mut self.peers[index.get()], &mut self.actives[key]);
+        peer.next_sequence = peer.next_sequence.wrapping_add(1);
+        if active.flight.is_empty() {
+            active.watch.since = now;
+            if now.saturating_sub(peer.heard_at) > CREDIT_LIFE {
+                peer.credit = peer.credit.min(FIRST_CREDIT);
+            }
+        }
+        active.watch.unasked = 0;
+        active.flight.push(payload, self.last_stamp);
+        // An urgent watch has a timer that is soon enough.
+        if !active.watch.urgent {
+            self.settle(index, now, host);
+        }
+    }
+
     /// `None` if the host ran out of room.
     #[inline]
     fn serve<H>(&mut self, index: PeerIndex, now: Time, host: &mut H) -> Option<()>
@@ -38,20 +80,20 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
         let want = host.want(index);
         let peer = &mut self.peers[index.get()];
         if want != Want::Nothing && peer.active.is_none() {
-            let loan = self.actives.lend(index, now);
-            self.actives[loan].watch.probe_due = peer.phase != Phase::Open;
-            peer.active = Some(loan);
+            let key = self.actives.insert(index, now);
+            self.actives[key].watch.probe_due = peer.phase != Phase::Open;
+            peer.active = Some(key);
         }
         let (phase, active) = (peer.phase, peer.active);
-        if let (Phase::Open, Some(loan)) = (phase, active)
-            && !self.actives[loan].watch.leaving
+        if let (Phase::Open, Some(key)) = (phase, active)
+            && !self.actives[key].watch.leaving
         {
-            self.resend(index, loan, now, host)?;
+            self.resend(index, key, now, host)?;
             if want >= Want::Send {
-                self.send_new(index, loan, now, host)?;
+                self.send_new(index, key, now, host)?;
             }
         }
-        let probing = active.is_some_and(|loan| self.actives[loan].watch.probe_due);
+        let probing = active.is_some_and(|key| self.actives[key].watch.probe_due);
         if probing || self.peers[index.get()].owed == Owed::Now {
             host.has_room().then(|| self.send_control(index, probing, now, host))?;
         }
@@ -59,45 +101,45 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
     }
 
     #[inline]
-    fn resend<H>(&mut self, index: PeerIndex, loan: Loan, now: Time, host: &mut H) -> Option<()>
+    fn resend<H>(&mut self, index: PeerIndex, key: ActiveKey, now: Time, host: &mut H) -> Option<()>
     where
         H: Host<Payload = P, Packet = K>,
     {
-        while self.actives[loan].flight.has_lost() && self.has_window(index, loan) {
+        while self.actives[key].flight.has_lost() && self.has_window(index, key) {
             host.has_room().then_some(())?;
-            let (header, stamp) = self.data_header(index, loan, ACK_NOW, now, host);
-            let flight = &mut self.actives[loan].flight;
+            let (header, stamp) = self.data_header(index, key, ACK_NOW, now, host);
+            let flight = &mut self.actives[key].flight;
             let oldest = self.peers[index.get()].next_sequence.wrapping_sub(flight.len() as u32);
             let (place, payload) = flight.resend(stamp)?;
             let body = Body::Data { sequence: oldest.wrapping_add(place as u32) };
             host.transmit(index, Head::new(header, body).bytes(), Tail::Payload(payload));
-            self.tally.resent += 1;
+            self.counters.resent += 1;
         }
         Some(())
     }
 
     #[inline]
-    fn has_window(&self, index: PeerIndex, loan: Loan) -> bool {
-        self.actives[loan].flight.travelling() < self.peers[index.get()].path.window()
+    fn has_window(&self, index: PeerIndex, key: ActiveKey) -> bool {
+        self.actives[key].flight.in_flight() < self.peers[index.get()].path.window()
     }
 
     #[inline]
-    fn send_new<H>(&mut self, index: PeerIndex, loan: Loan, now: Time, host: &mut H) -> Option<()>
+    fn send_new<H>(&mut self, index: PeerIndex, key: ActiveKey, now: Time, host: &mut H) -> Option<()>
     where
         H: Host<Payload = P, Packet = K>,
     {
         let peer = &mut self.peers[index.get()];
-        if self.actives[loan].flight.is_empty() && now.saturating_sub(peer.heard_at) > CREDIT_LIFE {
+        if self.actives[key].flight.is_empty() && now.saturating_sub(peer.heard_at) > CREDIT_LIFE {
             peer.credit = peer.credit.min(FIRST_CREDIT);
         }
         let (paused, credit) = (peer.paused, usize::from(peer.credit).min(MAX_WINDOW));
         let ask_interval = credit.min(peer.path.window()) / 4;
         let least = if paused { Want::SendUrgently } else { Want::Send };
-        while self.actives[loan].flight.len() < credit && self.has_window(index, loan) {
+        while self.actives[key].flight.len() < credit && self.has_window(index, key) {
             host.has_room().then_some(())?;
             let Some(payload) = host.next_payload(index, paused) else { break };
             let is_last = host.want(index) < least;
-            let active = &mut self.actives[loan];
+            let active = &mut self.actives[key];
             if active.flight.is_empty() {
                 active.watch.since = now;
             }
@@ -110,11 +152,11 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
             if flags != 0 {
                 active.watch.unasked = 0;
             }
-            let (header, stamp) = self.data_header(index, loan, flags, now, host);
+            let (header, stamp) = self.data_header(index, key, flags, now, host);
             let next = &mut self.peers[index.get()].next_sequence;
             let body = Body::Data { sequence: std::mem::replace(next, next.wrapping_add(1)) };
             host.transmit(index, Head::new(header, body).bytes(), Tail::Payload(&payload));
-            self.actives[loan].flight.push(payload, stamp);
+            self.actives[key].flight.push(payload, stamp);
             if is_last {
                 break;
             }
@@ -126,14 +168,14 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
     fn data_header<H: Host>(
         &mut self,
         index: PeerIndex,
-        loan: Loan,
+        key: ActiveKey,
         flags: u8,
         now: Time,
         host: &H,
     ) -> (Header, Time) {
-        self.tally.data_sent += 1;
+        self.counters.data_sent += 1;
         // An echo without the list of held packets would make them look lost.
-        let tells_all = self.actives[loan].reorder.held() == 0;
+        let tells_all = self.actives[key].reorder.held() == 0;
         self.header(index, flags, tells_all, now, host)
     }
 
@@ -147,7 +189,7 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
         now: Time,
         host: &H,
     ) -> (Header, Time) {
-        self.tally.sent += 1;
+        self.counters.sent += 1;
         self.last_stamp = (self.last_stamp + STAMP_UNIT).max(now.next_multiple_of(STAMP_UNIT));
         let peer = &mut self.peers[index.get()];
         let mut header = Header::addressed(peer.remote_index, peer.remote_token);
@@ -160,8 +202,10 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
             header.flags |= if std::mem::take(&mut peer.repeat_seen) { REPEAT_SEEN } else { 0 };
             peer.owed = Owed::Nothing;
         }
-        if let Some(loan) = peer.active {
-            header.credit = self.credits.grant(self.actives[loan].reorder.len());
+        if let Some(key) = peer.active
+            && self.credits.held > 0
+        {
+            header.credit = self.credits.grant(self.actives[key].reorder.len());
         }
         (header, self.last_stamp)
     }
@@ -169,8 +213,8 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
     /// Sends an ack, a probe, a hello or a goodbye.
     fn send_control<H: Host>(&mut self, index: PeerIndex, probing: bool, now: Time, host: &mut H) {
         let (mut held, mut leaving, mut doubtful) = (0, false, false);
-        if let Some(loan) = self.peers[index.get()].active {
-            let active = &mut self.actives[loan];
+        if let Some(key) = self.peers[index.get()].active {
+            let active = &mut self.actives[key];
             (held, leaving) = (active.reorder.held(), active.watch.leaving);
             if probing {
                 doubtful = active.watch.probes >= PROBES_BEFORE_HELLO;

@@ -61,6 +61,9 @@ impl<R> Posted<R> {
     #[inline]
     pub fn find(&self, label: Label) -> Option<usize> {
         let searched = self.searched.find(&self.nodes, |receive| receive.pattern.matches(label));
+        if self.indexed.is_empty() {
+            return searched;
+        }
         let indexed = |source| self.indexed.first(&(label.tag, source));
         [searched, indexed(None), indexed(Some(label.source))]
             .into_iter()
@@ -89,6 +92,16 @@ impl<R> Posted<R> {
     #[inline]
     pub fn state(&mut self, key: usize) -> &mut R {
         &mut self.nodes[key].value.state
+    }
+
+    /// The pattern and the state of a receive, unless it was removed.
+    pub fn get(&mut self, key: usize) -> Option<(Pattern, &mut R)> {
+        self.nodes.get_mut(key).map(|node| (node.value.pattern, &mut node.value.state))
+    }
+
+    /// Visits all, with their keys.
+    pub fn each(&self, mut visit: impl FnMut(usize, &Pattern, &R)) {
+        self.nodes.iter().for_each(|(key, node)| visit(key, &node.value.pattern, &node.value.state));
     }
 
     #[inline]

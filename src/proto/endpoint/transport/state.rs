@@ -1,38 +1,10 @@
-//! Reliable, ordered packets between many peers, as a state machine with no I/O and no clock.
-//!
-//! It knows nothing of the crate around it, so that benchmarks and fuzz targets can include it.
-//!
-//! Nothing is sent again on a time-out. Each transmission has a stamp, which acks echo, and a packet
-//! is lost once a later one is known to have arrived without it. Silence only brings a probe, an
-//! empty packet whose echo gives that proof. So a peer that is merely slow gets nothing twice.
+//! The transport's state, and the calls that only note what is to be done.
 
-mod credits;
-mod flight;
-mod host;
-mod input;
-mod output;
-mod path;
-mod peer;
-mod reorder;
-mod session;
-#[cfg(test)]
-pub mod simulation;
-#[cfg(test)]
-mod tests;
-mod timers;
-pub mod wire;
-
-pub use host::{Change, Ending, Host, Name, PeerIndex, Tail, Time, Want};
-
-use credits::Credits;
-use peer::{Actives, Loan, Owed, Peer, Phase};
+use super::{Name, PeerIndex, Time, credits::Credits, peer::{Actives, ActiveKey, Owed, Peer, Phase}};
 use std::{
     cmp::Reverse,
     collections::{BinaryHeap, HashMap, VecDeque},
 };
-
-/// The most packets under way to one peer, which is also the size of its reorder buffer.
-pub const MAX_WINDOW: usize = 128;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -45,7 +17,7 @@ pub struct Settings {
 
 /// Packets, by what became of them.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Tally {
+pub struct Counters {
     pub sent: u64,
     pub data_sent: u64,
     pub resent: u64,
@@ -56,28 +28,28 @@ pub struct Tally {
     pub refused: u64,
 }
 
-/// `P` is the host's [`Payload`](Host::Payload), and `K` its [`Packet`](Host::Packet).
-pub struct Protocol<P, K> {
-    settings: Settings,
-    peers: Vec<Peer>,
+/// `P` is the host's [`Payload`](super::Host::Payload), and `K` its [`Packet`](super::Host::Packet).
+pub struct Transport<P, K> {
+    pub(super) settings: Settings,
+    pub(super) peers: Vec<Peer>,
     /// Only greetings look here.
-    by_identity: HashMap<u64, PeerIndex>,
+    pub(super) by_identity: HashMap<u64, PeerIndex>,
     /// Where the search for a peer to forget goes on.
-    hand: usize,
-    actives: Actives<P, K>,
-    timers: BinaryHeap<Reverse<(Time, Loan)>>,
+    pub(super) hand: usize,
+    pub(super) actives: Actives<P, K>,
+    pub(super) timers: BinaryHeap<Reverse<(Time, ActiveKey)>>,
     /// Peers that may have something to be sent.
-    due: VecDeque<PeerIndex>,
+    pub(super) due: VecDeque<PeerIndex>,
     /// Peers that are [`Owed::Soon`].
-    deferred: Vec<PeerIndex>,
-    credits: Credits,
-    goodbyes: usize,
-    last_token: u32,
-    last_stamp: Time,
-    tally: Tally,
+    pub(super) deferred: Vec<PeerIndex>,
+    pub(super) credits: Credits,
+    pub(super) goodbyes: usize,
+    pub(super) last_token: u32,
+    pub(super) last_stamp: Time,
+    pub(super) counters: Counters,
 }
 
-impl<P, K: AsRef<[u8]>> Protocol<P, K> {
+impl<P, K: AsRef<[u8]>> Transport<P, K> {
     pub fn new(settings: Settings) -> Self {
         // Tokens of different incarnations start far apart.
         let first_token = settings.name.incarnation.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
@@ -94,12 +66,12 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
             goodbyes: 0,
             last_token: first_token as u32,
             last_stamp: 0,
-            tally: Tally::default(),
+            counters: Counters::default(),
         }
     }
 
-    pub fn tally(&self) -> Tally {
-        self.tally
+    pub fn counters(&self) -> Counters {
+        self.counters
     }
 
     pub fn name(&self, index: PeerIndex) -> Name {
@@ -119,16 +91,30 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
         }
     }
 
+    /// Sees to it that a peer which the host now awaits is probed. An active one has a timer already.
+    #[inline]
+    pub fn watch(&mut self, index: PeerIndex) {
+        if self.peers[index.get()].active.is_none() {
+            self.touch(index);
+        }
+    }
+
+    /// Whether [`Self::flush`] has any peer to look at.
+    #[inline]
+    pub fn needs_flush(&self) -> bool {
+        !self.due.is_empty()
+    }
+
     /// Has the next flush tell a peer how things stand: its pause is over, or there is now a route.
-    pub fn prod(&mut self, index: PeerIndex) {
+    pub fn ack_now(&mut self, index: PeerIndex) {
         self.peers[index.get()].owed = Owed::Now;
         self.touch(index);
     }
 
-    /// Probes until [`Change::Answered`], or the session ends.
+    /// Probes until [`Answered`](super::Change::Answered), or the session ends.
     pub fn ping(&mut self, index: PeerIndex, now: Time) {
-        let loan = self.activate(index, now);
-        let watch = &mut self.actives[loan].watch;
+        let key = self.activate(index, now);
+        let watch = &mut self.actives[key].watch;
         watch.ping.get_or_insert(now.max(self.last_stamp));
         watch.probe_due = true;
         self.touch(index);
@@ -145,18 +131,18 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
     pub fn release_acks(&mut self) {
         while let Some(index) = self.deferred.pop() {
             if self.peers[index.get()].owed == Owed::Soon {
-                self.prod(index);
+                self.ack_now(index);
             }
         }
     }
 
     #[inline]
-    fn activate(&mut self, index: PeerIndex, now: Time) -> Loan {
+    pub(super) fn activate(&mut self, index: PeerIndex, now: Time) -> ActiveKey {
         let peer = &mut self.peers[index.get()];
-        *peer.active.get_or_insert_with(|| self.actives.lend(index, now))
+        *peer.active.get_or_insert_with(|| self.actives.insert(index, now))
     }
 
-    fn is_open(&self, index: PeerIndex) -> bool {
+    pub(super) fn is_open(&self, index: PeerIndex) -> bool {
         self.peers[index.get()].phase == Phase::Open
     }
 }

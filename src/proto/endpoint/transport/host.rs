@@ -51,10 +51,10 @@ pub enum Ending {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change {
     /// A session has begun.
-    Met,
+    Opened,
     Ended(Ending),
     /// A peer with no session is back in a new life.
-    Reborn,
+    Restarted,
     /// A ping was answered after this long.
     Answered(Time),
 }
@@ -78,7 +78,7 @@ pub trait Host {
     fn next_payload(&mut self, peer: PeerIndex, paused: bool) -> Option<Self::Payload>;
 
     /// Called in the order of sending.
-    fn acknowledged(&mut self, peer: PeerIndex, payload: Self::Payload);
+    fn acknowledged(&mut self, peer: PeerIndex, payload: &Self::Payload);
 
     /// Takes a data packet, header and all, once and in order. False ends the session.
     fn deliver(&mut self, peer: PeerIndex, packet: Self::Packet) -> bool;
@@ -97,6 +97,9 @@ pub trait Host {
 
     /// Whether a peer with no session may lose its place in a full table.
     fn may_forget(&self, peer: PeerIndex) -> bool;
+
+    /// Nothing is under way with the peer any more.
+    fn idle(&mut self, _peer: PeerIndex) {}
 
     fn changed(&mut self, peer: PeerIndex, change: Change);
 }

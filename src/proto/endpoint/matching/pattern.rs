@@ -1,17 +1,4 @@
-//! Tag matching: receives that wait for a message, and messages that wait for a receive.
-//!
-//! An exact tag is found in constant time, however much else waits. While things are taken in the
-//! order in which they came, nothing is hashed. This knows nothing of the crate around it, so that
-//! benchmarks can include it.
-
-mod chain;
-mod posted;
-#[cfg(test)]
-mod tests;
-mod unexpected;
-
-pub use posted::Posted;
-pub use unexpected::Unexpected;
+//! What a message is matched by, and what a receive asks for.
 
 /// Who sent a message, and under which tag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -37,7 +24,7 @@ impl Pattern {
     }
 
     #[inline]
-    fn is_exact(&self) -> bool {
+    pub(super) fn is_exact(&self) -> bool {
         self.mask == u64::MAX
     }
 }

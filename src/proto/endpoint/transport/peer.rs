@@ -35,7 +35,7 @@ pub struct Peer {
     pub expected: u32,
     pub echo: u32,
     pub path: Path,
-    pub active: Option<Loan>,
+    pub active: Option<ActiveKey>,
     /// The round of [`Credits`](super::credits::Credits) in which it last sent.
     pub round: u16,
     pub credit: u8,
@@ -77,15 +77,15 @@ pub struct Active<P, K> {
     pub flight: Flight<P>,
     pub reorder: Reorder<K>,
     pub watch: Watch,
-    /// The time of its entry among the timers. The entry outlasts a loan, so that a stream of
+    /// The time of its entry among the timers. The entry outlasts the peer's use, so that a stream of
     /// short exchanges sets no timers.
     pub timer: Option<Time>,
 }
 
-/// The part of [`Active`] that starts afresh with each loan.
+/// The part of [`Active`] that starts afresh for each peer.
 #[derive(Default)]
 pub struct Watch {
-    /// `None` while it is not lent.
+    /// `None` while it is spare.
     pub peer: Option<PeerIndex>,
     /// When the wait for an answer began.
     pub since: Time,
@@ -96,7 +96,7 @@ pub struct Watch {
     pub probes: u8,
     pub probe_due: bool,
     /// An answer is due within a round trip, and not merely some day.
-    pub pressing: bool,
+    pub urgent: bool,
     /// Data packets since the last that asked for an ack.
     pub unasked: u8,
     /// When the ping began that is not answered yet.
@@ -106,12 +106,12 @@ pub struct Watch {
 
 /// The place of an [`Active`] in its pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Loan(NonZeroU32);
+pub struct ActiveKey(NonZeroU32);
 
-/// The states on loan, and the spare ones. The one returned last is lent next, as it is cached.
+/// The states in use, and the spare ones. The one returned last is used next, as it is cached.
 pub struct Actives<P, K> {
     all: Vec<Active<P, K>>,
-    spare: Vec<Loan>,
+    spare: Vec<ActiveKey>,
 }
 
 impl<P, K> Default for Actives<P, K> {
@@ -122,52 +122,52 @@ impl<P, K> Default for Actives<P, K> {
 
 impl<P, K> Actives<P, K> {
     #[inline]
-    pub fn lend(&mut self, peer: PeerIndex, now: Time) -> Loan {
-        let loan = self.spare.pop().unwrap_or_else(|| {
+    pub fn insert(&mut self, peer: PeerIndex, now: Time) -> ActiveKey {
+        let key = self.spare.pop().unwrap_or_else(|| {
             let (flight, reorder, watch) = Default::default();
             self.all.push(Active { flight, reorder, watch, timer: None });
-            Loan(NonZeroU32::MIN.saturating_add(self.all.len() as u32 - 1))
+            ActiveKey(NonZeroU32::MIN.saturating_add(self.all.len() as u32 - 1))
         });
-        self[loan].watch =
+        self[key].watch =
             Watch { peer: Some(peer), since: now, counted_at: now, ..Watch::default() };
-        loan
+        key
     }
 
     /// Takes back one that holds no packets.
     #[inline]
-    pub fn take_back(&mut self, loan: Loan) {
-        self[loan].watch.peer = None;
-        self.spare.push(loan);
+    pub fn remove(&mut self, key: ActiveKey) {
+        self[key].watch.peer = None;
+        self.spare.push(key);
     }
 
-    pub fn lent(&self) -> usize {
+    pub fn len(&self) -> usize {
         self.all.len() - self.spare.len()
     }
 
-    /// Frees what a burst to many peers has left. None may be lent, or have a timer.
+    /// Frees what a burst to many peers has left. None may be in use, or have a timer.
     pub fn shrink(&mut self) {
         const KEPT: usize = 64;
         if self.all.len() > KEPT {
             self.all.truncate(KEPT);
             self.all.shrink_to_fit();
-            self.spare.retain(|loan| loan.0.get() as usize <= KEPT);
+            self.spare.retain(|key| key.0.get() as usize <= KEPT);
             self.spare.shrink_to_fit();
         }
     }
 }
 
-impl<P, K> std::ops::Index<Loan> for Actives<P, K> {
+impl<P, K> std::ops::Index<ActiveKey> for Actives<P, K> {
     type Output = Active<P, K>;
 
     #[inline]
-    fn index(&self, loan: Loan) -> &Self::Output {
-        &self.all[loan.0.get() as usize - 1]
+    fn index(&self, key: ActiveKey) -> &Self::Output {
+        &self.all[key.0.get() as usize - 1]
     }
 }
 
-impl<P, K> std::ops::IndexMut<Loan> for Actives<P, K> {
+impl<P, K> std::ops::IndexMut<ActiveKey> for Actives<P, K> {
     #[inline]
-    fn index_mut(&mut self, loan: Loan) -> &mut Self::Output {
-        &mut self.all[loan.0.get() as usize - 1]
+    fn index_mut(&mut self, key: ActiveKey) -> &mut Self::Output {
+        &mut self.all[key.0.get() as usize - 1]
     }
 }

@@ -1,22 +1,22 @@
 //! What an arriving packet does.
 
 use super::{
-    Change, Ending, Host, MAX_WINDOW, PeerIndex, Protocol, Time,
+    Change, Ending, Host, MAX_WINDOW, PeerIndex, Transport, Time, Want,
     output::STAMP_UNIT,
     peer::{Owed, Phase},
     wire::{self, ACK_NOW, ACK_SOON, Body, Header, PAUSE, REPEAT_SEEN},
 };
 
-impl<P, K: AsRef<[u8]>> Protocol<P, K> {
+impl<P, K: AsRef<[u8]>> Transport<P, K> {
     /// Takes any bytes from anybody. Answers wait for [`Self::flush`].
     #[inline]
     pub fn receive<H>(&mut self, packet: K, now: Time, host: &mut H)
     where
         H: Host<Payload = P, Packet = K>,
     {
-        self.tally.received += 1;
+        self.counters.received += 1;
         let (header, body) = match wire::parse(packet.as_ref()) {
-            None => return self.tally.junk += 1,
+            None => return self.counters.junk += 1,
             Some((header, Body::Hello(names), address)) => {
                 return self.receive_hello((header, names, address), now, host);
             }
@@ -28,25 +28,29 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
         let index = PeerIndex(header.index.get());
         let peer = self.peers.get_mut(index.get());
         let Some(peer) = peer.filter(|peer| header.token == peer.token) else {
-            return self.tally.foreign += 1;
+            return self.counters.foreign += 1;
         };
         match peer.phase {
             Phase::Open => {}
             Phase::Paired => self.open(index, now, host),
-            Phase::Unpaired => return self.tally.foreign += 1,
+            Phase::Unpaired => return self.counters.foreign += 1,
         }
         self.peers[index.get()].heard_at = now;
         let held = if let Body::Ack { held } = body { held } else { 0 };
-        self.note_acks(index, &header, held, now, host);
+        // A reply or an ack follows data, and the peer is looked at then.
+        let is_data = matches!(body, Body::Data { .. });
+        if self.note_acks(index, &header, held, now, host) || !is_data {
+            self.touch(index);
+        }
         match body {
             Body::Data { sequence } => {
                 self.receive_data(index, (&header, sequence), packet, now, host)
             }
-            Body::Goodbye => self.end_with(index, Body::Farewell, Ending::Goodbye, host),
-            Body::Farewell => self.end(index, Ending::Dismissed, host),
+            Body::Goodbye => self.end_with(index, Body::GoodbyeAck, Ending::Goodbye, host),
+            Body::GoodbyeAck => self.end(index, Ending::Dismissed, host),
             _ if header.flags & ACK_NOW != 0 => {
                 self.peers[index.get()].echo = header.stamp.get();
-                self.prod(index);
+                self.ack_now(index);
             }
             _ => {}
         }
@@ -59,6 +63,7 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
         last_stamp.checked_sub(Time::from(age) * STAMP_UNIT).filter(|_| header.echo != 0)
     }
 
+    /// Says whether there may be something to send now, or a timer to bring forward.
     #[inline]
     fn note_acks<H>(
         &mut self,
@@ -67,21 +72,21 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
         held: u128,
         now: Time,
         host: &mut H,
-    ) where
+    ) -> bool where
         H: Host<Payload = P, Packet = K>,
     {
         let peer = &mut self.peers[index.get()];
-        let in_flight = peer.active.map_or(0, |loan| self.actives[loan].flight.len());
+        let in_flight = peer.active.map_or(0, |key| self.actives[key].flight.len());
         let unacknowledged = peer.next_sequence.wrapping_sub(header.ack.get()) as usize;
         // An overtaken header knows less than this end does.
-        let Some(acknowledged) = in_flight.checked_sub(unacknowledged) else { return };
+        let Some(acknowledged) = in_flight.checked_sub(unacknowledged) else { return false };
         peer.credit = header.credit.max(1);
         peer.paused = header.flags & PAUSE != 0;
         if header.flags & REPEAT_SEEN != 0 {
             peer.path.note_reordering();
         }
-        let Some(loan) = peer.active else { return };
-        let active = &mut self.actives[loan];
+        let Some(key) = peer.active else { return false };
+        let active = &mut self.actives[key];
         active.flight.acknowledge(acknowledged, |payload| host.acknowledged(index, payload));
         peer.path.note_arrived(acknowledged);
         let arrived = Self::echoed(self.last_stamp, header);
@@ -94,13 +99,14 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
                 host.changed(index, Change::Answered(round_trip));
             }
         }
+        let was_probing = watch.probes > 0;
         if acknowledged > 0 || learnt {
             (watch.since, watch.probes) = (now, 0);
         } else if !peer.paused && !watch.leaving {
             // A long pause is probed less and less often.
             watch.probes = 0;
         }
-        self.touch(index);
+        was_probing || active.flight.has_lost() || host.want(index) >= Want::Send
     }
 
     #[inline]
@@ -124,10 +130,10 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
         loop {
             peer.expected = peer.expected.wrapping_add(1);
             if !host.deliver(index, packet) {
-                self.tally.junk += 1;
+                self.counters.junk += 1;
                 return self.end(index, Ending::Faulty, host);
             }
-            let Some(next) = peer.active.and_then(|loan| self.actives[loan].reorder.advance())
+            let Some(next) = peer.active.and_then(|key| self.actives[key].reorder.advance())
             else {
                 break;
             };
@@ -135,7 +141,7 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
             (packet, at_once) = (next, true);
         }
         if at_once {
-            self.prod(index);
+            self.ack_now(index);
         } else if header.flags & ACK_SOON != 0 && peer.owed == Owed::Nothing {
             peer.owed = Owed::Soon;
             self.deferred.push(index);
@@ -153,20 +159,20 @@ impl<P, K: AsRef<[u8]>> Protocol<P, K> {
     ) where
         H: Host<Payload = P, Packet = K>,
     {
-        self.prod(index);
+        self.ack_now(index);
         let place = sequence.wrapping_sub(self.peers[index.get()].expected) as i32;
         if place >= MAX_WINDOW as i32 {
-            return self.tally.junk += 1;
+            return self.counters.junk += 1;
         }
         if let Ok(place) = usize::try_from(place) {
-            let loan = self.activate(index, now);
-            let reorder = &mut self.actives[loan].reorder;
+            let key = self.activate(index, now);
+            let reorder = &mut self.actives[key].reorder;
             if !reorder.has(place) {
                 reorder.insert(place, host.hold(packet, self.credits.held));
                 return self.credits.held += 1;
             }
         }
-        self.tally.repeated += 1;
+        self.counters.repeated += 1;
         self.peers[index.get()].repeat_seen = true;
     }
 }

@@ -8,7 +8,7 @@ pub(crate) use sessions::sessions;
 use super::{
     EndpointAddress,
     address::{LaneAddress, MAX_LANES},
-    protocol::wire::{self, Head},
+    transport::wire::{self, Head},
     record::{Claim, Record},
 };
 use crate::{

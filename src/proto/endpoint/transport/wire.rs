@@ -6,7 +6,9 @@ use zerocopy::{
 };
 
 /// The first byte of every packet: 0xE and the version.
-pub const VERSION: u8 = 0xe2;
+pub const VERSION: u8 = 0xe3;
+/// The most packets under way to one peer, which is also the size of its reorder buffer.
+pub const MAX_WINDOW: usize = 128;
 /// What comes before the payload of a data packet.
 pub const DATA_HEADER_LEN: usize = size_of::<Header>() + size_of::<U32>();
 
@@ -73,7 +75,7 @@ pub enum Body {
     Reset(Names),
     Goodbye,
     /// The answer to a goodbye.
-    Farewell,
+    GoodbyeAck,
 }
 
 /// A header and its body, ready to be sent.
@@ -100,7 +102,7 @@ impl Head {
             Body::Hello(names) => append(3, names.as_bytes()),
             Body::Reset(names) => append(4, names.as_bytes()),
             Body::Goodbye => 5,
-            Body::Farewell => 6,
+            Body::GoodbyeAck => 6,
         };
         let header = Header { version: VERSION, kind, ..header };
         head.bytes[..size_of::<Header>()].copy_from_slice(header.as_bytes());
@@ -111,6 +113,16 @@ impl Head {
     pub fn bytes(&self) -> &[u8] {
         &self.bytes[..self.len]
     }
+}
+
+/// What [`Head::new`] makes of a data packet, in an array of its length.
+#[inline]
+pub fn data_head(header: Header, sequence: u32) -> [u8; DATA_HEADER_LEN] {
+    let mut bytes = [0; DATA_HEADER_LEN];
+    let (front, back) = bytes.split_at_mut(size_of::<Header>());
+    front.copy_from_slice(Header { version: VERSION, kind: 1, ..header }.as_bytes());
+    back.copy_from_slice(&sequence.to_le_bytes());
+    bytes
 }
 
 /// Splits a packet into its header, its body and what follows, unless it is junk.
@@ -131,7 +143,7 @@ pub fn parse(packet: &[u8]) -> Option<(Header, Body, &[u8])> {
         (VERSION, 3) => Body::Hello(take(&mut rest)?),
         (VERSION, 4) => Body::Reset(take(&mut rest)?),
         (VERSION, 5) => Body::Goodbye,
-        (VERSION, 6) => Body::Farewell,
+        (VERSION, 6) => Body::GoodbyeAck,
         _ => return None,
     };
     Some((header, body, rest))

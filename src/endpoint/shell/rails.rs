@@ -1,0 +1,210 @@
+//! The datagram queue pairs that packets are striped over, and the sending of one packet.
+
+use super::{
+    super::address::RailAddress,
+    peers::{Destination, PeerState, Peers},
+};
+use crate::{
+    Error, ErrorKind, Result,
+    address::QKey,
+    buffers::{Buffer, SharedBuffer},
+    fabric::{QueueSpec, Route, RouteTarget, Verb},
+    poller::{Io, OwnerId, PendingRoute, Target},
+    proto::endpoint::transport::PeerIndex,
+    qp::{Chain, Keeper, QueuePair, QueueSettings, Refusal, Staged},
+};
+use std::{ptr::NonNull, sync::Arc};
+
+/// Room for a packet's headers, and for a payload that is small enough to be copied behind them.
+pub const HEAD_SIZE: usize = 192;
+/// So many packets in a row take one rail, and so share a doorbell.
+const STRIPE: usize = 8;
+
+pub struct Rail {
+    pub qp: QueuePair,
+    spec: QueueSpec,
+    /// One for each place in the send queue, used in turn. They are taken from the pool once, so
+    /// that a spent pool cannot hold up the acks that would free it.
+    heads: Vec<Buffer>,
+    next_head: usize,
+}
+
+impl Rail {
+    fn route_to(&self, to: &RailAddress) -> RouteTarget {
+        RouteTarget { from: self.spec.port, gid: to.gid, lid: to.lid, path: self.spec.path }
+    }
+}
+
+struct Packet<'a> {
+    head: &'a Buffer,
+    tail: &'a [SharedBuffer],
+    route: &'a Arc<Route>,
+    to: &'a RailAddress,
+    qkey: QKey,
+}
+
+// SAFETY: `keep` shares the tail and the route. The rail keeps the head, unchanged, until the
+// request has ended or the queue pair has stopped.
+unsafe impl Staged for Packet<'_> {
+    #[inline]
+    fn stage(&self, chain: &mut Chain) -> Result<(), Refusal> {
+        let route = NonNull::from(&**self.route);
+        let verb = Verb::SendTo { route, number: self.to.number, qkey: self.qkey };
+        chain.gather_behind(self.head, self.tail, verb)
+    }
+
+    #[inline]
+    fn keep(self, keeper: &mut Keeper<'_>) {
+        keeper.route(self.route);
+        self.tail.iter().for_each(|part| keeper.share(part));
+    }
+}
+
+/// A rail's token is its place. They must be [destroyed](Self::destroy) or aborted before the drop.
+#[derive(Default)]
+pub struct Rails {
+    pub all: Vec<Rail>,
+    pub addresses: Vec<RailAddress>,
+    current: usize,
+    stripe_left: usize,
+    /// Packets since the last doorbell.
+    pub staged: usize,
+    resolving: Vec<(PeerIndex, usize, PendingRoute)>,
+    /// Says which packets to drop.
+    #[cfg(test)]
+    pub loses: Option<Box<dyn FnMut() -> bool + Send>>,
+}
+
+impl Rails {
+    /// After a failure, those that were added must still be stopped.
+    pub fn add(&mut self, io: &mut Io, settings: &QueueSettings, owner: OwnerId) -> Result<()> {
+        let Some(reserved) = io.allocator.reserve(HEAD_SIZE, settings.spec.send_depth)? else {
+            let message = "the pool has no room for an endpoint's headers now: raise its limit";
+            return Err(Error::new(ErrorKind::PoolExhausted, message));
+        };
+        let heads = reserved.buffers().collect();
+        let qp = QueuePair::new(io, settings, Target { owner, token: self.all.len() as u32 })?;
+        self.addresses.push(RailAddress::of(qp.address()));
+        self.all.push(Rail { qp, spec: settings.spec.clone(), heads, next_head: 0 });
+        Ok(())
+    }
+
+    /// Whether all packets have left. One that went unsignalled was acknowledged, or given up.
+    pub fn is_drained(&self) -> bool {
+        let mut queues = self.all.iter().map(|rail| &rail.qp.sends);
+        queues.all(|sends| sends.outstanding() == 0 || sends.ends_unsignalled())
+    }
+
+    /// Picks the rail for the next packet, if any has room.
+    #[inline]
+    pub fn has_room(&mut self) -> bool {
+        for _ in 0..=self.all.len() {
+            let Some(rail) = self.all.get(self.current) else { break };
+            if self.stripe_left > 0 && rail.qp.is_ready() && rail.qp.sends.room() > 0 {
+                return true;
+            }
+            self.current = if self.current + 1 == self.all.len() { 0 } else { self.current + 1 };
+            self.stripe_left = STRIPE;
+        }
+        false
+    }
+
+    /// Sends a packet on the rail that [`Self::has_room`] picked: at once if it is `LONE`, or else
+    /// with the next doorbell. Without a route it is dropped.
+    #[inline]
+    pub fn transmit<const LONE: bool>(
+        &mut self,
+        io: &mut Io,
+        (index, peer): (PeerIndex, &mut PeerState),
+        write_head: impl FnOnce(&mut Buffer),
+        mut tail: &[SharedBuffer],
+    ) {
+        #[cfg(test)]
+        if self.loses.as_mut().is_some_and(|loses| loses()) {
+            return;
+        }
+        if peer.destination(self.current).route.is_none() {
+            self.resolve(io, index, peer);
+        }
+        let Destination { address, route: Some(route) } = peer.destination(self.current) else {
+            return;
+        };
+        let rail = &mut self.all[self.current];
+        let place = rail.next_head;
+        let head = &mut rail.heads[place];
+        head.clear();
+        write_head(head);
+        if !LONE && head.len() + tail.iter().map(|part| part.len()).sum::<usize>() <= HEAD_SIZE {
+            std::mem::take(&mut tail).iter().for_each(|part| head.extend_from_slice(part));
+        }
+        let packet = Packet { head, tail, route, to: address, qkey: rail.spec.qkey };
+        // A refusal is a loss like any other. A rail that has failed stops the endpoint.
+        let sent = if LONE { rail.qp.send_now(io, packet) } else { rail.qp.stage(io, packet) };
+        if sent.is_ok() {
+            rail.next_head = if place + 1 == rail.heads.len() { 0 } else { place + 1 };
+        }
+        self.stripe_left -= 1;
+        self.staged += usize::from(!LONE);
+    }
+
+    #[inline]
+    pub fn ring(&mut self, io: &mut Io) {
+        if std::mem::take(&mut self.staged) > 0 {
+            self.all.iter_mut().for_each(|rail| rail.qp.ring(io));
+        }
+    }
+
+    #[cold]
+    fn resolve(&mut self, io: &mut Io, index: PeerIndex, peer: &mut PeerState) {
+        for (place, rail) in self.all.iter().enumerate() {
+            let destination = peer.destination(place);
+            let wanted = rail.route_to(&destination.address);
+            destination.route = destination.route.take().or_else(|| io.routes.get(&wanted));
+            let begun = || self.resolving.iter().any(|job| (job.0, job.1) == (index, place));
+            if destination.route.is_none() && !begun() {
+                let pending = io.start_route(wanted);
+                match io.take_route(&pending) {
+                    Some(route) => destination.route = route.inspect_err(note_no_route).ok(),
+                    None => self.resolving.push((index, place, pending)),
+                }
+            }
+        }
+    }
+
+    #[inline]
+    pub fn is_resolving(&self) -> bool {
+        !self.resolving.is_empty()
+    }
+
+    /// Takes the routes that are ready, and has their peers greeted.
+    pub fn finish_resolving(&mut self, io: &mut Io, peers: &mut Peers) {
+        self.resolving.retain(|(index, place, pending)| {
+            let Some(route) = io.take_route(pending) else { return true };
+            let destination = peers[*index].destination(*place);
+            let wanted = self.all[*place].route_to(&destination.address);
+            // The peer may have moved meanwhile.
+            destination.route = route.inspect_err(note_no_route).ok().filter(|it| it.target == wanted);
+            if destination.route.is_some() {
+                peers.touched.push((*index, true));
+            }
+            false
+        });
+    }
+
+    pub fn fail(&mut self, io: &mut Io, cause: &Error) {
+        self.all.iter_mut().for_each(|rail| rail.qp.fail(io, cause.clone()));
+        self.resolving.clear();
+    }
+
+    /// Destroys them if all have stopped, and says whether they are gone.
+    pub fn destroy(&mut self, io: &mut Io) -> bool {
+        if self.all.iter().all(|rail| rail.qp.stopped().is_some()) {
+            self.all.drain(..).for_each(|mut rail| rail.qp.destroy(io));
+        }
+        self.all.is_empty()
+    }
+}
+
+fn note_no_route(error: &Error) {
+    crate::log::warn!(%error, "no route to a peer; the next probe tries again");
+}

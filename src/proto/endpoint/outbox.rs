@@ -1,0 +1,152 @@
+//! All that waits to be sent to one peer, as the payloads of packets.
+
+use super::{
+    record::{RUN_LEN, Record, Request, Tag},
+    transport::Want,
+};
+use crate::{
+    buffers::Gather,
+    proto::{Backlog, Outgoing, Parts, Remainder, Room},
+};
+use std::collections::VecDeque;
+
+/// Messages up to this size are copied next to their neighbours.
+pub const PACK_LIMIT: usize = 512;
+/// What a message counts for in the backlog at the least.
+const LEAST_CHARGE: usize = 256;
+/// What a large message counts for until it is received.
+const LARGE_CHARGE: usize = 4096;
+
+/// The contents of one data packet.
+pub struct Payload {
+    /// `None` for a pack, which holds its own records.
+    pub record: Option<Record>,
+    pub parts: Parts,
+    /// If it ends an entry of the backlog: what that counts for.
+    charge: Option<u32>,
+}
+
+#[derive(Default)]
+pub struct Outbox {
+    pub backlog: Backlog<Tag>,
+    /// These two overtake the backlog and pass a pause, as a large message may be what ends it.
+    pub control: VecDeque<Record>,
+    fragments: VecDeque<(Request, Remainder)>,
+    /// The id and the tag of each large message that is not received yet.
+    large_tags: VecDeque<(u64, u64)>,
+    unacknowledged: usize,
+}
+
+impl Outbox {
+    #[inline]
+    pub fn want(&self) -> Want {
+        if !(self.control.is_empty() && self.fragments.is_empty()) {
+            Want::SendUrgently
+        } else if self.backlog.unsent() > 0 {
+            Want::Send
+        } else if !self.large_tags.is_empty() {
+            Want::Answer
+        } else {
+            Want::Nothing
+        }
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.unacknowledged == 0 && self.want() == Want::Nothing
+    }
+
+    /// Whether another large message may be announced, within limits on their bytes and on their
+    /// charge. A tag that has none waiting gets twice the room, so that one tag cannot take it all.
+    pub fn takes_large(&self, tag: u64, byte_limit: usize, charge_limit: usize) -> bool {
+        let (bytes, charge) = (self.backlog.large.bytes(), self.large_tags.len() * LARGE_CHARGE);
+        let is_within = |factor| bytes / factor < byte_limit && charge / factor < charge_limit;
+        is_within(1) || (is_within(2) && self.large_tags.iter().all(|entry| entry.1 != tag))
+    }
+
+    /// Adds a message of `len` bytes that travels in its own buffers.
+    pub fn push_message(&mut self, tag: u64, len: usize, message: impl Gather) {
+        self.backlog.push_message(Tag(tag), len, message, len.max(LEAST_CHARGE));
+    }
+
+    /// `id` is above that of every earlier large message.
+    pub fn push_large(&mut self, tag: u64, len: usize, message: impl Gather, id: u64) {
+        self.large_tags.push_back((id, tag));
+        self.backlog.push_large(Tag(tag), len, message, id, LEAST_CHARGE);
+    }
+
+    /// The payload of a small message that has left without waiting here.
+    #[inline]
+    pub fn count_lone(&mut self, tag: u64, len: u16, message: impl Gather) -> Payload {
+        self.backlog.count_sent(LEAST_CHARGE);
+        self.unacknowledged += 1;
+        let (record, mut parts) = (Some(Record::Run { count: 1, len, tag }), Parts::new());
+        message.into_each(&mut |part| parts.push(part));
+        Payload { record, parts, charge: Some(LEAST_CHARGE as u32) }
+    }
+
+    /// The bytes that a CTS asks for, if it names any. It replaces earlier requests for them.
+    pub fn requested(&mut self, id: u64, len: u32) -> Option<Remainder> {
+        self.fragments.retain(|(request, _)| request.id != id);
+        self.backlog.large.copy_of(id, len)
+    }
+
+    pub fn push_fragments(&mut self, request: Request, rest: Remainder) {
+        self.fragments.push_back((request, rest));
+    }
+
+    /// Frees a large message.
+    pub fn finish_large(&mut self, id: u64) {
+        if let Ok(place) = self.large_tags.binary_search_by_key(&id, |entry| entry.0) {
+            self.large_tags.remove(place);
+            self.backlog.large.finish(id);
+            self.fragments.retain(|(request, _)| request.id != id);
+        }
+    }
+
+    /// The next packet's worth, of up to `bytes` in up to `parts`. The open pack leaves only with
+    /// `flush`. `fits_channel` is asked about a large message's length and parts.
+    #[inline]
+    pub fn next_payload(
+        &mut self,
+        (bytes, parts): (usize, usize),
+        (paused, flush): (bool, bool),
+        fits_channel: impl FnOnce(usize, usize) -> bool,
+    ) -> Option<Payload> {
+        let payload = if let Some(record) = self.control.pop_front() {
+            Payload { record: Some(record), parts: Parts::new(), charge: None }
+        } else if let Some((request, rest)) = self.fragments.front_mut() {
+            let record = Some(Record::Fragment { request: *request });
+            let parts = rest.take(bytes - Record::FRAGMENT_LEN, parts);
+            if rest.is_empty() {
+                self.fragments.pop_front();
+            }
+            Payload { record, parts, charge: None }
+        } else if paused {
+            return None;
+        } else {
+            let (first, next) = (bytes - Record::FIRST_LEN, bytes - Record::NEXT_LEN);
+            let room = Room { whole: bytes - RUN_LEN, first, next, parts };
+            let (outgoing, parts, charge) = self.backlog.next(room, flush)?;
+            let record = match outgoing {
+                Outgoing::Pack => None,
+                Outgoing::Whole { label: Tag(tag), len } => {
+                    Some(Record::Run { count: 1, len: len as u16, tag })
+                }
+                Outgoing::First { label: Tag(tag), len } => Some(Record::First { len, tag }),
+                Outgoing::Next => Some(Record::Next),
+                Outgoing::Rts { label: Tag(tag), len, id, part_count } => {
+                    Some(Record::Rts { len, tag, id, direct: fits_channel(len as usize, part_count) })
+                }
+            };
+            Payload { record, parts, charge }
+        };
+        self.unacknowledged += 1;
+        Some(payload)
+    }
+
+    #[inline]
+    pub fn acknowledge(&mut self, payload: &Payload) {
+        self.unacknowledged -= 1;
+        payload.charge.into_iter().for_each(|charge| self.backlog.release(charge));
+    }
+}

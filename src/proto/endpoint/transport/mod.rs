@@ -1,0 +1,28 @@
+//! Reliable, ordered packets between many peers, as a state machine with no I/O and no clock.
+//!
+//! It knows nothing of the crate around it, so that benchmarks and fuzz targets can include it.
+//!
+//! Nothing is sent again on a time-out. Each transmission has a stamp, which acks echo, and a packet
+//! is lost once a later one is known to have arrived without it. Silence only brings a probe, an
+//! empty packet whose echo gives that proof. So a peer that is merely slow gets nothing twice.
+
+mod credits;
+mod flight;
+mod host;
+mod input;
+mod output;
+mod path;
+mod peer;
+mod reorder;
+mod session;
+#[cfg(test)]
+pub mod simulation;
+mod state;
+#[cfg(test)]
+mod tests;
+mod timers;
+pub mod wire;
+
+pub use host::{Change, Ending, Host, Name, PeerIndex, Tail, Time, Want};
+pub use state::{Settings, Transport};
+pub use wire::MAX_WINDOW;
