@@ -1,15 +1,18 @@
 //! Fuzz checks of a connection's formats, of its credits, and of a whole one.
 
-use super::protocol::{
-    Budget, FRAME_SIZE, Frame, Header, Hello, MAX_DEPTH, MAX_MESSAGE_SIZE, Packer, Refusal,
-    Unpacker, Window,
-};
 use crate::{
     Device,
     address::QueuePairAddress,
     device::fuzz::{assert_all_buffers_return, finish, open, turn, turn_until},
     fuzz_input::{Input, poll_once},
     memory::Buffer,
+    proto::{
+        Packer,
+        connection::{
+            Budget, FRAME_SIZE, Frame, Header, Hello, MAX_DEPTH, MAX_MESSAGE_SIZE, Refusal,
+            Unpacker, Window,
+        },
+    },
     queue::{ConnectOptions, Message, Rc},
 };
 use std::pin::pin;
@@ -72,7 +75,10 @@ pub(crate) fn pack(input: &mut Input<'_>) -> bool {
         let range = message.as_ptr_range();
         assert!(message.len() <= longest && free <= range.start && range.end <= within.end);
         free = range.start.wrapping_add(message.capacity());
-        packer.add(message.len()).expect("room for what was in one pack").copy_from_slice(message);
+        packer
+            .add((), message.len())
+            .expect("room for what was in one pack")
+            .copy_from_slice(message);
     }
     assert_eq!(unpack(Unpacker::new(packer.finish(), longest).unwrap(), 0), messages);
     drop(messages);
@@ -87,7 +93,7 @@ pub(crate) fn credits(input: &mut Input<'_>) -> bool {
     let mut windows = [(); 3].map(|()| {
         let mut window = Window::new(depth, &mut budget);
         let promised = window.due();
-        window.grant(promised);
+        window.grant(promised, &mut budget);
         (window, promised)
     });
     while !input.is_empty() {
@@ -113,7 +119,7 @@ pub(crate) fn credits(input: &mut Input<'_>) -> bool {
             return false;
         }
         *promised = *promised - used.1 + window.due();
-        window.grant(window.due());
+        window.grant(window.due(), &mut budget);
         let held = windows.each_ref().map(|(window, promised)| promised + window.unread());
         assert!(held.iter().all(|frames| (1..=depth).contains(frames)), "{held:?}");
         assert!(held.iter().sum::<usize>() <= total + held.len());
@@ -130,7 +136,7 @@ pub(crate) fn frames(input: &mut Input<'_>) -> bool {
     let settings = device.connection().max_message_size(LIMIT).receive_depth(input.pick(&[8, 1]));
     let listener = finish(&device, settings.listen("127.0.0.1:0")).unwrap();
     let queue_pair = || device.queue_pair::<Rc>().receive_depth(8).receive_ring(LIMIT).build();
-    let (pair, lane) = (queue_pair().unwrap(), queue_pair().unwrap());
+    let (pair, bulk) = (queue_pair().unwrap(), queue_pair().unwrap());
     let hello = Hello { plain: input.below(4) == 3, credits: input.number() as u16, ..HELLO };
     let options = ConnectOptions::new().private_data(hello.encode());
     finish(&device, pair.connect_to(listener.local_addr(), &options)).unwrap();
@@ -158,7 +164,7 @@ pub(crate) fn frames(input: &mut Input<'_>) -> bool {
             2 => (Frame::Pack, input.like(PACK)),
             3 => (Frame::Fragment, vec![7; len]),
             4 => (Frame::Rts { len: len.max(1) as u32, in_parts: input.flag() }, vec![]),
-            5 => (Frame::BulkAddress, lane.address().to_wire().to_vec()),
+            5 => (Frame::BulkAddress, bulk.address().to_wire().to_vec()),
             6 => (Frame::Cts(input.number() as u16), vec![]),
             7 => (Frame::Return(input.number() as u16), vec![]),
             8 => (input.pick(&[Frame::Fin, Frame::Stop(None), Frame::stop_after(1)]), vec![]),
@@ -170,8 +176,8 @@ pub(crate) fn frames(input: &mut Input<'_>) -> bool {
             action => {
                 match action {
                     10 => _ = poll_once(pin!(connection.send(copy(&vec![7; len])))),
-                    11 => _ = poll_once(pin!(lane.send(copy(&vec![7; len])))),
-                    12 => _ = (lane.try_recv(), poll_once(pin!(connection.flush()))),
+                    11 => _ = poll_once(pin!(bulk.send(copy(&vec![7; len])))),
+                    12 => _ = (bulk.try_recv(), poll_once(pin!(connection.flush()))),
                     13 if input.below(4) == 3 => _ = poll_once(pin!(connection.shutdown())),
                     _ => _ = receive(),
                 }
@@ -187,11 +193,11 @@ pub(crate) fn frames(input: &mut Input<'_>) -> bool {
             let kind = frame.immediate().map(|bits| Header::decode(bits).unwrap().frame);
             if kind == Some(Frame::BulkAddress) {
                 let address = QueuePairAddress::from_wire(frame[..].try_into().unwrap()).unwrap();
-                _ = poll_once(pin!(lane.connect(&address)));
+                _ = poll_once(pin!(bulk.connect(&address)));
             }
         }
     }
-    drop((pair, lane));
+    drop((pair, bulk));
     turn_until(&device, "the connection ended", receive);
     drop((connection, listener));
     assert_all_buffers_return(&device);

@@ -33,7 +33,7 @@ impl<L: Label> Packer<L> {
         capacity - L::HEADER_LEN
     }
 
-    pub(super) fn new(frame: Buffer) -> Self {
+    pub fn new(frame: Buffer) -> Self {
         Self { frame, header_at: 0, run: None, run_count: 0, messages: 0 }
     }
 
@@ -113,7 +113,7 @@ impl<L: Label> Packer<L> {
         }
     }
 
-    pub(super) fn finish(mut self) -> Buffer {
+    pub fn finish(mut self) -> Buffer {
         self.end_run();
         self.frame
     }

@@ -144,7 +144,8 @@ impl<'a> Port<'a> {
             let indices = (0..=u8::MAX).take(len);
             return indices.filter_map(|index| self.read_gid(index).transpose()).collect();
         };
-        let ours = table.iter().take(count).filter(|entry| entry.port_num == self.number.into());
+        let ours =
+            table.iter().take(count).filter(|entry| entry.port_num == u32::from(self.number));
         Ok(ours.filter_map(|entry| self.convert(entry)).collect())
     }
 

@@ -152,7 +152,7 @@ mod tests {
     /// Grants as a connection does when it has no data to put credits on.
     fn grant_if_urgent(window: &mut Window, budget: &mut Budget) {
         if window.is_urgent() {
-            window.grant(window.due());
+            window.grant(window.due(), budget);
         }
         assert!(budget.lent <= budget.total && window.size <= window.depth);
     }
@@ -214,7 +214,7 @@ mod tests {
         let mut budget = Budget::new(0);
         let mut window = Window::new(8, &mut budget);
         assert!(window.on_arrival(&mut budget).is_err());
-        window.grant(1);
+        window.grant(1, &mut budget);
         assert!(window.on_return(2, &mut budget).is_err());
     }
 }

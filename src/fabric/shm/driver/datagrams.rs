@@ -2,7 +2,7 @@
 
 use super::{
     super::{
-        backlog::{Backlog, Successes},
+        backlog::Successes,
         control::{End, Pairing, Role},
         errors::broken_protocol,
         groups::Destination,
