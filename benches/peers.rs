@@ -5,16 +5,16 @@
 #[path = "../src/proto/endpoint/transport/mod.rs"]
 mod transport;
 
-use transport::{
-    Change, Host, Name, PeerIndex, Transport, Tail, Time, Want,
-    simulation::{MILLISECOND, Network, SETTINGS, Impairments},
-    wire::{self, ACK_SOON, Body, Head, Header, Names},
-};
 use std::{
     alloc::{GlobalAlloc, Layout, System},
     process::ExitCode,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
     time::Instant,
+};
+use transport::{
+    Change, Host, Name, PeerIndex, Tail, Time, Transport, Want,
+    simulation::{Impairments, MILLISECOND, Network, SETTINGS},
+    wire::{self, ACK_SOON, Body, Head, Header, Names},
 };
 
 const MANY: usize = 10_000;

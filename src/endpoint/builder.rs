@@ -148,7 +148,7 @@ impl EndpointBuilder {
         let send_backlog = self.send_backlog.unwrap_or(send_backlog);
         let checked = |name, value, range| check_range(device, name, value, range);
         let settings = Settings {
- packet_size: PACKET_SIZE,
+            packet_size: PACKET_SIZE,
             rails: (0..rails)
                 .map(|rail| self.rail(self.ports[rail % ports], rails))
                 .collect::<Result<_>>()?,

@@ -1,41 +1,57 @@
-//! The fuzz check of a whole endpoint.
+//! Fuzz checks of an endpoint's address, and of a whole endpoint.
 
 use super::{
-    super::{
-        Filter,
-        protocol::wire::DATA_HEADER_LEN,
-        record::{Claim, Record, Way},
-    },
-    parts::Kept,
+    EndpointAddress, Filter,
+    address::{MAX_RAILS, RailAddress},
+    shell::Stored,
 };
 use crate::{
-    address::QueuePairAddress,
+    address::{QueuePairAddress, fuzz::sound_address},
     device::fuzz::{assert_all_buffers_return, finish, open, turn},
-    fuzz_input::{Input, poll_once},
+    fuzz_input::{Input, check_text, poll_once},
+    proto::endpoint::{Record, Request, transport::wire::DATA_HEADER_LEN},
     queue::Rc,
 };
 use std::{collections::VecDeque, pin::pin};
 
 const LENGTHS: [usize; 6] = [0, 1, 100, 600, 2000, 9000];
 
+pub(crate) fn address_text(input: &mut Input<'_>) -> bool {
+    let sound = "ep1+shm://ff.1a@[fe80::1]:7/16777215/512,[fe80::2]:8/3/4096";
+    let Some(EndpointAddress { rails, .. }) = check_text(input, sound) else { return false };
+    assert_eq!(RailAddress::from_wire(&RailAddress::to_wire(&rails)), Some(rails));
+    true
+}
+
+pub(crate) fn address_wire(input: &mut Input<'_>) -> bool {
+    let sound = vec![RailAddress::of(sound_address()); input.below(MAX_RAILS + 2)];
+    let wire = input.like(&RailAddress::to_wire(&sound));
+    let Some(rails) = RailAddress::from_wire(&wire) else { return false };
+    let again = RailAddress::to_wire(&rails);
+    assert!((1..=MAX_RAILS).contains(&rails.len()) && again.len() == wire.len());
+    assert_eq!(RailAddress::from_wire(&again), Some(rails));
+    true
+}
+
 /// A record, and how many bytes it calls for. Its `address` is the check's own, so that nothing
 /// else is dialled.
 fn any_record(input: &mut Input<'_>, address: QueuePairAddress) -> (Record, usize) {
-    let (offer, tag) = (input.number(), input.below(2) as u64);
-    let claim = Claim { offer, transfer: input.number() as u32, attempt: input.number() as u32 };
+    let (id, tag, channel) = (input.number(), input.below(2) as u64, input.below(3) as u32);
+    let request = Request { id, transfer: input.number() as u32, attempt: input.number() as u32 };
     let (some, count) = (input.pick(&LENGTHS), input.number() as u8);
     let len = if input.below(8) == 7 { input.number() as u32 } else { some as u32 };
-    let way = input.pick(&[Way::Pieces, Way::Unlinked(address), Way::Linked(address)]);
-    match input.below(12) {
+    match input.below(14) {
         0..3 => (Record::Run { count, len: len as u16, tag }, usize::from(count) * some),
-        3 => (Record::Start { len, tag }, input.pick(&LENGTHS)),
-        4 => (Record::More, some),
-        5 | 6 => (Record::Offer { len, tag, offer }, 0),
-        7 => (Record::Accept { claim, len, way }, 0),
-        8 => (Record::Link { claim, address }, 0),
-        9 => (Record::Refuse { claim, for_good: input.flag() }, 0),
-        10 => (Record::Piece { claim }, some),
-        _ => (Record::Done { offer, declined: false }, 0),
+        3 => (Record::First { len, tag }, input.pick(&LENGTHS)),
+        4 => (Record::Next, some),
+        5 | 6 => (Record::Rts { len, tag, id, direct: input.flag() }, 0),
+        7 => (Record::Cts { request, len, channel }, 0),
+        8 => (Record::Connect { channel, address }, 0),
+        9 => (Record::Accept { channel, address }, 0),
+        10 => (Record::Disconnect { channel }, 0),
+        11 => (Record::Fragment { request }, some),
+        12 => (Record::Pause { tag, paused: input.flag() }, 0),
+        _ => (Record::Fin { id, declined: false }, 0),
     }
 }
 
@@ -47,7 +63,7 @@ pub(crate) fn records(input: &mut Input<'_>) -> bool {
     let settings = device.endpoint().receive_depth(16).eager_limit(512);
     let settings = settings.data_queue_pairs(input.below(2));
     let (endpoint, other) = (settings.build().unwrap(), settings.build().unwrap());
-    let lane = device.queue_pair::<Rc>().build().unwrap();
+    let stranger = device.queue_pair::<Rc>().build().unwrap();
     let peer = endpoint.peer(other.address()).unwrap();
     finish(&device, endpoint.ping(peer)).unwrap();
     let (mut receives, mut delivered) = (VecDeque::new(), false);
@@ -69,17 +85,14 @@ pub(crate) fn records(input: &mut Input<'_>) -> bool {
                 }));
             }
             _ => {
-                let (record, len) = any_record(input, lane.address());
+                let (record, len) = any_record(input, stranger.address());
                 let mut packet = vec![0; DATA_HEADER_LEN];
                 record.write(&mut packet);
                 packet.resize((packet.len() + len).min(4096), 7);
-                let packet = Kept::Pool(finish(&device, pool.copy_from_slice(&packet)).unwrap());
-                let sound = endpoint.with(|shell, engine| {
-                    engine.wake_agent(shell.key);
-                    let sound = shell.office.deliver(peer.index, packet, engine);
-                    // As a turn does, before the lock is left.
-                    shell.fetch_offered(engine);
-                    sound
+                let packet = Stored::Pool(finish(&device, pool.copy_from_slice(&packet)).unwrap());
+                let sound = endpoint.with(|shell, io| {
+                    io.run_soon(shell.state.id);
+                    shell.state.deliver(io, peer.index, packet).is_some()
                 });
                 if !sound {
                     break;
@@ -97,8 +110,8 @@ pub(crate) fn records(input: &mut Input<'_>) -> bool {
     endpoint.forget(peer);
     turn(&device);
     drop(receives);
-    assert!(endpoint.with(|shell, _| shell.office.assemblies.is_empty()));
-    drop((endpoint, other, lane));
+    assert!(endpoint.with(|shell, _| shell.state.assemblies.is_empty()));
+    drop((endpoint, other, stranger));
     assert_all_buffers_return(&device);
     delivered
 }

@@ -63,7 +63,9 @@ impl Endpoint {
 
     /// A peer's [identity](super::EndpointBuilder::identity), unless the handle is invalid.
     pub fn identity_of(&self, peer: Peer) -> Option<u64> {
-        self.with(|shell, _| shell.state.peers.get(peer).map(|_| shell.transport.name(peer.index).identity))
+        self.with(|shell, _| {
+            shell.state.peers.get(peer).map(|_| shell.transport.name(peer.index).identity)
+        })
     }
 
     /// Says goodbye to a peer and lets a full table reuse its place. What is under way with it fails

@@ -1,6 +1,9 @@
 //! The small values of the interface: peers, filters and messages.
 
-use crate::{buffers::{Buffer, Gathered, SharedBuffer, Span}, proto::endpoint::{matching::Pattern, transport::PeerIndex}};
+use crate::{
+    buffers::{Buffer, Gathered, SharedBuffer, Span},
+    proto::endpoint::{matching::Pattern, transport::PeerIndex},
+};
 use std::ops::{Deref, DerefMut};
 
 /// Another endpoint, as one [`Endpoint`](super::Endpoint) knows it: from

@@ -281,13 +281,17 @@ impl<B: Scatter> Future for RecvInto<'_, B> {
     type Output = Result<Received<B>, Failed<B>>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self { receive: Receive { endpoint, waiting, filter, stage }, own, hollow } = self.get_mut();
+        let Self { receive: Receive { endpoint, waiting, filter, stage }, own, hollow } =
+            self.get_mut();
         let attempt = endpoint.attempt(|shell, io| {
             let outcome = match stage {
                 Stage::Idle => Err(Error::foreign_buffer()),
                 _ => stage.collect(filter, shell, io)?,
             };
-            Some((outcome, own.take().and_then(|own| shell.state.inbox.own.try_remove(own as usize))))
+            Some((
+                outcome,
+                own.take().and_then(|own| shell.state.inbox.own.try_remove(own as usize)),
+            ))
         });
         let (outcome, lent) = ready!(waiting.poll(cx, attempt));
         let mut buffers = hollow.take().expect("polled after it was ready");
@@ -322,8 +326,7 @@ impl Stream for Messages {
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let Self { waiting, endpoint, filter, stage, ended } = self.get_mut();
         if !*ended && !matches!(stage, Stage::Has(_)) {
-            let attempt =
-                |shell: &mut _, io: &mut _| stage.attempt(filter, usize::MAX, shell, io);
+            let attempt = |shell: &mut _, io: &mut _| stage.attempt(filter, usize::MAX, shell, io);
             let outcome = ready!(waiting.poll(cx, endpoint.attempt(attempt)));
             *stage = Stage::Has(outcome.inspect_err(|_| *ended = true)?);
         }

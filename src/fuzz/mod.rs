@@ -4,7 +4,7 @@
 use crate::{
     address, connection, endpoint, fabric,
     fuzz_input::{Check, Input},
-    mad, memory, queue,
+    mad, memory, proto, queue,
 };
 
 /// Parsers and small state machines, which do no I/O.
@@ -22,8 +22,8 @@ const FORMATS: &[Check] = &[
     connection::fuzz::credits,
     endpoint::fuzz::address_text,
     endpoint::fuzz::address_wire,
-    endpoint::fuzz::packet,
-    endpoint::fuzz::record,
+    proto::endpoint::fuzz::packet,
+    proto::endpoint::fuzz::record,
     fabric::fuzz::handshake_frame,
     fabric::fuzz::net::stream,
     fabric::fuzz::net::datagram,
@@ -31,7 +31,7 @@ const FORMATS: &[Check] = &[
     fabric::fuzz::shm::words,
 ];
 /// The endpoint's state machine, on a hostile network.
-const SESSIONS: &[Check] = &[endpoint::fuzz::sessions];
+const SESSIONS: &[Check] = &[proto::endpoint::fuzz::sessions];
 /// A running connection and a running endpoint, whose peer sends what it likes.
 const PROTOCOLS: &[Check] = &[connection::fuzz::frames, endpoint::fuzz::records];
 /// A running shm driver, whose peer writes what it likes into shared memory.

@@ -377,6 +377,7 @@ impl Core {
     /// The first touch after arming: from here on the descriptor cannot be relied on.
     #[cold]
     pub(super) fn disarm(&mut self) {
+        self.io.now = Instant::now();
         self.io.wakeup.wake_up();
         self.set_armed(false);
         if self.host_asleep {

@@ -23,6 +23,13 @@ pub(crate) struct WaitList(SmallVec<[Registration; 2]>);
 #[derive(Debug, Default)]
 pub(crate) struct WaitQueue(VecDeque<(u64, Registration)>);
 
+impl WaitQueue {
+    /// Adds the futures of `other`, none of which waits for a lower value than those here.
+    pub fn append(&mut self, mut other: Self) {
+        self.0.append(&mut other.0);
+    }
+}
+
 #[derive(Default)]
 struct Waiter {
     /// Present while it is parked. A spinning waiter wakes itself and leaves none.
@@ -100,6 +107,17 @@ impl Waiters {
             queue.pop_front();
             self.wake(registration);
         }
+    }
+
+    /// Wakes the first in `queue` that is still parked, and says whether there was one.
+    pub fn notify_one(&mut self, WaitQueue(queue): &mut WaitQueue) -> bool {
+        let parked = self.parked;
+        while self.parked == parked
+            && let Some((_, registration)) = queue.pop_front()
+        {
+            self.wake(registration);
+        }
+        self.parked < parked
     }
 
     pub(super) fn is_current(&self, Registration { waiter, generation }: Registration) -> bool {

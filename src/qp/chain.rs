@@ -3,7 +3,7 @@
 use crate::{
     Error, ErrorKind,
     address::RemoteAddress,
-    buffers::{Allocator, Domain, Gather, Scatter, SharedBuffer, Span},
+    buffers::{Allocator, Buffer, Domain, Gather, Scatter, SharedBuffer, Span},
     error::ByteSize,
     fabric::{Route, SendRequest, Sge, Verb},
 };
@@ -202,6 +202,31 @@ impl Chain {
         let (len, segments) = self.add_sges(buffers, self.limits.segments, Span::filled)?;
         let inline = if len as usize <= self.limits.inline { SendRequest::INLINE } else { 0 };
         self.requests.push(SendRequest { len, segments, flags: flags | inline, immediate, verb });
+        Ok(())
+    }
+
+    /// Adds a request that takes the bytes of `head`, which is not empty, and then those of `tail`.
+    #[inline]
+    pub(crate) fn gather_behind(
+        &mut self,
+        head: &Buffer,
+        tail: &[SharedBuffer],
+        verb: Verb,
+    ) -> Result<(), Refusal> {
+        let (mut len, mut count) = (head.len(), 1);
+        self.sges.push(head.span().filled());
+        for part in tail {
+            let (part_len, sges) = self.add_sges(part, 1, Span::filled)?;
+            (len, count) = (len + part_len as usize, count + usize::from(sges));
+        }
+        if count > 1 && count > self.limits.segments {
+            return Err(Refusal::TooManySegments { count, limit: self.limits.segments });
+        } else if len > self.limits.len {
+            return Err(Refusal::TooLarge { len });
+        }
+        let flags = if len <= self.limits.inline { SendRequest::INLINE } else { 0 };
+        let (len, segments) = (len as u32, count as u8);
+        self.requests.push(SendRequest { len, segments, flags, immediate: 0, verb });
         Ok(())
     }
 

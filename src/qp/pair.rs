@@ -304,17 +304,21 @@ impl QueuePair {
         }
     }
 
-    /// Stages a request for the next doorbell, which is in the next turn at the latest. Its buffers
-    /// are freed at its end.
+    /// Stages a request for the doorbell that the caller rings. Its buffers are freed at its end.
     #[inline]
-    pub fn send<R: Staged>(&mut self, io: &mut Io, request: R) -> Result<(), Failed<R>> {
+    pub fn stage<R: Staged>(&mut self, io: &mut Io, request: R) -> Result<(), Failed<R>> {
         // SAFETY: it is kept at once.
         if let Err(error) = unsafe { self.push(io, |chain| request.stage(chain)) } {
             return Err(Failed::new(error, request));
         }
         self.sends.keep(self.sends.queued(), false, |keeper| request.keep(keeper));
-        self.ring_soon(io);
         Ok(())
+    }
+
+    /// Like [`Self::stage`], with the doorbell in the next turn at the latest.
+    #[inline]
+    pub fn send<R: Staged>(&mut self, io: &mut Io, request: R) -> Result<(), Failed<R>> {
+        self.stage(io, request).inspect(|()| self.ring_soon(io))
     }
 
     /// Like [`Self::send`], with the doorbell now. A small request goes inline and unsignalled, and

@@ -20,15 +20,8 @@ const LAYERS: &[&[&str]] = &[
 ];
 
 /// Folders that still have circles within them. The poller's also still uses `memory`.
-const EXEMPT: &[&str] = &[
-    "src/poller/",
-    "src/queue/",
-    "src/connection/",
-    "src/endpoint/",
-    "src/mad/",
-    "src/memory/",
-    "src/device/",
-];
+const EXEMPT: &[&str] =
+    &["src/poller/", "src/queue/", "src/connection/", "src/mad/", "src/memory/", "src/device/"];
 
 fn graph(root: &str, unset: &[&str]) -> Graph {
     let package = Path::new(env!("CARGO_MANIFEST_DIR"));

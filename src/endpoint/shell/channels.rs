@@ -57,7 +57,13 @@ pub struct Channels {
 }
 
 impl Channels {
-    pub fn new(io: &Io, settings: Option<QueueSettings>, limit: usize, owner: OwnerId, token: u32) -> Self {
+    pub fn new(
+        io: &Io,
+        settings: Option<QueueSettings>,
+        limit: usize,
+        owner: OwnerId,
+        token: u32,
+    ) -> Self {
         let max_len = io.allocator.fabric().info().capabilities.max_message_size;
         let settings = settings.filter(|_| limit > 0);
         Self { all: Slab::new(), settings, limit, max_len, first: Target { owner, token } }
@@ -65,7 +71,8 @@ impl Channels {
 
     /// Whether one request can move so many bytes in so many parts.
     pub fn can_carry(&self, len: usize, parts: usize) -> bool {
-        len <= self.max_len && self.settings.as_ref().is_some_and(|it| parts <= it.spec.send_segments)
+        len <= self.max_len
+            && self.settings.as_ref().is_some_and(|it| parts <= it.spec.send_segments)
     }
 
     pub fn key_of(&self, peer: PeerIndex) -> Option<usize> {
@@ -85,7 +92,8 @@ impl Channels {
             let idle = channels.filter(|channel| channel.peer.is_some() && channel.is_idle(now));
             idle.min_by_key(|channel| channel.used_at)?.retire(io);
         }
-        let target = Target { token: self.first.token + self.all.vacant_key() as u32, ..self.first };
+        let target =
+            Target { token: self.first.token + self.all.vacant_key() as u32, ..self.first };
         let qp = QueuePair::with_new_psn(io, settings.clone(), target);
         let qp = qp.inspect_err(|error| crate::log::warn!(%error, "no data queue pair")).ok()?;
         let (peer, transfers) = (Some(peer), VecDeque::new());

@@ -1,6 +1,9 @@
 //! How an endpoint ends: by `close`, by the drop of its last handle, or by a failure.
 
-use super::{peers::PeerState, state::{Phase, Shell}};
+use super::{
+    peers::PeerState,
+    state::{Phase, Shell},
+};
 use crate::{
     Error, ErrorKind, Result,
     poller::{Io, Linger},
@@ -34,7 +37,8 @@ impl Shell {
             self.refuse(io, closed(), false);
             let state = &mut self.state;
             let lost = state.peers.iter().find(|peer| peer.dropped).map(|peer| peer.ending);
-            (state.loss, state.phase) = (lost.map(|ending| state.error_of(ending)), Phase::Flushing);
+            (state.loss, state.phase) =
+                (lost.map(|ending| state.error_of(ending)), Phase::Flushing);
             io.run_soon(state.id);
         }
     }
@@ -69,7 +73,7 @@ impl Shell {
     /// Takes closing as far as it goes now.
     #[cold]
     pub fn wind_down(&mut self, io: &mut Io) {
-        let (state, now) = (&mut self.state, self.state.clock.now);
+        let (now, state) = (self.state.clock.now, &mut self.state);
         let is_finished = |peer: &PeerState| peer.send.iter().all(|it| it.outbox.is_finished());
         if state.phase == Phase::Flushing && state.peers.iter().all(is_finished) {
             state.phase = Phase::Leaving;
@@ -82,7 +86,8 @@ impl Shell {
         self.stage_packets(io, false);
         let state = &mut self.state;
         let mut has_expired = false;
-        if state.phase == Phase::Flushing && !state.peers.iter().any(|peer| peer.is_owed_messages()) {
+        if state.phase == Phase::Flushing && !state.peers.iter().any(|peer| peer.is_owed_messages())
+        {
             // Only answers are left, which are not worth a dead peer's whole time-out.
             let brief = Linger::new(Duration::from_nanos(DRAIN_PATIENCE), state.peers.progress);
             state.linger.take_if(|linger| linger.deadline > brief.deadline);

@@ -49,11 +49,22 @@ impl State {
     }
 
     #[inline]
-    fn arrive(&mut self, io: &mut Io, (index, tag): (PeerIndex, u64), (len, count): (u32, u16), body: Body) {
+    fn arrive(
+        &mut self,
+        io: &mut Io,
+        (index, tag): (PeerIndex, u64),
+        (len, count): (u32, u16),
+        body: Body,
+    ) {
         if self.refusal.is_none() {
             let (source, order) = (self.peers.handle(index), self.inbox.arrived);
             let size = self.settings.packet_size.max(len as usize);
-            self.inbox.arrive(io, &mut self.peers, Run { source, tag, order, len, count, body }, size);
+            self.inbox.arrive(
+                io,
+                &mut self.peers,
+                Run { source, tag, order, len, count, body },
+                size,
+            );
         } else if let Body::Large(key) = body {
             self.incoming.remove(&mut self.peers, key);
         }
@@ -65,7 +76,11 @@ impl State {
         let (record, rest) = Record::read(packet).map(|(record, len)| (record, &packet[len..]))?;
         let (peers, now) = (&mut self.peers, self.clock.now);
         let is_assembling = peers[index].assembly.is_some();
-        if peers[index].send.as_ref().is_some_and(|it| it.outbox.control.len() > MAX_CONTROL_RECORDS) {
+        if peers[index]
+            .send
+            .as_ref()
+            .is_some_and(|it| it.outbox.control.len() > MAX_CONTROL_RECORDS)
+        {
             return None;
         }
         match record {
@@ -95,7 +110,9 @@ impl State {
             Record::Accept { channel, address } => {
                 self.incoming.on_answer(io, peers, (index, channel), Some(address));
             }
-            Record::Disconnect { channel } => self.incoming.on_answer(io, peers, (index, channel), None),
+            Record::Disconnect { channel } => {
+                self.incoming.on_answer(io, peers, (index, channel), None)
+            }
             Record::Pause { tag, paused } => self.on_pause(io, index, tag, paused)?,
         }
         Some(())

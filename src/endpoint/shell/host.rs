@@ -109,7 +109,11 @@ impl Host for Context<'_> {
         let room = self.state.packet_room(index);
         let State { peers, outgoing, .. } = self.state;
         let fits_channel = |len, parts| outgoing.channels.can_carry(len, parts);
-        peers[index].send.as_mut()?.outbox.next_payload(room, (paused, !self.keeps_pack), fits_channel)
+        peers[index].send.as_mut()?.outbox.next_payload(
+            room,
+            (paused, !self.keeps_pack),
+            fits_channel,
+        )
     }
 
     #[inline]
@@ -236,7 +240,9 @@ impl Shell {
     pub fn dismiss(&mut self, io: &mut Io, index: PeerIndex) {
         match &self.state.peers[index] {
             peer if peer.gone => {}
-            peer if peer.is_owed_messages() => self.transport.reset(index, &mut self.state.host(io)),
+            peer if peer.is_owed_messages() => {
+                self.transport.reset(index, &mut self.state.host(io))
+            }
             _ => self.transport.dismiss(index, &mut self.state.host(io)),
         }
     }

@@ -100,7 +100,9 @@ impl Run<Body> {
 
     #[inline]
     pub fn into_pooled(self) -> Option<Run> {
-        self.filter_map(|body| if let Body::Bytes(Stored::Pool(it)) = body { Some(it) } else { None })
+        self.filter_map(
+            |body| if let Body::Bytes(Stored::Pool(it)) = body { Some(it) } else { None },
+        )
     }
 
     /// Takes the first `most` messages off, if it has more.
@@ -199,7 +201,12 @@ impl Inbox {
 
     /// Gives a message to each receive that waits for one, and returns the rest.
     #[inline]
-    fn serve_posted(&mut self, io: &mut Io, peers: &mut Peers, mut run: Run<Body>) -> Option<Run<Body>> {
+    fn serve_posted(
+        &mut self,
+        io: &mut Io,
+        peers: &mut Peers,
+        mut run: Run<Body>,
+    ) -> Option<Run<Body>> {
         while let Some(key) = self.posted.find(run.label()) {
             let Some(first) = run.split_front(1) else {
                 if let Body::Large(_) = run.body {
@@ -215,7 +222,13 @@ impl Inbox {
 
     /// Ends the wait of a posted receive.
     #[inline]
-    pub fn settle(&mut self, io: &mut Io, peers: &mut Peers, key: usize, outcome: Result<Run<Body>>) {
+    pub fn settle(
+        &mut self,
+        io: &mut Io,
+        peers: &mut Peers,
+        key: usize,
+        outcome: Result<Run<Body>>,
+    ) {
         let (pattern, receive) = self.posted.retire(key);
         if let Some(source) = pattern.source {
             peers[PeerIndex(source)].awaited -= 1;
@@ -230,7 +243,8 @@ impl Inbox {
     pub fn find(&mut self, peers: &Peers, pattern: &Pattern) -> Option<usize> {
         let oldest = self.unexpected.find(pattern)?;
         let (_, (run, _)) = self.unexpected.get(oldest);
-        let is_stalled = run.transfer().is_some() && peers[run.source.index].health == Health::Stalled;
+        let is_stalled =
+            run.transfer().is_some() && peers[run.source.index].health == Health::Stalled;
         if is_stalled && pattern.source.is_none() {
             return self.find_of_responsive(peers, pattern).or(Some(oldest));
         }
@@ -239,7 +253,8 @@ impl Inbox {
 
     #[cold]
     pub fn find_of_responsive(&mut self, peers: &Peers, pattern: &Pattern) -> Option<usize> {
-        self.unexpected.find_where(pattern, |(run, _)| peers[run.source.index].health != Health::Stalled)
+        self.unexpected
+            .find_where(pattern, |(run, _)| peers[run.source.index].health != Health::Stalled)
     }
 
     #[inline]
@@ -267,7 +282,11 @@ impl Inbox {
     }
 
     /// Takes out the waiting messages that are `unwanted`.
-    pub fn purge(&mut self, peers: &mut Peers, unwanted: impl Fn(&Run<Body>) -> bool) -> Vec<Run<Body>> {
+    pub fn purge(
+        &mut self,
+        peers: &mut Peers,
+        unwanted: impl Fn(&Run<Body>) -> bool,
+    ) -> Vec<Run<Body>> {
         let keys = self.unexpected.keys(|(run, _)| unwanted(run));
         keys.into_iter().map(|key| self.take(peers, key, usize::MAX)).collect()
     }

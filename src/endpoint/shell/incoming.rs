@@ -23,7 +23,9 @@ pub enum Stage {
     /// Nothing is on its way.
     Announced,
     /// A channel has the buffers. If it is `withdrawn`, that is stopping and it is not asked for again.
-    Posted { withdrawn: bool },
+    Posted {
+        withdrawn: bool,
+    },
     Fragments(Reassembly),
     Landed,
 }
@@ -63,7 +65,10 @@ impl Transfer {
 
     fn send_cts(&mut self, peers: &mut Peers, channel: u32) {
         self.request.attempt = self.request.attempt.wrapping_add(1);
-        peers.send_control(self.peer, Record::Cts { request: self.request, len: self.wanted, channel });
+        peers.send_control(
+            self.peer,
+            Record::Cts { request: self.request, len: self.wanted, channel },
+        );
     }
 
     fn request_fragments(&mut self, peers: &mut Peers, buffers: BufferList) {
@@ -74,7 +79,8 @@ impl Transfer {
     /// Takes the buffers back from the reassembly, if they are there. Later fragments are dropped.
     fn end_fragments(&mut self) {
         if let Stage::Fragments(reassembly) = &mut self.stage {
-            (self.buffers, self.stage) = (std::mem::take(&mut reassembly.buffers), Stage::Announced);
+            (self.buffers, self.stage) =
+                (std::mem::take(&mut reassembly.buffers), Stage::Announced);
         }
     }
 
@@ -110,7 +116,14 @@ impl Incoming {
         Self { transfers: Slab::new(), channels, last_channel: 0, direct: 0, in_fragments: 0 }
     }
 
-    pub fn on_rts(&mut self, peers: &mut Peers, peer: PeerIndex, id: u64, len: u32, direct: bool) -> usize {
+    pub fn on_rts(
+        &mut self,
+        peers: &mut Peers,
+        peer: PeerIndex,
+        id: u64,
+        len: u32,
+        direct: bool,
+    ) -> usize {
         peers[peer].awaited += 1;
         self.transfers.insert(Transfer {
             peer,
@@ -129,7 +142,14 @@ impl Incoming {
     }
 
     /// Starts fetching an announced message into `buffers`, as far as it fits.
-    pub fn fetch(&mut self, io: &mut Io, peers: &mut Peers, key: usize, mut buffers: BufferList, now: Time) {
+    pub fn fetch(
+        &mut self,
+        io: &mut Io,
+        peers: &mut Peers,
+        key: usize,
+        mut buffers: BufferList,
+        now: Time,
+    ) {
         let (transfer, capacity) = (&mut self.transfers[key], buffers.byte_capacity());
         (transfer.wanted, transfer.started_at) = (capacity.min(transfer.len as usize) as u32, now);
         if transfer.wanted == 0 {
@@ -154,7 +174,13 @@ impl Incoming {
         self.transfers[key].request_fragments(peers, buffers);
     }
 
-    fn channel_for(&mut self, io: &mut Io, peers: &mut Peers, peer: PeerIndex, now: Time) -> Option<usize> {
+    fn channel_for(
+        &mut self,
+        io: &mut Io,
+        peers: &mut Peers,
+        peer: PeerIndex,
+        now: Time,
+    ) -> Option<usize> {
         if let Some(key) = self.channels.key_of(peer) {
             let channel = &mut self.channels.all[key];
             if channel.qp.failure().is_none() {
@@ -182,10 +208,17 @@ impl Incoming {
     }
 
     /// Takes the sender's end of a channel, or its word that it has none.
-    pub fn on_answer(&mut self, io: &mut Io, peers: &mut Peers, (peer, id): (PeerIndex, u32), remote: Option<QueuePairAddress>) {
+    pub fn on_answer(
+        &mut self,
+        io: &mut Io,
+        peers: &mut Peers,
+        (peer, id): (PeerIndex, u32),
+        remote: Option<QueuePairAddress>,
+    ) {
         let Some(key) = self.channels.key_of(peer) else { return };
         let channel = &mut self.channels.all[key];
-        if channel.id == id && remote.is_none_or(|remote| channel.qp.connect(io, &remote).is_err()) {
+        if channel.id == id && remote.is_none_or(|remote| channel.qp.connect(io, &remote).is_err())
+        {
             channel.fail(io);
         }
         self.request_posted(peers, key);
@@ -218,7 +251,13 @@ impl Incoming {
     }
 
     /// Says whether the fragment kept to the protocol. One of an earlier attempt is dropped.
-    pub fn on_fragment(&mut self, io: &mut Io, peers: &mut Peers, (peer, request): (PeerIndex, Request), bytes: &[u8]) -> bool {
+    pub fn on_fragment(
+        &mut self,
+        io: &mut Io,
+        peers: &mut Peers,
+        (peer, request): (PeerIndex, Request),
+        bytes: &[u8],
+    ) -> bool {
         let transfer = self.transfers.get_mut(request.transfer as usize);
         let Some(transfer) = transfer.filter(|it| (it.peer, it.request) == (peer, request)) else {
             return true;
@@ -252,13 +291,21 @@ impl Incoming {
 
     /// Gives up what has not landed of a peer's messages, and says whether it had any. With
     /// `decline`, the peer is told that it may free them.
-    pub fn end_peer(&mut self, io: &mut Io, peers: &mut Peers, (peer, ending): (PeerIndex, Ending), decline: bool) -> bool {
+    pub fn end_peer(
+        &mut self,
+        io: &mut Io,
+        peers: &mut Peers,
+        (peer, ending): (PeerIndex, Ending),
+        decline: bool,
+    ) -> bool {
         self.channels.of_peer(peer).into_iter().for_each(|channel| channel.retire(io));
         let before = peers[peer].awaited;
         if before == 0 {
             return false;
         }
-        for (_, transfer) in self.transfers.iter_mut().filter(|(_, it)| it.peer == peer && it.awaited) {
+        for (_, transfer) in
+            self.transfers.iter_mut().filter(|(_, it)| it.peer == peer && it.awaited)
+        {
             if decline {
                 transfer.send_fin(peers);
             }

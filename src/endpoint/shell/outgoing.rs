@@ -53,7 +53,7 @@ impl Outgoing {
         if let Some(channel) = self.channels.of_peer(index).filter(|channel| channel.id == id) {
             // Completions may lag, but only a peer that posts no receives gets this far ahead.
             if channel.qp.sends.outstanding() < 4 * CHANNEL_DEPTH as u64
-                && channel.qp.send(io, rest.take(usize::MAX, usize::MAX)).is_ok()
+                && channel.qp.stage(io, rest.take(usize::MAX, usize::MAX)).is_ok()
             {
                 channel.used_at = now;
                 return channel.qp.ring(io);

@@ -54,7 +54,12 @@ impl Shell {
 
     /// Lets `call` work on the queue pair with this token, and then looks at what has changed.
     #[inline(never)]
-    fn with_queue<T>(&mut self, io: &mut Io, token: u32, call: impl FnOnce(&mut QueuePair, &mut Io) -> T) -> T {
+    fn with_queue<T>(
+        &mut self,
+        io: &mut Io,
+        token: u32,
+        call: impl FnOnce(&mut QueuePair, &mut Io) -> T,
+    ) -> T {
         let (state, key) = (&mut self.state, (token % INCOMING) as usize);
         let now = state.clock.follow(io);
         let value;
@@ -149,7 +154,8 @@ impl Owner for Shell {
 
     unsafe fn abort(&mut self, cause: &Error) {
         let state = &mut self.state;
-        let channels = state.incoming.channels.all.iter_mut().chain(&mut state.outgoing.channels.all);
+        let channels =
+            state.incoming.channels.all.iter_mut().chain(&mut state.outgoing.channels.all);
         let rails = state.rails.all.iter_mut().map(|rail| &mut rail.qp);
         // SAFETY: the caller's promise.
         rails.chain(channels.map(|(_, it)| &mut it.qp)).for_each(|qp| unsafe { qp.abort(cause) });

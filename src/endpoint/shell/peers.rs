@@ -8,7 +8,7 @@ use crate::{
     poller::{Io, WaitList, WaitQueue},
     proto::endpoint::{
         Outbox, Overflow, Record,
-        transport::{Ending, PeerIndex, Want},
+        transport::{Ending, PeerIndex, Time, Want},
     },
 };
 use std::sync::Arc;
@@ -34,8 +34,8 @@ pub struct SendState {
     /// The tags that the peer has paused, each with the sends that wait for it.
     pub paused_tags: Vec<(u64, WaitQueue)>,
     pub flushers: WaitList,
-    /// A send was woken, and none has been accepted since.
-    pub has_woken: bool,
+    /// When a send was woken, if none has been accepted since.
+    pub woken_at: Option<Time>,
 }
 
 impl SendState {
@@ -45,6 +45,7 @@ impl SendState {
             io.waiters.notify_up_to(queue, u64::MAX);
         }
         io.waiters.notify(&mut self.flushers);
+        self.woken_at = None;
     }
 }
 
@@ -206,7 +207,6 @@ impl Peers {
     pub fn release_send_state(&mut self, index: PeerIndex, io: &mut Io) {
         if let Some(mut send) = self[index].send.take_if(|send| send.outbox.is_finished()) {
             send.wake_all(io);
-            send.has_woken = false;
             if self.spare.len() < MAX_SPARE {
                 self.spare.push(send);
             }

@@ -183,7 +183,8 @@ impl Rails {
             let destination = peers[*index].destination(*place);
             let wanted = self.all[*place].route_to(&destination.address);
             // The peer may have moved meanwhile.
-            destination.route = route.inspect_err(note_no_route).ok().filter(|it| it.target == wanted);
+            destination.route =
+                route.inspect_err(note_no_route).ok().filter(|it| it.target == wanted);
             if destination.route.is_some() {
                 peers.touched.push((*index, true));
             }

@@ -20,7 +20,11 @@ use crate::{
 pub enum Collected {
     Run(Run),
     /// A large message of `len` bytes lies in the caller's buffers.
-    Placed { source: Peer, tag: u64, len: u32 },
+    Placed {
+        source: Peer,
+        tag: u64,
+        len: u32,
+    },
 }
 
 impl Shell {
@@ -147,7 +151,12 @@ impl Shell {
     /// The outcome of the receive under `key`, which is then gone. A receive from any peer whose
     /// large message has vanished with its sender gets a new key.
     #[inline]
-    pub fn collect(&mut self, io: &mut Io, key: &mut usize, filter: &Filter) -> Option<Result<Collected>> {
+    pub fn collect(
+        &mut self,
+        io: &mut Io,
+        key: &mut usize,
+        filter: &Filter,
+    ) -> Option<Result<Collected>> {
         if let Some(cause) = &self.state.aborted {
             return Some(Err(cause.clone()));
         }
@@ -159,13 +168,20 @@ impl Shell {
                 None
             }
             Some(Ok(run)) if !run.is_in_pool() => self.collect_slowly(io, key, filter),
-            Some(_) => Some(posted.remove(*key).outcome?.map(Run::into_pooled).transpose()?.map(Collected::Run)),
+            Some(_) => Some(
+                posted.remove(*key).outcome?.map(Run::into_pooled).transpose()?.map(Collected::Run),
+            ),
         }
     }
 
     /// [`Self::collect`], for a message that is with its sender or on the heap.
     #[inline(never)]
-    fn collect_slowly(&mut self, io: &mut Io, key: &mut usize, filter: &Filter) -> Option<Result<Collected>> {
+    fn collect_slowly(
+        &mut self,
+        io: &mut Io,
+        key: &mut usize,
+        filter: &Filter,
+    ) -> Option<Result<Collected>> {
         match self.fetch(io, *key).and_then(|()| self.move_to_pool(io, *key)) {
             Ok(true) => return self.collect(io, key, filter),
             Ok(false) => {}
@@ -190,7 +206,9 @@ impl Shell {
         if vanished.is_none() && !transfer.lent {
             run.body = Body::Bytes(match transfer.buffers.len() {
                 1 => Stored::Pool(transfer.buffers.pop()?),
-                _ => Stored::Heap(transfer.buffers.iter().flat_map(|part| part.iter().copied()).collect()),
+                _ => Stored::Heap(
+                    transfer.buffers.iter().flat_map(|part| part.iter().copied()).collect(),
+                ),
             });
             return self.collect(io, key, filter);
         }
@@ -212,14 +230,16 @@ impl Shell {
     /// Moves a receive's message from the heap to the pool, and says whether it did.
     fn move_to_pool(&mut self, io: &mut Io, key: usize) -> Result<bool> {
         let inbox = &mut self.state.inbox;
-        let Some(Ok(Run { body: Body::Bytes(_), len, .. })) = inbox.posted.state(key).outcome else {
+        let Some(Ok(Run { body: Body::Bytes(_), len, .. })) = inbox.posted.state(key).outcome
+        else {
             return Ok(false);
         };
         let Some(mut buffer) = inbox.claim_buffer(len as usize, &io.allocator)? else {
             io.register_for_wakeup();
             return Ok(false);
         };
-        if let Some(Ok(Run { body: Body::Bytes(bytes), .. })) = &mut inbox.posted.state(key).outcome {
+        if let Some(Ok(Run { body: Body::Bytes(bytes), .. })) = &mut inbox.posted.state(key).outcome
+        {
             buffer.extend_from_slice(bytes.as_ref());
             *bytes = Stored::Pool(buffer);
         }

@@ -38,7 +38,12 @@ enum Admitted {
 impl Shell {
     /// Sends the message in `slot` or queues it, unless it has to wait. One that was packed stays there.
     #[inline]
-    pub fn send<B: Gather>(&mut self, io: &mut Io, to: (Peer, u64), slot: &mut Option<B>) -> Option<Result<(), Failed<B>>> {
+    pub fn send<B: Gather>(
+        &mut self,
+        io: &mut Io,
+        to: (Peer, u64),
+        slot: &mut Option<B>,
+    ) -> Option<Result<(), Failed<B>>> {
         if self.state.corked_in != Some(io.turns()) && self.send_lone(io, to, slot).is_some() {
             return Some(Ok(()));
         }
@@ -50,7 +55,12 @@ impl Shell {
 
     /// Posts a small message straight to a rail, if nothing is ahead of it and nothing is unusual.
     #[inline]
-    fn send_lone<B: Gather>(&mut self, io: &mut Io, (to, tag): (Peer, u64), slot: &mut Option<B>) -> Option<()> {
+    fn send_lone<B: Gather>(
+        &mut self,
+        io: &mut Io,
+        (to, tag): (Peer, u64),
+        slot: &mut Option<B>,
+    ) -> Option<()> {
         let Self { transport, state } = self;
         let (message, index) = (slot.as_ref()?, to.index);
         let (len, peer) = (message.byte_len(), state.peers.get(to)?);
@@ -58,14 +68,16 @@ impl Shell {
             send.outbox.want() < Want::Send
                 && send.paused_tags.is_empty()
                 && send.outbox.backlog.charged() < state.settings.send_backlog
-                && !send.has_woken
+                && send.woken_at.is_none()
         });
-        let is_usual = !peer.dropped && state.refusal.is_none() && message.is_of(io.allocator.domain());
+        let is_usual =
+            !peer.dropped && state.refusal.is_none() && message.is_of(io.allocator.domain());
         (len <= MAX_INLINE && is_clear && is_usual && state.rails.has_room()).then_some(())?;
         let now = state.clock.follow(io);
         let head = transport.begin_lone(index, now, &state.host(io))?;
         let write = |to: &mut Buffer| {
-            let (front, rest) = to.grow(DATA_HEADER_LEN + RUN_LEN + len).split_at_mut(DATA_HEADER_LEN);
+            let (front, rest) =
+                to.grow(DATA_HEADER_LEN + RUN_LEN + len).split_at_mut(DATA_HEADER_LEN);
             let (run, bytes) = rest.split_at_mut(RUN_LEN);
             front.copy_from_slice(&head);
             Tag(tag).write_header(len as u16, 1, run);
@@ -74,7 +86,8 @@ impl Shell {
         state.rails.transmit::<true>(io, (index, &mut state.peers[index]), write, &[]);
 
         // The message is on its way, and the rest adds nothing to its latency.
-        let payload = state.peers.send_state(index).outbox.count_lone(tag, len as u16, slot.take()?);
+        let payload =
+            state.peers.send_state(index).outbox.count_lone(tag, len as u16, slot.take()?);
         transport.end_lone(index, payload, now, &mut state.host(io));
         state.run_by(io, transport.deadline());
         state.corked_in = Some(io.turns());
@@ -86,8 +99,15 @@ impl Shell {
     }
 
     #[inline(never)]
-    fn queue_one<B: Gather>(&mut self, io: &mut Io, to: (Peer, u64), slot: &mut Option<B>) -> Option<Result<()>> {
-        let admitted = self.check_reachable(to.0).and_then(|before| Ok((before, self.admit(io, to, slot.as_slice())?)));
+    fn queue_one<B: Gather>(
+        &mut self,
+        io: &mut Io,
+        to: (Peer, u64),
+        slot: &mut Option<B>,
+    ) -> Option<Result<()>> {
+        let admitted = self
+            .check_reachable(to.0)
+            .and_then(|before| Ok((before, self.admit(io, to, slot.as_slice())?)));
         let before = match admitted {
             Err(error) => return Some(Err(error)),
             Ok((_, Admitted::Later)) => return None,
@@ -103,7 +123,12 @@ impl Shell {
 
     /// Queues messages from the front of `batch` while there is room, until none is left but
     /// those that were packed, which the caller frees.
-    pub fn send_batch<B: Gather>(&mut self, io: &mut Io, to: (Peer, u64), batch: &mut Vec<B>) -> Option<Result<()>> {
+    pub fn send_batch<B: Gather>(
+        &mut self,
+        io: &mut Io,
+        to: (Peer, u64),
+        batch: &mut Vec<B>,
+    ) -> Option<Result<()>> {
         let before = match self.check_reachable(to.0) {
             Ok(before) => before,
             Err(error) => return Some(Err(error)),
@@ -154,7 +179,12 @@ impl Shell {
 
     /// Packs what it can from the front of `messages`, which is not empty.
     #[inline]
-    fn admit<B: Gather>(&mut self, io: &mut Io, (peer, tag): (Peer, u64), messages: &[B]) -> Result<Admitted> {
+    fn admit<B: Gather>(
+        &mut self,
+        io: &mut Io,
+        (peer, tag): (Peer, u64),
+        messages: &[B],
+    ) -> Result<Admitted> {
         let (state, len, domain) = (&mut self.state, messages[0].byte_len(), io.allocator.domain());
         if !messages[0].is_of(domain) {
             return Err(Error::foreign_buffer());
@@ -168,8 +198,10 @@ impl Shell {
             io.waiters.register_for(waiters, 0);
             return Ok(Admitted::Later);
         }
-        let (backlog, longest) = (&mut send.outbox.backlog, PACK_LIMIT.min(Packer::<Tag>::longest(room)));
-        let is_lone = state.corked_in != Some(io.turns()) && messages.len() == 1 && backlog.unsent() == 0;
+        let (backlog, longest) =
+            (&mut send.outbox.backlog, PACK_LIMIT.min(Packer::<Tag>::longest(room)));
+        let is_lone =
+            state.corked_in != Some(io.turns()) && messages.len() == 1 && backlog.unsent() == 0;
         let add = |pack: &mut Packer<Tag>| pack.add_many(Tag(tag), messages, longest, domain).0;
         let mut packed = backlog.open_pack().map_or(0, add);
         if packed == 0 {
@@ -178,7 +210,10 @@ impl Shell {
                 return Ok(Admitted::Later);
             }
             // With the pool spent, a small message travels in its own buffers.
-            if !is_lone && len <= longest && let Ok(Some(frame)) = io.allocator.take(room) {
+            if !is_lone
+                && len <= longest
+                && let Ok(Some(frame)) = io.allocator.take(room)
+            {
                 packed = add(backlog.start_pack(frame));
             } else if len <= state.settings.eager_limit
                 // Two ends that send to each other must keep room in their pools to receive.
@@ -214,7 +249,7 @@ impl Shell {
         let corked = self.state.corked_in.replace(io.turns()) == Some(io.turns());
         let send = self.state.peers.send_state(peer.index);
         let new_entries = send.outbox.backlog.unsent() - before;
-        if std::mem::take(&mut send.has_woken) {
+        if send.woken_at.take().is_some() {
             self.state.wake_sender(io, peer.index, true);
         }
         if !corked || new_entries > 0 {
@@ -233,7 +268,12 @@ impl Shell {
     }
 
     /// Ends when the peer has all that was queued before the first call.
-    pub fn flush(&mut self, io: &mut Io, peer: Peer, Flush(point): &mut Flush) -> Option<Result<()>> {
+    pub fn flush(
+        &mut self,
+        io: &mut Io,
+        peer: Peer,
+        Flush(point): &mut Flush,
+    ) -> Option<Result<()>> {
         let usable = self.state.aborted.clone().map_or(Ok(()), Err);
         let peer = match usable.and_then(|()| self.state.peers.check(peer)) {
             Ok(peer) => peer,
@@ -241,7 +281,9 @@ impl Shell {
         };
         // A later send state's loss may have hidden that of this flush's.
         let dropped = peer.dropped_serial;
-        if point.map_or(peer.dropped, |(serial, _)| dropped != 0 && dropped.wrapping_sub(serial) < 1 << 30) {
+        if point.map_or(peer.dropped, |(serial, _)| {
+            dropped != 0 && dropped.wrapping_sub(serial) < 1 << 30
+        }) {
             peer.dropped &= peer.gone;
             let ending = peer.ending;
             return Some(Err(self.state.error_of(ending)));

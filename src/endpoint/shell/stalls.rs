@@ -15,18 +15,26 @@ impl Shell {
     pub fn review(&mut self, io: &mut Io) {
         let Self { transport, state } = self;
         // A send that was woken may have been cancelled, and then it wakes no other.
-        for index in state.woken.drain(..) {
-            if let Some(send) = state.peers[index].send.as_mut().filter(|send| send.has_woken) {
-                send.has_woken = false;
+        let now = state.clock.now;
+        state.woken.sort_unstable();
+        state.woken.dedup();
+        state.woken.retain(|&index| {
+            let Some(send) = &mut state.peers[index].send else { return false };
+            if send.woken_at.is_some_and(|at| now >= at + REVIEW_INTERVAL) {
                 send.wake_all(io);
             }
+            send.woken_at.is_some()
+        });
+        if !state.woken.is_empty() {
+            state.schedule_review(io);
         }
 
-        let (transfers, now) = (&state.incoming.transfers, state.clock.now);
+        let transfers = &state.incoming.transfers;
         let (mut waiting, mut is_overdue) = (Vec::new(), false);
         state.inbox.posted.each(|key, pattern, receive| {
             let transfer = receive.transfer().map(|key| &transfers[key]);
-            if let Some(transfer) = transfer.filter(|it| pattern.source.is_none() && !it.has_landed())
+            if let Some(transfer) =
+                transfer.filter(|it| pattern.source.is_none() && !it.has_landed())
                 && state.peers[transfer.peer].health != Health::Stalled
             {
                 is_overdue |= now >= transfer.started_at + REVIEW_INTERVAL;
@@ -35,7 +43,8 @@ impl Shell {
         });
         if is_overdue {
             // All senders are probed together, so that many dead ones take no longer than one.
-            let pending = transfers.iter().filter(|(_, it)| !it.has_landed() && it.ending.is_none());
+            let pending =
+                transfers.iter().filter(|(_, it)| !it.has_landed() && it.ending.is_none());
             let mut senders: Vec<_> = pending.map(|(_, transfer)| transfer.peer).collect();
             senders.sort_unstable();
             senders.dedup();

@@ -55,7 +55,10 @@ pub enum Phase {
     /// It waits until its goodbyes are.
     Leaving,
     /// It says goodbye, once, to the peers from `next` on, and lets the last packets out.
-    Draining { next: u32, deadline: Time },
+    Draining {
+        next: u32,
+        deadline: Time,
+    },
     Stopped,
 }
 
@@ -167,7 +170,8 @@ impl Shell {
         let ring_bytes = settings.rails.len() * ring_depth * settings.packet_size;
         let Settings { max_peers, unexpected_limit, channel_limit, .. } = settings;
         let peer_timeout = settings.peer_timeout.as_nanos().min(1 << 62) as Time;
-        let channels = |token| Channels::new(io, settings.channel.clone(), channel_limit, id, token);
+        let channels =
+            |token| Channels::new(io, settings.channel.clone(), channel_limit, id, token);
         let state = State {
             id,
             name,
@@ -204,7 +208,8 @@ impl Shell {
 
     pub fn address(&self, io: &Io) -> Result<EndpointAddress> {
         self.state.check_running()?;
-        let (fabric, rails) = (io.allocator.fabric().info().fabric, self.state.rails.addresses.clone());
+        let (fabric, rails) =
+            (io.allocator.fabric().info().fabric, self.state.rails.addresses.clone());
         Ok(EndpointAddress { fabric, name: self.state.name, rails })
     }
 
@@ -280,7 +285,8 @@ impl State {
         let has_room = send.outbox.backlog.charged() < self.settings.send_backlog;
         let woke = (has_room && io.waiters.notify_one(&mut send.senders))
             | (large && io.waiters.notify_one(&mut send.large_senders));
-        if woke && !std::mem::replace(&mut send.has_woken, true) {
+        if woke && send.woken_at.is_none() {
+            send.woken_at = Some(self.clock.now);
             if self.woken.last() != Some(&index) {
                 self.woken.push(index);
             }

@@ -1,15 +1,15 @@
 //! The whole endpoint under loss, and against a peer that breaks the rules inside good packets.
 
 use super::{
-    super::{
-        Endpoint, Filter, Peer,
-        protocol::wire::DATA_HEADER_LEN,
-        record::{Claim, Record, Way},
-    },
-    contacts::Contact,
-    parts::Kept,
+    super::{Endpoint, Filter, Peer},
+    CHANNEL_DEPTH, Stored,
+    peers::PeerState,
 };
-use crate::{Device, ErrorKind, Result, queue::Rc};
+use crate::{
+    Device, ErrorKind, Result,
+    proto::endpoint::{Record, Request, transport::wire::DATA_HEADER_LEN},
+    queue::Rc,
+};
 use futures::{executor::block_on, future::try_join};
 
 fn pair(data_queue_pairs: usize) -> Result<(Endpoint, Peer, Endpoint, Peer)> {
@@ -26,7 +26,7 @@ fn messages_of_every_kind_survive_the_loss_of_a_fifth_of_the_packets() -> Result
         for (seed, endpoint) in [(1, &near), (2, &far)] {
             let mut random = fastrand::Rng::with_seed(seed);
             endpoint.with(|shell, _| {
-                shell.office.lanes.loses = Some(Box::new(move || random.u8(..5) == 0))
+                shell.state.rails.loses = Some(Box::new(move || random.u8(..5) == 0))
             });
         }
         let lengths = [0, 64, 64, 700, 9000, 64, 40_000, 3].repeat(12);
@@ -53,27 +53,25 @@ fn messages_of_every_kind_survive_the_loss_of_a_fifth_of_the_packets() -> Result
 
 #[test]
 fn a_peer_that_sends_impossible_records_is_dropped_and_harms_no_other() -> Result<()> {
-    let start = Record::Start { len: 100, tag: 0 };
+    let start = Record::First { len: 100, tag: 0 };
     for records in [
-        &[Record::More][..],
+        &[Record::Next][..],
         &[Record::Run { count: 0, len: 0, tag: 0 }],
         &[Record::Run { count: 2, len: 50, tag: 0 }],
-        &[Record::Start { len: u32::MAX, tag: 0 }],
-        &[Record::Offer { len: u32::MAX, tag: 0, offer: 1 }],
-        &[Record::Offer { len: 0, tag: 0, offer: 1 }],
+        &[Record::First { len: u32::MAX, tag: 0 }],
+        &[Record::Rts { len: u32::MAX, tag: 0, id: 1, direct: true }],
+        &[Record::Rts { len: 0, tag: 0, id: 1, direct: true }],
         &[start, start],
         &[start, Record::Run { count: 1, len: 0, tag: 0 }],
     ] {
         let (near, to_far, far, to_near) = pair(1)?;
         let receive = far.recv(Filter::any().source(to_near));
-        near.with(|shell, engine| {
-            records
-                .iter()
-                .for_each(|record| shell.office.contacts.send_control(to_far.index, *record));
-            engine.wake_agent(shell.key);
+        near.with(|shell, io| {
+            records.iter().for_each(|record| shell.state.peers.send_control(to_far.index, *record));
+            io.run_soon(shell.state.id);
         });
         assert_eq!(block_on(receive).unwrap_err().kind(), ErrorKind::Protocol, "{records:?}");
-        assert!(far.with(|shell, _| shell.office.assemblies.is_empty()));
+        assert!(far.with(|shell, _| shell.state.assemblies.is_empty()));
         block_on(far.ping(far.peer(far.address())?))?;
     }
     Ok(())
@@ -82,17 +80,18 @@ fn a_peer_that_sends_impossible_records_is_dropped_and_harms_no_other() -> Resul
 #[test]
 fn records_about_transfers_that_do_not_exist_are_ignored() -> Result<()> {
     let (near, to_far, far, _) = pair(1)?;
-    let claim = Claim { offer: 1, transfer: u32::MAX, attempt: 1 };
+    let request = Request { id: 1, transfer: u32::MAX, attempt: 1 };
     let address = "shm1://[fe80::1]:0/9?psn=9&mtu=512&qkey=4&reads=2".parse()?;
     near.with(|shell, _| {
         for record in [
-            Record::Accept { claim, len: 9, way: Way::Pieces },
-            Record::Link { claim, address },
-            Record::Refuse { claim, for_good: true },
-            Record::Piece { claim },
-            Record::Done { offer: 1, declined: false },
+            Record::Cts { request, len: 9, channel: 0 },
+            Record::Accept { channel: 1, address },
+            Record::Disconnect { channel: 1 },
+            Record::Fragment { request },
+            Record::Fin { id: 1, declined: false },
+            Record::Pause { tag: 1, paused: false },
         ] {
-            shell.office.contacts.send_control(to_far.index, record);
+            shell.state.peers.send_control(to_far.index, record);
         }
     });
     block_on(near.send(to_far, 0, ()))?;
@@ -108,36 +107,35 @@ fn nothing_more_is_kept_of_a_peer_that_ignores_a_pause_however_often_it_returns(
     let mut packet = vec![0; DATA_HEADER_LEN];
     Record::Run { count: 1, len: 1000, tag: 0 }.write(&mut packet);
     packet.extend([0; 1000]);
-    endpoint.with(|shell, engine| {
+    endpoint.with(|shell, io| {
         let mut deliver = || {
-            let in_order = shell.office.deliver(peer.index, Kept::Heap(packet.clone()), engine);
-            (in_order, shell.office.inbox.charged)
+            let in_order =
+                shell.state.deliver(io, peer.index, Stored::Heap(packet.clone())).is_some();
+            (in_order, shell.state.inbox.charged)
         };
-        let first_fault = (0..1000).map(|_| deliver()).find(|(in_order, _)| !in_order);
+        let first_fault = (0..5000).map(|_| deliver()).find(|(in_order, _)| !in_order);
         assert_eq!(Some(deliver()), first_fault);
     });
     Ok(())
 }
 
 #[test]
-fn accepts_that_come_with_no_receive_do_not_pile_up_sends() -> Result<()> {
+fn requests_that_come_with_no_receive_do_not_pile_up_sends() -> Result<()> {
     let (near, to_far, far, _) = pair(1)?;
     let deaf = far.device().queue_pair::<Rc>().build()?;
     let (address, len) = (deaf.address(), 50_000);
     block_on(near.send_copy(to_far, 0, &vec![0; len as usize]))?;
-    let refusals = near.with(|shell, engine| {
-        let claim = Claim { offer: shell.last_number, transfer: 0, attempt: 1 };
-        let (outgoing, contacts) = (&mut shell.office.outgoing, &mut shell.office.contacts);
-        outgoing.accept(to_far.index, (claim, len, Way::Unlinked(address)), contacts, engine);
-        outgoing.advance(0, contacts, engine);
-        let before = contacts.outbox(to_far.index).control_len();
-        for _ in 0..100 {
-            outgoing.accept(to_far.index, (claim, len, Way::Linked(address)), contacts, engine);
+    let queued = near.with(|shell, io| {
+        let state = &mut shell.state;
+        let request = Request { id: state.last_id, transfer: 0, attempt: 1 };
+        state.outgoing.on_connect(io, &mut state.peers, (to_far.index, 1, address), 0);
+        for _ in 0..1000 {
+            state.outgoing.on_cts(io, &mut state.peers, (to_far.index, request, len, 1), 0);
         }
-        contacts.outbox(to_far.index).control_len() - before
+        state.outgoing.channels.all[0].qp.sends.queued()
     });
     near.forget(to_far);
-    assert_eq!(refusals, 96, "all but a send queue's worth");
+    assert_eq!(queued, 4 * CHANNEL_DEPTH as u64);
     Ok(())
 }
 
@@ -149,9 +147,10 @@ fn a_failed_datagram_queue_pair_ends_all_with_its_cause_and_keeps_what_had_arriv
         far.flush(to_near).await?;
         near.send_copy(to_far, 0, &[0; 50_000]).await?;
         let waiting = near.recv(2);
-        near.with(|shell, engine| {
-            let queue = shell.office.lanes.queue(0).expect("a lane");
-            engine.fail(queue, crate::Error::new(ErrorKind::PortDown, "the port fell"));
+        near.with(|shell, io| {
+            shell.state.rails.all[0]
+                .qp
+                .fail(io, crate::Error::new(ErrorKind::PortDown, "the port fell"));
         });
         assert_eq!(waiting.await.unwrap_err().kind(), ErrorKind::PortDown);
         assert_eq!(near.flush(to_far).await.unwrap_err().kind(), ErrorKind::PortDown);
@@ -164,5 +163,5 @@ fn a_failed_datagram_queue_pair_ends_all_with_its_cause_and_keeps_what_had_arriv
 
 #[test]
 fn the_shell_adds_little_to_an_idle_peer() {
-    assert!(size_of::<Contact>() <= 80, "{}", size_of::<Contact>());
+    assert!(size_of::<PeerState>() <= 88, "{}", size_of::<PeerState>());
 }

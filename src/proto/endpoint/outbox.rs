@@ -134,9 +134,12 @@ impl Outbox {
                 }
                 Outgoing::First { label: Tag(tag), len } => Some(Record::First { len, tag }),
                 Outgoing::Next => Some(Record::Next),
-                Outgoing::Rts { label: Tag(tag), len, id, part_count } => {
-                    Some(Record::Rts { len, tag, id, direct: fits_channel(len as usize, part_count) })
-                }
+                Outgoing::Rts { label: Tag(tag), len, id, part_count } => Some(Record::Rts {
+                    len,
+                    tag,
+                    id,
+                    direct: fits_channel(len as usize, part_count),
+                }),
             };
             Payload { record, parts, charge }
         };

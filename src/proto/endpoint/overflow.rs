@@ -76,6 +76,8 @@ impl Overflow {
 
     /// The paused tags, which count as resumed from now on.
     pub fn resume_tags(&mut self) -> impl Iterator<Item = u64> {
-        self.tags.iter_mut().filter_map(|state| std::mem::take(&mut state.paused).then_some(state.tag))
+        self.tags
+            .iter_mut()
+            .filter_map(|state| std::mem::take(&mut state.paused).then_some(state.tag))
     }
 }

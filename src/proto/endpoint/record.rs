@@ -83,7 +83,14 @@ impl Record {
                 put(&[&[4], &word(len), &long(tag), &long(id), &[direct.into()]]);
             }
             Self::Cts { request: Request { id, transfer, attempt }, len, channel } => {
-                put(&[&[5], &long(id), &word(transfer), &word(attempt), &word(len), &word(channel)]);
+                put(&[
+                    &[5],
+                    &long(id),
+                    &word(transfer),
+                    &word(attempt),
+                    &word(len),
+                    &word(channel),
+                ]);
             }
             Self::Fragment { request: Request { id, transfer, attempt } } => {
                 put(&[&[6], &long(id), &word(transfer), &word(attempt)]);

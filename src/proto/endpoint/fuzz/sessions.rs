@@ -1,7 +1,7 @@
 //! Three state machines on a network that loses, repeats, reorders and forges packets.
 
 use super::super::transport::{
-    Change, Host, MAX_WINDOW, Name, PeerIndex, Transport, Settings, Tail, Time, Want,
+    Change, Host, MAX_WINDOW, Name, PeerIndex, Settings, Tail, Time, Transport, Want,
     wire::DATA_HEADER_LEN,
 };
 use crate::fuzz_input::Input;

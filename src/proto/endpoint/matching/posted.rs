@@ -101,7 +101,9 @@ impl<R> Posted<R> {
 
     /// Visits all, with their keys.
     pub fn each(&self, mut visit: impl FnMut(usize, &Pattern, &R)) {
-        self.nodes.iter().for_each(|(key, node)| visit(key, &node.value.pattern, &node.value.state));
+        self.nodes
+            .iter()
+            .for_each(|(key, node)| visit(key, &node.value.pattern, &node.value.state));
     }
 
     #[inline]

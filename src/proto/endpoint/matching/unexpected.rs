@@ -81,7 +81,8 @@ impl<M> Unexpected<M> {
         }
         self.index();
         let after = |&key: &usize| Chain::<1>::after(&self.nodes, key);
-        std::iter::successors(self.by_tag.first(&pattern.tag), after).find(|&key| wanted(&self.nodes[key].value))
+        std::iter::successors(self.by_tag.first(&pattern.tag), after)
+            .find(|&key| wanted(&self.nodes[key].value))
     }
 
     fn index(&mut self) {

@@ -96,7 +96,9 @@ impl<P> Flight<P> {
         for (place, sent) in self.packets.iter_mut().enumerate() {
             let status = match sent.status {
                 // A peer that held the oldest would have acknowledged it.
-                Status::InFlight | Status::Lost if place > 0 && held >> place & 1 == 1 => Status::Held,
+                Status::InFlight | Status::Lost if place > 0 && held >> place & 1 == 1 => {
+                    Status::Held
+                }
                 Status::InFlight if sent.stamp < overdue => Status::Lost,
                 Status::Held if place == 0 => Status::Lost,
                 _ => continue,

@@ -1,7 +1,7 @@
 //! What an arriving packet does.
 
 use super::{
-    Change, Ending, Host, MAX_WINDOW, PeerIndex, Transport, Time, Want,
+    Change, Ending, Host, MAX_WINDOW, PeerIndex, Time, Transport, Want,
     output::STAMP_UNIT,
     peer::{Owed, Phase},
     wire::{self, ACK_NOW, ACK_SOON, Body, Header, PAUSE, REPEAT_SEEN},
@@ -72,7 +72,8 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
         held: u128,
         now: Time,
         host: &mut H,
-    ) -> bool where
+    ) -> bool
+    where
         H: Host<Payload = P, Packet = K>,
     {
         let peer = &mut self.peers[index.get()];
@@ -133,8 +134,7 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
                 self.counters.junk += 1;
                 return self.end(index, Ending::Faulty, host);
             }
-            let Some(next) = peer.active.and_then(|key| self.actives[key].reorder.advance())
-            else {
+            let Some(next) = peer.active.and_then(|key| self.actives[key].reorder.advance()) else {
                 break;
             };
             self.credits.held -= 1;

@@ -1,10 +1,10 @@
 //! What is sent to a peer, and when.
 
 use super::{
-    Host, MAX_WINDOW, PeerIndex, Transport, Tail, Time, Want,
+    Host, MAX_WINDOW, PeerIndex, Tail, Time, Transport, Want,
     credits::{CREDIT_LIFE, FIRST_CREDIT},
     peer::{Active, ActiveKey, Owed, Phase},
-    wire::{ACK_NOW, ACK_SOON, Body, Head, Header, PAUSE, REPEAT_SEEN, DATA_HEADER_LEN, data_head},
+    wire::{ACK_NOW, ACK_SOON, Body, DATA_HEADER_LEN, Head, Header, PAUSE, REPEAT_SEEN, data_head},
 };
 
 /// Stamps count in this many nanoseconds.
@@ -32,7 +32,12 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
     /// The head of a data packet that may leave at once, outside [`Self::flush`]. The host, which
     /// has nothing else to send to this peer, transmits it and then calls [`Self::end_lone`].
     #[inline]
-    pub fn begin_lone<H: Host>(&mut self, index: PeerIndex, now: Time, host: &H) -> Option<[u8; DATA_HEADER_LEN]> {
+    pub fn begin_lone<H: Host>(
+        &mut self,
+        index: PeerIndex,
+        now: Time,
+        host: &H,
+    ) -> Option<[u8; DATA_HEADER_LEN]> {
         let peer = &self.peers[index.get()];
         if peer.phase != Phase::Open || peer.paused {
             return None;
@@ -124,7 +129,13 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
     }
 
     #[inline]
-    fn send_new<H>(&mut self, index: PeerIndex, key: ActiveKey, now: Time, host: &mut H) -> Option<()>
+    fn send_new<H>(
+        &mut self,
+        index: PeerIndex,
+        key: ActiveKey,
+        now: Time,
+        host: &mut H,
+    ) -> Option<()>
     where
         H: Host<Payload = P, Packet = K>,
     {

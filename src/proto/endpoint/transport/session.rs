@@ -1,7 +1,7 @@
 //! The table of peers, and how sessions begin and end.
 
 use super::{
-    Change, Ending, Host, Name, PeerIndex, Transport, Tail, Time,
+    Change, Ending, Host, Name, PeerIndex, Tail, Time, Transport,
     peer::{Owed, Peer, Phase},
     wire::{Body, Head, Header, Names, PAUSE},
 };

@@ -3,7 +3,7 @@
 //! Each message is one packet, and says who sent it, in which session, and its serial number.
 
 use super::{
-    Change, Ending, Host, Name, PeerIndex, Transport, Settings, Tail, Time, Want,
+    Change, Ending, Host, Name, PeerIndex, Settings, Tail, Time, Transport, Want,
     wire::DATA_HEADER_LEN,
 };
 use std::{

@@ -1,6 +1,10 @@
 //! The transport's state, and the calls that only note what is to be done.
 
-use super::{Name, PeerIndex, Time, credits::Credits, peer::{Actives, ActiveKey, Owed, Peer, Phase}};
+use super::{
+    Name, PeerIndex, Time,
+    credits::Credits,
+    peer::{ActiveKey, Actives, Owed, Peer, Phase},
+};
 use std::{
     cmp::Reverse,
     collections::{BinaryHeap, HashMap, VecDeque},

@@ -1,7 +1,8 @@
 use super::{
-    simulation::{MILLISECOND, Network, SETTINGS, Impairments},
+    simulation::{Impairments, MILLISECOND, Network, SETTINGS},
     *,
 };
+use std::collections::HashMap;
 
 const SECOND: Time = 1_000 * MILLISECOND;
 const STORM: Impairments =
@@ -61,7 +62,8 @@ fn with_partitions_and_restarts_each_message_comes_once_in_order_or_its_peer_is_
     let mut endings = Vec::new();
     for seed in 0..150 {
         let settings = Settings { peer_timeout: 300 * MILLISECOND, ring_depth: 64, ..SETTINGS };
-        let mut network = Network::new(3, settings, Impairments { stragglers: 0.05, ..STORM }, seed);
+        let mut network =
+            Network::new(3, settings, Impairments { stragglers: 0.05, ..STORM }, seed);
         for _ in 0..60 {
             let (one, other) = (network.random.usize(..3), network.random.usize(..3));
             let node = &mut network.nodes[one];

@@ -1,7 +1,7 @@
 //! Probes, their backoff, and the verdict on a silent peer. Only active peers have a timer.
 
 use super::{
-    Ending, Host, PeerIndex, Transport, Time, Want,
+    Ending, Host, PeerIndex, Time, Transport, Want,
     peer::{ActiveKey, Phase},
 };
 use std::cmp::Reverse;
