@@ -187,8 +187,7 @@ impl Path {
 
     /// How many requests the bulk queue pair was given, and how many of them have succeeded.
     pub fn bulk_sends(&self) -> (u64, u64) {
-        let sends = self.bulk.as_ref().map(|bulk| &bulk.queue_pair.sends);
-        sends.map_or((0, 0), |sends| (sends.queued(), sends.succeeded()))
+        self.bulk.as_ref().map_or((0, 0), |bulk| (bulk.sends, bulk.queue_pair.sends.succeeded()))
     }
 
     /// Whether a large message is on its way into a buffer.
@@ -202,6 +201,8 @@ impl Path {
 pub(super) struct Bulk {
     pub queue_pair: QueuePair,
     receives: VecDeque<ReceiveId>,
+    /// Those that the queue pair refused count too.
+    sends: u64,
     most_undelivered: u64,
     pub is_address_sent: bool,
 }
@@ -219,13 +220,14 @@ impl Bulk {
         let most_undelivered = (MAX_FETCHES + settings.spec.send_depth) as u64;
         let target = Token::Bulk(session).target(env.shared.owner);
         let queue_pair = QueuePair::with_new_psn(env.io, settings, target)?;
-        Ok(Self { queue_pair, receives: VecDeque::new(), most_undelivered, is_address_sent: false })
+        Ok(Self { queue_pair, receives: VecDeque::new(), sends: 0, most_undelivered, is_address_sent: false })
     }
 
     pub fn send(&mut self, io: &mut Io, parts: Parts) -> Result<(), Violation> {
-        if self.queue_pair.sends.outstanding() >= self.most_undelivered {
+        if self.sends - self.queue_pair.sends.succeeded() >= self.most_undelivered {
             return Err(Violation("a CTS for messages that it does not take"));
         }
+        self.sends += 1;
         if let Err(failed) = self.queue_pair.send(io, parts) {
             self.queue_pair.fail(io, failed.into());
         }

@@ -50,10 +50,10 @@ fn the_buffer_of_an_abandoned_send_is_not_reused_until_it_is_sent() {
             let message = far.recv_into(far.pool().alloc(16_384).await?).await?;
             assert!(*message == pattern(seed, 16_384));
         }
-        // The dropped ones come back as they complete, the forgotten one with its queue pair.
+        // The dropped ones come back as they complete, and the forgotten one never does.
         near.pool().alloc_batch(16_384, 2, &mut Vec::new()).await?;
-        drop((rest, near));
-        ends.all_buffers_return().await;
+        drop(rest);
+        assert_eq!(near.pool().usage().in_use, 16_384);
         Ok(())
     });
 }

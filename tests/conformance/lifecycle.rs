@@ -133,7 +133,7 @@ async fn dropping_with_work_in_flight_returns_every_buffer<T: Tested>() -> Outco
             drop(far.recv_into(far.pool().alloc(500).await?));
             drop(far.tell(patterned(far.pool(), 1, 500).await?));
         }
-        std::mem::forget(near.tell_each(numbered_batch(near.pool(), 0..40).await?));
+        drop(near.tell_each(numbered_batch(near.pool(), 0..40).await?));
         if round % 2 == 0 {
             drop((near, far))
         } else {

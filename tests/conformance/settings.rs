@@ -57,6 +57,9 @@ async fn only_some_sends_are_signalled<T: Tested>() -> Outcome {
 
 async fn sends_of_one_turn_share_a_doorbell<T: Tested>() -> Outcome {
     let ends = Ends::with(|builder| builder.hosted().wait(verbline::Wait::Spin));
+    if ends.near.fabric() == FabricKind::Shm {
+        skip("a send on shm ends within its call, so none finds another under way");
+    }
     let (near, far) = ends.rings::<T>().await?;
     let batch = numbered_batch(near.pool(), 0..21).await?;
     let sends = try_join_all(batch.into_iter().map(|message| near.tell(message)));

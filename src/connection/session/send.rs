@@ -169,8 +169,8 @@ impl Session {
     ) {
         if is_alone && shape.whole && self.path.has_room() && self.sender.try_send_alone() {
             let header = Header { frame: Frame::Message, credits: self.grant(env) };
+            self.count_data_frame();
             self.path.post_now(env.io, header, message);
-            self.data_posted = self.path.main.sends.queued();
         } else {
             self.enqueue(env, message, shape, is_alone);
         }

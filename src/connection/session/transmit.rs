@@ -28,6 +28,12 @@ impl Session {
         self.path.post(env.io, Header { frame, credits }, payload);
     }
 
+    /// Comes before posting, so that a flush fails for a frame that the queue pair refuses.
+    #[inline]
+    pub(super) fn count_data_frame(&mut self) {
+        self.data_posted = self.path.main.sends.queued() + 1;
+    }
+
     /// Stages the data frames that have a credit. The open pack goes only with `flush`.
     pub(super) fn transmit(&mut self, env: &mut Env<'_>, flush: bool) {
         while self.can_post(env)
@@ -36,8 +42,8 @@ impl Session {
             if matches!(frame, Frame::Rts { .. }) && self.path.plain.is_none() {
                 self.open_bulk(env);
             }
+            self.count_data_frame();
             self.post(env, frame, payload);
-            self.data_posted = self.path.main.sends.queued();
         }
         self.update_charges(env);
     }
@@ -58,9 +64,9 @@ impl Session {
             && self.can_post(env)
             && self.sender.take_fin()
         {
+            self.ending.fin_posted = Some(self.path.main.sends.queued() + 2);
             self.post(env, Frame::Fin, Parts::new());
             self.path.probe(env.io);
-            self.ending.fin_posted = Some(self.path.main.sends.queued());
         }
     }
 

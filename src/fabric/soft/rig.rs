@@ -62,7 +62,7 @@ pub trait Rigged: Fabric {
 pub struct End<F: Rigged> {
     pub driver: F::Driver,
     pub fabric: F,
-    pub queue: QueueId,
+    pub queue: Posted, QueueId,
     pub address: QueuePairAddress,
     pub completions: VecDeque<Completion>,
     pub events: Vec<Event>,
@@ -130,7 +130,10 @@ impl<F: Rigged> End<F> {
         let request =
             SendRequest { len, segments, flags: SendRequest::SIGNALLED, immediate: 0, verb };
         // SAFETY: the tests keep their memory until its request has completed.
-        unsafe { self.driver.post_sends(self.queue, id, &[request], sges) }.unwrap();
+        let posted = unsafe { self.driver.post_sends(self.queue, id, &[request], sges) };
+        if posted.unwrap() == Posted::Succeeded {
+            self.completions.push_back(Completion { id, ..Completion::default() });
+        }
     }
 
     pub fn receive(&mut self, at: usize, len: usize) {

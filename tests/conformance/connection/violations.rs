@@ -7,14 +7,14 @@ use verbline::{
     queue::{CmListener, ConnectOptions, Message, QueuePair, Rc},
 };
 
-const PULL: u32 = 0;
+const CTS: u32 = 0;
 const MESSAGE: u32 = 1 << 27;
 const PACK: u32 = 2 << 27;
-const PIECE: u32 = 3 << 27;
-const LANE: u32 = 4 << 27;
-const FINISH: u32 = 5 << 27;
+const FRAGMENT: u32 = 3 << 27;
+const BULK_ADDRESS: u32 = 4 << 27;
+const FIN: u32 = 5 << 27;
 const RETURN: u32 = 7 << 27;
-const LARGE: u32 = 1 << 31;
+const RTS: u32 = 1 << 31;
 const HELLO: [u8; 12] = *b"VLCN\x01\0\x01\0\0\0\0\x01";
 
 async fn by_hand(ends: &Ends, listener: &Listener) -> Outcome<(QueuePair<Rc>, Connection)> {
@@ -43,7 +43,7 @@ fn frames_written_by_the_specification_are_understood() {
         let listener = ends.far.listen(ends.listen_address()).await?;
         let (pair, connection) = by_hand(&ends, &listener).await?;
         let pack = b"\x02\0\x02\0abcd\0\0\x01\0";
-        send_frames(&ends, &pair, &[(MESSAGE, b"one"), (PACK, pack), (FINISH, b"")]).await?;
+        send_frames(&ends, &pair, &[(MESSAGE, b"one"), (PACK, pack), (FIN, b"")]).await?;
         for expected in ["one", "ab", "cd", ""] {
             assert_eq!(connection.recv().await?.ok_or("too few")?, expected);
         }
@@ -66,14 +66,14 @@ fn a_malformed_frame_closes_its_connection_alone() {
         ("cut short", &[(PACK, b"\x09\0\x01\0abc")]),
         ("out of range", &[(PACK, b"\x01\0\0\0")]),
         ("above the agreed limit", &[(MESSAGE, &[0; 5001])]),
-        ("above the agreed limit", &[(LARGE | 0x3fff_ffff, b"")]),
-        ("piece of no message", &[(PIECE, b"x")]),
-        ("lane's address", &[(LANE, b"nonsense")]),
-        ("not announced", &[(PULL | 1, b"")]),
-        ("with a payload", &[(FINISH, b"x")]),
-        ("too many credits", &[(PULL | 2000 << 16, b"")]),
+        ("above the agreed limit", &[(RTS | 0x3fff_ffff, b"")]),
+        ("fragment of no message", &[(FRAGMENT, b"x")]),
+        ("bulk address", &[(BULK_ADDRESS, b"nonsense")]),
+        ("not announced", &[(CTS | 1, b"")]),
+        ("with a payload", &[(FIN, b"x")]),
+        ("too many credits", &[(CTS | 2000 << 16, b"")]),
         ("did not have", &[(RETURN | 999, b"")]),
-        ("inside a message", &[(LARGE | 99, b""), (FINISH, b"")]),
+        ("inside a message", &[(RTS | 99, b""), (FIN, b"")]),
         ("without a credit", &[(MESSAGE, &b"x"[..]); 3]),
     ];
     run(async {
@@ -113,7 +113,7 @@ fn random_frames_never_panic_or_leak() {
             let (pair, connection) = by_hand(&ends, &listener).await?;
             for _ in 0..6 {
                 let header =
-                    random.u32(..9).min(7) << 27 | [0, 0, 0, 1, LARGE | 9000][random.usize(..5)];
+                    random.u32(..9).min(7) << 27 | [0, 0, 0, 1, RTS | 9000][random.usize(..5)];
                 let payload: Vec<u8> =
                     (0..[0, 0, 0, 6, 32][random.usize(..5)]).map(|_| random.u8(..3)).collect();
                 send_frames(&ends, &pair, &[(header, &payload)]).await?;
@@ -138,7 +138,7 @@ fn a_peer_that_grants_credits_and_takes_no_frame_is_cut_off() {
         let message = ends.far.pool().copy_from_slice(&[7; 3000]).await?.freeze();
         let flood = async {
             for _ in 0..6 {
-                send_frames(&ends, &deaf, &[(PULL | 1000 << 16, b"")]).await.unwrap();
+                send_frames(&ends, &deaf, &[(CTS | 1000 << 16, b"")]).await.unwrap();
                 for _ in 0..1000 {
                     connection.send(message.clone()).await?;
                 }
@@ -166,13 +166,18 @@ fn a_peer_that_floods_a_connect_that_nobody_polls_is_cut_off() {
             sent += 1;
             assert!(sent < 20_000, "the frames pile up");
         }
-        assert_fails!(connecting.await, Protocol, "without a credit");
+        let read_all = async {
+            let connection = connecting.await?;
+            while connection.recv().await?.is_some() {}
+            verbline::Result::Ok(())
+        };
+        assert_fails!(read_all.await, Protocol, "without a credit");
         Ok(())
     });
 }
 
 #[test]
-fn a_peer_that_pulls_and_takes_no_large_message_is_cut_off() {
+fn a_peer_that_sends_cts_and_takes_no_large_message_is_cut_off() {
     run(async {
         let ends = Ends::open();
         let listener = ends.far.listen(ends.listen_address()).await?;
@@ -185,19 +190,19 @@ fn a_peer_that_pulls_and_takes_no_large_message_is_cut_off() {
             }
             verbline::Result::and(sent, connection.flush().await)
         };
-        let pull = async {
+        let answer = async {
             while let Ok(frame) = pair.recv().await {
                 let answer = match frame.immediate() {
-                    Some(LARGE..) => (PULL | 1 << 16 | 1, &[][..]),
-                    // The lane is pointed at itself, where no receive is posted.
-                    Some(bits) if bits >> 27 == LANE >> 27 => (LANE, &frame[..]),
+                    Some(RTS..) => (CTS | 1 << 16 | 1, &[][..]),
+                    // The bulk queue pair is pointed at itself, where no receive is posted.
+                    Some(bits) if bits >> 27 == BULK_ADDRESS >> 27 => (BULK_ADDRESS, &frame[..]),
                     _ => continue,
                 };
                 send_frames(&ends, &pair, &[answer]).await.unwrap();
             }
             std::future::pending().await
         };
-        assert_fails!(smol::future::or(flood, pull).await, Protocol, "that it does not take");
+        assert_fails!(smol::future::or(flood, answer).await, Protocol, "that it does not take");
         Ok(())
     });
 }
