@@ -2,9 +2,10 @@ use super::{
     Buffer, Domain, Gather, Span, Wakeup,
     arena::{ARENA_STEP, Arenas},
     class::{Class, MAX_SIZE},
+    free_list::{FreeList, FreeLists, Watch},
     lock::{BriefGuard, BriefLock},
     slot::Slot,
-    store::{FreeList, FreeLists, Store, Watch},
+    store::Store,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -155,7 +156,7 @@ impl Allocator {
     pub fn free_many(&self, mut spans: impl Iterator<Item = Span>) {
         let mut next = spans.next();
         while let Some(first) = next {
-            next = match first.slot().store == Some(self.store) {
+            next = match first.slot().store == Some(self.store.cast()) {
                 true => self.free_run(first, &mut spans),
                 false => {
                     drop(first);
@@ -215,7 +216,7 @@ impl Allocator {
         let mut list = *free.of(class);
         for parts in lists {
             parts.into_each(&mut |part| {
-                if part.0.slot().store != Some(self.store) {
+                if part.0.slot().store != Some(self.store.cast()) {
                     return others.push(part.0);
                 }
                 if part.0.slot().class != class {
@@ -246,7 +247,7 @@ impl Allocator {
         let enough = || store.free.lock().of(class).len() >= count;
         // When the system refuses more memory, a ring still waits for what comes back.
         let wanted = |_: &Error| store.free.lock().watch = Watch::Wanted;
-        if enough() || arenas.grow(store, self.store, class).inspect_err(wanted)? {
+        if enough() || arenas.grow(&store.free, self.store.cast(), class).inspect_err(wanted)? {
             return Ok(true);
         }
         // Whatever comes back from here on is announced; look once more for what came before.
@@ -256,7 +257,7 @@ impl Allocator {
         drop(free);
         let idle =
             count > 1 && lists[class.index()].len() < count && arenas.bytes_in_use(&lists) == 0;
-        if enough() || arenas.grow(store, self.store, class)? {
+        if enough() || arenas.grow(&store.free, self.store.cast(), class)? {
             return Ok(true);
         }
         if idle {

@@ -3,8 +3,9 @@
 use super::{
     Domain,
     class::Class,
+    free_list::{FreeList, FreeLists},
+    lock::BriefLock,
     slot::Slot,
-    store::{FreeList, Store},
 };
 use crate::{
     Result,
@@ -95,9 +96,15 @@ impl Arenas {
         self.slabs.iter().map(in_use).sum()
     }
 
-    /// Adds a slab of `class` to the store's free list. False means that the limit is reached.
-    pub fn grow(&mut self, store: &Store, home: NonNull<Store>, class: Class) -> Result<bool> {
-        let Some((arena, bytes)) = self.find_place(store, class)? else { return Ok(false) };
+    /// Adds a slab of `class` to the free lists of the store at `home`. False means that the
+    /// limit is reached.
+    pub fn grow(
+        &mut self,
+        lists: &BriefLock<FreeLists>,
+        home: NonNull<()>,
+        class: Class,
+    ) -> Result<bool> {
+        let Some((arena, bytes)) = self.find_place(lists, class)? else { return Ok(false) };
         let (region, slab) = (&self.arenas[arena].region, self.slabs.vacant_key() as u32);
         let slots = (0..bytes.len() / class.size()).map(|index| Slot {
             spans: AtomicU32::new(1),
@@ -113,7 +120,7 @@ impl Arenas {
             writable: true,
         });
         let slots: Vec<_> = slots.collect();
-        let mut free = store.free.lock();
+        let mut free = lists.lock();
         for slot in slots.iter().rev() {
             // SAFETY: the slot is new, and its slab goes only after it is taken off the list.
             unsafe { free.put(slot.into()) };
@@ -125,7 +132,11 @@ impl Arenas {
     }
 
     /// The arena and the bytes for a new slab, by the cheapest means that gives any.
-    fn find_place(&mut self, store: &Store, class: Class) -> Result<Option<(usize, Range<usize>)>> {
+    fn find_place(
+        &mut self,
+        lists: &BriefLock<FreeLists>,
+        class: Class,
+    ) -> Result<Option<(usize, Range<usize>)>> {
         let least = class.size().next_multiple_of(CHUNK);
         let usual = self.slab_len(class);
         let purpose = match least {
@@ -140,7 +151,7 @@ impl Arenas {
             place = self.find_gap(purpose, usual).or_else(|| self.find_gap(purpose, least));
         }
         if place.is_none() {
-            self.dissolve_free_slabs(store, class);
+            self.dissolve_free_slabs(lists, class);
             self.rededicate(purpose);
             place = self.find_gap(purpose, least);
         }
@@ -230,9 +241,9 @@ impl Arenas {
     }
 
     /// Turns the slabs of other classes that have no slot in use back into gaps.
-    fn dissolve_free_slabs(&mut self, store: &Store, keep: Class) {
+    fn dissolve_free_slabs(&mut self, lists: &BriefLock<FreeLists>, keep: Class) {
         let mut free_slots = Vec::new();
-        let mut free = store.free.lock();
+        let mut free = lists.lock();
         for (_, list) in free.classes.iter_mut().enumerate().filter(|(i, _)| *i != keep.index()) {
             free_slots.extend(std::iter::from_fn(|| list.pop()));
         }
@@ -247,7 +258,7 @@ impl Arenas {
             if slots.len() == self.slabs[key].slots.len() {
                 unused.push(key);
             } else {
-                let mut free = store.free.lock();
+                let mut free = lists.lock();
                 // SAFETY: they came off these lists, and their slab stays.
                 slots.iter().for_each(|&slot| unsafe { free.put(slot) });
             }

@@ -170,6 +170,23 @@ impl Buffer {
     }
 }
 
+impl SharedBuffer {
+    /// Makes it writable again.
+    ///
+    /// # Errors
+    /// Gives it back while any other part of its allocation is alive, or if it is read-only memory.
+    pub fn try_into_mut(self) -> Result<Buffer, Self> {
+        if self.0.is_unique() && self.0.slot().writable { Ok(Buffer(self.0)) } else { Err(self) }
+    }
+}
+
+impl From<Buffer> for SharedBuffer {
+    #[inline]
+    fn from(buffer: Buffer) -> Self {
+        buffer.freeze()
+    }
+}
+
 impl Deref for Buffer {
     type Target = [u8];
 

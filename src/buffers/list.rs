@@ -44,7 +44,6 @@ pub(super) mod sealed {
             len
         }
 
-        /// Whether all of them are registered with that device.
         /// Copies its bytes to `room`, which is as long.
         #[inline]
         fn copy_to(&self, mut room: &mut [u8]) {
@@ -55,6 +54,7 @@ pub(super) mod sealed {
             });
         }
 
+        /// Whether all of them are registered with that device.
         #[inline]
         fn is_of(&self, domain: Domain) -> bool {
             let mut all = true;

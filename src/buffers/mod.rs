@@ -6,10 +6,13 @@ mod arena;
 mod buffer;
 mod class;
 mod foreign;
+mod free_list;
 mod list;
 mod lock;
+mod register;
 mod shared;
 mod slot;
+mod span;
 mod store;
 mod wakeup;
 
@@ -20,5 +23,6 @@ pub use shared::SharedBuffer;
 
 pub(crate) use allocator::{Allocator, Taken};
 pub(crate) use list::sealed::{Gathered, Scattered};
-pub(crate) use slot::{Domain, Span};
+pub(crate) use slot::Domain;
+pub(crate) use span::Span;
 pub(crate) use wakeup::Wakeup;

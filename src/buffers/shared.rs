@@ -1,8 +1,9 @@
-use super::{Buffer, Span};
+use super::Span;
 use crate::address::LocalKey;
 use std::ops::{Bound, Deref, RangeBounds};
 
-/// Read-only registered bytes that are cheap to clone and to slice. See [`Buffer::freeze`].
+/// Read-only registered bytes that are cheap to clone and to slice. See
+/// [`Buffer::freeze`](super::Buffer::freeze).
 ///
 /// ```
 /// # futures::executor::block_on(async {
@@ -38,14 +39,6 @@ impl SharedBuffer {
         span.limit(part.len());
         Self(span)
     }
-
-    /// Makes it writable again.
-    ///
-    /// # Errors
-    /// Gives it back while any other part of its allocation is alive, or if it is read-only memory.
-    pub fn try_into_mut(self) -> Result<Buffer, Self> {
-        if self.0.is_unique() && self.0.slot().writable { Ok(Buffer(self.0)) } else { Err(self) }
-    }
 }
 
 impl Clone for SharedBuffer {
@@ -61,12 +54,5 @@ impl Deref for SharedBuffer {
     #[inline]
     fn deref(&self) -> &[u8] {
         self.0.bytes()
-    }
-}
-
-impl From<Buffer> for SharedBuffer {
-    #[inline]
-    fn from(buffer: Buffer) -> Self {
-        buffer.freeze()
     }
 }

@@ -31,6 +31,30 @@ impl Default for DeviceBuilder {
     }
 }
 
+impl Device {
+    /// Opens the device that `VERBLINE_DEVICE` names, else a card with an active port, else a
+    /// software fabric. [`name`](Self::name) tells which.
+    ///
+    /// # Errors
+    /// As for [`DeviceBuilder::open`].
+    pub fn open_default() -> Result<Self> {
+        Self::builder().open()
+    }
+
+    /// Opens a card such as `mlx5_0`, or the software fabric `shm` or `net`.
+    ///
+    /// # Errors
+    /// As for [`DeviceBuilder::open`].
+    pub fn open(name: &str) -> Result<Self> {
+        Self::builder().name(name).open()
+    }
+
+    /// Chooses the port, the pool's limit, the way to wait and more.
+    pub fn builder() -> DeviceBuilder {
+        DeviceBuilder::default()
+    }
+}
+
 impl DeviceBuilder {
     /// The device to open. It wins over `VERBLINE_DEVICE`.
     pub fn name(mut self, name: impl Into<String>) -> Self {

@@ -19,17 +19,6 @@ const LAYERS: &[&[&str]] = &[
     &["fuzz"],
 ];
 
-/// Folders that still have circles within them. The poller's also still uses `memory`.
-const EXEMPT: &[&str] = &[
-    "src/poller/",
-    "src/queue/",
-    "src/connection/",
-    "src/endpoint/",
-    "src/mad/",
-    "src/memory/",
-    "src/device/",
-];
-
 fn graph(root: &str, unset: &[&str]) -> Graph {
     let package = Path::new(env!("CARGO_MANIFEST_DIR"));
     Graph::new(root, &|file| std::fs::read_to_string(package.join(file)).ok(), unset)
@@ -38,8 +27,7 @@ fn graph(root: &str, unset: &[&str]) -> Graph {
 /// Unit tests may reach up, to get a device. The fuzz checks may not.
 #[test]
 fn no_layer_uses_one_above_it() {
-    let mut faults = graph("src/lib.rs", &["test", "doctest"]).layer_violations(LAYERS);
-    faults.retain(|fault| !(fault.starts_with(EXEMPT[0]) && fault.contains(" uses src/memory/")));
+    let faults = graph("src/lib.rs", &["test", "doctest"]).layer_violations(LAYERS);
     assert!(faults.is_empty(), "\n{}", faults.join("\n"));
 }
 
@@ -48,12 +36,7 @@ fn no_files_use_each_other_in_a_circle() {
     let roots = ["src/lib.rs", "perf/src/main.rs"];
     let circles =
         roots.iter().flat_map(|root| graph(root, &["test", "doctest", "fuzzing"]).circles());
-    let faults: Vec<_> = circles
-        .filter(|circle| {
-            !circle.files.iter().all(|file| EXEMPT.iter().any(|it| file.starts_with(it)))
-        })
-        .map(|circle| circle.uses.join("\n"))
-        .collect();
+    let faults: Vec<_> = circles.map(|circle| circle.uses.join("\n")).collect();
     assert!(faults.is_empty(), "\n{}", faults.join("\n\n"));
 }
 

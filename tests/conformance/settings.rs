@@ -11,7 +11,6 @@ use verbline::{
 
 on_each_transport!(
     a_batch_shares_doorbells_up_to_the_setting,
-    sends_of_one_turn_share_a_doorbell,
     a_lone_send_does_not_wait_for_company,
     only_some_sends_are_signalled,
     receives_are_reposted_in_chains,
@@ -55,18 +54,25 @@ async fn only_some_sends_are_signalled<T: Tested>() -> Outcome {
 
 // These two are hosted, so that no reactor turns the poller behind their backs.
 
-async fn sends_of_one_turn_share_a_doorbell<T: Tested>() -> Outcome {
-    let ends = Ends::with(|builder| builder.hosted().wait(verbline::Wait::Spin));
-    if ends.near.fabric() == FabricKind::Shm {
-        skip("a send on shm ends within its call, so none finds another under way");
-    }
-    let (near, far) = ends.rings::<T>().await?;
-    let batch = numbered_batch(near.pool(), 0..21).await?;
-    let sends = try_join_all(batch.into_iter().map(|message| near.tell(message)));
-    let (sent, received) = futures::join!(sends, expect_in_order(&far, 21));
-    assert_eq!(sent?.len(), 21);
-    assert_eq!(ends.near.poller().counters().doorbells, 2, "the first alone, then the rest");
-    received
+#[test]
+fn sends_of_one_turn_share_a_doorbell() {
+    run(async {
+        let ends = Ends::with(|builder| builder.hosted().wait(verbline::Wait::Spin));
+        // With no receive posted yet, the first send is still under way when the others come.
+        let (near, far) = ends.lists::<Rc>().await?;
+        let batch = numbered_batch(near.pool(), 0..21).await?;
+        let sends = try_join_all(batch.into_iter().map(|message| near.tell(message)));
+        let receives = async {
+            for serial in 0..21 {
+                assert_eq!(serial_of(&far.recv_into(far.pool().alloc(64).await?).await?), serial);
+            }
+            Ok(())
+        };
+        let (sent, received) = futures::join!(sends, receives);
+        assert_eq!(sent?.len(), 21);
+        assert_eq!(ends.near.poller().counters().doorbells, 2, "the first alone, then the rest");
+        received
+    });
 }
 
 async fn a_lone_send_does_not_wait_for_company<T: Tested>() -> Outcome {
