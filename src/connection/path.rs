@@ -220,7 +220,13 @@ impl Bulk {
         let most_undelivered = (MAX_FETCHES + settings.spec.send_depth) as u64;
         let target = Token::Bulk(session).target(env.shared.owner);
         let queue_pair = QueuePair::with_new_psn(env.io, settings, target)?;
-        Ok(Self { queue_pair, receives: VecDeque::new(), sends: 0, most_undelivered, is_address_sent: false })
+        Ok(Self {
+            queue_pair,
+            receives: VecDeque::new(),
+            sends: 0,
+            most_undelivered,
+            is_address_sent: false,
+        })
     }
 
     pub fn send(&mut self, io: &mut Io, parts: Parts) -> Result<(), Violation> {

@@ -1,3 +1,4 @@
+use super::events::DeviceEvents;
 use crate::{
     Poller, Result,
     fabric::{self, Fabric},

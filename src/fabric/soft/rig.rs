@@ -62,7 +62,7 @@ pub trait Rigged: Fabric {
 pub struct End<F: Rigged> {
     pub driver: F::Driver,
     pub fabric: F,
-    pub queue: Posted, QueueId,
+    pub queue: QueueId,
     pub address: QueuePairAddress,
     pub completions: VecDeque<Completion>,
     pub events: Vec<Event>,

@@ -3,13 +3,14 @@
 
 use super::{
     super::{
-        link::{Readiness, SendContext},
+        link::{Batch, Inbox, Readiness, SendContext, with_immediate},
+        record::{DATAGRAM_PREFIX, Header, Kind},
         ring::bell,
     },
     ShmDriver,
     progress::IDLE_POLLS,
 };
-use crate::fabric::{Completion, Polled, Posted, QueueId, SendRequest, Sge, WorkId};
+use crate::fabric::{Completion, Polled, Posted, QueueId, SendRequest, Sge, Verb, WorkId};
 
 impl ShmDriver {
     /// Posts a send of the one `sge`, unless it declines.
@@ -88,7 +89,50 @@ impl ShmDriver {
                 }
                 Some(Polled { completions: 1, busy: true })
             }
+            Readiness::Datagrams if link.idle > 0 => {
+                let (peer, queue) = (&self.peers[link.peer], &self.queues[link.queue]);
+                let receives = &mut self.receives[link.receives].queue;
+                let inbox = &mut Inbox { address: &queue.address, groups: &[], receives };
+                let batch = &mut Batch { slots: std::slice::from_mut(slot), len: 0 };
+                link.receive_one_datagram(peer.gid, inbox, batch)?;
+                link.idle = 0;
+                if link.owes_report() {
+                    link.report_progress(peer);
+                }
+                Some(Polled { completions: batch.len, busy: true })
+            }
             _ => None,
         }
+    }
+
+    /// Posts a datagram of the one `sge` to the queue pair that the last went to, unless it declines.
+    ///
+    /// # Safety
+    /// As for [`Driver::post_sends`](crate::fabric::Driver::post_sends).
+    #[inline]
+    pub(super) unsafe fn post_one_datagram(
+        &mut self,
+        queue: QueueId,
+        request: &SendRequest,
+        sge: &Sge,
+    ) -> Option<Posted> {
+        let (queue, Verb::SendTo { route, number, qkey }) = (&self.queues[queue.0], request.verb)
+        else {
+            return None;
+        };
+        // SAFETY: the caller keeps the route valid.
+        let destination = (unsafe { route.as_ref() }.target.gid, number);
+        let (_, index) = queue.datagrams.recent.filter(|recent| recent.0 == destination)?;
+        let link = &mut self.links[index];
+        let is_clear =
+            !queue.stopped && queue.datagrams.backlog.is_empty() && link.full_since.is_none();
+        (is_clear && link.lost.is_none() && link.is_attached() && link.halves.peer_is_open())
+            .then_some(())?;
+        let header = Header::new(Kind::Datagram, DATAGRAM_PREFIX + sge.len as usize);
+        let (header, sges) = (with_immediate(header, request), std::slice::from_ref(sge));
+        // SAFETY: the caller keeps the memory valid.
+        let written = unsafe { link.halves.write(header, &[qkey.get().into()], sges) };
+        link.halves.finish(&self.peers[link.peer]);
+        (written == Ok(true)).then_some(Posted::Succeeded)
     }
 }

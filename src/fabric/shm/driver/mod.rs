@@ -121,6 +121,12 @@ impl ShmDriver {
         sges: &[Sge],
     ) -> Result<Posted, PartlyPosted> {
         let Some(index) = self.queues[queue.0].link else {
+            if let ([request], [sge]) = (chain, sges)
+                // SAFETY: the caller's promise is the same.
+                && let Some(posted) = unsafe { self.post_one_datagram(queue, request, sge) }
+            {
+                return Ok(posted);
+            }
             // SAFETY: the caller's promise is the same.
             return unsafe { self.post_unlinked(queue.0, first, chain, sges) }
                 .map(|()| Posted::InFlight);

@@ -39,6 +39,7 @@ pub(super) enum Readiness {
     Idle,
     /// There is nothing to do but receive, and [`Link::receive_small`] may try.
     Messages,
+    Datagrams,
     NeedsFullPoll,
 }
 
@@ -131,6 +132,7 @@ impl Link {
             Ok(Some(_)) if self.is_connected() && self.receiving.is_between_messages() => {
                 Readiness::Messages
             }
+            Ok(Some(_)) if self.pairing.role == Role::DatagramReceiver => Readiness::Datagrams,
             _ => Readiness::NeedsFullPoll,
         }
     }

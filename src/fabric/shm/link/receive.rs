@@ -283,6 +283,23 @@ impl Link {
         Ok(Step::Next)
     }
 
+    /// Delivers the next record of an open peer if that is a datagram and has a plain receive.
+    #[inline]
+    pub fn receive_one_datagram(
+        &mut self,
+        source: Gid,
+        inbox: &mut Inbox<'_>,
+        batch: &mut Batch<'_>,
+    ) -> Option<()> {
+        let (at, room) = self.receiving.reader.peek(&self.halves.other).ok()??;
+        let header = Header::decode(self.halves.other.load(at, Relaxed), room).ok()?;
+        let has_receive = ReceiveQueue::is_plain(inbox.receives.next()?, GRH_LEN + header.len);
+        (header.kind == Kind::Datagram && has_receive).then_some(())?;
+        self.receive_datagram(header, at + WORD, State::Open, source, inbox, batch).ok()?;
+        self.receiving.reader.advance(header.size());
+        Some(())
+    }
+
     #[inline]
     pub(super) fn acknowledge(&self) {
         self.halves.own.store(ACCEPTED, self.receiving.accepted.into(), Release);
