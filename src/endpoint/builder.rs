@@ -6,6 +6,7 @@ use super::{
 use crate::{
     Device, Error, Result,
     address::Mtu,
+    fabric::GRH_LEN,
     proto::endpoint::{MAX_EAGER_LEN, PACK_LIMIT},
     qp::QueueSettings,
     queue::{Rc, Ud, check_range},
@@ -14,7 +15,7 @@ use std::time::Duration;
 
 const MOST_RECEIVE_DEPTH: usize = 512;
 /// The pool memory of one receive: a size class is up to a quarter larger than what was asked for.
-const PACKET_SIZE: usize = Mtu::MAX.bytes() + Mtu::MAX.bytes() / 4;
+const PACKET_SIZE: usize = (Mtu::MAX.bytes() + GRH_LEN) * 5 / 4;
 
 /// The settings of an [`Endpoint`], from [`Device::endpoint`]. Defaults shrink to fit the pool.
 ///

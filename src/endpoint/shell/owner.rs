@@ -22,7 +22,6 @@ impl Shell {
         // The user is told a ping's time, which must be exact.
         let now = if state.pings.is_empty() { state.clock.follow(io) } else { state.clock.read() };
         while let Some(mut arrival) = state.rails.all[rail].qp.next_arrival(io) {
-            state.corked_in = None;
             if listens && arrival.buffer.len() >= GRH_LEN {
                 arrival.buffer.skip(GRH_LEN);
                 transport.receive(Stored::Pool(arrival.buffer), now, &mut state.host(io));

@@ -9,6 +9,7 @@ use super::{
     state::{REVIEW_INTERVAL, Shell},
 };
 use crate::poller::Io;
+use smallvec::SmallVec;
 
 impl Shell {
     #[cold]
@@ -30,7 +31,7 @@ impl Shell {
         }
 
         let transfers = &state.incoming.transfers;
-        let (mut waiting, mut is_overdue) = (Vec::new(), false);
+        let mut is_overdue = false;
         state.inbox.posted.each(|key, pattern, receive| {
             let transfer = receive.transfer().map(|key| &transfers[key]);
             if let Some(transfer) =
@@ -38,14 +39,14 @@ impl Shell {
                 && state.peers[transfer.peer].health != Health::Stalled
             {
                 is_overdue |= now >= transfer.started_at + REVIEW_INTERVAL;
-                waiting.push(key);
+                state.inbox.to_fetch.push(key);
             }
         });
         if is_overdue {
             // All senders are probed together, so that many dead ones take no longer than one.
             let pending =
                 transfers.iter().filter(|(_, it)| !it.has_landed() && it.ending.is_none());
-            let mut senders: Vec<_> = pending.map(|(_, transfer)| transfer.peer).collect();
+            let mut senders: SmallVec<[_; 16]> = pending.map(|(_, transfer)| transfer.peer).collect();
             senders.sort_unstable();
             senders.dedup();
             for index in senders {
@@ -58,7 +59,6 @@ impl Shell {
                 }
             }
         }
-        state.inbox.to_fetch.append(&mut waiting);
     }
 
     /// Gives each receive that a stalled peer holds up another peer's message, if one waits.

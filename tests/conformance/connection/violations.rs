@@ -169,7 +169,7 @@ fn a_peer_that_floods_a_connect_that_nobody_polls_is_cut_off() {
         let read_all = async {
             let connection = connecting.await?;
             while connection.recv().await?.is_some() {}
-            verbline::Result::Ok(())
+            Ok::<_, verbline::Error>(())
         };
         assert_fails!(read_all.await, Protocol, "without a credit");
         Ok(())
