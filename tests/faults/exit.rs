@@ -44,6 +44,16 @@ fn open(leaving: Leaving) -> Outcome<(Device, Option<tokio::runtime::Runtime>)> 
     })
 }
 
+fn with_child(
+    parent: impl AsyncFnOnce(&mut Peer) -> Outcome,
+    child: impl AsyncFnOnce(&mut Peer) -> Outcome,
+) {
+    if standin::is_in_use() {
+        return skippable(|| skip("the stand-in card does not reach other processes"));
+    }
+    in_two_processes(parent, child);
+}
+
 /// Runs `send` in a child, which then leaves. `receive` calls `Peer::meet` before it reads, so all
 /// that needs the reader is still at the sender by then.
 fn across<H>(
@@ -52,7 +62,7 @@ fn across<H>(
     send: impl AsyncFnOnce(&Device, &mut Peer) -> Outcome<H>,
 ) {
     let lives_on = !matches!(leaving, Leaving::Return | Leaving::Exit);
-    in_two_processes(
+    with_child(
         async |child| {
             receive(&Ends::open(), child).await?;
             if lives_on {
@@ -249,7 +259,7 @@ fn an_exit_outwaits_its_timeout_while_the_peer_reads_slowly() {
 
 #[test]
 fn an_exit_gives_up_on_a_connection_that_is_not_read_and_its_peer_gets_an_error() {
-    in_two_processes(
+    with_child(
         async |child| {
             let connection = accept_patiently(&Ends::open(), child).await?;
             child.expect_success()?;
