@@ -2,12 +2,19 @@
 
 mod support;
 
-use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
-use std::os::{
-    linux::net::SocketAddrExt,
-    unix::net::{SocketAddr, UnixListener},
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    process::{Resource, Rlimit, geteuid, getrlimit, setrlimit},
 };
-use support::{Outcome, assert_fails, in_two_processes, pause, run};
+use std::{
+    fs::File,
+    os::{
+        fd::AsFd,
+        linux::net::SocketAddrExt,
+        unix::net::{SocketAddr, UnixListener},
+    },
+};
+use support::{Outcome, assert_fails, in_own_process, in_two_processes, pause, run};
 use verbline::{
     Device,
     queue::{QueuePair, Rc},
@@ -34,6 +41,10 @@ fn a_listener_of_another_user_is_named_as_that() {
 
 #[test]
 fn a_queue_pair_of_another_user_is_named_as_that() {
+    // A child that another test is spawning would keep the dropped device's socket until its exec.
+    if !in_own_process(None) {
+        return;
+    }
     run(async {
         let gone = Device::builder().name("shm").hosted().open()?;
         let address = gone.queue_pair::<Rc>().build()?.address();
@@ -49,6 +60,47 @@ fn a_queue_pair_of_another_user_is_named_as_that() {
     });
 }
 
+/// Takes all descriptors of the process but `spare`, for as long as the result is kept.
+fn hoard_descriptors(spare: usize) -> Outcome<Vec<File>> {
+    setrlimit(Resource::Nofile, Rlimit { current: Some(100), ..getrlimit(Resource::Nofile) })?;
+    let mut hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
+    hoard.truncate(hoard.len() - spare);
+    Ok(hoard)
+}
+
+#[test]
+fn a_peer_that_was_turned_away_before_it_was_dialled_is_not_taken_for_dead() {
+    if !in_own_process(None) {
+        return;
+    }
+    // With none the call cannot be taken, and with two its hello cannot be read.
+    for spare in [0, 2] {
+        run(async {
+            let open = || Device::builder().name("shm").hosted().open();
+            let (caller, starved) = (open()?, open()?);
+            let first = caller.queue_pair::<Rc>().receive_ring(64).build()?;
+            let second = starved.queue_pair::<Rc>().receive_ring(64).build()?;
+            caller.poller().block_on(first.connect(&second.address()))?;
+
+            let hoard = hoard_descriptors(spare)?;
+            while !starved.poller().arm() || is_readable(starved.poller())? {
+                starved.poller().turn(16);
+            }
+            drop(hoard);
+
+            starved.poller().block_on(second.connect(&first.address()))?;
+            assert_fails!(caller.poller().block_on(first.recv()), PeerLost, "descriptors");
+            assert_fails!(starved.poller().block_on(second.recv()), OutOfResources, "descriptors");
+            Ok(())
+        });
+    }
+}
+
+fn is_readable(descriptor: impl AsFd) -> Outcome<bool> {
+    let mut set = [PollFd::new(&descriptor, PollFlags::IN)];
+    Ok(poll(&mut set, Some(&Timespec::default()))? == 1)
+}
+
 /// Connects, and passes a message each way that is large enough to need the sender's arena.
 async fn talk(other: &mut support::Peer, spare: Option<usize>) -> Outcome<bool> {
     const LEN: usize = 64 << 10;
@@ -57,12 +109,7 @@ async fn talk(other: &mut support::Peer, spare: Option<usize>) -> Outcome<bool> 
     let message = device.pool().copy_from_slice(&[1; LEN]).await?;
     other.say(pair.address())?;
     let (peer, ample) = (other.hear()?, getrlimit(Resource::Nofile));
-    let mut hoard = Vec::new();
-    if let Some(spare) = spare {
-        setrlimit(Resource::Nofile, Rlimit { current: Some(100), ..ample })?;
-        hoard.extend(std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()));
-        hoard.truncate(hoard.len() - spare);
-    }
+    let hoard = spare.map(hoard_descriptors).transpose()?;
     other.meet()?;
     let outcome = async {
         pair.connect(&peer).await?;

@@ -138,9 +138,9 @@ impl Channel {
         window.map_or(inside != 0, |key| inside == u64::from(key.get())) && !self.has_hung_up()
     }
 
-    /// Whether the peer has given up this end for want of descriptors or memory.
-    pub fn is_peer_exhausted(&self) -> bool {
-        Message::Exhausted.waits_in(&self.socket)
+    /// Whether the peer has given this as its reason for hanging up.
+    pub fn was_told(&self, reason: Message) -> bool {
+        reason.waits_in(&self.socket)
     }
 
     pub fn has_hung_up(&self) -> bool {

@@ -104,11 +104,14 @@ pub(in super::super) enum Message {
     Recall(LocalKey),
     /// The hearer's bell has rung.
     Wake,
-    /// The sender hangs up for want of descriptors or memory. It is the only message that also
-    /// travels from the end that was dialled.
+    /// The sender hangs up for want of descriptors or memory. It also travels from the end that
+    /// was dialled.
     Exhausted,
     /// For the same want, the sender cannot make its half of this link.
     ExhaustedFor(Pairing),
+    /// The sender hangs up because the hearer has said `Exhausted`, perhaps to a caller whose name
+    /// it never learnt. It travels only from the end that was dialled.
+    TurnedAway,
 }
 
 impl Message {
@@ -127,6 +130,7 @@ impl Message {
             Self::Wake => (6, [0; 3], [0; 2]),
             Self::Exhausted => (7, [0; 3], [0; 2]),
             Self::ExhaustedFor(pairing) => (8, pairing.encode(), [0; 2]),
+            Self::TurnedAway => (9, [0; 3], [0; 2]),
         };
         [MAGIC, kind, a, b, c, d, e]
     }
@@ -148,6 +152,7 @@ impl Message {
             6 => Self::Wake,
             7 => Self::Exhausted,
             8 => Self::ExhaustedFor(Pairing::decode([a, b, c])?),
+            9 => Self::TurnedAway,
             _ => return Err("a control message is of an unknown kind"),
         })
     }

@@ -64,10 +64,12 @@ impl Peers {
         self.spare = spare().ok();
     }
 
-    /// The error for a peer that has said that it ran out.
+    /// The error for a peer that has said that either end ran out.
     #[cold]
     pub fn exhaustion_of(&self, index: usize) -> Option<Error> {
-        self[index].channel.as_ref()?.is_peer_exhausted().then(exhausted)
+        let channel = self[index].channel.as_ref()?;
+        let theirs = channel.was_told(Message::Exhausted).then(exhausted);
+        theirs.or_else(|| channel.was_told(Message::TurnedAway).then(turned_away))
     }
 
     pub fn why_gone(&self, index: usize) -> Error {
@@ -103,6 +105,12 @@ pub(super) fn gone() -> Error {
 pub(super) fn exhausted() -> Error {
     let message = "the peer has run out of descriptors or memory. Raise its limit (`ulimit -n`)";
     Error::new(ErrorKind::PeerLost, message)
+}
+
+fn turned_away() -> Error {
+    let message = "the peer has given up: this process was out of descriptors or memory when it \
+                   called. Raise the limit (`ulimit -n`)";
+    Error::new(ErrorKind::OutOfResources, message)
 }
 
 pub(super) fn say_exhausted(socket: &Descriptor) {

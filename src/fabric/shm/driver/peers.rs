@@ -306,6 +306,11 @@ impl ShmDriver {
             // On both sockets, as the peer may notice either's hang-up first.
             peer.inbound.iter().for_each(say_exhausted);
             peer.channel.iter().for_each(|channel| channel.send(Message::Exhausted, None));
+        } else if let (Some(inbound), Some(channel)) = (&peer.inbound, &peer.channel)
+            && channel.was_told(Message::Exhausted)
+        {
+            // It may have dialled since, and would take this hang-up for a death.
+            let _ = Message::TurnedAway.send(inbound, &[]);
         }
         peer.inbound.take().inspect(|socket| self.selector.remove(socket));
         peer.channel.as_ref().inspect(|channel| channel.retire());
