@@ -65,9 +65,12 @@ impl SendHalf {
     /// # Cancel safety
     /// A send that has not finished has sent nothing. Cancelling frees its buffers.
     #[inline]
-    pub async fn send<B: Gather>(&self, message: B) -> Result<(), Failed<B>> {
+    pub fn send<B: Gather>(
+        &self,
+        message: B,
+    ) -> impl Future<Output = Result<(), Failed<B>>> + Send {
         let mut slot = Some(message);
-        self.until(move |session, env| session.send(env, &mut slot, false)).await
+        self.until(move |session, env| session.send(env, &mut slot, false))
     }
 
     /// As [`Connection::send_copy`](super::Connection::send_copy).

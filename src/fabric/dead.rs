@@ -1,7 +1,7 @@
 use super::{
-    CmAddresses, CmId, Completion, ConnectionManager, Driver, Event, Job, Polled, Posted,
-    QueueGrant, QueueId, QueueSpec, Ready, ReceiveRequest, ReceiveTarget, SendRequest, Service,
-    Sge, SharedQueueId, WorkId, driver::PartlyPosted,
+    CmAddresses, CmId, Completion, ConnectionManager, Driver, Event, Job, PartlyPosted, Polled,
+    Posted, QueueGrant, QueueId, QueueSpec, Ready, ReceiveRequest, ReceiveTarget, SendRequest,
+    Service, Sge, SharedQueueId, WorkId,
 };
 use crate::{
     Error, Result,

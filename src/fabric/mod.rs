@@ -28,7 +28,9 @@ pub(crate) use completion::{Completion, GRH_LEN, Status};
 pub(crate) use dead::DeadDriver;
 use descriptor::Descriptor;
 pub(crate) use device::Fabric;
-pub(crate) use driver::{ConnectionManager, Driver, Job, Polled, Posted, ReceiveTarget};
+pub(crate) use driver::{
+    ConnectionManager, Driver, Job, PartlyPosted, Polled, Posted, ReceiveTarget,
+};
 pub(crate) use event::{CmAddresses, CmEvent, Event};
 pub(crate) use ids::{CmId, QueueId, SharedQueueId};
 pub(crate) use mapping::{HUGE_PAGE, Mapping, locked_memory_limit};

@@ -200,13 +200,15 @@ impl Core {
             return polled.busy;
         }
         io.counters.completions += polled.completions as u64;
-        let mut rest = &completions[..polled.completions];
-        while let Some(first) = rest.first() {
-            let target = io.queues.target(Tag::of(first.id));
-            let owner = target.and_then(|target| Some((owners.any(target.owner)?, target.token)));
-            rest = &rest[owner.map_or(1, |(owner, token)| owner.complete(io, token, rest))..];
-        }
+        owners.dispatch(io, &completions[..polled.completions]);
         true
+    }
+
+    /// Hands on a completion that its poller did not want.
+    #[inline(never)]
+    pub fn dispatch(&mut self, completion: &Completion) {
+        self.owners.dispatch(&mut self.io, std::slice::from_ref(completion));
+        self.spin.progressed = true;
     }
 
     /// Handles the completions that are there now. Traffic that never pauses cuts this short.

@@ -13,7 +13,8 @@ use crate::{
     Error, ErrorKind, Result,
     buffers::{Allocator, Wakeup},
     fabric::{
-        CmId, Driver, Event, Job, QueueId, Ready, ReceiveRequest, Route, RouteTarget, Selector,
+        CmId, Completion, Driver, Event, Job, QueueId, Ready, ReceiveRequest, Route, RouteTarget,
+        Selector,
     },
     info::DeviceEvent,
     reactor::MustRun,
@@ -125,6 +126,15 @@ impl Io {
     #[inline]
     pub fn turns(&self) -> u32 {
         self.turns
+    }
+
+    /// Polls the device for one completion. The caller takes it, or passes it to the poller.
+    #[inline]
+    pub fn poll_one(&mut self) -> Option<Completion> {
+        let mut room = [Completion::default()];
+        let count = self.driver.poll(&mut room, &mut self.events).completions;
+        self.counters.completions += count as u64;
+        (count > 0).then_some(room[0])
     }
 
     /// Whether `deadline` has passed. If not, the future that is being polled waits for it.

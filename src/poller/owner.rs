@@ -3,9 +3,14 @@
 //! An owner runs inside the poller's turn, so acks, credits and timers go on whichever futures are
 //! polled, and while the program computes.
 
-use super::{cm::Established, io::Io, schedule::OwnerId};
+use super::{cm::Established, io::Io, schedule::OwnerId, table::Tag};
 use crate::{Error, fabric::Completion};
-use std::{any::TypeId, fmt, marker::PhantomData};
+use std::{
+    any::Any,
+    fmt,
+    marker::PhantomData,
+    sync::atomic::{AtomicU64, Ordering},
+};
 
 /// What happens to a queue apart from completions. Its owner passes it on to it.
 #[derive(Debug)]
@@ -30,7 +35,7 @@ pub(crate) enum Flow {
 
 /// It must hold no `Poller`, `Pool` or `Device`, which would keep the poller alive for ever. Each
 /// call does a bounded amount of work.
-pub(crate) trait Owner: Send + 'static {
+pub(crate) trait Owner: Any + Send {
     /// Takes completions from the front, at least one, all of the queue with this token. Says how many.
     fn complete(&mut self, io: &mut Io, token: u32, completions: &[Completion]) -> usize;
 
@@ -60,7 +65,7 @@ pub(crate) trait Owner: Send + 'static {
 }
 
 /// Names an owner of type `T`, which must outlive the handles that have its key.
-pub(crate) struct Key<T>(pub OwnerId, PhantomData<fn() -> T>);
+pub(crate) struct Key<T>(pub OwnerId, u64, PhantomData<fn() -> T>);
 
 impl<T> Clone for Key<T> {
     fn clone(&self) -> Self {
@@ -76,35 +81,49 @@ impl<T> fmt::Debug for Key<T> {
     }
 }
 
-/// The type is kept beside each, as asking `dyn Any` for it would cost every message a call.
+/// Each has a serial number that no other in the process has, and so a key proves its owner's type.
+/// Asking `dyn Any` for that would cost every message a call.
 #[derive(Default)]
-pub(super) struct Owners(Vec<(TypeId, Option<Box<dyn Owner>>)>);
+pub(super) struct Owners(Vec<(u64, Option<Box<dyn Owner>>)>);
 
 impl Owners {
     pub fn insert<T: Owner>(&mut self, id: OwnerId, owner: T) -> Key<T> {
-        let index = id.0 as usize;
-        self.0.resize_with(self.0.len().max(index + 1), || (TypeId::of::<()>(), None));
-        self.0[index] = (TypeId::of::<T>(), Some(Box::new(owner)));
-        Key(id, PhantomData)
+        static SERIAL: AtomicU64 = AtomicU64::new(1);
+        let (index, serial) = (id.0 as usize, SERIAL.fetch_add(1, Ordering::Relaxed));
+        self.0.resize_with(self.0.len().max(index + 1), Default::default);
+        self.0[index] = (serial, Some(Box::new(owner)));
+        Key(id, serial, PhantomData)
     }
 
     pub fn remove(&mut self, id: OwnerId) {
-        self.0[id.0 as usize] = (TypeId::of::<()>(), None);
+        self.0[id.0 as usize] = (0, None);
     }
 
     pub fn find<T: Owner>(&self) -> Option<Key<T>> {
-        let index = self.0.iter().position(|(kind, _)| *kind == TypeId::of::<T>())?;
-        Some(Key(OwnerId(index as u32), PhantomData))
+        let is_it = |owner: &dyn Any| owner.is::<T>();
+        let index = self.0.iter().position(|(_, it)| it.as_deref().is_some_and(|it| is_it(it)))?;
+        Some(Key(OwnerId(index as u32), self.0[index].0, PhantomData))
     }
 
     #[inline]
-    pub fn get<T: Owner>(&mut self, key: Key<T>) -> &mut T {
-        match self.0.get_mut(key.0.0 as usize) {
-            // SAFETY: `insert` stored the type of what it boxed.
-            Some((kind, Some(owner))) if *kind == TypeId::of::<T>() => unsafe {
-                &mut *std::ptr::from_mut(&mut **owner).cast()
+    pub fn get<T: Owner>(&mut self, Key(id, key, _): Key<T>) -> &mut T {
+        match self.0.get_mut(id.0 as usize) {
+            // SAFETY: a key has this serial only if it was made for the `T` that is in this entry.
+            Some((serial, owner)) if *serial == key => unsafe {
+                &mut *std::ptr::from_mut(owner.as_deref_mut().unwrap_unchecked()).cast()
             },
             _ => unreachable!("an owner outlives its handles"),
+        }
+    }
+
+    /// Hands each completion to the owner of its queue.
+    #[inline(always)]
+    pub fn dispatch(&mut self, io: &mut Io, mut completions: &[Completion]) {
+        while let Some(first) = completions.first() {
+            let target = io.queues.target(Tag::of(first.id));
+            let owner = target.and_then(|target| Some((self.any(target.owner)?, target.token)));
+            let taken = owner.map_or(1, |(owner, token)| owner.complete(io, token, completions));
+            completions = completions.get(taken..).unwrap_or_default();
         }
     }
 

@@ -1,13 +1,14 @@
 //! Requests on their way to a send queue: checked, and put into the driver's form.
 
+use super::kept::Keeper;
 use crate::{
     Error, ErrorKind,
     address::RemoteAddress,
-    buffers::{Allocator, Buffer, Domain, Gather, Scatter, SharedBuffer, Span},
+    buffers::{Buffer, Domain, Gather, Scatter, SharedBuffer, Span},
     error::ByteSize,
-    fabric::{Route, SendRequest, Sge, Verb},
+    fabric::{SendRequest, Sge, Verb},
 };
-use std::{collections::VecDeque, sync::Arc};
+use std::mem::MaybeUninit;
 
 /// One request of a send queue, which owns all that it names.
 ///
@@ -39,79 +40,6 @@ unsafe impl<B: Gather> Staged for B {
     }
 }
 
-/// What requests in flight name, each with the number of requests that must end before it is freed.
-#[derive(Default)]
-pub(super) struct Kept {
-    buffers: VecDeque<(u64, SharedBuffer)>,
-    routes: VecDeque<(u64, Arc<Route>)>,
-}
-
-impl Kept {
-    #[inline]
-    pub fn release(&mut self, ended: u64, allocator: &Allocator) {
-        if self.buffers.front().is_some_and(|first| first.0 <= ended) || self.routes.len() > 1 {
-            self.release_some(ended, allocator);
-        }
-    }
-
-    #[inline(never)]
-    fn release_some(&mut self, ended: u64, allocator: &Allocator) {
-        let count = self.buffers.partition_point(|entry| entry.0 <= ended);
-        allocator.free_many(self.buffers.drain(..count).map(|(_, buffer)| buffer.0));
-        // The last route stays, so that a stream of datagrams to one peer does not count its users.
-        let count = self.routes.partition_point(|entry| entry.0 <= ended);
-        self.routes.drain(..count.min(self.routes.len().saturating_sub(1)));
-    }
-}
-
-/// Takes what one request names.
-pub(crate) struct Keeper<'a> {
-    kept: &'a mut Kept,
-    end: u64,
-    /// The device has copied the payload, so its buffers are not needed.
-    is_copied: bool,
-}
-
-impl<'a> Keeper<'a> {
-    #[inline]
-    pub(super) fn new(kept: &'a mut Kept, end: u64, is_copied: bool) -> Self {
-        Self { kept, end, is_copied }
-    }
-
-    #[inline]
-    pub fn buffers(&mut self, buffers: impl Gather) {
-        if !self.is_copied {
-            buffers.into_each(&mut |buffer| insert(&mut self.kept.buffers, self.end, buffer));
-        }
-    }
-
-    /// Like [`Self::buffers`], for one that the caller goes on holding.
-    #[inline]
-    pub fn share(&mut self, buffer: &SharedBuffer) {
-        if !self.is_copied {
-            self.buffers(buffer.clone());
-        }
-    }
-
-    #[inline]
-    pub fn route(&mut self, route: &Arc<Route>) {
-        match self.kept.routes.back_mut() {
-            Some((end, last)) if Arc::ptr_eq(last, route) => *end = self.end.max(*end),
-            _ => insert(&mut self.kept.routes, self.end, route.clone()),
-        }
-    }
-}
-
-/// Only a cancelled request comes out of order.
-#[inline]
-fn insert<T>(ring: &mut VecDeque<(u64, T)>, end: u64, value: T) {
-    if ring.back().is_none_or(|last| last.0 <= end) {
-        return ring.push_back((end, value));
-    }
-    crate::sync::unlikely();
-    ring.insert(ring.partition_point(|entry| entry.0 <= end), (end, value));
-}
-
 /// Why a request cannot be posted. It is put into words off the steady path.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Refusal {
@@ -139,33 +67,36 @@ pub(super) struct Limits {
 
 /// Checked requests that are not posted yet, with their SGEs in one flat list.
 #[derive(Debug)]
-pub(crate) struct Chain {
+pub(crate) struct Staging {
     pub(super) requests: Vec<SendRequest>,
     pub(super) sges: Vec<Sge>,
     pub(super) limits: Limits,
 }
 
-impl Chain {
+impl Staging {
     pub(super) fn new(limits: Limits) -> Self {
         // Left to grow they would start with four, and most queues stage one at a time.
-        Self { requests: Vec::with_capacity(1), sges: Vec::with_capacity(1), limits }
+        Self { requests: Vec::with_capacity(1), sges: Vec::with_capacity(limits.segments), limits }
     }
 
-    /// Adds the requests that `stage` makes, or none if it refuses. Says how many.
+    /// Adds the `count` requests that `stage` makes, or none if it refuses.
     #[inline(always)]
-    pub(crate) fn add(
-        &mut self,
-        stage: impl FnOnce(&mut Self) -> Result<(), Refusal>,
-    ) -> Result<usize, Refusal> {
-        let (requests, sges) = (self.requests.len(), self.sges.len());
-        stage(self).map(|()| self.requests.len() - requests).inspect_err(|_| {
-            self.requests.truncate(requests);
-            self.sges.truncate(sges);
-        })
+    pub(crate) fn add(&mut self, count: usize, stage: impl Stage) -> Result<(), Refusal> {
+        self.requests.reserve(count);
+        self.sges.reserve(count * self.limits.segments);
+        let requests = &mut self.requests.spare_capacity_mut()[..count];
+        let (requests, sges) = Chain::fill(requests, &mut self.sges, &self.limits, stage)?;
+        let (requests, sges) = (requests.len(), sges.len());
+        // SAFETY: so many have been written, at the start of the spare capacity.
+        unsafe {
+            self.requests.set_len(self.requests.len() + requests);
+            self.sges.set_len(self.sges.len() + sges);
+        }
+        Ok(())
     }
 
-    /// Moves the requests of another chain with the same limits to its end.
-    pub(crate) fn append(&mut self, other: &mut Self) {
+    /// Moves the requests of another with the same limits to its end.
+    pub(super) fn append(&mut self, other: &mut Self) {
         self.requests.append(&mut other.requests);
         self.sges.append(&mut other.sges);
     }
@@ -178,6 +109,55 @@ impl Chain {
     pub(crate) fn clear(&mut self) {
         self.requests.clear();
         self.sges.clear();
+    }
+}
+
+/// Puts requests on a chain.
+pub(crate) trait Stage: FnOnce(&mut Chain<'_>) -> Result<(), Refusal> {}
+
+impl<F: FnOnce(&mut Chain<'_>) -> Result<(), Refusal>> Stage for F {}
+
+/// The room into which requests are written. It is a local, so its counts stay in registers.
+pub(crate) struct Chain<'a> {
+    requests: &'a mut [MaybeUninit<SendRequest>],
+    sges: &'a mut [MaybeUninit<Sge>],
+    request_count: usize,
+    sge_count: usize,
+    limits: &'a Limits,
+}
+
+impl<'a> Chain<'a> {
+    /// Has `stage` write to `requests` and to the spare capacity of `sges`, which is enough for as
+    /// many requests. Gives what it wrote.
+    #[inline(always)]
+    pub(super) fn fill(
+        requests: &'a mut [MaybeUninit<SendRequest>],
+        sges: &'a mut Vec<Sge>,
+        limits: &'a Limits,
+        stage: impl Stage,
+    ) -> Result<(&'a mut [SendRequest], &'a [Sge]), Refusal> {
+        let sges = sges.spare_capacity_mut();
+        let mut chain = Self { requests, sges, request_count: 0, sge_count: 0, limits };
+        stage(&mut chain)?;
+        let (requests, sges) =
+            (&mut chain.requests[..chain.request_count], &chain.sges[..chain.sge_count]);
+        // SAFETY: each place below its count has been written.
+        Ok(unsafe { (&mut *(&raw mut *requests as *mut _), &*(&raw const *sges as *const _)) })
+    }
+
+    #[inline]
+    fn push_request(&mut self, request: SendRequest) {
+        self.requests[self.request_count].write(request);
+        self.request_count += 1;
+    }
+
+    /// One that finds no room is of a request with too many, which is then refused.
+    #[inline]
+    fn push_sge(&mut self, sge: Sge) {
+        if let Some(place) = self.sges.get_mut(self.sge_count) {
+            place.write(sge);
+        }
+        self.sge_count += 1;
     }
 
     #[inline]
@@ -201,7 +181,7 @@ impl Chain {
     ) -> Result<(), Refusal> {
         let (len, segments) = self.add_sges(buffers, self.limits.segments, Span::filled)?;
         let inline = if len as usize <= self.limits.inline { SendRequest::INLINE } else { 0 };
-        self.requests.push(SendRequest { len, segments, flags: flags | inline, immediate, verb });
+        self.push_request(SendRequest { len, segments, flags: flags | inline, immediate, verb });
         Ok(())
     }
 
@@ -214,7 +194,7 @@ impl Chain {
         verb: Verb,
     ) -> Result<(), Refusal> {
         let (mut len, mut count) = (head.len(), 1);
-        self.sges.push(head.span().filled());
+        self.push_sge(head.span().filled());
         for part in tail {
             let (part_len, sges) = self.add_sges(part, 1, Span::filled)?;
             (len, count) = (len + part_len as usize, count + usize::from(sges));
@@ -226,7 +206,7 @@ impl Chain {
         }
         let flags = if len <= self.limits.inline { SendRequest::INLINE } else { 0 };
         let (len, segments) = (len as u32, count as u8);
-        self.requests.push(SendRequest { len, segments, flags, immediate: 0, verb });
+        self.push_request(SendRequest { len, segments, flags, immediate: 0, verb });
         Ok(())
     }
 
@@ -249,7 +229,7 @@ impl Chain {
         if left > 0 {
             return Err(Refusal::TooSmall { capacity: taken as usize, len });
         }
-        self.requests.push(SendRequest { len: taken, segments, flags, immediate: 0, verb });
+        self.push_request(SendRequest { len: taken, segments, flags, immediate: 0, verb });
         Ok(())
     }
 
@@ -268,7 +248,7 @@ impl Chain {
             if sge.len > 0 {
                 len += sge.len as usize;
                 count += 1;
-                self.sges.push(sge);
+                self.push_sge(sge);
             }
         });
         if foreign {

@@ -17,11 +17,6 @@ impl<T> Fifo<T> {
     }
 
     #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    #[inline]
     pub fn reserve(&mut self, more: usize) {
         self.0.reserve(more);
     }
@@ -39,6 +34,24 @@ impl<T> Fifo<T> {
     #[inline]
     pub fn pop_front(&mut self) -> Option<T> {
         self.0.pop_front().map(ManuallyDrop::into_inner)
+    }
+
+    #[inline]
+    pub fn front(&self) -> Option<&T> {
+        self.0.front().map(|entry| &**entry)
+    }
+
+    #[inline]
+    pub fn back_mut(&mut self) -> Option<&mut T> {
+        self.0.back_mut().map(|entry| &mut **entry)
+    }
+
+    pub fn partition_point(&self, is_before: impl Fn(&T) -> bool) -> usize {
+        self.0.partition_point(|entry| is_before(entry))
+    }
+
+    pub fn insert(&mut self, index: usize, entry: T) {
+        self.0.insert(index, ManuallyDrop::new(entry));
     }
 
     pub fn remove(&mut self, index: usize) -> Option<T> {
@@ -62,15 +75,10 @@ impl<T> Fifo<T> {
         self.0.get_mut(index).map_or(&mut [], std::slice::from_mut)
     }
 
-    /// Appends the first `count` entries to `to`.
+    /// Moves the first `count` entries out, in up to two runs. Those that `take` leaves are leaked.
     #[inline]
-    pub fn move_front<U>(
-        &mut self,
-        count: usize,
-        to: &mut Vec<U>,
-        mut convert: impl FnMut(T) -> U,
-    ) {
-        /// Forgets the entries also if `convert` panics, as some have been moved out by then.
+    pub fn take_front(&mut self, count: usize, mut take: impl FnMut(Run<'_, T>)) {
+        /// Forgets the entries also if `take` panics, as some have been moved out by then.
         struct Moved<'a, T>(&'a mut VecDeque<ManuallyDrop<T>>, usize);
         impl<T> Drop for Moved<'_, T> {
             #[inline]
@@ -84,9 +92,19 @@ impl<T> Fifo<T> {
         let (front, back) = moved.0.as_mut_slices();
         let first = count.min(front.len());
         for part in [&mut front[..first], &mut back[..count - first]] {
-            // SAFETY: each entry is taken once, and `moved` then removes it without dropping it.
-            to.extend(part.iter_mut().map(|entry| convert(unsafe { ManuallyDrop::take(entry) })));
+            take(Run(part.iter_mut()));
         }
+    }
+}
+
+/// Entries that their [`Fifo`] then removes without dropping them.
+pub(super) struct Run<'a, T>(std::slice::IterMut<'a, ManuallyDrop<T>>);
+
+impl<T> Run<'_, T> {
+    #[inline]
+    pub fn map<U>(self, mut convert: impl FnMut(T) -> U) -> impl Iterator<Item = U> {
+        // SAFETY: each entry is taken once, and is not dropped in its place.
+        self.0.map(move |entry| convert(unsafe { ManuallyDrop::take(entry) }))
     }
 }
 
@@ -107,7 +125,7 @@ mod tests {
         for round in 0..20 {
             fifo.fill_from((round * 5..round * 5 + 5).map(|serial| (serial, token.clone())));
             assert_eq!(fifo.from(fifo.len() - 1)[0].0, round * 5 + 4);
-            fifo.move_front(if round == 0 { 2 } else { 5 }, &mut out, |(serial, _)| serial);
+            fifo.take_front(if round == 0 { 2 } else { 5 }, |run| out.extend(run.map(|it| it.0)));
         }
         assert!(out.into_iter().eq(0..97));
         assert_eq!(Rc::strong_count(&token), 4);

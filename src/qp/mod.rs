@@ -4,14 +4,16 @@
 mod chain;
 mod envelope;
 mod fifo;
+mod kept;
 mod lists;
 mod pair;
 mod ring;
 mod send_queue;
 mod shared_ring;
 
-pub(crate) use chain::{Chain, Keeper, Refusal, Staged};
+pub(crate) use chain::{Chain, Refusal, Stage, Staged, Staging};
 pub(crate) use envelope::{Arrival, Envelope};
+pub(crate) use kept::Keeper;
 pub(crate) use lists::{Landed, ReceiveId};
 pub(crate) use pair::{QueuePair, QueueSettings, Receiving};
 pub(crate) use ring::RingSettings;

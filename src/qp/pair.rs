@@ -1,8 +1,9 @@
 //! A queue pair's life: made, connected, used, stopped, and then reset or destroyed.
 
 use super::{
-    chain::{Chain, Keeper, Limits, Refusal, Staged},
+    chain::{Chain, Limits, Refusal, Stage, Staged, Staging},
     envelope::Arrival,
+    kept::Keeper,
     lists::{Lists, ReceiveId},
     ring::{self, Inbox, NotPosted, Refill, RingSettings},
     send_queue::SendQueue,
@@ -98,7 +99,7 @@ impl QueuePair {
         let datagrams = spec.transport == TransportKind::UnreliableDatagram;
         let limits = Limits {
             domain: io.allocator.domain(),
-            segments: spec.send_segments,
+            segments: spec.send_segments.max(1),
             read_segments: spec.send_segments.min(capabilities.max_read_segments),
             len: match datagrams {
                 true => grant.address.mtu.bytes(),
@@ -279,22 +280,71 @@ impl QueuePair {
 
 /// Sending: requests are pushed, and a doorbell posts them.
 impl QueuePair {
-    /// Stages the requests that `stage` puts on the chain, or none. A full queue holds them, in
-    /// order, until there is room.
+    /// Stages the `count` requests that `stage` makes, or none. A full queue holds them, in order,
+    /// until there is room.
     ///
     /// # Safety
     /// The caller holds all that they name until they have succeeded or the queue pair has stopped,
     /// or else passes that to [`Self::keep`].
     #[inline(always)]
-    pub unsafe fn push(
+    pub unsafe fn push(&mut self, io: &Io, count: usize, stage: impl Stage) -> Result<()> {
+        self.check_open()?;
+        self.sends.push(count, stage).map_err(|refusal| self.explain(io, refusal))
+    }
+
+    /// Like [`Self::push`], for requests that were checked earlier.
+    ///
+    /// # Safety
+    /// As for [`Self::push`].
+    pub unsafe fn append(&mut self, requests: &mut Staging) -> Result<()> {
+        self.check_open().map(|()| self.sends.append(requests))
+    }
+
+    /// Like [`Self::push`] for one request, with the doorbell now. With `may_skip_signal` a small one
+    /// may go inline and unsignalled, and this then says that the device has copied it.
+    ///
+    /// # Safety
+    /// As for [`Self::push`].
+    #[inline(always)]
+    pub unsafe fn post_one(
         &mut self,
-        io: &Io,
-        stage: impl FnOnce(&mut Chain) -> Result<(), Refusal>,
-    ) -> Result<()> {
-        if !matches!(self.state, State::Ready | State::Connecting) {
-            return Err(self.not_ready());
+        io: &mut Io,
+        may_skip_signal: bool,
+        stage: impl Stage,
+    ) -> Result<bool> {
+        if !(self.is_ready() && self.sends.is_clear()) {
+            // SAFETY: the caller's promise is the same.
+            return unsafe { self.post_behind_others(io, stage) }.map(|()| false);
         }
-        self.sends.push(stage).map_err(|refusal| self.explain(io, refusal))
+        // SAFETY: the caller's promise is the same.
+        match unsafe { self.sends.post_one(io, (self.id, self.tag), may_skip_signal, stage) } {
+            Ok(Ok(is_copied)) => return Ok(is_copied),
+            Ok(Err(error)) => self.fail(io, error),
+            Err(refusal) => return Err(self.explain(io, refusal)),
+        }
+        Ok(false)
+    }
+
+    /// # Safety
+    /// As for [`Self::push`].
+    #[inline(never)]
+    unsafe fn post_behind_others(&mut self, io: &mut Io, stage: impl Stage) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.push(io, 1, stage) }.map(|()| self.ring(io))
+    }
+
+    /// Polls the device once, and says whether that has shown the last request to have succeeded.
+    /// Any other completion is left in `other`, for the poller.
+    #[inline]
+    pub fn poll_last_send(&mut self, io: &mut Io, other: &mut Option<Completion>) -> bool {
+        let (end, Some(completion)) = (self.sends.queued(), io.poll_one()) else { return false };
+        let is_last = completion.id == self.tag.work_id(QueueKind::Send, (end - 1) as u32);
+        if is_last && completion.status == Status::SUCCESS && self.is_ready() {
+            self.sends.retire(io, end);
+            return true;
+        }
+        *other = Some(completion);
+        false
     }
 
     /// Takes what `hand_over` gives it, until the first `end` requests have ended.
@@ -308,7 +358,7 @@ impl QueuePair {
     #[inline]
     pub fn stage<R: Staged>(&mut self, io: &mut Io, request: R) -> Result<(), Failed<R>> {
         // SAFETY: it is kept at once.
-        if let Err(error) = unsafe { self.push(io, |chain| request.stage(chain)) } {
+        if let Err(error) = unsafe { self.push(io, 1, |chain: &mut Chain| request.stage(chain)) } {
             return Err(Failed::new(error, request));
         }
         self.sends.keep(self.sends.queued(), false, |keeper| request.keep(keeper));
@@ -325,17 +375,17 @@ impl QueuePair {
     /// is freed at once, so its success shows only with that of a later one.
     #[inline(always)]
     pub fn send_now<R: Staged>(&mut self, io: &mut Io, request: R) -> Result<(), Failed<R>> {
-        // SAFETY: it is kept below, unless the device is done with it by then.
-        if let Err(error) = unsafe { self.push(io, |chain| request.stage(chain)) } {
-            return Err(Failed::new(error, request));
-        }
         // A panic in the driver must not free it.
         let request = std::mem::ManuallyDrop::new(request);
-        let is_copied = self.sends.may_skip_signal() && self.is_ready();
-        self.post(io, !is_copied);
+        // SAFETY: it is kept below, unless the device is done with it by then.
+        let posted = unsafe { self.post_one(io, true, |chain: &mut Chain| request.stage(chain)) };
         let request = std::mem::ManuallyDrop::into_inner(request);
-        if self.stopped().is_none() {
-            self.sends.keep(self.sends.queued(), is_copied, |keeper| request.keep(keeper));
+        match posted {
+            Ok(is_copied) if self.sends.outstanding() > 0 && self.stopped().is_none() => {
+                self.sends.keep(self.sends.queued(), is_copied, |keeper| request.keep(keeper));
+            }
+            Ok(_) => {}
+            Err(error) => return Err(Failed::new(error, request)),
         }
         Ok(())
     }
@@ -344,7 +394,7 @@ impl QueuePair {
     #[inline]
     pub fn ring(&mut self, io: &mut Io) {
         if self.sends.staged() > 0 {
-            self.post(io, true);
+            self.post(io);
         }
     }
 
@@ -352,25 +402,26 @@ impl QueuePair {
     #[inline]
     pub fn ring_soon(&mut self, io: &mut Io) {
         if self.sends.has_full_chain() {
-            self.ring_for_chain(io);
+            self.post(io);
         } else if !std::mem::replace(&mut self.deferred, true) {
             io.resume_soon(self.tag);
         }
     }
 
     #[inline(never)]
-    fn ring_for_chain(&mut self, io: &mut Io) {
-        self.ring(io);
-    }
-
-    #[inline(always)]
-    fn post(&mut self, io: &mut Io, signal: bool) {
+    fn post(&mut self, io: &mut Io) {
         if self.is_ready()
             // SAFETY: the terms of `push`.
-            && let Err(error) = unsafe { self.sends.post(io, (self.id, self.tag), signal) }
+            && let Err(error) = unsafe { self.sends.post(io, (self.id, self.tag)) }
         {
             self.fail(io, error);
         }
+    }
+
+    #[inline]
+    fn check_open(&self) -> Result<()> {
+        let is_open = matches!(self.state, State::Ready | State::Connecting);
+        if is_open { Ok(()) } else { Err(self.not_ready()) }
     }
 
     #[cold]

@@ -157,11 +157,11 @@ impl Inbox {
         &mut self,
         limit: usize,
         to: &mut Vec<T>,
-        convert: impl FnMut(Arrival) -> T,
+        mut convert: impl FnMut(Arrival) -> T,
     ) -> usize {
         let count = self.arrived.min(limit);
         self.arrived -= count;
-        self.entries.move_front(count, to, convert);
+        self.entries.take_front(count, |run| to.extend(run.map(&mut convert)));
         count
     }
 

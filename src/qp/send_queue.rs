@@ -1,15 +1,19 @@
 //! A send queue. Requests are numbered in order, staged, posted in chains, and complete in order.
 
-use super::chain::{Chain, Keeper, Kept, Limits, Refusal};
+use super::{
+    chain::{Chain, Limits, Refusal, Stage, Staging},
+    kept::{Keeper, Kept},
+};
 use crate::{
     Error,
-    fabric::{Completion, Posted, QueueId, SendRequest, Status},
+    fabric::{Completion, PartlyPosted, Posted, QueueId, SendRequest, Status},
     poller::{Io, QueueKind, Tag},
 };
+use std::mem::MaybeUninit;
 
 /// Each count is of the requests since the queue was made, and so also the next one's number.
 pub(crate) struct SendQueue {
-    chain: Chain,
+    chain: Staging,
     /// The front of the chain up to here is posted already.
     next_request: usize,
     next_sge: usize,
@@ -39,7 +43,7 @@ impl SendQueue {
         let most_unsignalled =
             if limits.copies_inline { signal_interval.min(depth / 2) } else { 0 };
         Self {
-            chain: Chain::new(limits),
+            chain: Staging::new(limits),
             next_request: 0,
             next_sge: 0,
             kept: Kept::default(),
@@ -93,9 +97,9 @@ impl SendQueue {
         self.chain.limits.inline
     }
 
-    /// An empty chain with this queue's limits.
-    pub fn new_chain(&self) -> Chain {
-        Chain::new(self.chain.limits)
+    /// Room for requests that are to be appended later.
+    pub fn new_staging(&self) -> Staging {
+        Staging::new(self.chain.limits)
     }
 
     #[inline]
@@ -113,23 +117,81 @@ impl SendQueue {
         self.staged() >= self.doorbell_batch
     }
 
-    /// Stages what `stage` puts on the chain: all of it, or none.
+    /// Stages the `count` requests that `stage` makes: all of them, or none.
     #[inline(always)]
-    pub(super) fn push(
+    pub(super) fn push(&mut self, count: usize, stage: impl Stage) -> Result<(), Refusal> {
+        self.chain.add(count, stage).map(|()| self.queued += count as u64)
+    }
+
+    pub(super) fn append(&mut self, requests: &mut Staging) {
+        self.queued += requests.requests.len() as u64;
+        self.chain.append(requests);
+    }
+
+    /// Whether a request would go to the device at once.
+    #[inline]
+    pub(super) fn is_clear(&self) -> bool {
+        self.queued == self.posted && self.outstanding() < self.depth
+    }
+
+    /// Posts the one request that `stage` makes, on a queue that [is clear](Self::is_clear). With
+    /// `may_skip_signal` an inline one goes unsignalled, and then this says that it was copied.
+    ///
+    /// # Safety
+    /// As for [`Self::post`].
+    #[inline(always)]
+    pub(super) unsafe fn post_one(
         &mut self,
-        stage: impl FnOnce(&mut Chain) -> Result<(), Refusal>,
-    ) -> Result<(), Refusal> {
-        self.queued += self.chain.add(stage)? as u64;
+        io: &mut Io,
+        (id, tag): (QueueId, Tag),
+        may_skip_signal: bool,
+        stage: impl Stage,
+    ) -> Result<Result<bool, Error>, Refusal> {
+        let (mut room, Staging { sges, limits, .. }) = ([MaybeUninit::uninit()], &mut self.chain);
+        let (requests, sges) = Chain::fill(&mut room, sges, limits, stage)?;
+        self.queued += 1;
+        let is_copied = may_skip_signal
+            && requests[0].flags & SendRequest::INLINE != 0
+            && self.queued - self.signalled.max(self.succeeded) < self.most_unsignalled;
+        if !is_copied {
+            requests[0].flags |= SendRequest::SIGNALLED;
+            self.signalled = self.queued;
+        }
+        let first = tag.work_id(QueueKind::Send, self.posted as u32);
+        // SAFETY: the caller's promise.
+        let outcome = unsafe { io.driver.post_sends(id, first, requests, sges) };
+        Ok(self.on_doorbell(io, 1, outcome).map(|()| is_copied))
+    }
+
+    #[inline(always)]
+    fn on_doorbell(
+        &mut self,
+        io: &mut Io,
+        count: usize,
+        outcome: Result<Posted, PartlyPosted>,
+    ) -> Result<(), Error> {
+        self.doorbells += 1;
+        io.counters.doorbells += 1;
+        let posted = outcome.map_err(|refused| self.on_refusal(io, refused))?;
+        self.posted += count as u64;
+        io.counters.requests += count as u64;
+        match posted {
+            Posted::Succeeded => {
+                io.counters.completions += 1;
+                self.retire(io, self.posted);
+            }
+            Posted::AwaitsPoll => io.wants_poll = true,
+            Posted::InFlight => {}
+        }
         Ok(())
     }
 
-    /// Leaves the last request unsignalled if it is inline, and all that is staged. Posting it then
-    /// frees its memory.
-    #[inline]
-    pub(super) fn may_skip_signal(&self) -> bool {
-        self.queued - self.signalled.max(self.succeeded) < self.most_unsignalled
-            && self.outstanding() <= self.depth
-            && matches!(&self.chain.requests[..], [only] if only.flags & SendRequest::INLINE != 0)
+    #[cold]
+    fn on_refusal(&mut self, io: &mut Io, (posted, error): PartlyPosted) -> Error {
+        self.posted += posted as u64;
+        io.counters.requests += posted as u64;
+        self.signalled = self.posted;
+        error
     }
 
     /// Holds on to what `hand_over` gives until the first `end` requests have ended.
@@ -149,57 +211,34 @@ impl SendQueue {
     ///
     /// # Safety
     /// What the requests name stays valid until they have ended.
-    #[inline(always)]
     pub(super) unsafe fn post(
         &mut self,
         io: &mut Io,
         (id, tag): (QueueId, Tag),
-        signal: bool,
     ) -> Result<(), Error> {
         loop {
-            let staged = self.staged();
             let room = (self.depth - (self.posted - self.succeeded)) as usize;
-            let count = staged.min(room).min(self.doorbell_batch);
-            let Some(last) = count.checked_sub(1) else { break };
-            let requests = &mut self.chain.requests[self.next_request..][..count];
-            if signal {
-                requests[last].flags |= SendRequest::SIGNALLED;
-                self.signalled = self.posted + count as u64;
-                if count > self.signal_interval {
-                    signal_each(requests, self.signal_interval);
-                }
+            let count = self.staged().min(room).min(self.doorbell_batch);
+            if count == 0 {
+                return Ok(());
             }
+            let requests = &mut self.chain.requests[self.next_request..][..count];
+            let signalled = requests.iter_mut().rev().step_by(self.signal_interval);
+            signalled.for_each(|request| request.flags |= SendRequest::SIGNALLED);
+            self.signalled = self.posted + count as u64;
             let first = tag.work_id(QueueKind::Send, self.posted as u32);
             let sges = &self.chain.sges[self.next_sge..];
             // SAFETY: the caller's promise.
             let outcome = unsafe { io.driver.post_sends(id, first, requests, sges) };
-            self.doorbells += 1;
-            io.counters.doorbells += 1;
-            let posted = outcome.as_ref().map_or_else(|(posted, _)| *posted, |_| count) as u64;
-            self.posted += posted;
-            io.counters.requests += posted;
-            match outcome {
-                Ok(Posted::InFlight) => {}
-                Ok(Posted::AwaitsPoll) => io.wants_poll = true,
-                Ok(Posted::Succeeded) => {
-                    io.counters.completions += 1;
-                    self.retire(io, self.posted);
-                }
-                Err((_, error)) => {
-                    self.signalled = self.posted;
-                    return Err(error);
-                }
-            }
-            if count == staged {
+            self.on_doorbell(io, count, outcome)?;
+            if self.staged() == 0 {
                 self.drop_staged();
                 return Ok(());
             }
             self.advance(count);
         }
-        Ok(())
     }
 
-    #[inline(never)]
     fn advance(&mut self, count: usize) {
         let requests = &self.chain.requests[self.next_request..][..count];
         self.next_sge +=
@@ -243,7 +282,7 @@ impl SendQueue {
     }
 
     #[inline]
-    fn retire(&mut self, io: &Io, end: u64) {
+    pub(super) fn retire(&mut self, io: &Io, end: u64) {
         self.succeeded = end;
         self.kept.release(end, &io.allocator);
     }
@@ -269,11 +308,4 @@ impl SendQueue {
         self.queued += 1;
         (self.posted, self.signalled, self.succeeded) = (self.queued, self.queued, self.queued);
     }
-}
-
-/// Signals every `interval`th request, counting back from the last.
-#[inline(never)]
-fn signal_each(requests: &mut [SendRequest], interval: usize) {
-    let signalled = requests.iter_mut().rev().step_by(interval);
-    signalled.for_each(|request| request.flags |= SendRequest::SIGNALLED);
 }

@@ -111,7 +111,7 @@ impl SharedRing {
 
     /// The member that a completion is of, and its message. Without one, the member's receive has
     /// failed.
-    #[inline]
+    #[inline(always)]
     pub fn complete(
         &mut self,
         io: &mut Io,

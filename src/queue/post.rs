@@ -4,7 +4,7 @@ use super::{Connected, QueuePair, Request, RequestOn, Transport, pair::Handle, s
 use crate::{
     Error, Failed, Result,
     buffers::Gather,
-    poller::{Core, Ticket},
+    poller::Ticket,
     qp::{Chain, Keeper, Refusal, Staged},
 };
 use std::{
@@ -285,33 +285,28 @@ impl<'a, V: Requests> Submitted<'a, V> {
             |core| {
                 let (pair, io) = handle.key.pair(core);
                 let stage = |chain: &mut Chain| requests.stage(chain);
+                let batch = V::IS_BATCH.then(|| requests.count());
                 // SAFETY: the future holds the requests until they end, or else hands them over.
                 // If this unwinds, the driver is destroyed before they are dropped.
-                let place = unsafe { pair.sends.post((&mut pair.qp, io), V::IS_BATCH, stage) };
+                let place = unsafe { pair.sends.post((&mut pair.qp, io), batch, stage) };
+                let mut other = None;
+                let is_lone = V::IS_BATCH || !pair.sends.is_crowded();
+                // Most devices need a while, but looking costs less than taking the lock again.
+                let is_done = matches!(place, Ok(Place::Queued(_)))
+                    && (pair.qp.sends.outstanding() == 0
+                        || (is_lone && !io.wants_poll && pair.qp.poll_last_send(io, &mut other)));
                 pair.update(io);
+                if let Some(completion) = &other {
+                    core.dispatch(completion);
+                }
                 match place {
-                    Ok(Place::Queued(end)) if V::IS_BATCH || !pair.sends.is_crowded() => {
-                        Self::finish_early(handle, core, end)
-                    }
-                    Ok(place) => (State::Pending(place), true),
+                    Ok(_) if is_done && core.spend_budget() => (State::Succeeded, false),
+                    Ok(place) => (State::Pending(place), is_done || !is_lone),
                     Err(error) => (State::Failed(error, 0), false),
                 }
             },
         );
         Self { pair: handle, requests: Some(requests), state, yields, ticket: Ticket::default() }
-    }
-
-    /// Does the first poll's turn while the lock is held anyway, unless that would be a system call.
-    #[inline(always)]
-    fn finish_early(handle: &Handle, core: &mut Core, end: u64) -> (State, bool) {
-        let pending = State::Pending(Place::Queued(end));
-        if !core.spend_budget() {
-            return (pending, true);
-        }
-        let has_succeeded = |core: &mut Core| handle.key.pair(core).0.qp.sends.succeeded() >= end;
-        let is_done =
-            has_succeeded(core) || (!core.io.wants_poll && core.turn() && has_succeeded(core));
-        (if is_done { State::Succeeded } else { pending }, false)
     }
 
     #[inline(always)]

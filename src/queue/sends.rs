@@ -4,7 +4,7 @@
 use crate::{
     Error, Result,
     poller::{Io, WaitList, WaitQueue},
-    qp::{Chain, QueuePair, Refusal},
+    qp::{QueuePair, Stage, Staging},
 };
 use slab::Slab;
 use std::collections::VecDeque;
@@ -23,7 +23,7 @@ pub(super) enum Place {
 
 /// Requests that found the send queue full.
 struct Backlogged {
-    chain: Chain,
+    chain: Staging,
     /// Once they have left the backlog: their end, or why the queue pair refused them.
     admitted: Option<Result<u64>>,
     waiters: WaitList,
@@ -40,7 +40,7 @@ struct Failure {
 pub(super) struct Sends {
     backlog: VecDeque<usize>,
     entries: Slab<Backlogged>,
-    spare_chains: Vec<Chain>,
+    spare_chains: Vec<Staging>,
     failures: VecDeque<Failure>,
     /// No request from this number on failed before a reset.
     clean_from: u64,
@@ -62,8 +62,8 @@ impl Sends {
         self.crowding > 0
     }
 
-    /// Queues what `stage` makes. A request that finds others under way waits for the next turn's
-    /// doorbell, unless `at_once`.
+    /// Queues the `batch` of requests that `stage` makes, or else a single one. A single one that finds others under way
+    /// waits for the next turn's doorbell.
     ///
     /// # Safety
     /// As for [`QueuePair::push`], or until [`Self::withdraw`] has taken them back.
@@ -71,20 +71,40 @@ impl Sends {
     pub unsafe fn post(
         &mut self,
         (qp, io): (&mut QueuePair, &mut Io),
-        at_once: bool,
-        stage: impl FnOnce(&mut Chain) -> Result<(), Refusal>,
+        batch: Option<usize>,
+        stage: impl Stage,
     ) -> Result<Place> {
-        let alone = qp.sends.outstanding() == 0;
-        if !alone && qp.failure().is_none() && (self.has_backlog() || qp.sends.room() == 0) {
-            return self.add_to_backlog(qp, io, stage);
+        if batch.is_none() && qp.sends.outstanding() == 0 {
+            self.crowding = self.crowding.saturating_sub(1);
+            // SAFETY: the caller's promise is the same.
+            unsafe { qp.post_one(io, false, stage) }?;
+            return Ok(Place::Queued(qp.sends.queued()));
+        }
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.post_among_others(qp, io, batch, stage) }
+    }
+
+    /// # Safety
+    /// As for [`Self::post`].
+    #[inline(never)]
+    unsafe fn post_among_others(
+        &mut self,
+        qp: &mut QueuePair,
+        io: &mut Io,
+        batch: Option<usize>,
+        stage: impl Stage,
+    ) -> Result<Place> {
+        let (count, is_busy) = (batch.unwrap_or(1), qp.sends.outstanding() > 0);
+        if is_busy && qp.failure().is_none() && (self.has_backlog() || qp.sends.room() == 0) {
+            return self.add_to_backlog(qp, io, count, stage);
         }
         // SAFETY: the caller's promise.
-        unsafe { qp.push(io, stage) }?;
-        self.crowding = if alone { self.crowding.saturating_sub(1) } else { 2 };
-        if alone || at_once {
-            qp.ring(io)
+        unsafe { qp.push(io, count, stage) }?;
+        if batch.is_some() {
+            qp.ring(io);
         } else {
-            qp.ring_soon(io)
+            self.crowding = 2;
+            qp.ring_soon(io);
         }
         Ok(Place::Queued(qp.sends.queued()))
     }
@@ -94,10 +114,11 @@ impl Sends {
         &mut self,
         qp: &QueuePair,
         io: &Io,
-        stage: impl FnOnce(&mut Chain) -> Result<(), Refusal>,
+        count: usize,
+        stage: impl Stage,
     ) -> Result<Place> {
-        let mut chain = self.spare_chains.pop().unwrap_or_else(|| qp.sends.new_chain());
-        chain.add(stage).map_err(|refusal| qp.explain(io, refusal))?;
+        let mut chain = self.spare_chains.pop().unwrap_or_else(|| qp.sends.new_staging());
+        chain.add(count, stage).map_err(|refusal| qp.explain(io, refusal))?;
         let entry = Backlogged { chain, admitted: None, waiters: WaitList::default() };
         self.backlog.push_back(self.entries.insert(entry));
         Ok(Place::Backlog(self.backlog[self.backlog.len() - 1]))
@@ -112,12 +133,7 @@ impl Sends {
                 break;
             }
             // SAFETY: the terms of `post`, under which they were staged.
-            let pushed = unsafe {
-                qp.push(io, |chain| {
-                    chain.append(&mut entry.chain);
-                    Ok(())
-                })
-            };
+            let pushed = unsafe { qp.append(&mut entry.chain) };
             entry.admitted = Some(pushed.map(|()| qp.sends.queued()));
             io.waiters.notify(&mut entry.waiters);
             self.backlog.pop_front();

@@ -20,7 +20,7 @@ const MAX_QUEUED: usize = 16;
 
 impl Session {
     /// Takes a frame, and says whether that has left anything for [`Self::progress`].
-    #[inline]
+    #[inline(always)]
     pub fn on_arrival(&mut self, env: &mut Env<'_>, arrival: Arrival) -> bool {
         if self.phase == Phase::Dialling || self.failure.is_some() {
             return self.keep_early_frame(env, arrival);

@@ -6,7 +6,7 @@ use crate::{Result, buffers::Buffer, proto::connection::Next};
 impl Session {
     /// The next message, or `None` at the end. Without an outcome, the future that is being polled
     /// waits.
-    #[inline]
+    #[inline(always)]
     pub fn recv(&mut self, env: &mut Env<'_>) -> Option<Result<Option<Buffer>>> {
         let message = match self.receiver.next(&mut env.shared.budget) {
             Next::Message(message) if !env.shared.compacting => message,

@@ -33,6 +33,8 @@ impl ShmDriver {
         }
         if link.complete_covered(&self.peers[link.peer], 1) {
             self.activate(index);
+            // An answer is as likely to come alone as a message after a wait.
+            self.links[index].idle = 1;
             return Some(Posted::Succeeded);
         }
         // SAFETY: the caller's promise is the same, and the request is published.

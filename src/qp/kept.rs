@@ -1,0 +1,87 @@
+//! The memory of requests in flight that no future holds.
+
+use super::fifo::Fifo;
+use crate::{
+    buffers::{Allocator, Gather, SharedBuffer},
+    fabric::Route,
+};
+use std::sync::Arc;
+
+/// What requests in flight name, each with the number of requests that must end before it is freed.
+#[derive(Default)]
+pub(super) struct Kept {
+    buffers: Fifo<(u64, SharedBuffer)>,
+    routes: Fifo<(u64, Arc<Route>)>,
+}
+
+impl Kept {
+    #[inline]
+    pub fn release(&mut self, ended: u64, allocator: &Allocator) {
+        if self.buffers.front().is_some_and(|first| first.0 <= ended) || self.routes.len() > 1 {
+            self.release_some(ended, allocator);
+        }
+    }
+
+    #[inline(never)]
+    fn release_some(&mut self, ended: u64, allocator: &Allocator) {
+        let count = self.buffers.partition_point(|entry| entry.0 <= ended);
+        self.buffers.take_front(count, |run| allocator.free_many(run.map(|(_, buffer)| buffer.0)));
+        // The last route stays, so that a stream of datagrams to one peer does not count its users.
+        let count = self.routes.partition_point(|entry| entry.0 <= ended);
+        self.routes.take_front(count.min(self.routes.len().saturating_sub(1)), |run| {
+            run.map(drop).for_each(drop)
+        });
+    }
+}
+
+/// Takes what one request names.
+pub(crate) struct Keeper<'a> {
+    kept: &'a mut Kept,
+    end: u64,
+    /// The device has copied the payload, so its buffers are not needed.
+    is_copied: bool,
+}
+
+impl<'a> Keeper<'a> {
+    #[inline]
+    pub(super) fn new(kept: &'a mut Kept, end: u64, is_copied: bool) -> Self {
+        Self { kept, end, is_copied }
+    }
+
+    #[inline]
+    pub fn buffers(&mut self, buffers: impl Gather) {
+        if !self.is_copied {
+            buffers.into_each(&mut |buffer| insert(&mut self.kept.buffers, self.end, buffer));
+        }
+    }
+
+    /// Like [`Self::buffers`], for one that the caller goes on holding.
+    #[inline]
+    pub fn share(&mut self, buffer: &SharedBuffer) {
+        if !self.is_copied {
+            self.buffers(buffer.clone());
+        }
+    }
+
+    #[inline]
+    pub fn route(&mut self, route: &Arc<Route>) {
+        match self.kept.routes.back_mut() {
+            Some((end, last)) if Arc::ptr_eq(last, route) => *end = self.end.max(*end),
+            _ => insert(&mut self.kept.routes, self.end, route.clone()),
+        }
+    }
+}
+
+/// Only a cancelled request comes out of order.
+#[inline(always)]
+fn insert<T>(ring: &mut Fifo<(u64, T)>, end: u64, value: T) {
+    #[cold]
+    fn insert_in_order<T>(ring: &mut Fifo<(u64, T)>, end: u64, value: T) {
+        ring.insert(ring.partition_point(|entry| entry.0 <= end), (end, value));
+    }
+    if ring.back_mut().is_none_or(|last| last.0 <= end) {
+        ring.push_back((end, value));
+    } else {
+        insert_in_order(ring, end, value);
+    }
+}
