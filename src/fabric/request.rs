@@ -34,9 +34,6 @@ impl WorkId {
         (self.0 >> 32) as u32
     }
 
-    /// No request of the poller's has it.
-    pub const NONE: Self = Self(u64::MAX);
-
     /// The id of the request `count` places further on in the same send queue.
     #[inline]
     pub fn after(self, count: usize) -> Self {

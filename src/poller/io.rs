@@ -128,13 +128,14 @@ impl Io {
         self.turns
     }
 
-    /// Polls the device for one completion. The caller takes it, or passes it to the poller.
+    /// Polls the device for one completion, and says whether there was one. The caller takes it, or
+    /// passes it to the poller.
     #[inline]
-    pub fn poll_one(&mut self) -> Option<Completion> {
-        let mut room = [Completion::default()];
-        let count = self.driver.poll(&mut room, &mut self.events).completions;
+    pub fn poll_one(&mut self, completion: &mut Completion) -> bool {
+        let count =
+            self.driver.poll(std::slice::from_mut(completion), &mut self.events).completions;
         self.counters.completions += count as u64;
-        (count > 0).then_some(room[0])
+        count > 0
     }
 
     /// Whether `deadline` has passed. If not, the future that is being polled waits for it.

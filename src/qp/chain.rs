@@ -123,7 +123,7 @@ pub(crate) struct Chain<'a> {
     sges: &'a mut [MaybeUninit<Sge>],
     request_count: usize,
     sge_count: usize,
-    limits: &'a Limits,
+    limits: Limits,
 }
 
 impl<'a> Chain<'a> {
@@ -133,11 +133,11 @@ impl<'a> Chain<'a> {
     pub(super) fn fill(
         requests: &'a mut [MaybeUninit<SendRequest>],
         sges: &'a mut Vec<Sge>,
-        limits: &'a Limits,
+        limits: &Limits,
         stage: impl Stage,
     ) -> Result<(&'a mut [SendRequest], &'a [Sge]), Refusal> {
         let sges = sges.spare_capacity_mut();
-        let mut chain = Self { requests, sges, request_count: 0, sge_count: 0, limits };
+        let mut chain = Self { requests, sges, request_count: 0, sge_count: 0, limits: *limits };
         stage(&mut chain)?;
         let (requests, sges) =
             (&mut chain.requests[..chain.request_count], &chain.sges[..chain.sge_count]);

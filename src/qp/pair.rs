@@ -333,18 +333,17 @@ impl QueuePair {
         unsafe { self.push(io, 1, stage) }.map(|()| self.ring(io))
     }
 
-    /// Polls the device once, and says whether that has shown the last request to have succeeded.
-    /// Any other completion is left in `other`, for the poller.
+    /// Takes `completion` if it says that the last request has succeeded.
     #[inline]
-    pub fn poll_last_send(&mut self, io: &mut Io, other: &mut Option<Completion>) -> bool {
-        let (end, Some(completion)) = (self.sends.queued(), io.poll_one()) else { return false };
-        let is_last = completion.id == self.tag.work_id(QueueKind::Send, (end - 1) as u32);
-        if is_last && completion.status == Status::SUCCESS && self.is_ready() {
+    pub fn complete_last_send(&mut self, io: &Io, completion: &Completion) -> bool {
+        let end = self.sends.queued();
+        let is_it = completion.id == self.tag.work_id(QueueKind::Send, (end - 1) as u32)
+            && completion.status == Status::SUCCESS
+            && self.is_ready();
+        if is_it {
             self.sends.retire(io, end);
-            return true;
         }
-        *other = Some(completion);
-        false
+        is_it
     }
 
     /// Takes what `hand_over` gives it, until the first `end` requests have ended.

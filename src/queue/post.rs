@@ -4,11 +4,13 @@ use super::{Connected, QueuePair, Request, RequestOn, Transport, pair::Handle, s
 use crate::{
     Error, Failed, Result,
     buffers::Gather,
-    poller::Ticket,
+    fabric::Completion,
+    poller::{Core, Ticket},
     qp::{Chain, Keeper, Refusal, Staged},
 };
 use std::{
     fmt,
+    mem::ManuallyDrop,
     pin::Pin,
     task::{Context, Poll, ready},
 };
@@ -259,11 +261,9 @@ impl<R: Staged> Requests for Vec<R> {
 /// pair; forgotten, it leaks them.
 struct Submitted<'a, V: Requests> {
     pair: &'a Handle,
-    /// `None` once they are given back.
-    requests: Option<V>,
-    state: State,
-    /// Other tasks are to run first, so that what they send shares its doorbell.
-    yields: bool,
+    /// `None` once they are given back. These two are dropped by hand, off the usual path.
+    requests: ManuallyDrop<Option<V>>,
+    state: ManuallyDrop<State>,
     ticket: Ticket,
 }
 
@@ -271,7 +271,11 @@ struct Submitted<'a, V: Requests> {
 impl<V: Requests> Unpin for Submitted<'_, V> {}
 
 enum State {
+    /// The outcome has been given, and nothing is left to drop.
+    Done,
     Succeeded,
+    /// Other tasks are to run first, so that what they send shares its doorbell.
+    Yielding(Place),
     Pending(Place),
     /// With the number of requests that succeeded first.
     Failed(Error, usize),
@@ -280,57 +284,61 @@ enum State {
 impl<'a, V: Requests> Submitted<'a, V> {
     #[inline(always)]
     fn new(handle: &'a Handle, requests: V) -> Self {
-        let (state, yields) = handle.poller().with(
-            #[inline(always)]
-            |core| {
-                let (pair, io) = handle.key.pair(core);
-                let stage = |chain: &mut Chain| requests.stage(chain);
-                let batch = V::IS_BATCH.then(|| requests.count());
-                // SAFETY: the future holds the requests until they end, or else hands them over.
-                // If this unwinds, the driver is destroyed before they are dropped.
-                let place = unsafe { pair.sends.post((&mut pair.qp, io), batch, stage) };
-                let mut other = None;
-                let is_lone = V::IS_BATCH || !pair.sends.is_crowded();
-                // Most devices need a while, but looking costs less than taking the lock again.
-                let is_done = matches!(place, Ok(Place::Queued(_)))
-                    && (pair.qp.sends.outstanding() == 0
-                        || (is_lone && !io.wants_poll && pair.qp.poll_last_send(io, &mut other)));
-                pair.update(io);
-                if let Some(completion) = &other {
-                    core.dispatch(completion);
-                }
-                match place {
-                    Ok(_) if is_done && core.spend_budget() => (State::Succeeded, false),
-                    Ok(place) => (State::Pending(place), is_done || !is_lone),
-                    Err(error) => (State::Failed(error, 0), false),
-                }
-            },
-        );
-        Self { pair: handle, requests: Some(requests), state, yields, ticket: Ticket::default() }
+        // If this unwinds, the driver is destroyed before the requests are dropped.
+        let state = handle.poller().with(|core| Self::submit(core, handle, &requests));
+        let (requests, state) = (ManuallyDrop::new(Some(requests)), ManuallyDrop::new(state));
+        Self { pair: handle, requests, state, ticket: Ticket::default() }
+    }
+
+    #[inline(always)]
+    fn submit(core: &mut Core, handle: &Handle, requests: &V) -> State {
+        let (pair, io) = handle.key.pair(core);
+        let (batch, stage) =
+            (V::IS_BATCH.then(|| requests.count()), |chain: &mut Chain| requests.stage(chain));
+        // SAFETY: the future holds the requests until they end, or else hands them over.
+        let place = match unsafe { pair.sends.post((&mut pair.qp, io), batch, stage) } {
+            Ok(place @ Place::Queued(_)) => place,
+            Ok(place) => return State::Pending(place),
+            Err(error) => return State::Failed(error, 0),
+        };
+        if pair.qp.sends.outstanding() > 0 {
+            if !V::IS_BATCH && pair.sends.is_crowded() {
+                return State::Yielding(place);
+            }
+            // Looking once costs less than taking the lock again, unless it is a system call.
+            let mut completion = Completion::default();
+            if io.wants_poll || !io.poll_one(&mut completion) {
+                return State::Pending(place);
+            } else if !pair.qp.complete_last_send(io, &completion) {
+                core.dispatch(&completion);
+                return State::Pending(place);
+            }
+        }
+        pair.update(io);
+        if core.spend_budget() { State::Succeeded } else { State::Yielding(place) }
     }
 
     #[inline(always)]
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<V, Failed<V>>> {
-        if !matches!(self.state, State::Succeeded) {
+        if !matches!(*self.state, State::Succeeded) {
             ready!(self.poll_pending(cx));
         }
         let requests = self.requests.take().expect("polled after it was ready");
-        Poll::Ready(match &self.state {
-            State::Failed(error, succeeded) => {
-                Err(Failed::new(error.clone(), requests).after(*succeeded))
-            }
+        Poll::Ready(match std::mem::replace(&mut *self.state, State::Done) {
+            State::Failed(error, succeeded) => Err(Failed::new(error, requests).after(succeeded)),
             _ => Ok(requests),
         })
     }
 
     #[inline(never)]
     fn poll_pending(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let Self { pair: handle, requests, state, yields, ticket } = self;
-        let State::Pending(place) = state else { return Poll::Ready(()) };
-        if std::mem::take(yields) {
+        let Self { pair: handle, requests, state, ticket } = self;
+        if let State::Yielding(place) = **state {
+            **state = State::Pending(place);
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }
+        let State::Pending(place) = &mut **state else { return Poll::Ready(()) };
         let count = requests.as_ref().map_or(0, V::count);
         let outcome = ready!(handle.poller().poll_until(cx, ticket, |core| {
             let (pair, io) = handle.key.pair(core);
@@ -344,12 +352,21 @@ impl<'a, V: Requests> Submitted<'a, V> {
             *place = Place::Queued(end);
             pair.sends.outcome((&pair.qp, io), end, count)
         }));
-        *state = outcome
+        **state = outcome
             .map_or_else(|(error, count)| State::Failed(error, count), |()| State::Succeeded);
         Poll::Ready(())
     }
 
     #[cold]
+    fn cancel(&mut self) {
+        if let State::Yielding(place) | State::Pending(place) =
+            std::mem::replace(&mut *self.state, State::Done)
+        {
+            self.abandon(place);
+        }
+        *self.requests = None;
+    }
+
     fn abandon(&mut self, place: Place) {
         let handle = self.pair;
         handle.poller().abandon(&mut self.ticket);
@@ -375,8 +392,8 @@ impl<'a, V: Requests> Submitted<'a, V> {
 impl<V: Requests> Drop for Submitted<'_, V> {
     #[inline(always)]
     fn drop(&mut self) {
-        if let State::Pending(place) = self.state {
-            self.abandon(place);
+        if !matches!(*self.state, State::Done) {
+            self.cancel();
         }
     }
 }

@@ -55,7 +55,7 @@ impl Session {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn on_frame(&mut self, env: &mut Env<'_>, arrival: Arrival) -> Result<bool, Violation> {
         let (bits, payload) = self.path.open_frame(arrival)?;
         let Some(credits) = Header::credits_of_message(bits) else {

@@ -86,7 +86,7 @@ impl<T: Link> Chain<T> {
 
     /// Fills a link for each of `requests` and gives the chain to `post`, with a place for the
     /// first link that it refuses.
-    #[inline]
+    #[inline(always)]
     fn post<R>(
         &mut self,
         requests: &[R],
@@ -101,15 +101,9 @@ impl<T: Link> Chain<T> {
         let (mut end, mut refused) = (first, null_mut());
         // SAFETY: the vector has a link for each request, and there is at least one.
         let status = unsafe {
-            // A lone request skips the setting up of the unrolled loop.
-            if let [only] = requests {
-                fill(&mut *end, only);
+            for request in requests {
+                fill(&mut *end, request);
                 end = end.add(1);
-            } else {
-                for request in requests {
-                    fill(&mut *end, request);
-                    end = end.add(1);
-                }
             }
             *(*end.sub(1)).next() = null_mut();
             let status = post(first, &mut refused);
@@ -129,7 +123,7 @@ impl<T: Link> Chain<T> {
 impl Chain<ibv_send_wr> {
     /// # Safety
     /// `queue_pair` is live, and the terms of `Driver::post_sends` hold.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_sends(
         &mut self,
         queue_pair: *mut ibv_qp,
@@ -148,6 +142,7 @@ impl Chain<ibv_send_wr> {
             link.send_flags = request.flags.into();
             link.opcode = IBV_WR_SEND;
             if !matches!(request.verb, Verb::Send) || request.flags >= SendRequest::IMMEDIATE {
+                crate::sync::unlikely();
                 // SAFETY: the caller keeps each request's route alive.
                 unsafe { fill_verb(link, request) };
             }

@@ -215,6 +215,39 @@ impl CardDriver {
     }
 }
 
+impl CardDriver {
+    /// # Safety
+    /// As for [`Driver::post_sends`].
+    #[inline(always)]
+    unsafe fn post_chain(
+        &mut self,
+        queue: QueueId,
+        first: WorkId,
+        requests: &[SendRequest],
+        sges: &[Sge],
+    ) -> Result<Posted, PartlyPosted> {
+        let raw = self.queues.pairs[queue.0].raw.as_ptr();
+        // SAFETY: the queue pair is live; the rest is the caller's promise.
+        unsafe { self.sends.post_sends(raw, first, requests, sges) }
+            .or_else(|refused| self.refused(ReceiveTarget::Queue(queue), "a request", refused))
+            .map(|()| Posted::InFlight)
+    }
+
+    /// # Safety
+    /// As for [`Driver::post_sends`].
+    #[inline(never)]
+    unsafe fn post_long_chain(
+        &mut self,
+        queue: QueueId,
+        first: WorkId,
+        requests: &[SendRequest],
+        sges: &[Sge],
+    ) -> Result<Posted, PartlyPosted> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.post_chain(queue, first, requests, sges) }
+    }
+}
+
 impl Driver for CardDriver {
     fn create_queue(&mut self, spec: &QueueSpec) -> Result<(QueueId, QueueGrant)> {
         self.begin_change()?;
@@ -258,11 +291,14 @@ impl Driver for CardDriver {
         requests: &[SendRequest],
         sges: &[Sge],
     ) -> Result<Posted, PartlyPosted> {
-        let raw = self.queues.pairs[queue.0].raw.as_ptr();
-        // SAFETY: the queue pair is live; the rest is the caller's promise.
-        unsafe { self.sends.post_sends(raw, first, requests, sges) }
-            .or_else(|refused| self.refused(ReceiveTarget::Queue(queue), "a request", refused))
-            .map(|()| Posted::InFlight)
+        // SAFETY: the caller's promise is the same.
+        unsafe {
+            match requests {
+                // With the length known, the loop and most of the saving of registers fall away.
+                [_] => self.post_chain(queue, first, &requests[..1], sges),
+                _ => self.post_long_chain(queue, first, requests, sges),
+            }
+        }
     }
 
     unsafe fn post_receives(

@@ -149,21 +149,26 @@ impl Receiver {
         }
         let limit = self.max_message_size;
         self.window.on_arrival(budget)?;
-        let unread = match frame {
-            Frame::Message if self.fragment_bytes == 0 && payload.len() <= limit => {
-                Ok(Unread::Message(payload))
-            }
-            Frame::Pack if self.fragment_bytes == 0 => {
-                Unpacker::new(payload, limit).map(Unread::Pack)
-            }
-            _ => self.on_large(frame, payload),
-        };
-        self.frames.push_back(unread?);
         self.arrived += 1;
-        Ok(())
+        if frame == Frame::Message && self.fragment_bytes == 0 && payload.len() <= limit {
+            self.frames.push_back(Unread::Message(payload));
+            return Ok(());
+        }
+        self.on_other(frame, payload)
     }
 
     #[inline(never)]
+    fn on_other(&mut self, frame: Frame, payload: Buffer) -> Result<(), Violation> {
+        let unread = match frame {
+            Frame::Pack if self.fragment_bytes == 0 => {
+                Unread::Pack(Unpacker::new(payload, self.max_message_size)?)
+            }
+            _ => self.on_large(frame, payload)?,
+        };
+        self.frames.extend([unread]);
+        Ok(())
+    }
+
     fn on_large(&mut self, frame: Frame, payload: Buffer) -> Result<Unread, Violation> {
         match frame {
             Frame::Fragment if (1..=self.fragment_bytes).contains(&payload.len()) => {

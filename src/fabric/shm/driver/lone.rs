@@ -32,7 +32,9 @@ impl ShmDriver {
             return None;
         }
         if link.complete_covered(&self.peers[link.peer], 1) {
-            self.activate(index);
+            if !link.active || link.watching != 0 {
+                self.activate(index);
+            }
             // An answer is as likely to come alone as a message after a wait.
             self.links[index].idle = 1;
             return Some(Posted::Succeeded);
@@ -111,7 +113,7 @@ impl ShmDriver {
     ///
     /// # Safety
     /// As for [`Driver::post_sends`](crate::fabric::Driver::post_sends).
-    #[inline]
+    #[inline(never)]
     pub(super) unsafe fn post_one_datagram(
         &mut self,
         queue: QueueId,
