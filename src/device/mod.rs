@@ -1,5 +1,7 @@
 //! An open device with its pool and its poller: where every program starts.
 
+#[cfg(test)]
+mod abort_tests;
 mod builder;
 mod events;
 #[cfg(any(test, fuzzing))]
