@@ -177,7 +177,7 @@ impl EndpointBuilder {
         // Whatever the port's MTU: a stray datagram that is larger than its receive would stop the
         // queue pair, and a link may carry more than the MTU that it is rounded down to.
         let size = Mtu::MAX.bytes();
-        let fitting = device.pool().allocator.limit() / 4 / rails / PACKET_SIZE;
+        let fitting = device.pool().allocator.limit() / 4 / rails / (size + size / 4);
         let usual = fitting.clamp(4, MOST_RECEIVE_DEPTH).min(capabilities.max_queue_depth);
         let depth = self.receive_depth.unwrap_or(usual);
         let send_depth = usual.min(256);

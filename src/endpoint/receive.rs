@@ -12,6 +12,7 @@ use crate::{
 use futures_core::{FusedStream, Stream};
 use std::{
     fmt,
+    ops::ControlFlow,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
@@ -42,9 +43,11 @@ impl Endpoint {
     pub fn recv(&self, filter: impl Into<Filter>) -> Recv<'_> {
         let mut receive = Receive::new(self, filter.into());
         let filter = &receive.filter;
-        receive.stage = self.with(|shell, io| match shell.take_ready(io, filter, 1) {
-            Some(run) => Stage::Has(run),
-            None => Stage::Posted(shell.post(io, filter, None)),
+        self.with(|shell, io| {
+            let run =
+                (!shell.state.inbox.is_empty()).then(|| shell.take_ready(io, filter, 1)).flatten();
+            receive.stage =
+                run.map_or_else(|| Stage::Posted(shell.post(io, filter, None)), Stage::Has);
         });
         Recv(receive)
     }
@@ -249,8 +252,17 @@ impl Future for Recv<'_> {
         if let Some(message) = stage.next_message() {
             return Poll::Ready(Ok(message));
         }
-        let attempt = endpoint.attempt(|shell, io| stage.attempt(filter, 1, shell, io));
-        waiting.poll(cx, attempt).map_ok(Run::into_message)
+        let attempt = endpoint.attempt(|shell, io| {
+            if let Stage::Posted(key) = *stage
+                && let ControlFlow::Continue(run) = shell.collect_ready(io, key)
+            {
+                let message = run?.into_message();
+                *stage = Stage::Idle;
+                return Some(Ok(message));
+            }
+            Some(stage.attempt(filter, 1, shell, io)?.map(Run::into_message))
+        });
+        waiting.poll(cx, attempt)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::{
     inbox::{Body, Run},
-    peers::error_of,
+    peers::{PeerState, error_of},
     state::{Assembly, State},
     stored::Stored,
 };
@@ -10,6 +10,7 @@ use crate::{
     poller::{Io, WaitQueue},
     proto::endpoint::{
         MAX_EAGER_LEN, MAX_MESSAGE_LEN, MAX_PAUSED_TAGS, RUN_LEN, Record,
+        matching::Label,
         transport::{Ending, PeerIndex, wire::DATA_HEADER_LEN},
     },
 };
@@ -21,6 +22,26 @@ impl State {
     /// `None` if the packet breaks the protocol.
     #[inline]
     pub fn deliver(&mut self, io: &mut Io, index: PeerIndex, mut packet: Stored) -> Option<()> {
+        // A packet of one message goes straight to the receive that waits for it.
+        if let Stored::Pool(buffer) = &mut packet
+            && let Some((1, len, tag)) = Record::read_run(buffer.get(DATA_HEADER_LEN..)?)
+            && buffer.len() == DATA_HEADER_LEN + RUN_LEN + usize::from(len)
+            && let PeerState { overflow: None, assembly: None, .. } = self.peers[index]
+            && let Some(key) = self.inbox.posted.find(Label { source: index.0, tag })
+        {
+            buffer.skip(DATA_HEADER_LEN + RUN_LEN);
+            let (source, order) = (self.peers.handle(index), self.inbox.arrived);
+            let run =
+                Run { source, tag, order, len: len.into(), count: 1, body: Body::Bytes(packet) };
+            self.inbox.arrived += 1;
+            self.inbox.settle(io, &mut self.peers, key, Ok(run));
+            return Some(());
+        }
+        self.deliver_records(io, index, packet)
+    }
+
+    #[inline(never)]
+    fn deliver_records(&mut self, io: &mut Io, index: PeerIndex, mut packet: Stored) -> Option<()> {
         packet.advance(DATA_HEADER_LEN);
         let peer = &mut self.peers[index];
         if let Some(overflow) = &mut peer.overflow

@@ -122,7 +122,9 @@ impl Host for Context<'_> {
         if let Some(send) = &mut self.state.peers[index].send {
             send.outbox.acknowledge(payload);
             self.io.waiters.notify(&mut send.flushers);
-            self.state.wake_sender(self.io, index, false);
+            if self.io.waiters.any_parked() {
+                self.state.wake_sender(self.io, index, false);
+            }
         }
     }
 
@@ -238,6 +240,7 @@ impl Shell {
 
     /// Ends a session at once. A peer that may lack messages must not take that for a goodbye.
     pub fn dismiss(&mut self, io: &mut Io, index: PeerIndex) {
+        self.transport.read_acks(&mut self.state.host(io));
         match &self.state.peers[index] {
             peer if peer.gone => {}
             peer if peer.is_owed_messages() => {

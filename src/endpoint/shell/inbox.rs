@@ -221,7 +221,7 @@ impl Inbox {
     }
 
     /// Ends the wait of a posted receive.
-    #[inline]
+    #[inline(always)]
     pub fn settle(
         &mut self,
         io: &mut Io,
@@ -235,6 +235,11 @@ impl Inbox {
         }
         receive.outcome = Some(outcome);
         io.waiters.notify(&mut receive.waiters);
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.unexpected.is_empty()
     }
 
     /// The key of the oldest waiting message that `pattern` takes. If that is a large one whose

@@ -31,7 +31,7 @@ impl Shell {
 
     /// Sends what has fallen due. An ack that can wait does so until the next turn, when a reply
     /// may have carried it.
-    #[inline]
+    #[inline(always)]
     fn follow_up(&mut self, io: &mut Io) {
         let state = &self.state;
         let is_unusual = state.phase != Phase::Running || !state.held_up.is_empty();
@@ -43,6 +43,7 @@ impl Shell {
         }
     }
 
+    #[inline(never)]
     fn send_due(&mut self, io: &mut Io) {
         if !self.state.inbox.to_fetch.is_empty() {
             self.fetch_matched(io);

@@ -16,6 +16,8 @@ use crate::{
     proto::endpoint::transport::{Ending, PeerIndex},
 };
 
+use std::ops::ControlFlow;
+
 /// What a receive has got.
 pub enum Collected {
     Run(Run),
@@ -50,7 +52,8 @@ impl Shell {
         let is_sound = |peer| state.peers.get(peer).is_some_and(|peer| !peer.gone);
         if state.refusal.is_some()
             || !filter.source.is_none_or(is_sound)
-            || state.inbox.find(&state.peers, &filter.pattern()).is_some()
+            || (!state.inbox.is_empty()
+                && state.inbox.find(&state.peers, &filter.pattern()).is_some())
         {
             return self.post_settled(io, filter, own);
         }
@@ -146,6 +149,27 @@ impl Shell {
         state.incoming.fetch(io, &mut state.peers, transfer_key, buffers, now);
         io.run_soon(state.id);
         Ok(())
+    }
+
+    /// [`Self::collect`] for the usual receive, which has one message in a pool buffer or still
+    /// waits for one. It gives `Break` for any other.
+    #[inline]
+    pub fn collect_ready(&mut self, io: &mut Io, key: usize) -> ControlFlow<(), Option<Run>> {
+        if self.state.aborted.is_some() {
+            return ControlFlow::Break(());
+        }
+        let posted = &mut self.state.inbox.posted;
+        let receive = posted.state(key);
+        match &receive.outcome {
+            None => io.waiters.register(&mut receive.waiters),
+            Some(Ok(run)) if run.is_in_pool() => {
+                let run = receive.outcome.take().and_then(|run| run.ok()?.into_pooled());
+                posted.remove(key);
+                return ControlFlow::Continue(run);
+            }
+            Some(_) => return ControlFlow::Break(()),
+        }
+        ControlFlow::Continue(None)
     }
 
     /// The outcome of the receive under `key`, which is then gone. A receive from any peer whose

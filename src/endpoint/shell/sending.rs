@@ -89,6 +89,9 @@ impl Shell {
         let payload =
             state.peers.send_state(index).outbox.count_lone(tag, len as u16, slot.take()?);
         transport.end_lone(index, payload, now, &mut state.host(io));
+        if transport.needs_flush() {
+            io.run_soon(state.id);
+        }
         state.run_by(io, transport.deadline());
         state.corked_in = Some(io.turns());
         state.messages_sent += 1;

@@ -46,7 +46,8 @@ impl Shell {
             // All senders are probed together, so that many dead ones take no longer than one.
             let pending =
                 transfers.iter().filter(|(_, it)| !it.has_landed() && it.ending.is_none());
-            let mut senders: SmallVec<[_; 16]> = pending.map(|(_, transfer)| transfer.peer).collect();
+            let mut senders: SmallVec<[_; 16]> =
+                pending.map(|(_, transfer)| transfer.peer).collect();
             senders.sort_unstable();
             senders.dedup();
             for index in senders {

@@ -276,11 +276,7 @@ impl State {
     }
 
     /// Wakes one send that waits for the backlog, if that has room. Once accepted, it wakes the next.
-    #[inline]
     pub fn wake_sender(&mut self, io: &mut Io, index: PeerIndex, large: bool) {
-        if !io.waiters.any_parked() {
-            return;
-        }
         let Some(send) = &mut self.peers[index].send else { return };
         let has_room = send.outbox.backlog.charged() < self.settings.send_backlog;
         let woke = (has_room && io.waiters.notify_one(&mut send.senders))

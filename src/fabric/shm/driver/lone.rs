@@ -3,7 +3,7 @@
 
 use super::{
     super::{
-        link::{Batch, Inbox, Readiness, SendContext, with_immediate},
+        link::{Batch, Readiness, SendContext, with_immediate},
         record::{DATAGRAM_PREFIX, Header, Kind},
         ring::bell,
     },
@@ -62,7 +62,7 @@ impl ShmDriver {
     /// A whole poll, if one link is active and it is idle or brings one message after a wait.
     #[inline(always)]
     pub(super) fn poll_one(&mut self, completions: &mut [Completion]) -> Option<Polled> {
-        let (&[index], [slot, ..]) = (&self.active[..], completions) else { return None };
+        let (&[index], [slot, ..]) = (&self.active[..], &mut *completions) else { return None };
         if self.asleep
             || !self.outbox.is_empty()
             || self.connector.has_news()
@@ -89,17 +89,10 @@ impl ShmDriver {
                 }
                 Some(Polled { completions: 1, busy: true })
             }
-            Readiness::Datagrams if link.idle > 0 => {
-                let (peer, queue) = (&self.peers[link.peer], &self.queues[link.queue]);
-                let receives = &mut self.receives[link.receives].queue;
-                let inbox = &mut Inbox { address: &queue.address, groups: &[], receives };
-                let batch = &mut Batch { slots: std::slice::from_mut(slot), len: 0 };
-                link.receive_one_datagram(peer.gid, inbox, batch)?;
-                link.idle = 0;
-                if link.owes_report() {
-                    link.report_progress(peer);
-                }
-                Some(Polled { completions: batch.len, busy: true })
+            Readiness::Datagrams => {
+                let batch = &mut Batch { slots: completions, len: 0 };
+                self.receive_datagrams(index, batch)
+                    .then_some(Polled { completions: batch.len, busy: true })
             }
             _ => None,
         }

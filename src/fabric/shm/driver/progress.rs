@@ -73,6 +73,9 @@ impl ShmDriver {
                     link.note_activity();
                     true
                 }
+                Readiness::Datagrams => {
+                    self.receive_datagrams(index, batch) || self.poll_link(place, batch)
+                }
                 _ => self.poll_link(place, batch),
             };
             if worked {
@@ -86,6 +89,23 @@ impl ShmDriver {
             }
         }
         busy
+    }
+
+    /// Delivers plain datagrams of an open peer, and says whether there were any.
+    pub(super) fn receive_datagrams(&mut self, index: usize, batch: &mut Batch<'_>) -> bool {
+        let link = &mut self.links[index];
+        let (peer, address) = (&self.peers[link.peer], &self.queues[link.queue].address);
+        let receives = &mut self.receives[link.receives].queue;
+        let (inbox, before) = (&mut Inbox { address, groups: &[], receives }, batch.len);
+        // After a wait, a second one is unlikely, and looking for it would delay the first.
+        let most = if link.idle > 0 { 1 } else { batch.slots.len() - before };
+        let count =
+            (0..most).map_while(|_| link.receive_one_datagram(peer.gid, inbox, batch)).count();
+        if link.owes_report() {
+            link.report_progress(peer);
+        }
+        link.note_activity();
+        count > 0
     }
 
     /// Asks the peer of the idle link at `place` to ring the bell from now on. The link is polled

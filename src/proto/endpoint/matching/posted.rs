@@ -72,7 +72,7 @@ impl<R> Posted<R> {
     }
 
     /// Has a receive take no further message. It stays until it is removed.
-    #[inline]
+    #[inline(always)]
     pub fn retire(&mut self, key: usize) -> (Pattern, &mut R) {
         let receive = &mut self.nodes[key].value;
         let pattern = receive.pattern;

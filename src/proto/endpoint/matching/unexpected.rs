@@ -33,6 +33,11 @@ impl<M> Default for Unexpected<M> {
 }
 
 impl<M> Unexpected<M> {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.nodes.is_empty()
+    }
+
     /// Adds the newest. `order` is at least that of every other.
     #[inline]
     pub fn push(&mut self, label: Label, order: u64, item: M) {

@@ -15,6 +15,43 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
         H: Host<Payload = P, Packet = K>,
     {
         self.counters.received += 1;
+        self.read_acks(host);
+        if let Some((header, sequence)) = wire::parse_data(packet.as_ref())
+            && let index = PeerIndex(header.index.get())
+            && let Some(peer) = self.peers.get_mut(index.get())
+            && (peer.phase, peer.token, peer.expected)
+                == (Phase::Open, header.token.get(), sequence)
+            && (header.flags, peer.owed, self.credits.held) == (ACK_SOON, Owed::Nothing, 0)
+        {
+            (peer.heard_at, peer.echo, peer.owed) = (now, header.stamp.get(), Owed::Soon);
+            peer.expected = sequence.wrapping_add(1);
+            self.unread_acks = Some((index, header, now));
+            self.deferred.push(index);
+            if !host.deliver(index, packet) {
+                self.counters.junk += 1;
+                self.end(index, Ending::Faulty, host);
+            }
+            return;
+        }
+        self.receive_any(packet, now, host);
+    }
+
+    /// Reads the acks that were put off. All that judges a peer calls this first.
+    #[inline]
+    pub fn read_acks<H: Host<Payload = P>>(&mut self, host: &mut H) {
+        if let Some((index, header, arrived)) = self.unread_acks.take() {
+            self.credits.note_packet(&mut self.peers[index.get()].round, arrived);
+            if self.note_acks(index, &header, 0, arrived, host) {
+                self.touch(index);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn receive_any<H>(&mut self, packet: K, now: Time, host: &mut H)
+    where
+        H: Host<Payload = P, Packet = K>,
+    {
         let (header, body) = match wire::parse(packet.as_ref()) {
             None => return self.counters.junk += 1,
             Some((header, Body::Hello(names), address)) => {
@@ -74,7 +111,7 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
         host: &mut H,
     ) -> bool
     where
-        H: Host<Payload = P, Packet = K>,
+        H: Host<Payload = P>,
     {
         let peer = &mut self.peers[index.get()];
         let in_flight = peer.active.map_or(0, |key| self.actives[key].flight.len());

@@ -19,6 +19,7 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
     where
         H: Host<Payload = P, Packet = K>,
     {
+        self.read_acks(host);
         while let Some(index) = self.due.pop_front() {
             let finished = self.serve(index, now, host).is_some();
             self.settle(index, now, host);
@@ -58,7 +59,14 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
 
     /// Keeps the payload of the packet that [`Self::begin_lone`] began.
     #[inline]
-    pub fn end_lone<H: Host>(&mut self, index: PeerIndex, payload: P, now: Time, host: &mut H) {
+    pub fn end_lone<H: Host<Payload = P>>(
+        &mut self,
+        index: PeerIndex,
+        payload: P,
+        now: Time,
+        host: &mut H,
+    ) {
+        self.read_acks(host);
         let key = self.activate(index, now);
         let (peer, active) = (&mut self.peers[index.get()], &mut self.actives[key]);
         peer.next_sequence = peer.next_sequence.wrapping_add(1);

@@ -156,7 +156,7 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
     }
 
     #[cold]
-    pub(super) fn open<H: Host>(&mut self, index: PeerIndex, now: Time, host: &mut H) {
+    pub(super) fn open<H: Host<Payload = P>>(&mut self, index: PeerIndex, now: Time, host: &mut H) {
         let peer = &mut self.peers[index.get()];
         peer.phase = Phase::Open;
         if let Some(key) = peer.active {
@@ -167,7 +167,12 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
         self.touch(index);
     }
 
-    fn note_restart<H: Host>(&mut self, index: PeerIndex, incarnation: u64, host: &mut H) {
+    fn note_restart<H: Host<Payload = P>>(
+        &mut self,
+        index: PeerIndex,
+        incarnation: u64,
+        host: &mut H,
+    ) {
         if !self.is_open(index) {
             host.changed(index, Change::Restarted);
         }
@@ -178,7 +183,7 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
 
     /// Gives up this end's token. Before the session is open nothing has been sent, so the host's
     /// payloads simply wait for the next one.
-    fn start_over<H: Host>(&mut self, index: PeerIndex, ending: Ending, host: &mut H) {
+    fn start_over<H: Host<Payload = P>>(&mut self, index: PeerIndex, ending: Ending, host: &mut H) {
         if self.is_open(index) {
             return self.end(index, ending, host);
         }
@@ -198,7 +203,13 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
 
     /// Ends the session, or the attempt at one, and drops all that is under way.
     #[cold]
-    pub(super) fn end<H: Host>(&mut self, index: PeerIndex, ending: Ending, host: &mut H) {
+    pub(super) fn end<H: Host<Payload = P>>(
+        &mut self,
+        index: PeerIndex,
+        ending: Ending,
+        host: &mut H,
+    ) {
+        self.read_acks(host);
         self.renew(index);
         if let Some(key) = self.peers[index.get()].active.take() {
             let active = &mut self.actives[key];
@@ -212,7 +223,7 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
     }
 
     /// Says goodbye, a few times if need be, and ends the session. Nothing else is sent any more.
-    pub fn leave<H: Host>(&mut self, index: PeerIndex, now: Time, host: &mut H) {
+    pub fn leave<H: Host<Payload = P>>(&mut self, index: PeerIndex, now: Time, host: &mut H) {
         if !self.is_open(index) {
             return self.end(index, Ending::Dismissed, host);
         }
@@ -224,19 +235,19 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
     }
 
     /// Says goodbye once, if there is room, and ends the session at once.
-    pub fn dismiss<H: Host>(&mut self, index: PeerIndex, host: &mut H) {
+    pub fn dismiss<H: Host<Payload = P>>(&mut self, index: PeerIndex, host: &mut H) {
         self.end_with(index, Body::Goodbye, Ending::Dismissed, host);
     }
 
     /// Like [`Self::dismiss`], but the peer learns that the session was cut short.
-    pub fn reset<H: Host>(&mut self, index: PeerIndex, host: &mut H) {
+    pub fn reset<H: Host<Payload = P>>(&mut self, index: PeerIndex, host: &mut H) {
         self.end_with(index, Body::Reset(self.names_for(index)), Ending::Dismissed, host);
     }
 
     #[cold]
     pub(super) fn end_with<H>(&mut self, index: PeerIndex, last: Body, ending: Ending, host: &mut H)
     where
-        H: Host,
+        H: Host<Payload = P>,
     {
         let peer = &self.peers[index.get()];
         if peer.phase == Phase::Open {
@@ -248,7 +259,13 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
     }
 
     /// Sends a packet of a session that is over. If it is lost, the peer asks again.
-    fn send_last<H: Host>(&mut self, index: PeerIndex, header: Header, body: Body, host: &mut H) {
+    fn send_last<H: Host<Payload = P>>(
+        &mut self,
+        index: PeerIndex,
+        header: Header,
+        body: Body,
+        host: &mut H,
+    ) {
         if host.has_room() {
             self.counters.sent += 1;
             host.transmit(index, Head::new(header, body).bytes(), Tail::Nothing);

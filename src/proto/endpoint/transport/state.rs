@@ -4,6 +4,7 @@ use super::{
     Name, PeerIndex, Time,
     credits::Credits,
     peer::{ActiveKey, Actives, Owed, Peer, Phase},
+    wire::Header,
 };
 use std::{
     cmp::Reverse,
@@ -46,6 +47,9 @@ pub struct Transport<P, K> {
     pub(super) due: VecDeque<PeerIndex>,
     /// Peers that are [`Owed::Soon`].
     pub(super) deferred: Vec<PeerIndex>,
+    /// The header of the last packet if that ended a burst, with its time of arrival. Its acks are
+    /// read only after the user has had the message, and perhaps sent a reply.
+    pub(super) unread_acks: Option<(PeerIndex, Header, Time)>,
     pub(super) credits: Credits,
     pub(super) goodbyes: usize,
     pub(super) last_token: u32,
@@ -66,6 +70,7 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
             timers: BinaryHeap::new(),
             due: VecDeque::new(),
             deferred: Vec::new(),
+            unread_acks: None,
             credits: Credits::new(settings.ring_depth),
             goodbyes: 0,
             last_token: first_token as u32,

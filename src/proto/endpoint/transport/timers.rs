@@ -21,7 +21,8 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
 
     /// Handles the timers that are due. Probes wait for [`Self::flush`].
     #[inline]
-    pub fn expire<H: Host>(&mut self, now: Time, host: &mut H) {
+    pub fn expire<H: Host<Payload = P>>(&mut self, now: Time, host: &mut H) {
+        self.read_acks(host);
         while let Some(&Reverse((at, key))) = self.timers.peek()
             && at <= now
         {
@@ -42,7 +43,13 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
     }
 
     #[cold]
-    fn check_on<H: Host>(&mut self, index: PeerIndex, key: ActiveKey, now: Time, host: &mut H) {
+    fn check_on<H: Host<Payload = P>>(
+        &mut self,
+        index: PeerIndex,
+        key: ActiveKey,
+        now: Time,
+        host: &mut H,
+    ) {
         self.settle(index, now, host);
         if self.peers[index.get()].active.is_none() || self.probe_time(index, key) > now {
             return;
@@ -53,7 +60,7 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
             (watch.silence, watch.counted_at) = (0, peer.heard_at);
         }
         // The wait may have begun on a stale clock, so it counts from the first probe.
-        if watch.urgent && watch.probes == 0 && peer.phase == Phase::Open {
+        if watch.urgent && watch.probes == 0 {
             watch.counted_at = now;
         }
         // If this end was not running for long, the peer had no chance to be heard.

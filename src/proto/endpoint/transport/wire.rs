@@ -125,6 +125,14 @@ pub fn data_head(header: Header, sequence: u32) -> [u8; DATA_HEADER_LEN] {
     bytes
 }
 
+/// The header and the sequence number of a data packet.
+#[inline]
+pub fn parse_data(packet: &[u8]) -> Option<(Header, u32)> {
+    let (header, rest) = Header::read_from_prefix(packet).ok()?;
+    let sequence = u32::from_le_bytes(*rest.first_chunk()?);
+    ((header.version, header.kind) == (VERSION, 1)).then_some((header, sequence))
+}
+
 /// Splits a packet into its header, its body and what follows, unless it is junk.
 #[inline]
 pub fn parse(packet: &[u8]) -> Option<(Header, Body, &[u8])> {
