@@ -116,3 +116,43 @@ fn threads_share_an_endpoint() {
         pair.finish().await
     });
 }
+
+#[test]
+fn peers_beyond_the_data_queue_pairs_are_served_in_pieces_at_once() {
+    run(async {
+        let ends = Ends::open();
+        let receiver = ends.far.endpoint().data_queue_pairs(2).build()?;
+        let senders = crowd(&ends, 6, |builder| builder)?;
+        for sender in &senders {
+            sender.send_copy(sender.peer(receiver.address())?, 0, &pattern(0, 33 << 10)).await?;
+        }
+        eventually("all are announced", || receiver.counters().messages_received == 6).await;
+        let peers = senders.iter().map(|sender| receiver.peer(sender.address()).unwrap());
+        try_join_all(peers.map(|peer| receiver.recv(Filter::any().source(peer)))).await?;
+        assert!(receiver.counters().large_in_pieces >= 4);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_free_place_in_the_backlog_wakes_few_of_the_waiting_senders() {
+    run(async {
+        let ends = Ends::with(|builder| builder.wait(verbline::Wait::Sleep));
+        let (pair, count) = (Pair::on(ends, |builder| builder.send_backlog(4096))?, 500);
+        let (pair, polls) = (&pair, &std::cell::Cell::new(0));
+        let payload = patterned(pair.ends.near.pool(), 1, 1000).await?.freeze();
+        let send = |_| {
+            let mut send = Box::pin(pair.near.send(pair.to_far, 1, payload.clone()));
+            std::future::poll_fn(move |cx| {
+                polls.set(polls.get() + 1);
+                send.as_mut().poll(cx)
+            })
+        };
+        let mut sends: futures::stream::FuturesUnordered<_> = (0..count).map(send).collect();
+        while let Some(sent) = futures::StreamExt::next(&mut sends).await {
+            sent?;
+        }
+        assert!(polls.get() < 30 * count, "{} polls", polls.get());
+        pair.flush().await
+    });
+}

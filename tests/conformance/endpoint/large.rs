@@ -183,3 +183,33 @@ fn a_gibibyte_arrives() {
         Ok(())
     });
 }
+
+#[test]
+fn a_stopped_sender_does_not_hold_up_a_receive_from_any_peer() {
+    run(async {
+        for (into, channels) in [(false, 4), (true, 4), (true, 0)] {
+            let pair = Pair::with(|builder| builder.data_queue_pairs(channels))?;
+            let stoppable = stoppable_device()?;
+            let stopped = stoppable.endpoint().build()?;
+            let to_far = stopped.peer(pair.far.address())?;
+            stopped.send_copy(to_far, 1, &pattern(7, LARGE)).await?;
+            stopped.send_copy(to_far, 1, b"behind").await?;
+            let arrived = eventually("both arrive", || pair.far.counters().messages_received == 2);
+            turning(&stoppable, arrived).await;
+            let receive = async || match into {
+                true => {
+                    let buffer = pair.ends.far.pool().alloc(LARGE).await?;
+                    verbline::Result::Ok(pair.far.recv_into(1, buffer).await?)
+                }
+                false => pair.far.recv(1).await,
+            };
+            for len in [8, LARGE, 8, 8] {
+                let (message, ()) = try_join(receive(), pair.send(1, len)).await?;
+                assert!(*message == pattern(1, len));
+            }
+            assert!(*turning(&stoppable, receive()).await? == pattern(7, LARGE));
+            assert_eq!(*receive().await?, b"behind");
+        }
+        Ok(())
+    });
+}

@@ -160,3 +160,38 @@ fn more_unexpected_packets_than_the_pool_holds_do_not_stop_the_endpoint() {
         pair.finish().await
     });
 }
+
+#[test]
+fn unreceived_messages_of_one_tag_hold_up_no_other_tag() {
+    run(async {
+        for len in [64, 4096, LARGE] {
+            let ends = Ends::with(|builder| builder.pool_limit(6 << 20));
+            let pair = Pair::on(ends, |builder| builder.unexpected_limit(64 << 10))?;
+            let sent = std::cell::Cell::new(0);
+            let mut flooding = Box::pin(async {
+                loop {
+                    pair.send(1, len).await?;
+                    sent.set(sent.get() + 1);
+                }
+            });
+            let mut before = usize::MAX;
+            while std::mem::replace(&mut before, sent.get()) != sent.get() {
+                for _ in 0..10 {
+                    let _: std::task::Poll<Outcome> = poll_once(&mut flooding);
+                    pause(5).await;
+                }
+            }
+            for _ in 0..20 {
+                pair.send(2, len).await?;
+                pair.expect(2, len).await?;
+            }
+            assert!(pair.far.counters().unexpected_bytes < 1 << 20);
+            drop(flooding);
+            for _ in 0..sent.get() {
+                pair.expect(1, len).await?;
+            }
+            pair.stream(&[len]).await?;
+        }
+        Ok(())
+    });
+}
