@@ -61,6 +61,8 @@ impl Shell {
             state.peers[peer.index].awaited += 1;
             self.transport.watch(peer.index);
             if self.transport.needs_flush() {
+                // The peer's time-out starts now.
+                state.clock.read();
                 io.run_soon(state.id);
             }
         }

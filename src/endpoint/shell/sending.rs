@@ -257,7 +257,11 @@ impl Shell {
         }
         if !corked || new_entries > 0 {
             self.state.burst += new_entries;
-            self.state.clock.follow(io);
+            if corked {
+                self.state.clock.follow(io)
+            } else {
+                self.state.clock.read()
+            };
             self.transport.touch(peer.index);
             self.stage_packets(io, corked);
             if !corked || ring || self.state.rails.staged >= PACKETS_A_DOORBELL {

@@ -199,9 +199,9 @@ fn a_stopped_sender_does_not_hold_up_a_receive_from_any_peer() {
             let receive = async || match into {
                 true => {
                     let buffer = pair.ends.far.pool().alloc(LARGE).await?;
-                    verbline::Result::Ok(pair.far.recv_into(1, buffer).await?)
+                    Outcome::Ok(pair.far.recv_into(1, buffer).await?)
                 }
-                false => pair.far.recv(1).await,
+                false => Ok(pair.far.recv(1).await?),
             };
             for len in [8, LARGE, 8, 8] {
                 let (message, ()) = try_join(receive(), pair.send(1, len)).await?;

@@ -60,7 +60,7 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
             (watch.silence, watch.counted_at) = (0, peer.heard_at);
         }
         // The wait may have begun on a stale clock, so it counts from the first probe.
-        if watch.urgent && watch.probes == 0 {
+        if watch.urgent && watch.probes == 0 && peer.phase == Phase::Open {
             watch.counted_at = now;
         }
         // If this end was not running for long, the peer had no chance to be heard.
