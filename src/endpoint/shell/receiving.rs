@@ -46,7 +46,7 @@ impl Shell {
     }
 
     /// Posts a receive, perhaps with the key of the caller's `own` buffers, and gives its key.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, io: &mut Io, filter: &Filter, own: Option<u32>) -> usize {
         let state = &mut self.state;
         let is_sound = |peer| state.peers.get(peer).is_some_and(|peer| !peer.gone);

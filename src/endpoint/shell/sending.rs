@@ -86,6 +86,7 @@ impl Shell {
         state.rails.transmit::<true>(io, (index, &mut state.peers[index]), write, &[]);
 
         // The message is on its way, and the rest adds nothing to its latency.
+        transport.read_acks(&mut state.host(io));
         let payload =
             state.peers.send_state(index).outbox.count_lone(tag, len as u16, slot.take()?);
         transport.end_lone(index, payload, now, &mut state.host(io));

@@ -92,6 +92,7 @@ impl ShmDriver {
     }
 
     /// Delivers plain datagrams of an open peer, and says whether there were any.
+    #[inline(always)]
     pub(super) fn receive_datagrams(&mut self, index: usize, batch: &mut Batch<'_>) -> bool {
         let link = &mut self.links[index];
         let (peer, address) = (&self.peers[link.peer], &self.queues[link.queue].address);

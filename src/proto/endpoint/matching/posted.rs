@@ -58,12 +58,13 @@ impl<R> Posted<R> {
     }
 
     /// The receive that was posted first among those that take such a message.
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, label: Label) -> Option<usize> {
         let searched = self.searched.find(&self.nodes, |receive| receive.pattern.matches(label));
-        if self.indexed.is_empty() {
-            return searched;
-        }
+        if self.indexed.is_empty() { searched } else { self.find_indexed(label, searched) }
+    }
+
+    fn find_indexed(&self, label: Label, searched: Option<usize>) -> Option<usize> {
         let indexed = |source| self.indexed.first(&(label.tag, source));
         [searched, indexed(None), indexed(Some(label.source))]
             .into_iter()
