@@ -20,7 +20,7 @@ const MAX_CONTROL_RECORDS: usize = 1 << 18;
 
 impl State {
     /// `None` if the packet breaks the protocol.
-    #[inline(always)]
+    #[inline]
     pub fn deliver(&mut self, io: &mut Io, index: PeerIndex, mut packet: Stored) -> Option<()> {
         // A packet of one message goes straight to the receive that waits for it.
         if let Stored::Pool(buffer) = &mut packet

@@ -128,7 +128,7 @@ impl Host for Context<'_> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn deliver(&mut self, index: PeerIndex, packet: Stored) -> bool {
         self.state.deliver(self.io, index, packet).is_some()
     }

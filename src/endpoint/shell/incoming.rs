@@ -239,7 +239,8 @@ impl Incoming {
                 transfer.land(io, peers);
                 self.direct += 1;
             } else if is_withdrawn || transfer.ending.is_some() {
-                (transfer.buffers, transfer.stage) = (ended.buffers, Stage::Announced);
+                transfer.buffers = if transfer.lent { ended.buffers } else { BufferList::new() };
+                transfer.stage = Stage::Announced;
                 io.waiters.notify(&mut transfer.waiters);
             } else {
                 channel.fail(io);

@@ -46,7 +46,7 @@ impl Shell {
     }
 
     /// Posts a receive, perhaps with the key of the caller's `own` buffers, and gives its key.
-    #[inline(always)]
+    #[inline]
     pub fn post(&mut self, io: &mut Io, filter: &Filter, own: Option<u32>) -> usize {
         let state = &mut self.state;
         let is_sound = |peer| state.peers.get(peer).is_some_and(|peer| !peer.gone);
@@ -155,7 +155,7 @@ impl Shell {
 
     /// [`Self::collect`] for the usual receive, which has one message in a pool buffer or still
     /// waits for one. It gives `Break` for any other.
-    #[inline]
+    #[inline(always)]
     pub fn collect_ready(&mut self, io: &mut Io, key: usize) -> ControlFlow<(), Option<Run>> {
         if self.state.aborted.is_some() {
             return ControlFlow::Break(());
@@ -186,18 +186,14 @@ impl Shell {
         if let Some(cause) = &self.state.aborted {
             return Some(Err(cause.clone()));
         }
-        let posted = &mut self.state.inbox.posted;
-        let receive = posted.state(*key);
-        match &receive.outcome {
-            None => {
-                io.waiters.register(&mut receive.waiters);
-                None
-            }
-            Some(Ok(run)) if !run.is_in_pool() => self.collect_slowly(io, key, filter),
-            Some(_) => Some(
-                posted.remove(*key).outcome?.map(Run::into_pooled).transpose()?.map(Collected::Run),
-            ),
+        if let ControlFlow::Continue(run) = self.collect_ready(io, *key) {
+            return run.map(|run| Ok(Collected::Run(run)));
         }
+        let posted = &mut self.state.inbox.posted;
+        if let Some(Err(_)) = posted.state(*key).outcome {
+            return posted.remove(*key).outcome?.err().map(Err);
+        }
+        self.collect_slowly(io, key, filter)
     }
 
     /// [`Self::collect`], for a message that is with its sender or on the heap.

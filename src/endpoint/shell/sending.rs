@@ -86,7 +86,6 @@ impl Shell {
         state.rails.transmit::<true>(io, (index, &mut state.peers[index]), write, &[]);
 
         // The message is on its way, and the rest adds nothing to its latency.
-        transport.read_acks(&mut state.host(io));
         let payload =
             state.peers.send_state(index).outbox.count_lone(tag, len as u16, slot.take()?);
         transport.end_lone(index, payload, now, &mut state.host(io));
@@ -164,9 +163,10 @@ impl Shell {
         outcome
     }
 
+    /// Whether the caller is to turn the poller now.
     #[inline]
-    pub fn wants_turn(&self) -> bool {
-        self.state.burst >= ENTRIES_A_TURN
+    pub fn wants_turn(&mut self) -> bool {
+        self.state.burst >= ENTRIES_A_TURN && std::mem::take(&mut self.state.burst) > 0
     }
 
     /// Fails if nothing can be sent to `peer`, and otherwise gives the entries that are unsent.

@@ -92,7 +92,6 @@ impl ShmDriver {
     }
 
     /// Delivers plain datagrams of an open peer, and says whether there were any.
-    #[inline(always)]
     pub(super) fn receive_datagrams(&mut self, index: usize, batch: &mut Batch<'_>) -> bool {
         let link = &mut self.links[index];
         let (peer, address) = (&self.peers[link.peer], &self.queues[link.queue].address);
@@ -100,8 +99,10 @@ impl ShmDriver {
         let (inbox, before) = (&mut Inbox { address, groups: &[], receives }, batch.len);
         // After a wait, a second one is unlikely, and looking for it would delay the first.
         let most = if link.idle > 0 { 1 } else { batch.slots.len() - before };
-        let count =
-            (0..most).map_while(|_| link.receive_one_datagram(peer.gid, inbox, batch)).count();
+        let mut count = 0;
+        while count < most && link.receive_one_datagram(peer.gid, inbox, batch).is_some() {
+            count += 1;
+        }
         if link.owes_report() {
             link.report_progress(peer);
         }

@@ -284,7 +284,7 @@ impl Link {
     }
 
     /// Delivers the next record of an open peer if that is a datagram and has a plain receive.
-    #[inline(always)]
+    #[inline]
     pub fn receive_one_datagram(
         &mut self,
         source: Gid,

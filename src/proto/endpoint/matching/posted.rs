@@ -58,7 +58,7 @@ impl<R> Posted<R> {
     }
 
     /// The receive that was posted first among those that take such a message.
-    #[inline(always)]
+    #[inline]
     pub fn find(&self, label: Label) -> Option<usize> {
         let searched = self.searched.find(&self.nodes, |receive| receive.pattern.matches(label));
         if self.indexed.is_empty() { searched } else { self.find_indexed(label, searched) }

@@ -54,7 +54,7 @@ impl<P> Flight<P> {
         self.lost > 0
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn push(&mut self, payload: P, stamp: Time) {
         self.packets.push_back(Sent { payload, stamp, status: Status::InFlight, resent: false });
         self.in_flight += 1;

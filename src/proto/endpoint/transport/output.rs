@@ -57,10 +57,16 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
         Some(data_head(header, self.peers[index.get()].next_sequence))
     }
 
-    /// Keeps the payload of the packet that [`Self::begin_lone`] began. The host calls
-    /// [`Self::read_acks`] in between.
-    #[inline(always)]
-    pub fn end_lone<H: Host>(&mut self, index: PeerIndex, payload: P, now: Time, host: &mut H) {
+    /// Keeps the payload of the packet that [`Self::begin_lone`] began.
+    #[inline]
+    pub fn end_lone<H: Host<Payload = P>>(
+        &mut self,
+        index: PeerIndex,
+        payload: P,
+        now: Time,
+        host: &mut H,
+    ) {
+        self.read_acks(host);
         let key = self.activate(index, now);
         let (peer, active) = (&mut self.peers[index.get()], &mut self.actives[key]);
         peer.next_sequence = peer.next_sequence.wrapping_add(1);
