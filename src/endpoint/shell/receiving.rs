@@ -16,6 +16,8 @@ use crate::{
     proto::endpoint::transport::{Ending, PeerIndex},
 };
 
+use std::ops::ControlFlow;
+
 /// What a receive has got.
 pub enum Collected {
     Run(Run),
@@ -50,7 +52,8 @@ impl Shell {
         let is_sound = |peer| state.peers.get(peer).is_some_and(|peer| !peer.gone);
         if state.refusal.is_some()
             || !filter.source.is_none_or(is_sound)
-            || state.inbox.find(&state.peers, &filter.pattern()).is_some()
+            || (!state.inbox.is_empty()
+                && state.inbox.find(&state.peers, &filter.pattern()).is_some())
         {
             return self.post_settled(io, filter, own);
         }
@@ -58,6 +61,8 @@ impl Shell {
             state.peers[peer.index].awaited += 1;
             self.transport.watch(peer.index);
             if self.transport.needs_flush() {
+                // The peer's time-out starts now.
+                state.clock.read();
                 io.run_soon(state.id);
             }
         }
@@ -148,6 +153,27 @@ impl Shell {
         Ok(())
     }
 
+    /// [`Self::collect`] for the usual receive, which has one message in a pool buffer or still
+    /// waits for one. It gives `Break` for any other.
+    #[inline(always)]
+    pub fn collect_ready(&mut self, io: &mut Io, key: usize) -> ControlFlow<(), Option<Run>> {
+        if self.state.aborted.is_some() {
+            return ControlFlow::Break(());
+        }
+        let posted = &mut self.state.inbox.posted;
+        let receive = posted.state(key);
+        match &receive.outcome {
+            None => io.waiters.register(&mut receive.waiters),
+            Some(Ok(run)) if run.is_in_pool() => {
+                let run = receive.outcome.take().and_then(|run| run.ok()?.into_pooled());
+                posted.remove(key);
+                return ControlFlow::Continue(run);
+            }
+            Some(_) => return ControlFlow::Break(()),
+        }
+        ControlFlow::Continue(None)
+    }
+
     /// The outcome of the receive under `key`, which is then gone. A receive from any peer whose
     /// large message has vanished with its sender gets a new key.
     #[inline]
@@ -160,18 +186,14 @@ impl Shell {
         if let Some(cause) = &self.state.aborted {
             return Some(Err(cause.clone()));
         }
-        let posted = &mut self.state.inbox.posted;
-        let receive = posted.state(*key);
-        match &receive.outcome {
-            None => {
-                io.waiters.register(&mut receive.waiters);
-                None
-            }
-            Some(Ok(run)) if !run.is_in_pool() => self.collect_slowly(io, key, filter),
-            Some(_) => Some(
-                posted.remove(*key).outcome?.map(Run::into_pooled).transpose()?.map(Collected::Run),
-            ),
+        if let ControlFlow::Continue(run) = self.collect_ready(io, *key) {
+            return run.map(|run| Ok(Collected::Run(run)));
         }
+        let posted = &mut self.state.inbox.posted;
+        if let Some(Err(_)) = posted.state(*key).outcome {
+            return posted.remove(*key).outcome?.err().map(Err);
+        }
+        self.collect_slowly(io, key, filter)
     }
 
     /// [`Self::collect`], for a message that is with its sender or on the heap.

@@ -89,6 +89,9 @@ impl Shell {
         let payload =
             state.peers.send_state(index).outbox.count_lone(tag, len as u16, slot.take()?);
         transport.end_lone(index, payload, now, &mut state.host(io));
+        if transport.needs_flush() {
+            io.run_soon(state.id);
+        }
         state.run_by(io, transport.deadline());
         state.corked_in = Some(io.turns());
         state.messages_sent += 1;
@@ -160,9 +163,10 @@ impl Shell {
         outcome
     }
 
+    /// Whether the caller is to turn the poller now.
     #[inline]
-    pub fn wants_turn(&self) -> bool {
-        self.state.burst >= ENTRIES_A_TURN
+    pub fn wants_turn(&mut self) -> bool {
+        self.state.burst >= ENTRIES_A_TURN && std::mem::take(&mut self.state.burst) > 0
     }
 
     /// Fails if nothing can be sent to `peer`, and otherwise gives the entries that are unsent.
@@ -254,7 +258,11 @@ impl Shell {
         }
         if !corked || new_entries > 0 {
             self.state.burst += new_entries;
-            self.state.clock.follow(io);
+            if corked {
+                self.state.clock.follow(io)
+            } else {
+                self.state.clock.read()
+            };
             self.transport.touch(peer.index);
             self.stage_packets(io, corked);
             if !corked || ring || self.state.rails.staged >= PACKETS_A_DOORBELL {

@@ -61,9 +61,10 @@ impl<R> Posted<R> {
     #[inline]
     pub fn find(&self, label: Label) -> Option<usize> {
         let searched = self.searched.find(&self.nodes, |receive| receive.pattern.matches(label));
-        if self.indexed.is_empty() {
-            return searched;
-        }
+        if self.indexed.is_empty() { searched } else { self.find_indexed(label, searched) }
+    }
+
+    fn find_indexed(&self, label: Label, searched: Option<usize>) -> Option<usize> {
         let indexed = |source| self.indexed.first(&(label.tag, source));
         [searched, indexed(None), indexed(Some(label.source))]
             .into_iter()
@@ -72,7 +73,7 @@ impl<R> Posted<R> {
     }
 
     /// Has a receive take no further message. It stays until it is removed.
-    #[inline]
+    #[inline(always)]
     pub fn retire(&mut self, key: usize) -> (Pattern, &mut R) {
         let receive = &mut self.nodes[key].value;
         let pattern = receive.pattern;
