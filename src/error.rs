@@ -153,7 +153,8 @@ impl Error {
 
     #[cold]
     pub(crate) fn foreign_buffer() -> Self {
-        let message = "a buffer is registered with another device: take it from this one's pool";
+        let message = "a buffer is not registered with this device: it is another device's, or was \
+                       put into ordinary memory as the pool was short. Copy it into this one's pool";
         Self::new(ErrorKind::ForeignBuffer, message)
     }
 

@@ -98,6 +98,30 @@ impl Process {
     }
 }
 
+/// A static that starts anew in a forked child, which may have copied a lock while it was held.
+pub(crate) struct PerProcess<T>(std::sync::atomic::AtomicPtr<(Process, T)>);
+
+impl<T: Default + Sync> PerProcess<T> {
+    pub const fn new() -> Self {
+        Self(std::sync::atomic::AtomicPtr::new(std::ptr::null_mut()))
+    }
+
+    pub fn get(&'static self) -> &'static T {
+        use std::sync::atomic::Ordering::{AcqRel, Acquire};
+        loop {
+            let known = self.0.load(Acquire);
+            // SAFETY: it is null, or was leaked below.
+            match unsafe { known.as_ref() } {
+                Some((process, value)) if process.is_current() => return value,
+                _ => {
+                    let new = Box::into_raw(Box::new((Process::current(), T::default())));
+                    _ = self.0.compare_exchange(known, new, AcqRel, Acquire);
+                }
+            }
+        }
+    }
+}
+
 /// Tells the compiler to lay out the branch that calls it as the rare one.
 #[cold]
 #[inline(always)]

@@ -4,6 +4,7 @@ use super::{
     class::{Class, MAX_SIZE},
     free_list::{FreeList, FreeLists, Watch},
     lock::{BriefGuard, BriefLock},
+    overflow::{Charge, Overflow},
     slot::Slot,
     store::Store,
 };
@@ -11,13 +12,19 @@ use crate::{
     Error, ErrorKind, Result,
     error::ByteSize,
     fabric::{Fabric, locked_memory_limit},
-    sync::{Mutex, Process},
+    sync::{Mutex, PerProcess, Process},
 };
-use std::{ptr::NonNull, sync::Arc};
+use std::{
+    ptr::NonNull,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
+};
 
 const LEAST_FOR_PROTOCOLS: usize = 1 << 20;
 
-/// A pool's memory, in bytes.
+/// A pool's memory. Sizes are in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PoolUsage {
@@ -27,7 +34,19 @@ pub struct PoolUsage {
     pub registered: usize,
     /// What buffers hold, each rounded up to its size class. Posted receives count too.
     pub in_use: usize,
+    /// How often a message or a buffer went into ordinary memory because the pool was short. If this
+    /// grows, a larger limit would be faster.
+    pub overflows: u64,
 }
+
+/// The pools whose limit is the process's locked-memory limit, which they must share.
+#[derive(Default)]
+struct Sharers {
+    registered: Arc<AtomicUsize>,
+    pools: Mutex<Vec<Weak<Allocator>>>,
+}
+
+static SHARERS: PerProcess<Sharers> = PerProcess::new();
 
 /// The side of a pool that never waits. When it has no room, it raises the poller's wake-up as soon
 /// as a buffer comes back.
@@ -36,6 +55,13 @@ pub(crate) struct Allocator {
     fabric: Arc<dyn Fabric>,
     limit: usize,
     largest: usize,
+    /// It is one of the [`Sharers`].
+    shares_limit: bool,
+    /// A copy of the arenas' count, which can be read without their lock.
+    registered: AtomicUsize,
+    /// Connections or endpoints have used it, and so may hold part of it.
+    has_protocols: AtomicBool,
+    overflow: Overflow,
 }
 
 // SAFETY: the store is made of locks and of values that never change.
@@ -44,21 +70,44 @@ unsafe impl Send for Allocator {}
 unsafe impl Sync for Allocator {}
 
 impl Allocator {
-    pub fn new(fabric: Arc<dyn Fabric>, limit: Option<usize>, wakeup: Arc<Wakeup>) -> Result<Self> {
+    pub fn new(
+        fabric: Arc<dyn Fabric>,
+        limit: Option<usize>,
+        wakeup: Arc<Wakeup>,
+    ) -> Result<Arc<Self>> {
         if limit.is_some_and(|limit| limit < ARENA_STEP) {
             return Err(Error::invalid("a pool's limit is at least 64 KiB"));
         }
-        let limit = limit.unwrap_or_else(|| default_limit(&*fabric)) / ARENA_STEP * ARENA_STEP;
+        let locks_memory = fabric.info().capabilities.locks_memory;
+        let locked = locked_memory_limit().filter(|_| locks_memory && limit.is_none());
+        let limit = limit.unwrap_or_else(|| default_limit(locked)) / ARENA_STEP * ARENA_STEP;
+        let shared = locked.map(|_| SHARERS.get().registered.clone());
         let store = Box::leak(Box::new(Store {
             free: BriefLock::new(FreeLists {
                 watch: Watch::Nothing,
+                has_waiters: false,
                 classes: [FreeList::default(); 256],
             }),
-            arenas: Mutex::new(Arenas::new(fabric.clone(), limit)),
+            arenas: Mutex::new(Arenas::new(fabric.clone(), limit, shared)),
             wakeup,
             process: Process::current(),
         }));
-        Ok(Self { store: store.into(), fabric, limit, largest: Class::within(limit).size() })
+        let this = Arc::new(Self {
+            store: store.into(),
+            fabric,
+            limit,
+            largest: Class::within(limit).size(),
+            shares_limit: locked.is_some(),
+            registered: AtomicUsize::new(0),
+            has_protocols: AtomicBool::new(false),
+            overflow: Overflow::default(),
+        });
+        if this.shares_limit {
+            let mut pools = SHARERS.get().pools.lock();
+            pools.retain(|pool| pool.strong_count() > 0);
+            pools.push(Arc::downgrade(&this));
+        }
+        Ok(this)
     }
 
     #[inline]
@@ -94,6 +143,7 @@ impl Allocator {
     /// Refuses a pool in which `protocols` could come to wait for ever for their own buffers.
     pub fn check_room_for(&self, protocols: &str) -> Result<()> {
         if self.limit >= LEAST_FOR_PROTOCOLS {
+            self.has_protocols.store(true, Relaxed);
             return Ok(());
         }
         let least = ByteSize(LEAST_FOR_PROTOCOLS);
@@ -106,16 +156,16 @@ impl Allocator {
         if size > self.largest { 0 } else { self.limit / Class::of(size).size() }
     }
 
-    /// A slot with room for `size` bytes, if one is free and nobody holds the lock.
+    /// A slot with room for `size` bytes, if one is free and nobody holds the lock or waits.
     #[inline(always)]
     pub fn take_at_hand(&self, size: usize) -> Option<Taken> {
         let class = Class::try_of(size)?;
-        self.store().free.try_lock()?.of(class).pop().map(Taken)
+        self.store().free.try_lock().filter(|free| !free.has_waiters)?.of(class).pop().map(Taken)
     }
 
     /// A slot with room for `size` bytes, or `None` if the pool is spent.
     #[cold]
-    pub fn take_slowly(&self, size: usize) -> Result<Option<Taken>> {
+    fn take_slowly(&self, size: usize) -> Result<Option<Taken>> {
         Ok(self.reserve(size, 1)?.and_then(|mut reserved| reserved.list.pop().map(Taken)))
     }
 
@@ -128,6 +178,86 @@ impl Allocator {
         };
         // SAFETY: it was taken for this size.
         Ok(taken.map(|taken| unsafe { taken.into_buffer(size) }))
+    }
+
+    /// Whether a protocol may take `size` bytes for a message. It takes only while half of the pool is
+    /// free, so that the program's own `alloc` never waits for messages that it holds.
+    pub fn has_spare(&self, size: usize) -> bool {
+        let is_open = |pool: &&Weak<Self>| pool.strong_count() > 0;
+        let sharers =
+            self.shares_limit.then(|| SHARERS.get().pools.lock().iter().filter(is_open).count());
+        let fits = |used: usize| used + size <= self.limit / 2 / sharers.unwrap_or(1).max(1);
+        !self.has_waiters() && (fits(self.registered.load(Relaxed)) || fits(self.usage().in_use))
+    }
+
+    /// An empty buffer for a protocol's message, if the pool [can spare it](Self::has_spare).
+    pub fn take_spare(&self, size: usize) -> Option<Buffer> {
+        self.has_spare(size).then(|| self.take(size).ok().flatten()).flatten()
+    }
+
+    /// An empty buffer in ordinary memory. It is registered where that pins nothing, and then serves
+    /// like any other.
+    pub fn overflow(&self, size: usize) -> Result<Buffer> {
+        self.take_overflow(size, !self.locks_memory(), None)
+    }
+
+    pub fn take_spare_or_overflow(&self, size: usize) -> Result<Buffer> {
+        self.take_spare(size).map_or_else(|| self.overflow(size), Ok)
+    }
+
+    /// Whether an `alloc` of `size` bytes that finds no room may go beside the pool: if what keeps it
+    /// out is the way that buffers lie, or what the protocols hold.
+    pub fn has_room_beside(&self, size: usize) -> bool {
+        let bound = self.limit * if self.has_protocols() { 2 } else { 1 };
+        let used = self.usage().in_use + self.overflow.allocated.load(Relaxed);
+        // A pool that is spent may have wasted a quarter on the ends of slabs and arenas.
+        bound.checked_sub(size).is_some_and(|left| used <= left / 4 * 3)
+    }
+
+    /// A buffer in ordinary memory for `alloc`. It counts towards [`Self::has_room_beside`].
+    pub fn take_beside(&self, size: usize, registered: bool) -> Result<Buffer> {
+        self.take_overflow(
+            size,
+            registered,
+            Some(Charge::new(&self.overflow.allocated, size.max(64))),
+        )
+    }
+
+    fn take_overflow(
+        &self,
+        size: usize,
+        registered: bool,
+        charge: Option<Charge>,
+    ) -> Result<Buffer> {
+        let buffer = self.overflow.take(&self.fabric, size, registered, charge)?;
+        if self.overflow.count.fetch_add(1, Relaxed) == 0 {
+            let advice = self.advice();
+            crate::log::warn!(
+                "the pool is short, so messages use ordinary memory, which is slower: {advice}"
+            );
+        }
+        Ok(buffer)
+    }
+
+    pub fn locks_memory(&self) -> bool {
+        self.fabric.info().capabilities.locks_memory
+    }
+
+    pub fn has_protocols(&self) -> bool {
+        self.has_protocols.load(Relaxed)
+    }
+
+    pub fn has_waiters(&self) -> bool {
+        self.store().free.lock().has_waiters
+    }
+
+    pub fn set_has_waiters(&self, has_waiters: bool) {
+        self.store().free.lock().has_waiters = has_waiters;
+    }
+
+    /// Fails if the limit can never allow `count` buffers of `size` bytes.
+    pub fn check_possible(&self, size: usize, count: usize) -> Result<()> {
+        if count > self.room_for(size) { Err(self.never(size, count)) } else { Ok(()) }
     }
 
     /// Locks the pool with `count` buffers of `size` bytes free, or gives `None` if it is spent.
@@ -239,9 +369,23 @@ impl Allocator {
     /// Whether `count` slots of `class` are worth looking for again.
     #[cold]
     fn grow(&self, class: Class, count: usize) -> Result<bool> {
-        if count > self.room_for(class.size()) {
-            return Err(self.never(class.size(), count));
-        }
+        self.check_possible(class.size(), count)?;
+        let has_grown = self.grow_within_limit(class, count)? || self.trim_others();
+        self.registered.store(self.store().arenas.lock().registered(), Relaxed);
+        Ok(has_grown)
+    }
+
+    /// Has the pools that share its limit give up what they do not use, and says whether any did.
+    fn trim_others(&self) -> bool {
+        let pools = self.shares_limit.then(|| SHARERS.get().pools.lock().clone());
+        let others = pools.iter().flatten().filter_map(Weak::upgrade);
+        let trim = |other: Arc<Self>| {
+            !std::ptr::eq(&*other, self) && other.store().arenas.lock().trim(&other.store().free)
+        };
+        others.map(trim).any(|has_trimmed| has_trimmed)
+    }
+
+    fn grow_within_limit(&self, class: Class, count: usize) -> Result<bool> {
         let store = self.store();
         let mut arenas = store.arenas.lock();
         let enough = || store.free.lock().of(class).len() >= count;
@@ -253,14 +397,12 @@ impl Allocator {
         // Whatever comes back from here on is announced; look once more for what came before.
         let mut free = store.free.lock();
         free.watch = Watch::Wanted;
-        let lists = free.classes;
+        let idle = count > 1 && free.of(class).len() < count && arenas.bytes_in_use(&free) == 0;
         drop(free);
-        let idle =
-            count > 1 && lists[class.index()].len() < count && arenas.bytes_in_use(&lists) == 0;
         if enough() || arenas.grow(&store.free, self.store.cast(), class)? {
             return Ok(true);
         }
-        if idle {
+        if idle && !self.shares_limit {
             // Nothing can come back, so waiting would be for ever: the arenas' ends waste too much.
             return Err(self.never(class.size(), count));
         }
@@ -286,19 +428,14 @@ impl Allocator {
         )
     }
 
-    /// How many buffers of the size class of `size` are in use. Unlike [`Self::usage`], it is cheap.
-    pub fn in_use_of(&self, size: usize) -> usize {
-        let (class, arenas) = (Class::of(size), self.store().arenas.lock());
-        arenas.slots_of(class) - self.store().free.lock().of(class).len()
-    }
-
     pub fn usage(&self) -> PoolUsage {
         let arenas = self.store().arenas.lock();
-        let free = self.store().free.lock().classes;
+        let in_use = arenas.bytes_in_use(&self.store().free.lock());
         PoolUsage {
             limit: self.limit,
             registered: arenas.registered(),
-            in_use: arenas.bytes_in_use(&free),
+            in_use,
+            overflows: self.overflow.count.load(Relaxed),
         }
     }
 }
@@ -358,8 +495,7 @@ impl Drop for Allocator {
 
 /// Room for the largest buffer and as much again; under a locked-memory limit, three quarters of
 /// that, because the card's queues count against it too.
-fn default_limit(fabric: &dyn Fabric) -> usize {
+fn default_limit(locked: Option<usize>) -> usize {
     let roomy = usize::try_from(4u64 << 30).unwrap_or(1 << 30);
-    let locked = locked_memory_limit().filter(|_| fabric.info().capabilities.locks_memory);
     locked.map_or(roomy, |locked| (locked / 4 * 3).clamp(ARENA_STEP, roomy))
 }

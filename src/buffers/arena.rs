@@ -1,11 +1,7 @@
 //! The slow side of a pool: registered arenas, cut into slabs of one size class each.
 
 use super::{
-    Domain,
-    class::Class,
-    free_list::{FreeList, FreeLists},
-    lock::BriefLock,
-    slot::Slot,
+    Domain, class::Class, free_list::FreeLists, lock::BriefLock, overflow::Charge, slot::Slot,
 };
 use crate::{
     Result,
@@ -16,7 +12,10 @@ use std::{
     cell::Cell,
     ops::{Range, RangeInclusive},
     ptr::NonNull,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
 };
 
 /// Slabs are multiples of this.
@@ -44,6 +43,8 @@ pub(super) struct Arenas {
     fabric: Arc<dyn Fabric>,
     limit: usize,
     registered: usize,
+    /// The arenas of all pools that share the limit, if it is the process's locked-memory limit.
+    shared: Option<Arc<AtomicUsize>>,
     /// How many slots each class has, free or not.
     class_slots: Box<[usize; 256]>,
 }
@@ -54,6 +55,7 @@ struct Arena {
     purpose: Purpose,
     /// The stretches that no slab uses, in order and never adjacent.
     gaps: Vec<Range<usize>>,
+    _charge: Option<Charge>,
 }
 
 struct Slab {
@@ -68,9 +70,17 @@ struct Slab {
 unsafe impl Send for Slab {}
 
 impl Arenas {
-    pub fn new(fabric: Arc<dyn Fabric>, limit: usize) -> Self {
+    pub fn new(fabric: Arc<dyn Fabric>, limit: usize, shared: Option<Arc<AtomicUsize>>) -> Self {
         let (slabs, arenas) = Default::default();
-        Self { slabs, arenas, fabric, limit, registered: 0, class_slots: Box::new([0; 256]) }
+        Self {
+            slabs,
+            arenas,
+            fabric,
+            limit,
+            registered: 0,
+            shared,
+            class_slots: Box::new([0; 256]),
+        }
     }
 
     pub fn registered(&self) -> usize {
@@ -81,19 +91,16 @@ impl Arenas {
         self.class_slots.iter().sum()
     }
 
-    pub fn slots_of(&self, class: Class) -> usize {
+    fn slots_of(&self, class: Class) -> usize {
         self.class_slots[class.index()]
     }
 
-    /// The bytes of all slots in use, given how many of each class are free.
-    pub fn bytes_in_use(&self, free: &[FreeList; 256]) -> usize {
-        let mut uncounted = free.map(|list| list.len());
-        let in_use = |(_, slab): (usize, &Slab)| {
-            let free = slab.slots.len().min(uncounted[slab.class.index()]);
-            uncounted[slab.class.index()] -= free;
-            (slab.slots.len() - free) * slab.class.size()
+    /// The bytes of all slots in use.
+    pub fn bytes_in_use(&self, free: &FreeLists) -> usize {
+        let in_use = |class: Class| {
+            (self.slots_of(class) - free.classes[class.index()].len()) * class.size()
         };
-        self.slabs.iter().map(in_use).sum()
+        Class::up_to(self.limit).map(in_use).sum()
     }
 
     /// Adds a slab of `class` to the free lists of the store at `home`. False means that the
@@ -151,7 +158,7 @@ impl Arenas {
             place = self.find_gap(purpose, usual).or_else(|| self.find_gap(purpose, least));
         }
         if place.is_none() {
-            self.dissolve_free_slabs(lists, class);
+            self.dissolve_free_slabs(lists, Some(class));
             self.rededicate(purpose);
             place = self.find_gap(purpose, least);
         }
@@ -193,8 +200,12 @@ impl Arenas {
     }
 
     fn largest_shared(&self) -> usize {
+        self.share_of_limit(8)
+    }
+
+    fn share_of_limit(&self, divisor: usize) -> usize {
         let (least, most) = LARGEST_SHARED_ARENA.into_inner();
-        let len = (self.limit / 8).clamp(least, most);
+        let len = (self.limit / divisor).clamp(least, most);
         len - len % if len < HUGE_PAGE { ARENA_STEP } else { HUGE_PAGE }
     }
 
@@ -214,7 +225,10 @@ impl Arenas {
     /// room for one.
     fn add_arena(&mut self, purpose: Purpose, least: usize, slab: usize) -> Result<()> {
         let least = least.next_multiple_of(ARENA_STEP);
-        let (room, largest) = (self.limit - self.registered, self.largest_shared());
+        let taken = self.shared.as_ref().map_or(self.registered, |sum| sum.load(Relaxed));
+        let room = self.limit.saturating_sub(taken);
+        // One kept buffer pins its arena, so small buffers get small arenas.
+        let largest = self.share_of_limit(if purpose == Purpose::Small { 64 } else { 8 });
         if least > room {
             return Ok(());
         }
@@ -235,16 +249,19 @@ impl Arenas {
         };
         crate::log::debug!(bytes = len, total = self.registered + len, "registered an arena");
         self.registered += len;
+        let _charge = self.shared.as_ref().map(|sum| Charge::new(sum, len));
         let gaps = std::iter::once(0..len).collect();
-        self.arenas.insert(Arena { region, len, purpose, gaps });
+        self.arenas.insert(Arena { region, len, purpose, gaps, _charge });
         Ok(())
     }
 
     /// Turns the slabs of other classes that have no slot in use back into gaps.
-    fn dissolve_free_slabs(&mut self, lists: &BriefLock<FreeLists>, keep: Class) {
+    fn dissolve_free_slabs(&mut self, lists: &BriefLock<FreeLists>, keep: Option<Class>) {
         let mut free_slots = Vec::new();
         let mut free = lists.lock();
-        for (_, list) in free.classes.iter_mut().enumerate().filter(|(i, _)| *i != keep.index()) {
+        for (_, list) in
+            free.classes.iter_mut().enumerate().filter(|(i, _)| Some(*i) != keep.map(Class::index))
+        {
             free_slots.extend(std::iter::from_fn(|| list.pop()));
         }
         drop(free);
@@ -268,6 +285,12 @@ impl Arenas {
             self.class_slots[slab.class.index()] -= slab.slots.len();
             self.arenas[slab.arena].add_gap(slab.bytes);
         }
+    }
+
+    /// Deregisters all that holds no buffer in use, and says whether there was any.
+    pub fn trim(&mut self, lists: &BriefLock<FreeLists>) -> bool {
+        self.dissolve_free_slabs(lists, None);
+        self.drop_empty_arenas()
     }
 
     fn drop_empty_arenas(&mut self) -> bool {

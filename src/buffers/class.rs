@@ -30,6 +30,11 @@ impl Class {
         if class.size() > size { Self(class.0 - 1) } else { class }
     }
 
+    /// All classes of at most `size` bytes.
+    pub fn up_to(size: usize) -> impl Iterator<Item = Self> {
+        (0..=Self::within(size).0).map(Self)
+    }
+
     #[inline]
     pub fn index(self) -> usize {
         self.0.into()

@@ -21,6 +21,8 @@ pub(super) enum Watch {
 
 pub(super) struct FreeLists {
     pub watch: Watch,
+    /// Calls of `alloc` wait in line, and new ones must not overtake them.
+    pub has_waiters: bool,
     /// One for each value of a `u8`, which spares the bounds check.
     pub classes: [FreeList; 256],
 }

@@ -61,6 +61,14 @@ pub(super) mod sealed {
             self.each_span(&mut |span| all &= span.domain() == domain);
             all
         }
+
+        /// Whether a protocol on that device can send all of them, if need be by copying.
+        #[inline]
+        fn is_admitted_by(&self, domain: Domain) -> bool {
+            let mut all = true;
+            self.each_span(&mut |span| all &= domain.admits(span.domain()));
+            all
+        }
     }
 
     pub(crate) trait Scattered: Gathered {

@@ -9,6 +9,7 @@ mod foreign;
 mod free_list;
 mod list;
 mod lock;
+mod overflow;
 mod register;
 mod shared;
 mod slot;
@@ -21,7 +22,7 @@ pub use buffer::Buffer;
 pub use list::{BufferList, Gather, IntoIter, Scatter};
 pub use shared::SharedBuffer;
 
-pub(crate) use allocator::{Allocator, Taken};
+pub(crate) use allocator::Allocator;
 pub(crate) use list::sealed::{Gathered, Scattered};
 pub(crate) use slot::Domain;
 pub(crate) use span::Span;

@@ -1,15 +1,8 @@
 //! Turning the user's own memory into a buffer, and back.
 
-use super::{
-    Buffer, Domain, SharedBuffer, Span,
-    class::{Class, MAX_SIZE},
-    foreign::Foreign,
-    slot::Slot,
-};
-use crate::{
-    Error, ErrorKind, Failed, Result, error::ByteSize, fabric::Fabric, sync::atomic::AtomicU32,
-};
-use std::{cell::Cell, ptr::NonNull, sync::Arc};
+use super::{Buffer, SharedBuffer, Span, class::MAX_SIZE, foreign::Foreign};
+use crate::{Error, ErrorKind, Failed, Result, error::ByteSize, fabric::Fabric};
+use std::{ptr::NonNull, sync::Arc};
 
 impl Span {
     /// # Safety
@@ -32,22 +25,9 @@ impl Span {
             )),
         };
         let region = region.map_err(|error| Failed::new(error, owner.remove(0)))?;
-        let slot = Slot {
-            spans: AtomicU32::new(1),
-            key: region.key(),
-            domain: Domain::of(fabric),
-            start,
-            store: None,
-            next: Cell::new(None),
-            home: 0,
-            slab: 0,
-            class: Class::of(0),
-            writable,
-        };
-        let foreign = Foreign { slot, region, owner: Box::new(owner), _fabric: fabric.clone() };
+        let slot = Foreign::leak(fabric, Some(region), Box::new(owner), start, writable);
         // SAFETY: the slot is new, with one count and `len` initialised bytes.
-        let mut span =
-            unsafe { Span::whole(NonNull::from(Box::leak(Box::new(foreign))).cast(), len as u32) };
+        let mut span = unsafe { Span::whole(slot, len as u32) };
         span.set_len(len);
         Ok(span)
     }
@@ -62,7 +42,7 @@ impl Span {
             return Err(self);
         }
         std::mem::forget(self);
-        // SAFETY: the only view is gone, and `register` made the `Box`.
+        // SAFETY: the only view is gone, and `Foreign::leak` made the `Box`.
         let Foreign { region, owner, .. } = *unsafe { Box::from_raw(foreign.as_ptr()) };
         drop(region);
         Ok(owner.downcast::<Vec<M>>().expect("the type was checked").remove(0))

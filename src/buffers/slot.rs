@@ -13,8 +13,17 @@ use std::{cell::Cell, ptr::NonNull, sync::Arc};
 pub(crate) struct Domain(usize);
 
 impl Domain {
+    /// Of ordinary memory, which no device knows. A protocol sends it by copying.
+    pub(crate) const UNREGISTERED: Self = Self(0);
+
     pub(crate) fn of(fabric: &Arc<dyn Fabric>) -> Self {
         Self(Arc::as_ptr(fabric).addr())
+    }
+
+    /// Whether a protocol on this device can send memory of `other`, if need be by copying it.
+    #[inline]
+    pub(crate) fn admits(self, other: Self) -> bool {
+        other == self || other == Self::UNREGISTERED
     }
 }
 

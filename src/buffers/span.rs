@@ -48,6 +48,12 @@ impl Span {
         self.slot().domain
     }
 
+    /// Whether it takes up room in a pool.
+    #[inline]
+    pub(crate) fn is_pooled(&self) -> bool {
+        self.slot().store.is_some()
+    }
+
     #[inline]
     pub(super) fn start(&self) -> NonNull<u8> {
         self.start

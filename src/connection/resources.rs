@@ -132,7 +132,7 @@ impl Env<'_> {
         if let Some(left) = shared.frames_until_count.checked_sub(count) {
             return shared.frames_until_count = left;
         }
-        let compacting = self.io.allocator.in_use_of(FRAME_SIZE) * 2 > shared.pool_frames;
+        let compacting = !self.io.allocator.has_spare(0);
         if std::mem::replace(&mut shared.compacting, compacting) != compacting {
             crate::log::debug!(compacting, "whether small messages are copied out of their frames");
         }

@@ -3,6 +3,7 @@
 mod dmabuf;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod line;
 mod pool;
 mod register;
 mod remote;

@@ -1,15 +1,22 @@
+use super::line::{Line, Place};
 use crate::{
     Error, ErrorKind, Result,
-    buffers::{Allocator, Buffer, Gather, PoolUsage, Taken},
+    buffers::{Allocator, Buffer, Gather, PoolUsage},
     error::ByteSize,
-    poller::{Core, PollerRef, Waiting},
+    poller::PollerRef,
+    sync::Mutex,
 };
 use std::{
     fmt,
     pin::Pin,
     sync::Arc,
-    task::{Context, Poll, ready},
+    task::{Context, Poll},
+    time::Duration,
 };
+
+/// Where registering costs time and locked memory, `alloc` waits so long for room before it goes
+/// beside the pool, and so long before it gives up on registering there.
+const PATIENCE: [Duration; 2] = [Duration::from_millis(10), Duration::from_secs(1)];
 
 /// A device's registered memory, handed out as [`Buffer`]s with no system call.
 ///
@@ -19,15 +26,19 @@ use std::{
 pub struct Pool {
     pub(crate) allocator: Arc<Allocator>,
     pub(super) poller: Arc<PollerRef>,
+    line: Arc<Mutex<Line>>,
 }
 
 impl Pool {
     pub(crate) fn new(allocator: Arc<Allocator>, poller: Arc<PollerRef>) -> Self {
-        Self { allocator, poller }
+        Self { allocator, poller, line: Arc::default() }
     }
 
     /// An empty buffer with a capacity of `size` bytes, on a cache line of its own. When the pool
-    /// is spent, this waits for buffers to come back, and drives the poller meanwhile.
+    /// is spent, this waits in line for buffers to come back, and drives the poller meanwhile.
+    ///
+    /// It does not wait for room that only a few scattered buffers, or a connection's messages, keep
+    /// from it. The buffer then lies in ordinary memory; see [`PoolUsage::overflows`].
     ///
     /// ```
     /// # futures::executor::block_on(async {
@@ -45,7 +56,7 @@ impl Pool {
     /// Cancelling takes nothing from the pool.
     #[inline]
     pub fn alloc(&self, size: usize) -> impl Future<Output = Result<Buffer>> + Send + Unpin {
-        Alloc { pool: self, size, waiting: Waiting::new(&*self.poller) }
+        Alloc { pool: self, size, place: None }
     }
 
     /// Like [`alloc`](Self::alloc), without waiting.
@@ -82,12 +93,18 @@ impl Pool {
         count: usize,
         buffers: &mut Vec<Buffer>,
     ) -> Result<()> {
-        let mut attempt =
-            || self.fill(size, count, buffers).map(|all| all.then_some(())).transpose();
-        match attempt() {
-            Some(outcome) => outcome,
-            None => self.poller.until(after_wakeups(attempt)).await,
+        if !self.allocator.has_waiters() && self.fill(size, count, buffers)? {
+            return Ok(());
         }
+        self.allocator.check_possible(size, count)?;
+        let mut place = self.join_line();
+        let mut attempt = |waited| match self.fill(size, count, buffers) {
+            Ok(false) => {
+                Some(self.take_beside(size, count, waited)?.map(|all| buffers.extend(all)))
+            }
+            outcome => Some(outcome.map(drop)),
+        };
+        std::future::poll_fn(|cx| place.poll(cx, &mut attempt)).await
     }
 
     /// Like [`alloc_batch`](Self::alloc_batch), without waiting.
@@ -166,6 +183,31 @@ impl Pool {
         Ok(true)
     }
 
+    fn join_line(&self) -> Place<'_> {
+        Place::new(&self.line, &self.allocator, &self.poller)
+    }
+
+    /// Buffers in ordinary memory, for an `alloc` that has `waited` in vain, if it may have them.
+    fn take_beside(
+        &self,
+        size: usize,
+        count: usize,
+        waited: Duration,
+    ) -> Option<Result<Vec<Buffer>>> {
+        let allocator = &*self.allocator;
+        let is_early = allocator.locks_memory() && waited < PATIENCE[0];
+        if is_early || !allocator.has_room_beside(size.max(64) * count) {
+            return None;
+        }
+        let take =
+            |registered| (0..count).map(|_| allocator.take_beside(size, registered)).collect();
+        match take(true) {
+            Err(_) if allocator.has_protocols() => Some(take(false)),
+            Err(_) if waited < PATIENCE[1] => None,
+            outcome => Some(outcome),
+        }
+    }
+
     #[cold]
     fn exhausted(&self, size: usize) -> Error {
         let (size, limit) = (ByteSize(size), ByteSize(self.allocator.limit()));
@@ -178,25 +220,30 @@ impl Pool {
 }
 
 /// Makes `attempt` again whenever memory has come back.
-fn after_wakeups<T>(mut attempt: impl FnMut() -> Option<T>) -> impl FnMut(&mut Core) -> Option<T> {
-    move |core| {
-        core.io.register_for_wakeup();
-        attempt()
-    }
-}
-
-/// Written out, because an `async fn` is not inlined and would double the cost of allocating.
 struct Alloc<'a> {
     pool: &'a Pool,
     size: usize,
-    waiting: Waiting<&'a PollerRef>,
+    place: Option<Box<Place<'a>>>,
 }
 
 impl Alloc<'_> {
     #[cold]
-    fn poll_slowly(&mut self, cx: &mut Context<'_>) -> Poll<Result<Taken>> {
-        let attempt = || self.pool.allocator.take_slowly(self.size).transpose();
-        attempt().map_or_else(|| self.waiting.poll(cx, after_wakeups(attempt)), Poll::Ready)
+    fn poll_slowly(&mut self, cx: &mut Context<'_>) -> Poll<Result<Buffer>> {
+        let Self { pool, size, .. } = *self;
+        if self.place.is_none() {
+            pool.allocator.check_possible(size, 1)?;
+            if !pool.allocator.has_waiters()
+                && let Some(buffer) = pool.allocator.take(size)?
+            {
+                return Poll::Ready(Ok(buffer));
+            }
+        }
+        let beside = |waited| Some(pool.take_beside(size, 1, waited)?.map(|mut one| one.remove(0)));
+        let attempt = |waited| pool.allocator.take(size).transpose().or_else(|| beside(waited));
+        let outcome =
+            self.place.get_or_insert_with(|| Box::new(pool.join_line())).poll(cx, attempt);
+        self.place.take_if(|_| outcome.is_ready());
+        outcome
     }
 }
 
@@ -205,13 +252,12 @@ impl Future for Alloc<'_> {
 
     #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let size = self.size;
-        let taken = match self.pool.allocator.take_at_hand(size) {
-            Some(taken) => taken,
-            None => ready!(self.poll_slowly(cx))?,
-        };
-        // SAFETY: it was taken for this size.
-        Poll::Ready(Ok(unsafe { taken.into_buffer(size) }))
+        // With a place in the line there are waiters, and so nothing is at hand.
+        match self.pool.allocator.take_at_hand(self.size) {
+            // SAFETY: it was taken for this size.
+            Some(taken) => Poll::Ready(Ok(unsafe { taken.into_buffer(self.size) })),
+            None => self.poll_slowly(cx),
+        }
     }
 }
 

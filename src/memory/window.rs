@@ -83,7 +83,7 @@ impl Pool {
         let fabric = self.allocator.fabric();
         let exposure = if buffer.is_empty() {
             Err(Error::invalid("a window covers a buffer's length, which is 0: `resize` it first"))
-        } else if buffer.0.domain() != self.allocator.domain() {
+        } else if !self.allocator.domain().admits(buffer.0.domain()) {
             Err(Error::foreign_buffer())
         } else if access.contains(Access::ATOMIC) && !fabric.info().capabilities.atomics {
             Err(Error::unsupported(&fabric.info().name, "atomics"))

@@ -62,7 +62,7 @@ impl Poller {
         let selector = Arc::new(Selector::new()?);
         let wakeup = Arc::new(Wakeup::new(selector.clone()));
         let driver = fabric.driver(selector.clone())?;
-        let allocator = Arc::new(Allocator::new(fabric, pool_limit, wakeup.clone())?);
+        let allocator = Allocator::new(fabric, pool_limit, wakeup.clone())?;
         let (backing, reactor) = match driving {
             Driving::Host => (Backing::Host, None),
             Driving::Reactor(reactor) if !reactor.can_wait() => (Backing::Nothing, Some(reactor)),

@@ -2,12 +2,9 @@
 //! whole process.
 
 use super::{core::Core, shared::Shared};
-use crate::{
-    defer,
-    sync::{Process, atomic::Ordering},
-};
+use crate::{defer, sync::PerProcess};
 use std::{
-    sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak, atomic::AtomicPtr},
+    sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak},
     thread,
     time::{Duration, Instant},
 };
@@ -75,29 +72,9 @@ pub(super) fn after_last_handle(poller: &Arc<Shared>) {
     }
 }
 
-/// The pollers of one process.
-struct Registry {
-    process: Process,
-    pollers: Mutex<Vec<Weak<Shared>>>,
-}
-
-/// A forked child starts a registry of its own, as it may have copied the lock while it was held.
 fn pollers() -> MutexGuard<'static, Vec<Weak<Shared>>> {
-    static REGISTRY: AtomicPtr<Registry> = AtomicPtr::new(std::ptr::null_mut());
-    loop {
-        let known = REGISTRY.load(Ordering::Acquire);
-        // SAFETY: it is null, or a registry that was leaked below.
-        match unsafe { known.as_ref() } {
-            Some(registry) if registry.process.is_current() => {
-                return registry.pollers.lock().unwrap_or_else(PoisonError::into_inner);
-            }
-            _ => {
-                let new = Registry { process: Process::current(), pollers: Mutex::default() };
-                let new = Box::into_raw(Box::new(new));
-                _ = REGISTRY.compare_exchange(known, new, Ordering::AcqRel, Ordering::Acquire);
-            }
-        }
-    }
+    static POLLERS: PerProcess<Mutex<Vec<Weak<Shared>>>> = PerProcess::new();
+    POLLERS.get().lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Has a normal exit of the process wait for what `poller` has accepted.

@@ -71,7 +71,7 @@ impl<L: Label> Packer<L> {
         while let Some(message) = messages.get(count)
             && let len = message.byte_len()
             && len <= longest
-            && message.is_of(domain)
+            && message.is_admitted_by(domain)
             && let Some(room) = self.add(label, len)
         {
             message.copy_to(room);
