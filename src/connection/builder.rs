@@ -95,7 +95,7 @@ impl Device {
 
 impl ConnectionBuilder {
     /// The largest message that this end receives; the peer's `send` refuses a larger one. By
-    /// default 1 GiB, or half of the pool's limit if that is less.
+    /// default 1 GiB, whatever the pool's limit.
     pub fn max_message_size(self, bytes: usize) -> Self {
         Self { max_message_size: Some(bytes), ..self }
     }
@@ -215,9 +215,7 @@ impl ConnectionBuilder {
         let bulk = bulk.send_segments(capabilities.max_segments.min(16));
 
         let device_message_size = capabilities.max_message_size.min(MAX_MESSAGE_SIZE);
-        let largest = device_message_size.min(device.pool().max_alloc());
-        let usual = largest.min(device.pool().allocator.largest_beside(0));
-        let size = self.max_message_size.unwrap_or(usual);
+        let size = self.max_message_size.unwrap_or(device_message_size);
         let mut main = queue.settings()?;
         main.spec.managed = true;
         Ok(Arc::new(Settings {
@@ -230,9 +228,9 @@ impl ConnectionBuilder {
             depth: check_range(device, "a connection's depth", self.depth, 1..=MAX_DEPTH)?,
             max_message_size: check_range(
                 device,
-                "the message size, for this pool,",
+                "the message size",
                 size,
-                0..=largest,
+                0..=device_message_size,
             )?,
             device_message_size,
             tick_interval: liveness.interval,

@@ -16,6 +16,7 @@ pub struct ConnectionCounters {
     pub doorbells: u64,
     /// Times that it had something to send and no credit.
     pub credit_waits: u64,
-    /// Pool memory now held by messages that are not yet posted, or not yet read.
+    /// Memory now held by messages that are not yet posted, or not yet read. It is the pool's,
+    /// unless that was short.
     pub pool_bytes: usize,
 }

@@ -95,6 +95,9 @@ impl Connections {
                     self.resume_starved(io);
                 }
                 self.sessions.remove(index as usize);
+                if self.sessions.is_empty() {
+                    self.shared.release();
+                }
             }
             _ => {}
         }
@@ -116,6 +119,7 @@ impl Connections {
         }
         self.next_tick = None;
         let env = &mut Env { io, shared: &mut self.shared };
+        env.check_pool();
         if let Some(next) = self.sessions.iter_mut().map(|(_, session)| session.tick(env)).min() {
             self.tick_by(io, next);
         }
@@ -123,6 +127,10 @@ impl Connections {
 
     #[cold]
     fn resume_starved(&mut self, io: &mut Io) {
+        self.shared.lacks_bounce_frame = false;
+        // The first may take all that there is, so each is first in its turn.
+        let first = self.shared.starved.len().min(1);
+        self.shared.starved.rotate_left(first);
         for index in self.shared.starved.drain(..) {
             self.sessions[index as usize].is_starved = false;
             self.shared.due.push(index);
@@ -231,7 +239,13 @@ impl Owner for Connections {
             }
             Token::Main(index) => {
                 let (session, mut env) = self.session(io, index);
-                (index, session.complete(&mut env, completions))
+                let (count, leaves_work) = session.complete(&mut env, completions);
+                if self.shared.lacks_bounce_frame {
+                    self.resume_starved(io);
+                    self.shared.due.push(index);
+                    return count;
+                }
+                (index, (count, leaves_work))
             }
             Token::Bulk(index) => {
                 let bulk = self.sessions[index as usize].path.bulk.as_mut();

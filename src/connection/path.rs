@@ -3,8 +3,8 @@
 use super::{resources::Env, settings::Settings, token::Token};
 use crate::{
     Error, Result,
-    address::{QueuePairAddress, RemoteAddress, RemoteKey},
-    buffers::{Buffer, Gather},
+    address::{RemoteAddress, RemoteKey},
+    buffers::{Buffer, Gather, Gathered},
     fabric::{SendRequest, Verb},
     poller::Io,
     proto::{
@@ -58,8 +58,6 @@ pub(super) struct Plain {
     pub muted: bool,
     /// And so the connecting side must send something.
     pub must_speak: bool,
-    /// The buffer for the next header, which trails its payload.
-    trailer: Option<Buffer>,
 }
 
 pub(super) struct Path {
@@ -68,8 +66,6 @@ pub(super) struct Path {
     pub bulk: Option<Box<Bulk>>,
     pub plain: Option<Plain>,
     pub supply: Supply,
-    /// For the bulk queue pair's address. The first large message may find the pool spent.
-    pub address_buffer: Option<Buffer>,
 }
 
 impl Path {
@@ -87,26 +83,20 @@ impl Path {
         let main = QueuePair::with_new_psn(env.io, main, target);
         let main = main.inspect_err(|_| env.leave_shared_ring(session))?;
         env.shared.ring.iter_mut().for_each(|ring| ring.join(main.address().number, session));
-        let address_buffer = env.try_alloc(QueuePairAddress::WIRE_LEN);
-        Ok(Self { main, bulk: None, plain: None, supply: Supply::new(ring.depth), address_buffer })
+        if env.io.allocator.locks_memory() {
+            env.fill_bounce_reserve();
+        }
+        Ok(Self { main, bulk: None, plain: None, supply: Supply::new(ring.depth) })
     }
 
     pub fn make_plain(&mut self, dialled: bool) {
-        self.plain = Some(Plain { muted: !dialled, must_speak: dialled, trailer: None });
+        self.plain = Some(Plain { muted: !dialled, must_speak: dialled });
     }
 
     /// Whether [`Self::post_now`] would put a frame on the wire within the call.
     #[inline]
     pub fn has_room(&self) -> bool {
         self.plain.is_none() && self.main.is_ready() && self.main.sends.room() > 0
-    }
-
-    /// Whether [`Self::post`] may be called. `Err` means that it waits for memory.
-    #[inline]
-    pub fn prepare(&mut self, env: &Env<'_>) -> Result<bool, ()> {
-        let Some(Plain { muted, trailer, .. }) = &mut self.plain else { return Ok(true) };
-        *trailer = Some(trailer.take().or_else(|| env.try_alloc(Header::LEN)).ok_or(())?);
-        Ok(!*muted)
     }
 
     /// Posts a frame and rings the doorbell, on a path that [has room](Self::has_room).
@@ -117,16 +107,29 @@ impl Path {
         }
     }
 
-    /// Stages a frame for the next doorbell.
-    pub fn post(&mut self, io: &mut Io, header: Header, payload: Parts) {
-        let staged = match &mut self.plain {
-            None => self.main.send(io, WithHeader(payload, header.encode())).map_err(Error::from),
-            Some(plain) => {
-                let mut trailer = plain.trailer.take().expect("`prepare` comes first");
-                trailer.extend_from_slice(&header.encode().to_le_bytes());
-                plain.must_speak = false;
-                self.main.send(io, (payload, trailer)).map_err(Error::from)
+    /// Stages a frame for the next doorbell. One that is plain or not registered needs a bounce frame.
+    pub fn post(&mut self, env: &mut Env<'_>, header: Header, mut payload: Parts) {
+        let (bits, mut trailer) = (header.encode(), &[][..]);
+        let (bytes, mut is_registered) =
+            (bits.to_le_bytes(), payload.is_of(env.io.allocator.domain()));
+        if let Some(plain) = &mut self.plain {
+            plain.must_speak = false;
+            match env.try_alloc(Header::LEN).filter(|_| is_registered) {
+                Some(mut buffer) => {
+                    buffer.extend_from_slice(&bytes);
+                    payload.push(buffer.freeze());
+                }
+                None => (trailer, is_registered) = (&bytes, false),
             }
+        }
+        if !is_registered {
+            let frame = env.bounce(payload.iter().map(|part| &part[..]).chain([trailer]));
+            payload = [frame].into_iter().collect();
+        }
+        let io = &mut *env.io;
+        let staged = match self.plain {
+            None => self.main.send(io, WithHeader(payload, bits)).map_err(Error::from),
+            Some(_) => self.main.send(io, payload).map_err(Error::from),
         };
         // Frames wait here for as long as the peer posts no receive, so one that acts as if it had
         // got them could have them pile up without end.
@@ -143,19 +146,21 @@ impl Path {
         let _ = self.main.send(io, Probe);
     }
 
-    /// Splits a frame into its header's bits and its payload.
+    /// The bits of a frame's header. Its buffer is left with the payload.
     #[inline]
-    pub fn open_frame(&mut self, arrival: Arrival) -> Result<(u32, Buffer), Violation> {
-        let Arrival { mut buffer, envelope } = arrival;
+    pub fn take_header(
+        &mut self,
+        Arrival { buffer, envelope }: &mut Arrival,
+    ) -> Result<u32, Violation> {
         let missing = Violation("a frame without a header");
         let Some(plain) = &mut self.plain else {
             let bits = envelope.immediate().filter(|_| envelope.written().is_none());
-            return Ok((bits.ok_or(missing)?, buffer));
+            return bits.ok_or(missing);
         };
         let bits = u32::from_le_bytes(*buffer.last_chunk().ok_or(missing)?);
         buffer.truncate(buffer.len() - Header::LEN);
         plain.muted = false;
-        Ok((bits, buffer))
+        Ok(bits)
     }
 
     /// The state of the ring that its frames land in. `promised` is its own share of the credits.
@@ -177,6 +182,14 @@ impl Path {
         posted.is_ok_and(|posted| posted == count)
     }
 
+    pub fn repost(&mut self, env: &mut Env<'_>, frame: Buffer) {
+        match &mut env.shared.ring {
+            Some(ring) => ring.repost(env.io, frame),
+            None => self.main.repost(env.io, frame),
+        }
+        env.note_frames_posted(1);
+    }
+
     pub fn queue_pairs(&self) -> impl Iterator<Item = &QueuePair> {
         [&self.main].into_iter().chain(self.bulk.iter().map(|bulk| &bulk.queue_pair))
     }
@@ -190,7 +203,7 @@ impl Path {
         self.bulk.as_ref().map_or((0, 0), |bulk| (bulk.sends, bulk.queue_pair.sends.succeeded()))
     }
 
-    /// Whether a large message is on its way into a buffer.
+    /// Whether a buffer is posted on the bulk queue pair.
     pub fn is_fetching(&self) -> bool {
         self.bulk.as_ref().is_some_and(|bulk| !bulk.receives.is_empty())
     }

@@ -3,11 +3,14 @@
 use super::token::Token;
 use crate::{
     Result,
-    buffers::{Buffer, Gather, Span},
+    buffers::{Buffer, Gather, SharedBuffer, Span},
     poller::{Io, OwnerId},
     proto::connection::{Budget, FRAME_SIZE},
     qp::{RingSettings, SharedRing},
 };
+
+/// The frames that are kept for sending what the device does not know, for when the pool has none.
+const BOUNCE_RESERVE: usize = 4;
 
 /// Bytes that are in use, out of a limit for all connections and a lower one for each.
 pub(super) struct Allowance {
@@ -48,8 +51,13 @@ pub(super) struct Resources {
     pub due: Vec<u32>,
     /// Sessions to run when memory has come back.
     pub starved: Vec<u32>,
-    /// Kept slices hold so many frames that small messages are copied out of theirs.
-    pub compacting: bool,
+    /// One of them waits for a bounce frame, which comes back with a completion.
+    pub lacks_bounce_frame: bool,
+    /// The pool has nothing to spare, so messages are copied out of their frames as they arrive.
+    pub is_short: bool,
+    /// The next bounce frame, and whether it is one of the reserve, where one is free if it is unique.
+    bounce_frame: Option<(Buffer, bool)>,
+    bounce_reserve: Vec<SharedBuffer>,
     frames_until_count: usize,
     pool_frames: usize,
     /// Scratch space for freeing a batch.
@@ -67,7 +75,10 @@ impl Resources {
             ring: None,
             due: Vec::new(),
             starved: Vec::new(),
-            compacting: false,
+            lacks_bounce_frame: false,
+            is_short: false,
+            bounce_frame: None,
+            bounce_reserve: Vec::new(),
             frames_until_count: 0,
             pool_frames,
             spans: Vec::new(),
@@ -78,6 +89,11 @@ impl Resources {
     pub fn ring_settings(&self, depth: usize) -> RingSettings {
         let depth = depth.min((self.pool_frames / 4).max(3));
         RingSettings { size: FRAME_SIZE, depth, refill: None }
+    }
+
+    /// Gives all back to the pool, once there is no connection.
+    pub fn release(&mut self) {
+        (self.bounce_frame, self.bounce_reserve) = Default::default();
     }
 
     /// The pool ran out, and nothing has come back since.
@@ -126,27 +142,65 @@ impl Env<'_> {
         }
     }
 
-    /// Counts now and then how much of the pool lies in frames.
+    /// Looks at the pool now and then.
     pub fn note_frames_posted(&mut self, count: usize) {
-        let shared = &mut *self.shared;
-        if let Some(left) = shared.frames_until_count.checked_sub(count) {
-            return shared.frames_until_count = left;
+        match self.shared.frames_until_count.checked_sub(count) {
+            Some(left) => self.shared.frames_until_count = left,
+            None => _ = self.check_pool(),
         }
-        let compacting = !self.io.allocator.has_spare(0);
-        if std::mem::replace(&mut shared.compacting, compacting) != compacting {
-            crate::log::debug!(compacting, "whether small messages are copied out of their frames");
-        }
-        shared.frames_until_count = (shared.pool_frames / 32).min(1024);
     }
 
-    /// The message in a buffer of its own size, so that keeping it does not keep a whole frame.
-    #[cold]
-    pub fn compact(&self, message: Buffer) -> Buffer {
-        let is_small = message.len() <= FRAME_SIZE / 2;
-        let Some(mut copy) = is_small.then(|| self.try_alloc(message.len())).flatten() else {
-            return message;
-        };
-        copy.extend_from_slice(&message);
-        copy
+    /// Whether the pool is short now.
+    pub fn check_pool(&mut self) -> bool {
+        self.shared.frames_until_count = (self.shared.pool_frames / 32).min(1024);
+        self.shared.is_short = self.shared.is_dry() || !self.io.allocator.has_spare(0);
+        self.shared.is_short
+    }
+
+    /// A copy in ordinary memory.
+    pub fn copy_out(&self, bytes: &[u8]) -> Result<Buffer> {
+        let mut copy = self.io.allocator.overflow(bytes.len())?;
+        copy.extend_from_slice(bytes);
+        Ok(copy)
+    }
+
+    /// One of the few frames that progress depends on, so it is registered beside a spent pool.
+    pub fn vital_frame(&self) -> Option<Buffer> {
+        self.try_alloc(FRAME_SIZE).or_else(|| self.io.allocator.take_beside(FRAME_SIZE, true).ok())
+    }
+
+    pub fn fill_bounce_reserve(&mut self) {
+        while self.shared.bounce_reserve.len() < BOUNCE_RESERVE
+            && let Some(frame) = self.vital_frame()
+        {
+            self.shared.bounce_reserve.push(frame.freeze());
+        }
+    }
+
+    /// Whether [`Self::bounce`] may be called.
+    pub fn has_bounce_frame(&mut self) -> bool {
+        if self.shared.bounce_frame.is_none() {
+            let is_open = !self.shared.is_dry() && !self.io.allocator.has_waiters();
+            let pooled = is_open.then(|| self.try_alloc(FRAME_SIZE)).flatten();
+            self.shared.bounce_frame = pooled.map(|frame| (frame, false)).or_else(|| {
+                self.fill_bounce_reserve();
+                let reserve = &mut self.shared.bounce_reserve;
+                let free = reserve.iter().position(|frame| frame.0.is_unique())?;
+                Some((reserve.swap_remove(free).try_into_mut().ok()?, true))
+            });
+        }
+        self.shared.lacks_bounce_frame |= self.shared.bounce_frame.is_none();
+        self.shared.bounce_frame.is_some()
+    }
+
+    /// A copy of one frame's bytes in registered memory.
+    pub fn bounce<'a>(&mut self, parts: impl IntoIterator<Item = &'a [u8]>) -> SharedBuffer {
+        let (mut frame, is_reserve) =
+            self.shared.bounce_frame.take().expect("it was asked for first");
+        frame.clear();
+        parts.into_iter().for_each(|part| frame.extend_from_slice(part));
+        let frame = frame.freeze();
+        self.shared.bounce_reserve.extend(is_reserve.then(|| frame.clone()));
+        frame
     }
 }

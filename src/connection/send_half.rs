@@ -96,7 +96,9 @@ impl SendHalf {
         if let Copied::NeedsBuffer =
             self.until(|session, env| session.pack_copy(env, bytes)).await?
         {
-            self.send(self.device.pool().copy_from_slice(bytes).await?).await?;
+            let mut copy = self.device.pool().allocator.take_spare_or_overflow(bytes.len())?;
+            copy.extend_from_slice(bytes);
+            self.send(copy).await?;
         }
         Ok(())
     }

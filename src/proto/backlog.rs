@@ -5,7 +5,7 @@ use super::{
     parts::{Parts, Remainder},
     rendezvous::Announcements,
 };
-use crate::buffers::{Buffer, Gather};
+use crate::buffers::{Buffer, Gather, SharedBuffer};
 use std::collections::VecDeque;
 
 /// How much of a message fits into one frame or packet.
@@ -40,7 +40,7 @@ pub(crate) enum Outgoing<L> {
 }
 
 enum Entry<L> {
-    Pack(Buffer),
+    Pack(SharedBuffer),
     Message { label: L, len: u32, rest: Remainder, begun: bool },
     Rts { label: L, len: u32, id: u64, part_count: usize },
 }
@@ -50,6 +50,18 @@ enum Entry<L> {
 pub(crate) struct Mark {
     entries: u64,
     announced: Option<u64>,
+}
+
+impl Mark {
+    /// Also waits for the large messages up to this id, of which some may have left the backlog.
+    pub fn up_to_large(self, id: u64) -> Self {
+        Self { announced: Some(id), ..self }
+    }
+
+    /// Whether it waits for the large message with this id.
+    pub fn includes_large(&self, id: u64) -> bool {
+        Some(id) <= self.announced
+    }
 }
 
 /// Each entry has a charge, the bytes that it counts for until the caller [releases](Self::release) it.
@@ -103,7 +115,7 @@ impl<L: Label> Backlog<L> {
     /// Whether all is settled that was accepted before `mark`.
     pub fn has_passed(&self, mark: Mark) -> bool {
         self.released >= mark.entries
-            && self.lost_large.or(self.large.oldest()).is_none_or(|id| Some(id) > mark.announced)
+            && self.lost_large.or(self.large.oldest()).is_none_or(|id| !mark.includes_large(id))
     }
 
     #[inline]
@@ -124,7 +136,7 @@ impl<L: Label> Backlog<L> {
     pub fn close_pack(&mut self) {
         if let Some(pack) = self.open.take().map(Packer::finish) {
             let charge = pack.capacity() as u32;
-            self.entries.push_back((Entry::Pack(pack), charge));
+            self.entries.push_back((Entry::Pack(pack.freeze()), charge));
         }
     }
 
@@ -194,7 +206,7 @@ impl<L: Label> Backlog<L> {
             Entry::Pack(_) => Outgoing::Pack,
         };
         if let Some((Entry::Pack(pack), _)) = self.entries.pop_front() {
-            parts.push(pack.freeze());
+            parts.push(pack);
         }
         Some((outgoing, parts, charge))
     }
@@ -204,6 +216,19 @@ impl<L: Label> Backlog<L> {
     pub fn release(&mut self, charge: u32) {
         self.released += 1;
         self.charged -= charge as usize;
+    }
+
+    /// Lets `replace` put each buffer's bytes somewhere else.
+    pub fn replace_parts(&mut self, mut replace: impl FnMut(&mut SharedBuffer)) {
+        self.close_pack();
+        for (entry, _) in &mut self.entries {
+            match entry {
+                Entry::Pack(pack) => replace(pack),
+                Entry::Message { rest, .. } => rest.parts_mut().for_each(&mut replace),
+                Entry::Rts { .. } => {}
+            }
+        }
+        self.large.parts_mut().flatten().for_each(replace);
     }
 
     /// Frees all that waits. No mark passes that had not by now.

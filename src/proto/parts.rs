@@ -32,6 +32,10 @@ impl Remainder {
         self.0.len()
     }
 
+    pub fn parts_mut(&mut self) -> impl Iterator<Item = &mut SharedBuffer> {
+        self.0.iter_mut()
+    }
+
     /// Takes up to `len` bytes off the front, in at most `most_parts` parts, with no copy.
     #[inline]
     pub fn take(&mut self, mut len: usize, most_parts: usize) -> Parts {

@@ -4,7 +4,7 @@
 //! send), and the bytes then go straight into its buffer, or in fragments that it copies there.
 
 use super::parts::{Parts, Remainder};
-use crate::buffers::{Buffer, BufferList};
+use crate::buffers::{Buffer, BufferList, SharedBuffer};
 use std::collections::VecDeque;
 
 struct Announced {
@@ -63,6 +63,18 @@ impl Announcements {
             self.finish(id);
         }
         Some(parts)
+    }
+
+    /// Takes what is left of the oldest message, with its id and length.
+    pub fn pop_oldest(&mut self) -> Option<(u64, usize, Remainder)> {
+        let Announced { id, len, parts } = self.messages.pop_front()?;
+        self.bytes -= len as usize;
+        Some((id, len as usize, parts))
+    }
+
+    /// The parts of all messages, the oldest's first.
+    pub fn parts_mut(&mut self) -> impl Iterator<Item = impl Iterator<Item = &mut SharedBuffer>> {
+        self.messages.iter_mut().map(|message| message.parts.parts_mut())
     }
 
     /// Frees a message, and says whether it was there.

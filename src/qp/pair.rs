@@ -208,6 +208,11 @@ impl QueuePair {
         (!matches!(self.state, State::Connecting)).then(|| failure.cloned().map_or(Ok(()), Err))
     }
 
+    /// Has its owner get the event `Deadline` at that time.
+    pub fn set_deadline(&self, io: &mut Io, at: Instant) {
+        io.set_queue_deadline(self.tag, at);
+    }
+
     /// What the connection manager said when it connected the queue pair.
     pub fn take_established(&mut self) -> Option<Box<Established>> {
         self.established.take()
@@ -525,6 +530,18 @@ impl QueuePair {
                 }
             }
         })
+    }
+
+    /// Posts a buffer of its ring's size again, without giving the pool a chance to lose it.
+    pub fn repost(&mut self, io: &mut Io, buffer: Buffer) {
+        let has_room =
+            self.refill.as_ref().is_some_and(|it| self.inbox.posted() < it.settings.depth);
+        if has_room
+            && self.failure().is_none()
+            && let Err(error) = self.inbox.post_one(io, (self.id, self.tag), buffer)
+        {
+            self.fail(io, error);
+        }
     }
 
     /// Posts a receive, or holds it in order until the queue has room. A datagram queue pair needs

@@ -6,6 +6,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
+    buffers::Buffer,
     error::ByteSize,
     fabric::{Completion, QueueId, ReceiveRequest, ReceiveTarget, Sge, Status},
     poller::{Io, QueueKind, Tag},
@@ -194,6 +195,24 @@ impl Inbox {
         posted.map(|()| count).map_err(|(posted, error)| {
             self.entries.truncate(self.entries.len() - (count - posted));
             NotPosted::Device(error)
+        })
+    }
+
+    pub fn post_one(
+        &mut self,
+        io: &mut Io,
+        (queue, tag): (QueueId, Tag),
+        buffer: Buffer,
+    ) -> Result<()> {
+        let request =
+            ReceiveRequest { id: tag.work_id(QueueKind::Receive, 0), sge: buffer.span().room() };
+        self.entries.push_back(Arrival { buffer, envelope: Envelope::default() });
+        io.counters.receive_doorbells += 1;
+        // SAFETY: as in `post_chain`.
+        let posted = unsafe { io.driver.post_receives(ReceiveTarget::Queue(queue), &[request]) };
+        posted.map_err(|(_, error)| {
+            self.entries.truncate(self.entries.len() - 1);
+            error
         })
     }
 

@@ -109,6 +109,22 @@ impl SharedRing {
         })
     }
 
+    /// Posts the buffer of a completion again, without giving the pool a chance to lose it.
+    pub fn repost(&mut self, io: &mut Io, buffer: Buffer) {
+        if self.posted() + self.unread >= self.refill.settings.depth {
+            return;
+        }
+        let sge = buffer.span().room();
+        let place = self.posted.insert(buffer);
+        let request =
+            ReceiveRequest { id: self.tag.work_id(QueueKind::Receive, place as u32), sge };
+        io.counters.receive_doorbells += 1;
+        // SAFETY: as in `post_chain`.
+        if unsafe { io.driver.post_receives(ReceiveTarget::Shared(self.id), &[request]) }.is_err() {
+            self.posted.remove(place);
+        }
+    }
+
     /// The member that a completion is of, and its message. Without one, the member's receive has
     /// failed.
     #[inline(always)]
@@ -126,7 +142,7 @@ impl SharedRing {
             }
         };
         if member.is_none() || completion.status != Status::SUCCESS {
-            self.note_read(io, 0);
+            self.repost(io, buffer);
             return Some((member?, None));
         }
         let envelope = Envelope::of(completion);

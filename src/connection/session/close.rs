@@ -158,6 +158,7 @@ impl Session {
         if let Some(cause) = self.path.bulk.as_ref().and_then(|bulk| bulk.queue_pair.failure()) {
             return self.path.main.fail(env.io, cause.clone());
         }
+        self.relieve_pool(env);
         let frames = std::mem::replace(&mut self.tick.frames, self.sender.frames());
         if frames == self.tick.frames
             && self.can_post(env)
@@ -171,7 +172,8 @@ impl Session {
         // Credits go back too seldom to show an exiting peer that a slow reader is still at it.
         let read = self.counters.messages_received;
         let has_read = std::mem::replace(&mut self.tick.messages_read, read) != read;
-        let is_reading = (has_read && !self.receiver.is_all_read()) || self.path.is_fetching();
+        let is_reading =
+            (has_read && !self.receiver.is_all_read()) || self.receiver.fetches.is_under_way();
         if is_reading && is_unwatched && self.receiver.is_open() && self.can_post(env) {
             self.post(env, Frame::Cts(0), Parts::new());
         }

@@ -1,7 +1,7 @@
 //! One connection: the protocol's [`Sender`](crate::proto::connection::Sender) and
 //! [`Receiver`](crate::proto::connection::Receiver), joined to a path.
 //!
-//! Each file calls only those before it: `state`, `transmit`, `rendezvous`, `progress`, and then
+//! Each file calls only those before it: `state`, `stall`, `transmit`, `rendezvous`, `progress`, and then
 //! what handles and timers call: `send`, `recv` and `close`.
 
 mod burst;
@@ -10,6 +10,7 @@ mod progress;
 mod recv;
 mod rendezvous;
 mod send;
+mod stall;
 mod state;
 mod transmit;
 

@@ -2,10 +2,11 @@
 
 use super::{
     super::resources::Env,
+    stall::SOCKET_BUFFER,
     state::{Phase, Session},
 };
 use crate::{
-    Error, ErrorKind,
+    Error, ErrorKind, Result,
     buffers::Buffer,
     fabric::Completion,
     poller::{Established, QueueEvent},
@@ -15,38 +16,60 @@ use crate::{
 
 /// A peer that has heard nothing yet has cause for one control frame of each kind at most.
 const MOST_EARLY_CONTROL_FRAMES: usize = 16;
-/// The most frames that wait for a credit.
+/// The most frames that wait for a credit while credits keep coming.
 const MAX_QUEUED: usize = 16;
 
 impl Session {
     /// Takes a frame, and says whether that has left anything for [`Self::progress`].
     #[inline(always)]
     pub fn on_arrival(&mut self, env: &mut Env<'_>, arrival: Arrival) -> bool {
-        if self.phase == Phase::Dialling || self.failure.is_some() {
-            return self.keep_early_frame(env, arrival);
-        }
-        let is_more = self.on_frame(env, arrival).unwrap_or_else(|violation| {
-            self.fail(env, violation.into());
-            true
-        });
-        env.io.waiters.notify(&mut self.readers);
-        if self.path.supply.shortfall(self.level(env), 0).is_some() {
+        let level = self.level(env);
+        if self.path.supply.shortfall(level, 0).is_some() && !self.is_starved {
             // Refilling can wait until the reader has its message.
             self.run_soon(env);
         }
-        is_more
+        let is_usual =
+            self.phase != Phase::Dialling && self.failure.is_none() && !env.shared.is_short;
+        let outcome = match is_usual && !self.path.supply.is_low(level.posted) {
+            true => self.on_frame(env, arrival),
+            false => self.on_unusual_arrival(env, arrival).map(|()| true),
+        };
+        env.io.waiters.notify(&mut self.readers);
+        outcome.unwrap_or_else(|error| {
+            self.fail(env, error);
+            true
+        })
     }
 
-    /// Frames can overtake the peer's hello, and wait for it in the queue pair.
     #[cold]
-    fn keep_early_frame(&mut self, env: &mut Env<'_>, arrival: Arrival) -> bool {
-        if self.failure.is_none() {
-            self.path.main.push_arrival(arrival);
+    fn on_unusual_arrival(&mut self, env: &mut Env<'_>, mut arrival: Arrival) -> Result<()> {
+        let outcome = match self.phase {
+            _ if self.failure.is_some() => Ok(()),
+            // Frames can overtake the peer's hello, and wait for it in the queue pair.
+            Phase::Dialling => {
+                self.path.main.push_arrival(arrival);
+                self.check_early_frames(env);
+                self.refill(env, 0);
+                return Ok(());
+            }
+            _ => self.copy_frame(env, &mut arrival),
+        };
+        self.path.repost(env, arrival.buffer);
+        outcome
+    }
+
+    /// Takes a frame whose buffer cannot be spared.
+    fn copy_frame(&mut self, env: &mut Env<'_>, arrival: &mut Arrival) -> Result<()> {
+        let Header { frame, credits } = Header::decode(self.path.take_header(arrival)?)?;
+        self.sender.on_credits(credits)?;
+        if !self.receiver.keeps(frame) {
+            return Ok(self.on_other_frame(env, frame, &arrival.buffer)?);
         }
-        self.check_early_frames(env);
-        // The frame may have been the shared queue's, whose other members need it replaced.
-        self.refill(env, 0);
-        true
+        // Many frames may come at once although the pool has room.
+        let spare = (!env.shared.is_short).then(|| env.try_alloc(arrival.buffer.len())).flatten();
+        let mut copy = spare.map_or_else(|| env.io.allocator.overflow(arrival.buffer.len()), Ok)?;
+        copy.extend_from_slice(&arrival.buffer);
+        Ok(self.receiver.keep(frame, copy, &mut env.shared.budget)?)
     }
 
     fn check_early_frames(&mut self, env: &mut Env<'_>) {
@@ -56,18 +79,18 @@ impl Session {
     }
 
     #[inline(always)]
-    fn on_frame(&mut self, env: &mut Env<'_>, arrival: Arrival) -> Result<bool, Violation> {
-        let (bits, payload) = self.path.open_frame(arrival)?;
+    fn on_frame(&mut self, env: &mut Env<'_>, mut arrival: Arrival) -> Result<bool> {
+        let bits = self.path.take_header(&mut arrival)?;
         let Some(credits) = Header::credits_of_message(bits) else {
-            return self.on_other_frame(env, bits, payload).map(|()| true);
+            return Ok(self.decode_frame(env, bits, arrival.buffer).map(|()| true)?);
         };
         self.sender.on_credits(credits)?;
-        self.receiver.on_data(Frame::Message, payload, &mut env.shared.budget)?;
-        Ok(self.sender.is_busy() || self.receiver.owes_credits() || self.phase != Phase::Held)
+        self.receiver.keep(Frame::Message, arrival.buffer, &mut env.shared.budget)?;
+        Ok(self.sender.is_busy() || self.receiver.is_out_of_credits() || self.phase != Phase::Held)
     }
 
     #[inline(never)]
-    fn on_other_frame(
+    fn decode_frame(
         &mut self,
         env: &mut Env<'_>,
         bits: u32,
@@ -75,15 +98,28 @@ impl Session {
     ) -> Result<(), Violation> {
         let Header { frame, credits } = Header::decode(bits)?;
         self.sender.on_credits(credits)?;
+        match self.receiver.keeps(frame) {
+            true => self.receiver.keep(frame, payload, &mut env.shared.budget),
+            false => self.on_other_frame(env, frame, &payload),
+        }
+    }
+
+    fn on_other_frame(
+        &mut self,
+        env: &mut Env<'_>,
+        frame: Frame,
+        payload: &[u8],
+    ) -> Result<(), Violation> {
         let budget = &mut env.shared.budget;
         match frame {
             _ if frame.is_data() => self.receiver.on_data(frame, payload, budget),
-            Frame::BulkAddress => self.on_bulk_address(env, &payload),
+            Frame::BulkAddress => self.on_bulk_address(env, payload),
             _ if !payload.is_empty() => Err(Violation("a control frame with a payload")),
             Frame::Cts(count) => {
                 self.ending.signs_of_reading += 1;
                 (0..count).try_for_each(|_| self.on_cts(env))
             }
+            Frame::FragmentCts => self.sender.on_fragment_cts(),
             Frame::Fin => self.receiver.on_fin(budget),
             Frame::Stop(_) => {
                 if self.sender.on_stop(frame) {
@@ -121,6 +157,9 @@ impl Session {
 
     /// Takes an event of the main queue pair.
     pub fn on_event(&mut self, env: &mut Env<'_>, event: QueueEvent) {
+        if matches!(event, QueueEvent::Deadline) && self.failure.is_none() {
+            self.on_stall_timer(env);
+        }
         let has_failed = matches!(event, QueueEvent::Failed(_));
         self.path.main.on_event(env.io, event);
         if let Some(established) = self.path.main.take_established()
@@ -172,6 +211,12 @@ impl Session {
         {
             self.fail(env, error);
         }
+        if self.receiver.fetches.has_unstarted()
+            && self.failure.is_none()
+            && let Err(error) = self.fetch(env)
+        {
+            self.fail(env, error);
+        }
         if self.failure.is_some() {
             // A receive that failed ends the reader's wait.
             return env.io.waiters.notify(&mut self.readers);
@@ -182,16 +227,24 @@ impl Session {
         self.transmit(env, flush);
         self.transmit_control(env);
         self.path.queue_pairs_mut().for_each(|pair| pair.ring(env.io));
-        if self.receiver.owes_credits() || self.path.plain.as_ref().is_some_and(|it| it.must_speak)
+        if self.receiver.owes_credits_for_fragments(&mut env.shared.budget) {
+            self.receiver.window.widen(&mut env.shared.budget);
+            self.send_credits(env);
+        } else if self.receiver.owes_credits()
+            || self.path.plain.as_ref().is_some_and(|it| it.must_speak)
         {
             self.send_credits(env);
         }
         self.refill(env, 0);
-        if !flush && self.sender.can_transmit() {
+        if !flush && self.sender.can_transmit() && !self.is_starved {
             self.run_soon(env);
         }
-        if self.has_room(env) || self.sender.refusal().is_some() {
-            env.io.waiters.notify(&mut self.room_waiters);
+        self.watch_for_stall(env);
+        if self.sender.refusal().is_some() {
+            env.io.waiters.notify_up_to(&mut self.room_waiters, u64::MAX);
+        } else if self.has_room(env) && env.io.waiters.notify_one(&mut self.room_waiters) {
+            // One sender a turn, for as long as there is room. The one that was woken may never send.
+            self.run_soon(env);
         }
         env.io.waiters.notify(&mut self.watchers);
     }
@@ -200,6 +253,8 @@ impl Session {
     #[inline]
     pub(super) fn has_room(&self, env: &Env<'_>) -> bool {
         let own = self.sender.queued_bytes();
-        own == 0 || (self.sender.unsent() <= MAX_QUEUED && env.shared.queued.allows(own, 0))
+        own == 0
+            || (self.sender.unsent() <= MAX_QUEUED && env.shared.queued.allows(own, 0))
+            || (self.stall.of_sending && own < SOCKET_BUFFER)
     }
 }

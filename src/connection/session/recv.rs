@@ -9,7 +9,7 @@ impl Session {
     #[inline(always)]
     pub fn recv(&mut self, env: &mut Env<'_>) -> Option<Result<Option<Buffer>>> {
         let message = match self.receiver.next(&mut env.shared.budget) {
-            Next::Message(message) if !env.shared.compacting => message,
+            Next::Message(message) => message,
             Next::Nothing => {
                 env.io.waiters.register(&mut self.readers);
                 return None;
@@ -23,48 +23,30 @@ impl Session {
     #[inline(never)]
     fn recv_other(&mut self, env: &mut Env<'_>, next: Next) -> Option<Result<Option<Buffer>>> {
         let message = match next {
-            Next::Message(message) => env.compact(message),
+            Next::Message(message) => message,
             Next::Large(message) => {
                 self.update_charges(env);
                 // Fetching goes on while the reader is busy with this one.
-                if self.receiver.has_unfetched() {
+                if self.receiver.fetches.has_unstarted() {
                     self.progress(env, false);
                 }
                 message
             }
             Next::End => return Some(Ok(None)),
             Next::Broken => return self.failure.clone().map(Err),
-            Next::NeedsBuffer(len) => return self.start_reassembly(env, len),
-            Next::Fetching | Next::Reassembling | Next::Nothing => return self.wait(env, next),
+            Next::Fetching | Next::Nothing => return self.wait(env),
         };
         self.on_read(env, 1, message.len());
         Some(Ok(Some(message)))
     }
 
-    fn start_reassembly(
-        &mut self,
-        env: &mut Env<'_>,
-        len: usize,
-    ) -> Option<Result<Option<Buffer>>> {
-        match env.io.allocator.take(len) {
-            Ok(Some(buffer)) => self.receiver.reassemble_into(buffer),
-            Ok(None) => {
-                env.io.register_for_wakeup();
-                return None;
-            }
-            Err(error) => return Some(Err(error)),
-        }
-        self.recv(env)
-    }
-
     /// Waits for the rest of a large message.
-    fn wait(&mut self, env: &mut Env<'_>, next: Next) -> Option<Result<Option<Buffer>>> {
+    fn wait(&mut self, env: &mut Env<'_>) -> Option<Result<Option<Buffer>>> {
         env.io.waiters.register(&mut self.readers);
-        self.on_read(env, 0, 0);
-        if !matches!(next, Next::Fetching) || self.path.is_fetching() {
+        if self.path.is_fetching() && !self.receiver.fetches.is_filling() {
             return None;
         }
-        if self.failure.is_none() && !self.is_starved {
+        if self.failure.is_none() {
             self.progress(env, false);
         }
         self.failure.clone().map(Err)
@@ -81,10 +63,7 @@ impl Session {
         let before = messages.len();
         while let left @ 1.. = limit - (messages.len() - before) {
             let count = messages.len();
-            if !env.shared.compacting
-                && let Some(bytes) =
-                    self.receiver.take_packed(left, messages, &mut env.shared.budget)
-            {
+            if let Some(bytes) = self.receiver.take_packed(left, messages, &mut env.shared.budget) {
                 self.on_read(env, messages.len() - count, bytes);
                 continue;
             }

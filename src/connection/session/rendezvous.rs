@@ -1,7 +1,12 @@
-//! Large messages, which go over the bulk queue pair once their receiver has posted a buffer.
+//! Large messages, which are sent once their receiver has a buffer for them.
 
-use super::{super::resources::Env, state::Session};
-use crate::{ErrorKind, Result, address::QueuePairAddress, proto::connection::Violation};
+use super::{super::resources::Env, stall::SOCKET_BUFFER, state::Session};
+use crate::{
+    ErrorKind, Result,
+    address::QueuePairAddress,
+    buffers::Gathered,
+    proto::connection::{Fetch, Violation},
+};
 
 impl Session {
     pub(super) fn on_bulk_address(
@@ -32,7 +37,7 @@ impl Session {
         }
     }
 
-    /// Takes the large messages that have landed, and posts buffers for more.
+    /// Takes the large messages that have landed.
     #[inline(never)]
     pub(super) fn run_bulk(&mut self, env: &mut Env<'_>) -> Result<()> {
         if self.failure.is_none() {
@@ -40,41 +45,45 @@ impl Session {
         }
         let Some(bulk) = &mut self.path.bulk else { return Ok(()) };
         while let Some(part) = bulk.next_landed() {
-            match self.receiver.on_landed(part)? {
+            match self.receiver.on_landed(part, &mut env.shared.budget)? {
                 Some(rest) => _ = bulk.receive_into(env.io, rest),
                 None => env.io.waiters.notify(&mut self.readers),
             }
         }
         match bulk.queue_pair.failure() {
-            None if bulk.queue_pair.is_ready() => self.fetch(env),
             // A peer that leaves closes both queue pairs, and the main one may have more to deliver.
             Some(cause) if cause.kind() != ErrorKind::Disconnected => Err(cause.clone()),
             _ => Ok(()),
         }
     }
 
-    /// Posts buffers for announced messages, as far as the allowance or the reader's need goes.
-    fn fetch(&mut self, env: &mut Env<'_>) -> Result<()> {
-        while let Some((len, is_needed)) = self.receiver.next_fetch()
-            && let Some(bulk) = &mut self.path.bulk
+    /// Finds buffers for announced messages. They are fetched ahead of the reader while the pool can
+    /// spare the room, and into ordinary memory only for a reader that waits or has stalled.
+    #[inline(never)]
+    pub(super) fn fetch(&mut self, env: &mut Env<'_>) -> Result<()> {
+        let is_plain = self.path.plain.is_some();
+        while let Some(Fetch { len, is_needed, is_alone }) = self.receiver.fetches.next()
+            && (is_plain || self.path.bulk.as_ref().is_some_and(|bulk| bulk.queue_pair.is_ready()))
         {
-            let own = self.receiver.fetched_bytes();
-            if !is_needed && (env.shared.is_dry() || !env.shared.fetched.allows(own, len)) {
+            let (own, allocator) = (self.receiver.fetches.bytes(), &env.io.allocator);
+            let is_urgent = is_needed || (self.stall.of_reading && own + len <= SOCKET_BUFFER);
+            if !(is_urgent || env.shared.fetched.allows(own, len)) || (is_plain && !is_alone) {
                 break;
             }
-            match env.io.allocator.take(len) {
-                Ok(Some(buffer)) => {
+            let buffer = match allocator.take_spare(len) {
+                Some(buffer) => buffer,
+                None if is_urgent && is_alone => allocator.overflow(len)?,
+                None => break,
+            };
+            match self.path.bulk.as_mut().filter(|_| buffer.is_of(allocator.domain())) {
+                None => self.receiver.fetches.start_in_fragments(buffer),
+                Some(bulk) => {
                     if !bulk.receive_into(env.io, buffer) {
                         break;
                     }
-                }
-                Err(error) if is_needed => return Err(error),
-                _ => {
-                    self.starve(env);
-                    break;
+                    self.receiver.fetches.start_in_bulk();
                 }
             }
-            self.receiver.on_fetch_posted();
             self.update_charges(env);
         }
         Ok(())

@@ -2,10 +2,13 @@
 
 use super::{super::resources::Env, state::Session};
 use crate::{
-    Error, Failed, Result,
+    Failed, Result,
     buffers::Gather,
     copy::copy_slice,
-    proto::connection::{Frame, Header, Shape},
+    proto::{
+        Parts,
+        connection::{FRAME_SIZE, Frame, Header, Shape},
+    },
 };
 use std::collections::VecDeque;
 
@@ -29,7 +32,7 @@ impl Session {
         if self.has_room(env) {
             return Some(Ok(()));
         }
-        env.io.waiters.register(&mut self.room_waiters);
+        env.io.waiters.register_for(&mut self.room_waiters, 0);
         None
     }
 
@@ -121,20 +124,17 @@ impl Session {
     pub fn send_copy(&mut self, env: &mut Env<'_>, bytes: &[u8]) -> Option<Result<()>> {
         let buffer = match self.pack_copy(env, bytes)? {
             Ok(Copied::Packed) => return Some(Ok(())),
-            Ok(Copied::NeedsBuffer) => env.io.allocator.take(bytes.len()),
+            Ok(Copied::NeedsBuffer) => {
+                let is_small = bytes.len() <= FRAME_SIZE && !env.shared.is_short;
+                let pooled = is_small.then(|| env.try_alloc(bytes.len())).flatten();
+                pooled.map_or_else(|| env.io.allocator.take_spare_or_overflow(bytes.len()), Ok)
+            }
             Err(error) => Err(error),
         };
-        match buffer {
-            Ok(Some(mut buffer)) => {
-                buffer.extend_from_slice(bytes);
-                self.send(env, &mut Some(buffer), true).map(|sent| sent.map_err(Error::from))
-            }
-            Ok(None) => {
-                env.io.register_for_wakeup();
-                None
-            }
-            Err(error) => Some(Err(error)),
-        }
+        Some(buffer.and_then(|mut buffer| {
+            buffer.extend_from_slice(bytes);
+            Ok(self.send(env, &mut Some(buffer), true).expect("a forced send does not wait")?)
+        }))
     }
 
     /// Sends all that has a credit within this call, the open pack too.
@@ -167,7 +167,8 @@ impl Session {
         shape: Shape,
         is_alone: bool,
     ) {
-        if is_alone && shape.whole && self.path.has_room() && self.sender.try_send_alone() {
+        let fits = shape.whole && shape.is_registered && !env.shared.is_short;
+        if is_alone && fits && self.path.has_room() && self.sender.try_send_alone() {
             let header = Header { frame: Frame::Message, credits: self.grant(env) };
             self.count_data_frame();
             self.path.post_now(env.io, header, message);
@@ -179,7 +180,14 @@ impl Session {
     #[inline(never)]
     fn enqueue(&mut self, env: &mut Env<'_>, message: impl Gather, shape: Shape, is_alone: bool) {
         if !self.start_pack(env, &message, shape) {
-            self.sender.push(message, shape);
+            if self.avoids_pool(env) {
+                let mut parts = Parts::new();
+                message.into_each(&mut |part| parts.push(part));
+                parts.iter_mut().for_each(|part| env.move_out(part));
+                self.sender.push(parts, shape);
+            } else {
+                self.sender.push(message, shape);
+            }
             self.on_queued(env);
         }
         if is_alone {
@@ -187,11 +195,15 @@ impl Session {
         }
     }
 
-    /// Starts a new pack with a copy of `message`, unless that is large or the pool has no frame.
+    /// Starts a new pack with a copy of `message`, unless that is large.
     #[inline(never)]
     fn start_pack(&mut self, env: &mut Env<'_>, message: &impl Gather, shape: Shape) -> bool {
-        let size = self.sender.pack_size_for(shape).filter(|_| !env.shared.is_dry());
-        let Some(frame) = size.and_then(|size| env.try_alloc(size)) else { return false };
+        let Some(size) = self.sender.pack_size_for(shape) else { return false };
+        let is_open = !self.avoids_pool(env) && !env.shared.is_dry();
+        let pooled = is_open.then(|| env.try_alloc(size)).flatten();
+        let Some(frame) = pooled.or_else(|| env.io.allocator.overflow(size).ok()) else {
+            return false;
+        };
         message.copy_to(self.sender.start_pack(frame, shape.len));
         self.on_queued(env);
         true

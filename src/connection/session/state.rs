@@ -7,7 +7,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Result,
     fabric::CmAddresses,
-    poller::{Linger, WaitList},
+    poller::{Linger, WaitList, WaitQueue},
     proto::connection::{Hello, Level, Receiver, Sender},
 };
 use std::{sync::Arc, time::Instant};
@@ -44,6 +44,15 @@ pub(super) struct Ending {
     pub signs_of_reading: u64,
 }
 
+#[derive(Default)]
+pub(super) struct Stall {
+    pub of_sending: bool,
+    pub of_reading: bool,
+    pub has_timer: bool,
+    /// Counts of sending and of reading, as they were when the timer was set.
+    pub movement: [u64; 2],
+}
+
 /// When the next tick is, and some counts at the last.
 pub(super) struct Tick {
     pub next: Instant,
@@ -74,10 +83,11 @@ pub(in crate::connection) struct Session {
     pub is_starved: bool,
 
     pub(super) readers: WaitList,
-    pub(super) room_waiters: WaitList,
+    pub(super) room_waiters: WaitQueue,
     /// Those that wait for the handshake, a flush or a shutdown.
     pub(super) watchers: WaitList,
     pub(super) ending: Ending,
+    pub(super) stall: Stall,
     pub(super) tick: Tick,
     pub(super) counters: ConnectionCounters,
 }
@@ -110,9 +120,10 @@ impl Session {
             is_due: false,
             is_starved: false,
             readers: WaitList::default(),
-            room_waiters: WaitList::default(),
+            room_waiters: WaitQueue::default(),
             watchers: WaitList::default(),
             ending: Ending::default(),
+            stall: Stall::default(),
             tick: Tick { next, messages_read: 0, requests: 0, frames: 0 },
             counters: ConnectionCounters::default(),
         })
@@ -135,7 +146,6 @@ impl Session {
             self.path.make_plain(dialled);
         }
         self.sender.on_hello(peer, plain);
-        self.receiver.on_hello(plain);
     }
 
     /// How `connect` has ended. Until it has, the future that is being polled waits.
@@ -173,7 +183,23 @@ impl Session {
         if let Some(count) = self.path.supply.shortfall(self.level(env), credits)
             && (env.shared.is_dry() || !self.path.post_receives(env, count))
         {
-            self.starve(env);
+            self.on_failed_refill(env);
+        }
+    }
+
+    /// From here on frames go straight back into the ring, so a few are enough.
+    #[cold]
+    fn on_failed_refill(&mut self, env: &mut Env<'_>) {
+        env.shared.is_short = true;
+        self.starve(env);
+        while let posted = self.level(env).posted
+            && self.path.supply.is_low(posted)
+            && let Some(frame) = env.vital_frame()
+        {
+            self.path.repost(env, frame);
+            if self.level(env).posted == posted {
+                break;
+            }
         }
     }
 
@@ -184,7 +210,12 @@ impl Session {
         if due == 0 || !self.receiver.is_open() {
             return 0;
         }
-        let credits = self.path.supply.can_promise(self.level(env), due);
+        let level = self.level(env);
+        let mut credits = self.path.supply.can_promise(level, due);
+        if credits == 0 && level.posted > 0 && self.receiver.window.promised() == 0 {
+            // Without one it could wait for ever. The transport retries a frame that finds no receive.
+            credits = 1;
+        }
         self.receiver.window.grant(credits, &mut env.shared.budget);
         credits as u16
     }
@@ -192,8 +223,11 @@ impl Session {
     /// Brings its share of the allowances up to date.
     #[inline]
     pub(super) fn update_charges(&mut self, env: &mut Env<'_>) {
-        env.shared.queued.update(&mut self.charges[0], self.sender.queued_bytes());
-        env.shared.fetched.update(&mut self.charges[1], self.receiver.fetched_bytes());
+        // What a stalled session holds leaves the pool when that is short, and must not limit others.
+        let queued = if self.stall.of_sending { 0 } else { self.sender.queued_bytes() };
+        let fetched = if self.stall.of_reading { 0 } else { self.receiver.fetches.bytes() };
+        env.shared.queued.update(&mut self.charges[0], queued);
+        env.shared.fetched.update(&mut self.charges[1], fetched);
     }
 
     /// Ends it in both directions. What has arrived can still be read.
@@ -213,9 +247,9 @@ impl Session {
         self.receiver.on_failure(&mut env.shared.budget);
         self.failure = Some(cause);
         self.update_charges(env);
-        for waiters in [&mut self.readers, &mut self.room_waiters, &mut self.watchers] {
-            env.io.waiters.notify(waiters);
-        }
+        env.io.waiters.notify(&mut self.readers);
+        env.io.waiters.notify(&mut self.watchers);
+        env.io.waiters.notify_up_to(&mut self.room_waiters, u64::MAX);
     }
 
     /// # Safety
@@ -237,7 +271,7 @@ impl Session {
             requests: self.path.queue_pairs().map(|pair| pair.sends.queued()).sum(),
             doorbells: self.path.queue_pairs().map(|pair| pair.sends.doorbells()).sum(),
             credit_waits: self.sender.credit_waits,
-            pool_bytes: self.sender.queued_bytes() + self.receiver.pool_bytes(),
+            pool_bytes: self.sender.queued_bytes() + self.receiver.held_bytes(),
             ..self.counters
         }
     }

@@ -4,28 +4,30 @@ use super::{
     super::{path::Bulk, resources::Env},
     state::Session,
 };
-use crate::{
-    address::QueuePairAddress,
-    proto::{
-        Parts,
-        connection::{Frame, Header},
-    },
+use crate::proto::{
+    Parts,
+    connection::{Frame, Header},
 };
 
 impl Session {
     /// Whether [`Self::post`] may be called now. If not, the session runs again when it may.
     #[inline]
     pub(super) fn can_post(&mut self, env: &mut Env<'_>) -> bool {
-        self.path.prepare(env).unwrap_or_else(|()| {
+        self.path.plain.as_ref().is_none_or(|plain| !plain.muted)
+            && (self.path.plain.is_none() || self.can_bounce(env))
+    }
+
+    fn can_bounce(&mut self, env: &mut Env<'_>) -> bool {
+        env.has_bounce_frame() || {
             self.starve(env);
             false
-        })
+        }
     }
 
     /// Stages a frame, with the credits that are due, for the next doorbell.
     pub(super) fn post(&mut self, env: &mut Env<'_>, frame: Frame, payload: Parts) {
         let credits = if let Frame::Rts { .. } = frame { 0 } else { self.grant(env) };
-        self.path.post(env.io, Header { frame, credits }, payload);
+        self.path.post(env, Header { frame, credits }, payload);
     }
 
     /// Comes before posting, so that a flush fails for a frame that the queue pair refuses.
@@ -36,12 +38,18 @@ impl Session {
 
     /// Stages the data frames that have a credit. The open pack goes only with `flush`.
     pub(super) fn transmit(&mut self, env: &mut Env<'_>, flush: bool) {
-        while self.can_post(env)
-            && let Some((frame, payload)) = self.sender.poll_transmit(flush)
-        {
-            if matches!(frame, Frame::Rts { .. }) && self.path.plain.is_none() {
+        while self.sender.has_frame(flush) {
+            if self.sender.has_large() && self.path.plain.is_none() {
                 self.open_bulk(env);
             }
+            // Copies are made only for what the device takes now.
+            let can_post = self.can_post(env)
+                && (!self.sender.may_need_bounce()
+                    || (self.path.main.sends.room() > 0 && self.can_bounce(env)));
+            let Some((frame, payload)) = can_post.then(|| self.sender.poll_transmit()).flatten()
+            else {
+                break;
+            };
             self.count_data_frame();
             self.post(env, frame, payload);
         }
@@ -84,28 +92,26 @@ impl Session {
         if self.path.has_room() {
             return self.path.post_now(env.io, header, ());
         }
-        self.path.post(env.io, header, Parts::new());
+        self.path.post(env, header, Parts::new());
         self.path.main.ring(env.io);
     }
 
     /// Makes the bulk queue pair unless there is one, and tells the peer its address.
     pub(super) fn open_bulk(&mut self, env: &mut Env<'_>) {
-        if self.path.bulk.is_none() {
+        if self.path.bulk.is_none() && self.path.main.failure().is_none() {
             crate::log::debug!(peer = ?self.addresses.peer, "opening a bulk queue pair");
             match Bulk::new(env, self.index, &self.settings.bulk, &self.path.main) {
                 Ok(bulk) => self.path.bulk = Some(Box::new(bulk)),
                 Err(error) => self.path.main.fail(env.io, error),
             }
         }
-        let Some(bulk) = self.path.bulk.as_mut().filter(|bulk| !bulk.is_address_sent) else {
-            return;
-        };
-        let buffer = self.path.address_buffer.take();
-        let Some(mut buffer) = buffer.or_else(|| env.try_alloc(QueuePairAddress::WIRE_LEN)) else {
-            return self.starve(env);
-        };
-        buffer.extend_from_slice(&bulk.queue_pair.address().to_wire());
-        bulk.is_address_sent = true;
-        self.post(env, Frame::BulkAddress, [buffer.freeze()].into_iter().collect());
+        if self.path.bulk.as_ref().is_some_and(|bulk| !bulk.is_address_sent)
+            && self.can_bounce(env)
+            && let Some(bulk) = &mut self.path.bulk
+        {
+            bulk.is_address_sent = true;
+            let address = env.bounce([&bulk.queue_pair.address().to_wire()[..]]);
+            self.post(env, Frame::BulkAddress, [address].into_iter().collect());
+        }
     }
 }

@@ -109,6 +109,13 @@ impl Window {
         }
     }
 
+    /// Frames that cannot be read yet fill it, so one more credit is due, whatever the budget says.
+    pub fn stretch(&mut self, budget: &mut Budget) {
+        if self.size == self.unread && self.size <= self.depth {
+            (self.size, budget.lent) = (self.size + 1, budget.lent + 1);
+        }
+    }
+
     /// The sender is idle, and gave `credits` back.
     pub fn on_return(&mut self, credits: usize, budget: &mut Budget) -> Result<(), Violation> {
         let left = self.promised.checked_sub(credits);
@@ -138,7 +145,7 @@ impl Window {
     }
 
     fn fit(&mut self, budget: &mut Budget) {
-        let most = self.size + budget.total - budget.lent;
+        let most = (self.size + budget.total).saturating_sub(budget.lent).max(1);
         let size = self.wish.min(budget.fair_size).min(most).max(self.promised + self.unread);
         budget.lent = budget.lent + size - self.size;
         self.size = size;

@@ -5,9 +5,11 @@ use super::limits::Violation;
 pub(crate) enum Frame {
     /// Clear to send: so many more receives are posted on the bulk queue pair. With none, it only carries credits.
     Cts(u16),
+    /// Clear to send the oldest announced message in fragments.
+    FragmentCts,
     Message,
     Pack,
-    /// The next bytes of a large message, where there is no bulk queue pair.
+    /// The next bytes of a large message that does not go over the bulk queue pair.
     Fragment,
     /// The address of the sender's bulk queue pair.
     BulkAddress,
@@ -64,6 +66,7 @@ impl Header {
             Frame::Fin => (5, 0),
             Frame::Stop(frames) => (6, frames.map_or(0, |frames| frames | READ_ALL)),
             Frame::Return(credits) => (7, credits),
+            Frame::FragmentCts => (8, 0),
             Frame::Rts { len, in_parts } => {
                 return LARGE | if in_parts { IN_PARTS } else { 0 } | (len - 1);
             }
@@ -97,6 +100,7 @@ impl Header {
             (6, 0) => Frame::Stop(None),
             (6, frames @ READ_ALL..) => Frame::stop_after(frames.into()),
             (7, credits) => Frame::Return(credits),
+            (8, 0) => Frame::FragmentCts,
             _ => return Err(Violation("an unknown kind of frame")),
         };
         Ok(Self { frame, credits: (bits >> 16) as u16 & 0x7ff })

@@ -3,7 +3,7 @@
 use super::limits::{MAX_DEPTH, MAX_MESSAGE_SIZE};
 
 const MAGIC: &[u8; 4] = b"VLCN";
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 const PLAIN: u8 = 1;
 const LENDS: u8 = 2;
 

@@ -1,6 +1,7 @@
 //! The connection protocol. `docs/wire/connection.md` is its specification.
 
 mod credit;
+mod fetch;
 mod header;
 mod hello;
 mod limits;
@@ -11,6 +12,7 @@ mod supply;
 mod unpack;
 
 pub(crate) use credit::Budget;
+pub(crate) use fetch::Fetch;
 pub(crate) use header::{Frame, Header};
 pub(crate) use hello::{Hello, Refusal};
 pub(crate) use limits::{FRAME_SIZE, MAX_DEPTH, MAX_FETCHES, MAX_MESSAGE_SIZE, Violation};

@@ -2,21 +2,22 @@
 
 use super::{
     credit::{Budget, Window},
+    fetch::Fetches,
     header::Frame,
-    limits::{FRAME_SIZE, MAX_FETCHES, Violation},
+    limits::{FRAME_SIZE, Violation},
     unpack::Unpacker,
 };
-use crate::{buffers::Buffer, proto::rendezvous::Reassembly};
+use crate::buffers::Buffer;
 use std::collections::VecDeque;
+
+const ABOVE_LIMIT: Violation = Violation("a message above the agreed limit");
+const CUT_SHORT: Violation = Violation("the end of its stream inside a message");
 
 enum Unread {
     Message(Buffer),
     Pack(Unpacker),
-    /// It is among the [`Large`] ones.
+    /// It is among the [`Fetches`].
     Rts,
-    /// A message of this length follows in fragments.
-    Start(usize),
-    Fragment(Buffer),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,27 +31,13 @@ enum State {
     Stopped,
 }
 
-/// A message that was announced, and comes over the bulk queue pair.
-struct Large {
-    len: usize,
-    /// It takes more than one receive.
-    in_parts: bool,
-    /// What has arrived of it.
-    front: Option<Buffer>,
-}
-
 /// What a reader finds.
 pub(crate) enum Next {
     Message(Buffer),
-    /// A message that came over the bulk queue pair.
     Large(Buffer),
     Nothing,
-    /// The next message is large, and has not landed.
+    /// The next message is large, and is not whole yet.
     Fetching,
-    /// More fragments must come. Those so far have freed their credits.
-    Reassembling,
-    /// The next message needs a buffer of this size, through [`Receiver::reassemble_into`].
-    NeedsBuffer(usize),
     End,
     Broken,
 }
@@ -58,48 +45,30 @@ pub(crate) enum Next {
 pub(crate) struct Receiver {
     frames: VecDeque<Unread>,
     pub window: Window,
+    pub fetches: Fetches,
+    /// Fragments that have overtaken the empty bulk send which announces them.
+    early_fragments: VecDeque<Buffer>,
     state: State,
     max_message_size: usize,
     /// The data frames that have arrived, and so the number of the next.
     arrived: u64,
-    /// Large messages come in fragments, of which so many bytes are still to arrive.
-    in_fragments: bool,
-    fragment_bytes: usize,
-    reassembly: Option<Box<Reassembly>>,
-    /// Announced and unread. Up to `landed` they are complete, and up to `fetched` have a buffer.
-    large: VecDeque<Large>,
-    landed: usize,
-    fetched: usize,
-    fetched_bytes: usize,
-    /// The reader waits for the first, which is then fetched whatever it costs.
-    wanted: bool,
-    unsent_cts: u16,
     unsent_stop: Option<Frame>,
 }
 
 impl Receiver {
     pub fn new(max_message_size: usize, depth: usize, budget: &mut Budget) -> Self {
+        let (frames, fetches, early_fragments, arrived, unsent_stop) = Default::default();
+        let (window, state) = (Window::new(depth, budget), State::Open);
         Self {
-            frames: VecDeque::new(),
-            window: Window::new(depth, budget),
-            state: State::Open,
+            frames,
+            window,
+            fetches,
+            early_fragments,
+            state,
             max_message_size,
-            arrived: 0,
-            in_fragments: false,
-            fragment_bytes: 0,
-            reassembly: None,
-            large: VecDeque::new(),
-            landed: 0,
-            fetched: 0,
-            fetched_bytes: 0,
-            wanted: false,
-            unsent_cts: 0,
-            unsent_stop: None,
+            arrived,
+            unsent_stop,
         }
-    }
-
-    pub fn on_hello(&mut self, plain: bool) {
-        self.in_fragments = plain;
     }
 
     pub fn max_message_size(&self) -> usize {
@@ -113,7 +82,7 @@ impl Receiver {
     }
 
     pub fn is_all_read(&self) -> bool {
-        self.frames.is_empty() && self.reassembly.is_none()
+        self.frames.is_empty()
     }
 
     /// Whether its credits are worth a frame of their own.
@@ -122,78 +91,126 @@ impl Receiver {
         self.window.is_urgent() && self.is_open()
     }
 
-    /// The bytes of the large messages that have a buffer.
-    pub fn fetched_bytes(&self) -> usize {
-        self.fetched_bytes
+    /// Whether the sender may be waiting for credits, so that it is worth asking if any are owed.
+    #[inline]
+    pub fn is_out_of_credits(&self) -> bool {
+        self.window.promised() == 0 || self.window.is_urgent()
     }
 
-    pub fn pool_bytes(&self) -> usize {
-        let holds_frame = |unread: &&Unread| !matches!(unread, Unread::Rts | Unread::Start(_));
-        let partial = self.reassembly.iter().flat_map(|it| &it.buffers).map(Buffer::capacity);
-        self.frames.iter().filter(holds_frame).count() * FRAME_SIZE
-            + partial.sum::<usize>()
-            + self.fetched_bytes
+    /// Like [`Self::owes_credits`], for a message in fragments. Later frames may fill the window and
+    /// cannot be read before it, so it gets by on single credits.
+    pub fn owes_credits_for_fragments(&mut self, budget: &mut Budget) -> bool {
+        if !self.fetches.is_filling() || !self.is_open() {
+            return false;
+        } else if self.fetches.is_needed() {
+            self.window.stretch(budget);
+        }
+        self.window.is_urgent() || (self.window.promised() == 0 && self.window.due() > 0)
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        let frames = self.frames.iter().filter(|unread| !matches!(unread, Unread::Rts)).count();
+        (frames + self.early_fragments.len()) * FRAME_SIZE + self.fetches.bytes()
+    }
+
+    /// Whether such a frame's payload is to go to [`Self::keep`], rather than [`Self::on_data`].
+    pub fn keeps(&self, frame: Frame) -> bool {
+        matches!(frame, Frame::Message | Frame::Pack)
+            || (frame == Frame::Fragment && !self.fetches.is_filling())
+    }
+
+    /// Uses up a credit, and says whether anybody wants the frame.
+    #[inline(always)]
+    fn admit(&mut self, budget: &mut Budget) -> Result<bool, Violation> {
+        match self.state {
+            State::Open => {}
+            State::Stopped => return Ok(false),
+            _ => return Err(Violation("a message after its last")),
+        }
+        self.arrived += 1;
+        self.window.on_arrival(budget).map(|()| true)
     }
 
     #[inline(always)]
-    pub fn on_data(
+    pub fn keep(
         &mut self,
         frame: Frame,
         payload: Buffer,
         budget: &mut Budget,
     ) -> Result<(), Violation> {
-        match self.state {
-            State::Open => {}
-            State::Stopped => return Ok(()),
-            _ => return Err(Violation("a message after its last")),
-        }
-        let limit = self.max_message_size;
-        self.window.on_arrival(budget)?;
-        self.arrived += 1;
-        if frame == Frame::Message && self.fragment_bytes == 0 && payload.len() <= limit {
-            self.frames.push_back(Unread::Message(payload));
+        if !self.admit(budget)? {
             return Ok(());
         }
-        self.on_other(frame, payload)
+        match frame {
+            Frame::Message if payload.len() <= self.max_message_size => {
+                self.frames.push_back(Unread::Message(payload));
+                Ok(())
+            }
+            _ => self.keep_other(frame, payload),
+        }
     }
 
     #[inline(never)]
-    fn on_other(&mut self, frame: Frame, payload: Buffer) -> Result<(), Violation> {
-        let unread = match frame {
-            Frame::Pack if self.fragment_bytes == 0 => {
-                Unread::Pack(Unpacker::new(payload, self.max_message_size)?)
+    fn keep_other(&mut self, frame: Frame, payload: Buffer) -> Result<(), Violation> {
+        match frame {
+            Frame::Pack => {
+                self.frames.extend([Unread::Pack(Unpacker::new(payload, self.max_message_size)?)])
             }
-            _ => self.on_large(frame, payload)?,
-        };
-        self.frames.extend([unread]);
+            Frame::Fragment if self.fetches.is_under_way() => {
+                self.early_fragments.push_back(payload)
+            }
+            Frame::Fragment => return Err(Violation("a fragment of no message")),
+            _ => return Err(ABOVE_LIMIT),
+        }
         Ok(())
     }
 
-    fn on_large(&mut self, frame: Frame, payload: Buffer) -> Result<Unread, Violation> {
+    /// Takes an RTS, or a fragment that is copied into place.
+    pub fn on_data(
+        &mut self,
+        frame: Frame,
+        payload: &[u8],
+        budget: &mut Budget,
+    ) -> Result<(), Violation> {
+        if !self.admit(budget)? {
+            return Ok(());
+        }
         match frame {
-            Frame::Fragment if (1..=self.fragment_bytes).contains(&payload.len()) => {
-                self.fragment_bytes -= payload.len();
-                Ok(Unread::Fragment(payload))
-            }
-            Frame::Fragment => Err(Violation("a fragment of no message")),
-            _ if self.fragment_bytes > 0 => Err(Violation("a message inside another")),
             Frame::Rts { .. } if !payload.is_empty() => Err(Violation("a malformed announcement")),
-            Frame::Rts { len, in_parts } if len as usize <= self.max_message_size => {
-                let len = len as usize;
-                if self.in_fragments {
-                    self.fragment_bytes = len;
-                    return Ok(Unread::Start(len));
-                }
-                self.large.push_back(Large { len, in_parts, front: None });
-                Ok(Unread::Rts)
+            Frame::Rts { len, .. } if len as usize > self.max_message_size => Err(ABOVE_LIMIT),
+            Frame::Rts { len, in_parts } => {
+                self.fetches.on_rts(len as usize, in_parts);
+                self.frames.extend([Unread::Rts]);
+                Ok(())
             }
-            _ => Err(Violation("a message above the agreed limit")),
+            _ => {
+                self.window.on_read(budget);
+                self.fetches.on_fragment(payload)
+            }
         }
     }
 
+    /// Takes the oldest buffer of the bulk queue pair. Gives the rest of it to post again.
+    pub fn on_landed(
+        &mut self,
+        part: Buffer,
+        budget: &mut Budget,
+    ) -> Result<Option<Buffer>, Violation> {
+        let rest = self.fetches.on_landed(part)?;
+        while self.fetches.is_filling()
+            && let Some(fragment) = self.early_fragments.pop_front()
+        {
+            self.window.on_read(budget);
+            self.fetches.on_fragment(&fragment)?;
+        }
+        let is_cut_short =
+            self.state == State::Finished && (self.fetches.is_filling() || rest.is_some());
+        if is_cut_short { Err(CUT_SHORT) } else { Ok(rest) }
+    }
+
     pub fn on_fin(&mut self, budget: &mut Budget) -> Result<(), Violation> {
-        if self.is_open() && (self.fragment_bytes > 0 || self.has_unfetched()) {
-            return Err(Violation("the end of its stream inside a message"));
+        if self.is_open() && (self.fetches.is_filling() || self.fetches.has_unstarted()) {
+            return Err(CUT_SHORT);
         }
         self.close(State::Finished, budget);
         Ok(())
@@ -226,9 +243,8 @@ impl Receiver {
 
     /// Drops what is unread without trusting any count. A reader then finds it broken.
     pub fn abort(&mut self) {
-        (self.state, self.frames, self.reassembly) = (State::Broken, VecDeque::new(), None);
-        (self.large, self.landed, self.fetched, self.fetched_bytes) = (VecDeque::new(), 0, 0, 0);
-        self.unsent_cts = 0;
+        (self.frames, self.fetches, self.early_fragments) = Default::default();
+        self.state = State::Broken;
     }
 
     pub fn owes_stop(&self) -> bool {
@@ -237,13 +253,12 @@ impl Receiver {
 
     /// The next control frame, apart from those that only carry credits.
     pub fn poll_transmit(&mut self) -> Option<Frame> {
-        let cts = Some(std::mem::take(&mut self.unsent_cts)).filter(|&count| count > 0);
-        cts.map(Frame::Cts).or_else(|| self.unsent_stop.take())
+        self.fetches.poll_transmit().or_else(|| self.unsent_stop.take())
     }
 
     #[inline]
     pub fn has_control_frames(&self) -> bool {
-        self.unsent_cts > 0 || self.unsent_stop.is_some()
+        self.fetches.owes_cts() || self.unsent_stop.is_some()
     }
 
     #[inline(always)]
@@ -260,58 +275,23 @@ impl Receiver {
 
     #[inline(never)]
     fn next_of_other(&mut self, budget: &mut Budget) -> Next {
-        loop {
-            let message = match self.frames.front_mut() {
-                Some(Unread::Pack(pack)) => {
-                    let message = pack.take();
-                    if !pack.is_empty() {
-                        return Next::Message(message);
-                    }
-                    Some(message)
+        let next = match self.frames.front_mut() {
+            Some(Unread::Pack(pack)) => {
+                let message = Next::Message(pack.take());
+                if !pack.is_empty() {
+                    return message;
                 }
-                Some(Unread::Rts) if self.landed == 0 => {
-                    self.wanted = true;
-                    return Next::Fetching;
-                }
-                Some(Unread::Rts) => return self.take_large(budget),
-                Some(&mut Unread::Start(len)) if self.reassembly.is_none() => {
-                    return Next::NeedsBuffer(len);
-                }
-                Some(Unread::Start(_)) => None,
-                Some(Unread::Fragment(fragment)) => {
-                    let whole =
-                        self.reassembly.take_if(|so_far| so_far.append(fragment) == Some(true));
-                    whole.and_then(|mut whole| whole.buffers.pop())
-                }
-                Some(Unread::Message(_)) => return self.next(budget),
-                None => {
-                    return match self.state {
-                        State::Open => Next::Reassembling,
-                        State::Broken => Next::Broken,
-                        State::Finished | State::Stopped => Next::End,
-                    };
-                }
-            };
-            self.pop(budget);
-            if let Some(message) = message {
-                return Next::Message(message);
+                message
             }
-        }
-    }
-
-    fn take_large(&mut self, budget: &mut Budget) -> Next {
-        self.pop(budget);
-        let Some(Large { len, front: Some(message), .. }) = self.large.pop_front() else {
-            unreachable!("a message that has landed has its bytes")
+            Some(_) => match self.fetches.take() {
+                Some(message) => Next::Large(message),
+                None => return Next::Fetching,
+            },
+            None if self.state == State::Broken => return Next::Broken,
+            None => return Next::End,
         };
-        (self.landed, self.fetched, self.wanted) = (self.landed - 1, self.fetched - 1, false);
-        self.fetched_bytes -= len;
-        Next::Large(message)
-    }
-
-    pub fn reassemble_into(&mut self, buffer: Buffer) {
-        let len = buffer.capacity();
-        self.reassembly = Some(Box::new(Reassembly::new([buffer].into_iter().collect(), len)));
+        self.pop(budget);
+        next
     }
 
     /// Appends up to `limit` messages if a pack is next, and says how many bytes they hold.
@@ -337,50 +317,11 @@ impl Receiver {
         self.frames.pop_front()
     }
 
-    /// Whether an announced message has no buffer yet.
-    #[inline]
-    pub fn has_unfetched(&self) -> bool {
-        self.fetched < self.large.len()
-    }
-
-    /// The length of the next message to post a buffer for, and whether the reader waits for it.
-    pub fn next_fetch(&self) -> Option<(usize, bool)> {
-        let under_way = self.fetched - self.landed;
-        // The receives for a message's later parts must come next in the queue.
-        let blocked = under_way > 0 && self.large[self.fetched - 1].in_parts;
-        let next = self.large.get(self.fetched).filter(|_| !blocked && under_way < MAX_FETCHES)?;
-        Some((next.len, self.wanted && self.fetched == 0))
-    }
-
-    pub fn on_fetch_posted(&mut self) {
-        self.fetched_bytes += self.large[self.fetched].len;
-        self.fetched += 1;
-        self.unsent_cts = self.unsent_cts.saturating_add(1);
-    }
-
-    /// Takes the oldest posted buffer, which has been filled. Gives the rest of it to post again.
-    pub fn on_landed(&mut self, mut part: Buffer) -> Result<Option<Buffer>, Violation> {
-        let Some(message) = self.large.get_mut(self.landed) else { return Ok(None) };
-        let short = part.len() < part.capacity();
-        if short && (!message.in_parts || part.is_empty()) {
-            return Err(Violation("a large message that is shorter than announced"));
-        }
-        let rest = short.then(|| part.split_off(part.len()));
-        match &mut message.front {
-            Some(front) => front.try_unsplit(part).expect("the parts of one buffer"),
-            None => message.front = Some(part),
-        }
-        self.landed += usize::from(!short);
-        // A peer can send part after part while no CTS leaves.
-        self.unsent_cts = self.unsent_cts.saturating_add(short.into());
-        Ok(rest)
-    }
-
     /// Gives back the memory of a burst.
     pub fn shrink(&mut self) {
         if self.frames.is_empty() && self.frames.capacity() > 8 {
             self.frames.shrink_to(4);
         }
-        self.large.shrink_to_fit();
+        self.fetches.shrink();
     }
 }

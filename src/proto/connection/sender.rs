@@ -7,23 +7,28 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    buffers::{Buffer, Domain, Gather},
+    buffers::{Buffer, Domain, Gather, Gathered, SharedBuffer},
     error::ByteSize,
     proto::{
         backlog::{Backlog, Mark, Outgoing, Room},
         pack::Packer,
-        parts::Parts,
+        parts::{Parts, Remainder},
     },
 };
+use std::collections::VecDeque;
 
 /// Messages up to this size are copied into a pack when they do not travel alone.
 const PACKED_UP_TO: usize = 2 << 10;
+
+const UNANNOUNCED: Violation = Violation("a CTS for a message that was not announced");
 
 #[derive(Clone, Copy)]
 pub(crate) struct Shape {
     pub len: usize,
     /// It fits one frame and one request as it is.
     pub whole: bool,
+    /// The device knows all of its memory.
+    pub is_registered: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,11 +48,18 @@ pub(crate) struct Sender {
     room: Room,
     domain: Domain,
     max_message_size: usize,
-    /// The most buffers in one request for a large message. With none, it goes in fragments.
+    /// The most buffers in one request for a large message. A plain connection has none.
     bulk_parts: Option<usize>,
     last_large: u64,
     /// Those of them whose RTS has left and whose bytes have not.
     awaiting_cts: u64,
+    /// Large messages that were asked for and go in fragments, ahead of the backlog, by id and length.
+    fragments: VecDeque<(u64, usize, Remainder)>,
+    fragment_bytes: usize,
+    /// The oldest of those that was discarded.
+    lost_fragments: Option<u64>,
+    /// Some of what waits may be in memory that the device does not know.
+    has_unregistered: bool,
     /// The data frames sent, and so the number of the next.
     frames: u64,
     peer_lends: bool,
@@ -70,6 +82,10 @@ impl Sender {
             bulk_parts: Some(bulk_parts),
             last_large: 0,
             awaiting_cts: 0,
+            fragments: VecDeque::new(),
+            fragment_bytes: 0,
+            lost_fragments: None,
+            has_unregistered: false,
             frames: 0,
             peer_lends: false,
             peer_stopped: false,
@@ -82,7 +98,7 @@ impl Sender {
     pub fn on_hello(&mut self, peer: Hello, plain: bool) {
         let payload = FRAME_SIZE - if plain { Header::LEN } else { 0 };
         let parts = self.room.parts - usize::from(plain);
-        self.room = Room { whole: payload, first: 0, next: payload, parts };
+        self.room = Room { whole: payload, first: payload, next: payload, parts };
         self.bulk_parts = self.bulk_parts.filter(|_| !plain);
         (self.credits, self.peer_lends) = (peer.credits.into(), peer.lends);
         self.max_message_size = self.max_message_size.min(peer.max_message_size as usize);
@@ -97,6 +113,10 @@ impl Sender {
         self.refusal.as_ref()
     }
 
+    pub fn has_large(&self) -> bool {
+        !self.backlog.large.is_empty()
+    }
+
     pub fn frames(&self) -> u64 {
         self.frames
     }
@@ -104,13 +124,13 @@ impl Sender {
     /// How many frames wait, the open pack included.
     #[inline]
     pub fn unsent(&self) -> usize {
-        self.backlog.unsent()
+        self.backlog.unsent() + self.fragments.len()
     }
 
-    /// The pool memory of the messages that wait.
+    /// The memory of the messages that wait.
     #[inline]
     pub fn queued_bytes(&self) -> usize {
-        self.backlog.charged() + self.backlog.large.bytes()
+        self.backlog.charged() + self.backlog.large.bytes() + self.fragment_bytes
     }
 
     #[inline]
@@ -124,17 +144,17 @@ impl Sender {
 
     #[inline]
     pub fn measure(&self, message: &impl Gather) -> Result<Shape> {
-        let (mut len, mut parts, mut foreign) = (0, 0, false);
+        let (mut len, mut parts, mut is_registered) = (0, 0, true);
         message.each_span(&mut |span| {
             len += span.len();
             parts += usize::from(span.len() > 0);
-            foreign |= span.domain() != self.domain;
+            is_registered &= span.domain() == self.domain;
         });
-        if foreign {
+        if !is_registered && !message.is_admitted_by(self.domain) {
             return Err(Error::foreign_buffer());
         }
         let whole = len <= self.room.whole && parts <= self.room.parts;
-        self.check_len(len).map(|()| Shape { len, whole })
+        self.check_len(len).map(|()| Shape { len, whole, is_registered })
     }
 
     /// Spends a credit on a whole message that the caller posts itself, if nothing is ahead of it.
@@ -162,7 +182,7 @@ impl Sender {
 
     /// The size of the frame that it needs in order to start a pack with such a message, if it would.
     #[inline]
-    pub fn pack_size_for(&self, Shape { len, whole }: Shape) -> Option<usize> {
+    pub fn pack_size_for(&self, Shape { len, whole, .. }: Shape) -> Option<usize> {
         let fits = len <= Packer::<()>::longest(self.room.whole);
         (len <= PACKED_UP_TO || (!whole && fits)).then_some(self.room.whole)
     }
@@ -170,16 +190,31 @@ impl Sender {
     /// Starts a pack, and gives the room for its first message.
     #[inline]
     pub fn start_pack(&mut self, frame: Buffer, len: usize) -> &mut [u8] {
+        self.has_unregistered |= !frame.is_of(self.domain);
         self.backlog.start_pack(frame).add((), len).expect("an empty pack has room")
     }
 
     /// Queues a message in its own buffers.
-    pub fn push(&mut self, message: impl Gather, Shape { len, whole }: Shape) {
-        if whole || self.bulk_parts.is_none() {
-            return self.backlog.push_message((), len, message, len.max(FRAME_SIZE));
+    pub fn push(&mut self, message: impl Gather, Shape { len, whole, .. }: Shape) {
+        self.has_unregistered |= !message.is_of(self.domain);
+        if whole {
+            return self.backlog.push_message((), len, message, FRAME_SIZE);
         }
         self.last_large += 1;
         self.backlog.push_large((), len, message, self.last_large, 0);
+    }
+
+    /// Lets `replace` put the bytes that wait somewhere else.
+    pub fn replace_parts(&mut self, mut replace: impl FnMut(&mut SharedBuffer)) {
+        self.fragments.iter_mut().flat_map(|message| message.2.parts_mut()).for_each(&mut replace);
+        self.backlog.replace_parts(replace);
+        self.has_unregistered = true;
+    }
+
+    /// Whether the next frame's bytes may have to be copied into registered memory.
+    pub fn may_need_bounce(&mut self) -> bool {
+        self.has_unregistered &= self.queued_bytes() > 0;
+        self.has_unregistered
     }
 
     /// Whether [`Self::poll_transmit`] may have anything.
@@ -194,27 +229,41 @@ impl Sender {
         self.unsent() > 0 && self.credits > 0
     }
 
-    /// The next data frame that has a credit. The open pack leaves only with `flush`.
+    /// Whether a data frame has a credit. The open pack counts only with `flush`.
     #[inline]
-    pub fn poll_transmit(&mut self, flush: bool) -> Option<(Frame, Parts)> {
-        if !(self.backlog.has_closed_entries() || (flush && self.unsent() > 0)) {
-            return None;
+    pub fn has_frame(&mut self, flush: bool) -> bool {
+        let is_closed = self.backlog.has_closed_entries() || !self.fragments.is_empty();
+        if !(is_closed || (flush && self.unsent() > 0)) {
+            return false;
         }
         let lacked = std::mem::replace(&mut self.lacks_credit, self.credits == 0);
         self.credit_waits += u64::from(self.lacks_credit && !lacked);
+        !self.lacks_credit
+    }
+
+    /// Gives out the frame that it [has](Self::has_frame).
+    #[inline]
+    pub fn poll_transmit(&mut self) -> Option<(Frame, Parts)> {
         self.credits = self.credits.checked_sub(1)?;
-        let (outgoing, parts, charge) = self.backlog.next(self.room, flush)?;
-        charge.into_iter().for_each(|charge| self.backlog.release(charge));
         self.frames += 1;
+        if let Some((_, len, rest)) = self.fragments.front_mut() {
+            let parts = rest.take(self.room.next, self.room.parts);
+            if rest.is_empty() {
+                self.fragment_bytes -= *len;
+                self.fragments.pop_front();
+            }
+            return Some((Frame::Fragment, parts));
+        }
+        let (outgoing, parts, charge) = self.backlog.next(self.room, true)?;
+        charge.into_iter().for_each(|charge| self.backlog.release(charge));
         let frame = match outgoing {
             Outgoing::Pack => Frame::Pack,
-            Outgoing::Whole { .. } => Frame::Message,
-            Outgoing::First { len, .. } => Frame::Rts { len, in_parts: false },
-            Outgoing::Next => Frame::Fragment,
             Outgoing::Rts { len, part_count, .. } => {
                 self.awaiting_cts += 1;
-                Frame::Rts { len, in_parts: Some(part_count) > self.bulk_parts }
+                Frame::Rts { len, in_parts: self.bulk_parts.is_some_and(|most| part_count > most) }
             }
+            // Only messages that fit are queued in their own buffers.
+            Outgoing::Whole { .. } | Outgoing::First { .. } | Outgoing::Next => Frame::Message,
         };
         Some((frame, parts))
     }
@@ -225,14 +274,26 @@ impl Sender {
         if self.credits > MAX_DEPTH { Err(Violation("too many credits")) } else { Ok(()) }
     }
 
-    /// The buffers for the receive that the peer has posted.
+    /// The buffers for the bulk receive that the peer has posted. None mean that the device does not
+    /// know the message's memory, and that it follows in fragments.
     pub fn on_cts(&mut self) -> Result<Parts, Violation> {
-        let (most, large) =
-            (self.bulk_parts.filter(|_| self.awaiting_cts > 0), &mut self.backlog.large);
+        let most = self.bulk_parts.filter(|_| self.awaiting_cts > 0).ok_or(UNANNOUNCED)?;
+        let (large, domain) = (&mut self.backlog.large, self.domain);
+        if large.parts_mut().take(1).flatten().any(|part| !part.is_of(domain)) {
+            return self.on_fragment_cts().map(|()| Parts::new());
+        }
         let oldest = large.oldest();
-        let parts = most.and_then(|most| large.take_oldest(most));
+        let parts = large.take_oldest(most).ok_or(UNANNOUNCED)?;
         self.awaiting_cts -= u64::from(large.oldest() != oldest);
-        parts.ok_or(Violation("a CTS for a message that was not announced"))
+        Ok(parts)
+    }
+
+    pub fn on_fragment_cts(&mut self) -> Result<(), Violation> {
+        self.awaiting_cts = self.awaiting_cts.checked_sub(1).ok_or(UNANNOUNCED)?;
+        let message = self.backlog.large.pop_oldest().ok_or(UNANNOUNCED)?;
+        self.fragment_bytes += message.1;
+        self.fragments.push_back(message);
+        Ok(())
     }
 
     /// The peer reads no more. Says whether it had read every frame.
@@ -248,12 +309,17 @@ impl Sender {
     }
 
     pub fn mark(&self) -> Mark {
-        self.backlog.mark()
+        self.backlog.mark().up_to_large(self.last_large)
     }
 
     /// Whether all that was accepted before `mark` has been given out for posting.
     pub fn has_passed(&self, mark: Mark) -> bool {
         self.backlog.has_passed(mark)
+            && self.oldest_in_fragments().is_none_or(|id| !mark.includes_large(id))
+    }
+
+    fn oldest_in_fragments(&self) -> Option<u64> {
+        self.lost_fragments.or(self.fragments.front().map(|message| message.0))
     }
 
     /// Ends the stream after what is queued, and says whether it was open.
@@ -281,7 +347,8 @@ impl Sender {
     /// Drops what waits, and takes no more: for this reason, unless there was one before.
     pub fn discard(&mut self, refusal: Error) {
         self.backlog.discard();
-        self.awaiting_cts = 0;
+        self.lost_fragments = self.oldest_in_fragments();
+        (self.awaiting_cts, self.fragments, self.fragment_bytes) = Default::default();
         self.refusal.get_or_insert(refusal);
     }
 
@@ -300,7 +367,7 @@ fn too_large(len: usize, limit: usize) -> Error {
     let (len, limit) = (ByteSize(len), ByteSize(limit));
     let message = format!(
         "cannot send a message of {len}: the peer takes at most {limit}. Split it, or raise the \
-         peer's `max_message_size` and its pool's limit"
+         peer's `max_message_size`"
     );
     Error::new(ErrorKind::TooLarge, message)
 }

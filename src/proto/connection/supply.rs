@@ -29,6 +29,12 @@ impl Supply {
         self.depth - self.reserve
     }
 
+    /// Whether so few are posted that a frame's buffer must go straight back into the ring.
+    #[inline]
+    pub fn is_low(&self, posted: usize) -> bool {
+        posted < self.reserve
+    }
+
     /// How many of `credits` would have a receive.
     #[inline]
     pub fn can_promise(&self, Level { posted, promised }: Level, credits: usize) -> usize {

@@ -1,0 +1,197 @@
+//! Large messages on their way in: announced by an RTS, then fetched into one buffer each.
+//!
+//! The bytes come over the bulk queue pair, or else in fragments that are copied into place. Either
+//! end can choose fragments: the receiver by its CTS, and the sender by an empty bulk send.
+
+use super::{
+    header::Frame,
+    limits::{MAX_FETCHES, Violation},
+};
+use crate::buffers::Buffer;
+use std::collections::VecDeque;
+
+enum State {
+    Announced,
+    /// The rest of its buffer is posted on the bulk queue pair.
+    Posted,
+    /// Fragments are to fill this rest of its buffer.
+    Filling(Buffer),
+    Complete,
+}
+
+struct Large {
+    len: usize,
+    /// It takes more than one receive.
+    in_parts: bool,
+    state: State,
+    /// What has arrived of it.
+    front: Option<Buffer>,
+}
+
+impl Large {
+    fn append(&mut self, part: Buffer) {
+        match &mut self.front {
+            Some(front) => front.try_unsplit(part).expect("the parts of one buffer"),
+            None => self.front = Some(part),
+        }
+    }
+}
+
+/// The next message to find a buffer for.
+#[derive(Clone, Copy)]
+pub(crate) struct Fetch {
+    pub len: usize,
+    /// The reader waits for it, so it is fetched whatever that costs.
+    pub is_needed: bool,
+    /// Nothing else is under way, so it may be asked for in fragments.
+    pub is_alone: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Fetches {
+    /// Announced and unread. Up to `complete` they are whole, and up to `started` have a buffer.
+    messages: VecDeque<Large>,
+    complete: usize,
+    started: usize,
+    bytes: usize,
+    is_wanted: bool,
+    unsent_fragment_cts: bool,
+    unsent_cts: u16,
+}
+
+impl Fetches {
+    /// The bytes of the messages that have a buffer.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Whether an announced message has no buffer yet.
+    #[inline]
+    pub fn has_unstarted(&self) -> bool {
+        self.started < self.messages.len()
+    }
+
+    pub fn is_under_way(&self) -> bool {
+        self.complete < self.started
+    }
+
+    /// Whether the oldest message under way takes fragments.
+    pub fn is_filling(&self) -> bool {
+        matches!(self.messages.get(self.complete), Some(Large { state: State::Filling(_), .. }))
+    }
+
+    /// Whether the reader waits for the oldest message under way.
+    pub(super) fn is_needed(&self) -> bool {
+        self.is_wanted && self.complete == 0
+    }
+
+    pub(super) fn on_rts(&mut self, len: usize, in_parts: bool) {
+        self.messages.push_back(Large { len, in_parts, state: State::Announced, front: None });
+    }
+
+    pub fn next(&self) -> Option<Fetch> {
+        let under_way = self.started - self.complete;
+        // The receives for a message's later parts must come next in the queue.
+        let last = self.started.checked_sub(1).map(|last| &self.messages[last]);
+        let is_blocked = matches!(last, Some(Large { in_parts: true, state: State::Posted, .. }));
+        let next =
+            self.messages.get(self.started).filter(|_| !is_blocked && under_way < MAX_FETCHES)?;
+        Some(Fetch {
+            len: next.len,
+            is_needed: self.is_wanted && self.started == 0,
+            is_alone: under_way == 0,
+        })
+    }
+
+    /// The [next](Self::next) message's buffer is posted on the bulk queue pair.
+    pub fn start_in_bulk(&mut self) {
+        self.start(State::Posted);
+        self.unsent_cts = self.unsent_cts.saturating_add(1);
+    }
+
+    pub fn start_in_fragments(&mut self, buffer: Buffer) {
+        self.start(State::Filling(buffer));
+        self.unsent_fragment_cts = true;
+    }
+
+    fn start(&mut self, state: State) {
+        let message = &mut self.messages[self.started];
+        (message.state, self.bytes, self.started) =
+            (state, self.bytes + message.len, self.started + 1);
+    }
+
+    /// Takes the oldest posted buffer, which has been filled. Gives the rest of it to post again.
+    pub(super) fn on_landed(&mut self, mut part: Buffer) -> Result<Option<Buffer>, Violation> {
+        let mut under_way = self.messages.range_mut(self.complete..self.started);
+        let Some(message) = under_way.find(|it| matches!(it.state, State::Posted)) else {
+            return Ok(None);
+        };
+        if part.is_empty() {
+            message.state = State::Filling(part);
+            return Ok(None);
+        }
+        let is_short = part.len() < part.capacity();
+        if is_short && !message.in_parts {
+            return Err(Violation("a large message that is shorter than announced"));
+        }
+        let rest = is_short.then(|| part.split_off(part.len()));
+        message.append(part);
+        if is_short {
+            // A peer can send part after part while no CTS leaves.
+            self.unsent_cts = self.unsent_cts.saturating_add(1);
+        } else {
+            message.state = State::Complete;
+            self.count_complete();
+        }
+        Ok(rest)
+    }
+
+    pub(super) fn on_fragment(&mut self, fragment: &[u8]) -> Result<(), Violation> {
+        let stray = Violation("a fragment of no message");
+        let message = self.messages.get_mut(self.complete).ok_or(stray)?;
+        let State::Filling(rest) = &mut message.state else { return Err(stray) };
+        if !(1..=rest.capacity() - rest.len()).contains(&fragment.len()) {
+            return Err(stray);
+        }
+        rest.extend_from_slice(fragment);
+        if rest.len() == rest.capacity()
+            && let State::Filling(rest) = std::mem::replace(&mut message.state, State::Complete)
+        {
+            message.append(rest);
+            self.count_complete();
+        }
+        Ok(())
+    }
+
+    fn count_complete(&mut self) {
+        let is_complete = |message: &&Large| matches!(message.state, State::Complete);
+        self.complete += self.messages.range(self.complete..).take_while(is_complete).count();
+    }
+
+    /// The oldest message, if it is whole. Otherwise it is wanted from now on.
+    pub(super) fn take(&mut self) -> Option<Buffer> {
+        self.is_wanted = self.complete == 0;
+        self.complete = self.complete.checked_sub(1)?;
+        let message = self.messages.pop_front()?;
+        (self.started, self.bytes) = (self.started - 1, self.bytes - message.len);
+        message.front
+    }
+
+    #[inline]
+    pub(super) fn owes_cts(&self) -> bool {
+        self.unsent_cts > 0 || self.unsent_fragment_cts
+    }
+
+    /// A message in fragments is older than any other whose CTS has not left.
+    pub(super) fn poll_transmit(&mut self) -> Option<Frame> {
+        if std::mem::take(&mut self.unsent_fragment_cts) {
+            return Some(Frame::FragmentCts);
+        }
+        Some(std::mem::take(&mut self.unsent_cts)).filter(|&count| count > 0).map(Frame::Cts)
+    }
+
+    pub(super) fn shrink(&mut self) {
+        self.messages.shrink_to_fit();
+    }
+}
