@@ -117,14 +117,66 @@ fn small_buffers_that_are_kept_do_not_stand_in_the_way_of_a_large_one() -> Outco
 fn large_buffers_of_changing_sizes_share_a_registration_and_fill_the_pool() -> Outcome {
     let device = near_builder().pool_limit(6 << 20).open()?;
     let (pool, _small) = (device.pool(), device.pool().try_alloc(64)?);
+    let beside = pool.try_alloc(512 << 10)?;
     drop(pool.try_alloc(3 << 20)?);
     let registered = pool.usage().registered;
     for size in [5 << 19, 3 << 20, 5 << 19] {
         drop(pool.try_alloc(size)?);
         assert_eq!(pool.usage().registered, registered);
     }
+    drop(beside);
     assert_eq!(exhaust(pool, 512 << 10).len(), 11, "the small buffer costs one of twelve");
     Ok(())
+}
+
+#[test]
+fn small_buffers_that_are_kept_all_over_the_pool_do_not_block_a_large_one() {
+    run(async {
+        let device = near_builder().pool_limit(2 << 20).open()?;
+        let kept: Vec<_> = exhaust(device.pool(), 1024).into_iter().step_by(16).collect();
+        assert_fails!(device.pool().try_alloc(1 << 20), PoolExhausted);
+        let large = device.pool().alloc(1 << 20).await?;
+        assert!(large.capacity() == 1 << 20 && large.as_ptr().addr() % 64 == 0);
+        assert_eq!((device.pool().usage().overflows, kept.len()), (1, 128));
+
+        let mut second = device.pool().alloc(1 << 20);
+        assert!(poll_once(&mut second).is_pending());
+        pause(50).await;
+        assert!(poll_once(&mut second).is_pending(), "the limit still bounds what is allocated");
+        drop((kept, large));
+        Ok(second.await.map(drop)?)
+    });
+}
+
+#[test]
+fn a_large_request_is_not_overtaken_for_ever_by_small_ones() {
+    run(async {
+        let device = near_builder().pool_limit(2 << 20).open()?;
+        let churn = async |task: u64| -> Outcome {
+            loop {
+                let _held = device.pool().alloc(64 << 10).await?;
+                pause(1 + task % 5).await;
+            }
+        };
+        let large = async {
+            pause(20).await;
+            Ok(device.pool().alloc(1 << 20).await.map(drop)?)
+        };
+        let small = async { futures::future::try_join_all((0..80).map(churn)).await.map(drop) };
+        smol::future::or(large, small).await
+    });
+}
+
+#[test]
+fn a_request_that_waits_for_memory_of_a_later_one_does_not_block_it() {
+    run(async {
+        let device = near_builder().pool_limit(2 << 20).open()?;
+        let held = device.pool().alloc(3 << 19).await?;
+        let mut first = device.pool().alloc(3 << 19);
+        assert!(poll_once(&mut first).is_pending());
+        drop((device.pool().alloc(64).await?, held));
+        Ok(first.await.map(drop)?)
+    });
 }
 
 #[test]

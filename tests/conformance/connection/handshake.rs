@@ -60,12 +60,12 @@ fn a_caller_that_is_not_verbline_or_of_another_version_is_rejected_and_holds_up_
     run(async {
         let ends = Ends::open();
         let listener = ends.far.listen(ends.listen_address()).await?;
-        for hello in [&b""[..], b"GET / HTTP/1.1", b"VLCN\x02\0\x01\0\0\0\0\x01"] {
+        for hello in [&b""[..], b"GET / HTTP/1.1", b"VLCN\x01\0\x01\0\0\0\0\x01"] {
             let options = ConnectOptions::new().private_data(hello);
             let pair = ends.near.queue_pair::<Rc>().build()?;
             let refusal =
                 assert_fails!(pair.connect_to(listener.local_addr(), &options).await, Rejected);
-            assert!(refusal.rejection_data().is_some_and(|data| data.starts_with(b"VLCN\x01")));
+            assert!(refusal.rejection_data().is_some_and(|data| data.starts_with(b"VLCN\x02")));
         }
         let (near, far) = try_join!(ends.near.connect(listener.local_addr()), listener.accept())?;
         transfer(&near, &far, &[1]).await
@@ -79,7 +79,7 @@ fn a_caller_that_stays_silent_is_dropped_on_the_deadline_and_holds_up_nobody() {
         let address = ends.listen_address();
         let listener = ends.far.connection().handshake_timeout(timeout).listen(address).await?;
         // This hello promises a first frame, which never comes.
-        let options = ConnectOptions::new().private_data(*b"VLCN\x01\x01\x01\0\0\0\0\x01");
+        let options = ConnectOptions::new().private_data(*b"VLCN\x02\x01\x01\0\0\0\0\x01");
         let silent = ends.near.queue_pair::<Rc>().receive_ring(8192).build()?;
         silent.connect_to(listener.local_addr(), &options).await?;
         let (near, far) = try_join!(ends.near.connect(listener.local_addr()), listener.accept())?;
@@ -115,9 +115,9 @@ fn a_setting_out_of_range_is_named() {
         assert_fails!(cramped.listen(address).await, PoolExhausted, "need a pool of 1 MiB");
         assert_fails!(settings().backlog(0).listen(address).await, InvalidInput, "backlog");
         assert_fails!(
-            settings().max_message_size(2 << 20).listen(address).await,
+            settings().max_message_size(2 << 30).listen(address).await,
             InvalidInput,
-            "pool"
+            "message size"
         );
         assert_fails!(
             settings().peer_timeout(Duration::ZERO).connect(address).await,

@@ -32,7 +32,6 @@ fn a_message_of_half_the_pool_arrives() {
     run(async {
         let ends = with_small_pools();
         let (near, far) = ends.connections().await?;
-        assert_eq!(near.max_send_size(), 3 << 20);
         transfer(&near, &far, &[3 << 20, 5, 3 << 20]).await
     });
 }
@@ -44,7 +43,7 @@ fn a_message_of_one_gibibyte_arrives() {
             skip("a gibibyte takes too long under emulation");
         }
         let (near, far) = Ends::open().connections().await?;
-        if near.max_send_size() < 1 << 30 {
+        if near.device().pool().max_alloc() < 1 << 30 {
             skip("the locked-memory limit has no room for a gibibyte");
         }
         let part = patterned(near.device().pool(), 1, 128 << 20).await?.freeze();

@@ -4,6 +4,7 @@ mod ending;
 mod flow;
 mod handshake;
 mod messages;
+mod pressure;
 mod processes;
 mod violations;
 

@@ -15,7 +15,7 @@ const BULK_ADDRESS: u32 = 4 << 27;
 const FIN: u32 = 5 << 27;
 const RETURN: u32 = 7 << 27;
 const RTS: u32 = 1 << 31;
-const HELLO: [u8; 12] = *b"VLCN\x01\0\x01\0\0\0\0\x01";
+const HELLO: [u8; 12] = *b"VLCN\x02\0\x01\0\0\0\0\x01";
 
 async fn by_hand(ends: &Ends, listener: &Listener) -> Outcome<(QueuePair<Rc>, Connection)> {
     let pair = ends.near.queue_pair::<Rc>().receive_ring(8192).receive_depth(32).build()?;
