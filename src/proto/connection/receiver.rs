@@ -102,7 +102,9 @@ impl Receiver {
     pub fn owes_credits_for_fragments(&mut self, budget: &mut Budget) -> bool {
         if !self.fetches.is_filling() || !self.is_open() {
             return false;
-        } else if self.fetches.is_needed() {
+        }
+        self.window.widen(budget);
+        if self.fetches.is_needed() {
             self.window.stretch(budget);
         }
         self.window.is_urgent() || (self.window.promised() == 0 && self.window.due() > 0)
