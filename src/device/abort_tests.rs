@@ -45,9 +45,8 @@ async fn panic_with_work_in_flight(name: &str) -> crate::Result<()> {
     ]);
     assert!(futures::poll!(&mut calls).is_pending());
 
-    let unwound = catch_unwind(AssertUnwindSafe(|| {
-        device.poller().0.with(|_| resume_unwind(Box::new(())))
-    }));
+    let unwound =
+        catch_unwind(AssertUnwindSafe(|| device.poller().0.with(|_| resume_unwind(Box::new(())))));
     assert!(unwound.is_err());
 
     let later = [

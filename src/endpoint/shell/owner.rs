@@ -12,6 +12,7 @@ use crate::{
     proto::endpoint::transport::Time,
     qp::QueuePair,
 };
+use std::time::Duration;
 
 impl Shell {
     /// Hands the packets that a rail has received to the transport.
@@ -122,6 +123,9 @@ impl Owner for Shell {
                 self.review(io);
             }
             self.state.run_by(io, self.state.review_at);
+        } else if state.timer != Time::MAX {
+            // An earlier time that the poller still had may have hidden this one.
+            io.run_by(state.id, state.clock.began + Duration::from_nanos(state.timer));
         }
         if !self.state.held_up.is_empty() {
             self.trade_stalled(io);

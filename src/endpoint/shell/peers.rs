@@ -203,9 +203,11 @@ impl Peers {
         })
     }
 
-    /// Takes a peer's send state back, if that is empty.
+    /// Takes a peer's send state back, if that is empty and no woken send is about to use it.
     pub fn release_send_state(&mut self, index: PeerIndex, io: &mut Io) {
-        if let Some(mut send) = self[index].send.take_if(|send| send.outbox.is_finished()) {
+        if let Some(mut send) =
+            self[index].send.take_if(|send| send.outbox.is_finished() && send.woken_at.is_none())
+        {
             send.wake_all(io);
             if self.spare.len() < MAX_SPARE {
                 self.spare.push(send);

@@ -133,7 +133,8 @@ fn a_dead_peer_is_lost_at_the_deadline_whether_it_owes_an_ack_or_a_message() {
         network.with_link(0, 1, |link| (link.queued, link.awaited) = (sending.into(), !sending));
         network.run_for(SETTINGS.peer_timeout - MILLISECOND);
         assert_eq!(network.nodes[0].endings(), []);
-        assert!(network.run_for(2 * MILLISECOND));
+        // Silence counts from the first probe.
+        assert!(network.run_for(3 * MILLISECOND));
         assert_eq!(network.nodes[0].endings(), [Ending::Silent]);
         assert!(network.nodes[0].transport.counters().sent < 70, "the probes back off");
     }
