@@ -1,0 +1,150 @@
+//! Receiving: into a ring of pool buffers, through a shared queue, or into the owner's lists.
+
+use super::QueuePair;
+use crate::{
+    Error, Failed, Result,
+    buffers::{Buffer, BufferList, Gathered},
+    poller::Io,
+    qp::{
+        Arrival, ReceiveId, Refusal,
+        ring::{self, NotPosted},
+    },
+};
+
+impl QueuePair {
+    /// How many messages in pool buffers wait to be taken.
+    #[inline]
+    pub fn arrivals(&self) -> usize {
+        self.inbox.arrived()
+    }
+
+    /// How many of its ring's buffers are posted, as far as completions have been polled.
+    #[inline]
+    pub fn receives_posted(&self) -> usize {
+        self.inbox.posted()
+    }
+
+    #[inline(always)]
+    pub fn next_arrival(&mut self, io: &mut Io) -> Option<Arrival> {
+        let arrival = self.inbox.pop()?;
+        self.note_taken(io);
+        Some(arrival)
+    }
+
+    /// Appends up to `limit` messages to `messages`, and says how many.
+    #[inline]
+    pub fn take_arrivals<T>(
+        &mut self,
+        io: &mut Io,
+        limit: usize,
+        messages: &mut Vec<T>,
+        convert: impl FnMut(Arrival) -> T,
+    ) -> usize {
+        let count = self.inbox.take(limit, messages, convert);
+        self.note_taken(io);
+        count
+    }
+
+    /// Adds a message that came for it through its shared queue.
+    pub fn push_arrival(&mut self, arrival: Arrival) {
+        self.inbox.push(arrival);
+    }
+
+    pub fn no_arrival_can_come(&self) -> bool {
+        self.stopped().is_some()
+            || self.refill.as_ref().is_some_and(|refill| refill.error.is_some())
+    }
+
+    /// For a reader that found no message: why none will come.
+    pub fn end_of_arrivals(&self) -> Option<Error> {
+        match (self.stopped(), &self.refill) {
+            (Some(cause), _) => Some(cause.clone()),
+            (None, Some(refill)) => refill.error.clone().filter(|_| self.inbox.held() == 0),
+            (None, None) if self.is_shared => None,
+            (None, None) => Some(Error::invalid(
+                "this queue pair has no receive ring: build it with `receive_ring`, or call `recv_into`",
+            )),
+        }
+    }
+
+    #[inline(always)]
+    fn note_taken(&mut self, io: &mut Io) {
+        if self.refill.as_mut().is_some_and(|it| it.is_urgent(io, self.tag, self.inbox.held())) {
+            self.top_up(io);
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn top_up(&mut self, io: &mut Io) {
+        let Some(refill) = &mut self.refill else { return };
+        let missing = refill.missing(self.inbox.held());
+        if missing > 0 && self.failure().is_none() {
+            let posted = self.post_receives(io, missing);
+            if let Some(refill) = &mut self.refill {
+                refill.note_outcome(io, self.tag, missing, posted);
+            }
+        }
+    }
+
+    /// Posts up to `count` buffers to its ring, and says how many the pool had.
+    pub fn post_receives(&mut self, io: &mut Io, count: usize) -> Result<usize> {
+        let ring = self.refill.as_ref().expect("a queue pair with a ring").settings;
+        assert!(self.inbox.posted() + count <= ring.depth, "a ring keeps within its depth");
+        ring::post_in_chains(count, |count| {
+            match self.inbox.post_chain(io, (self.live_id()?, self.tag), ring.size, count) {
+                Ok(count) => Ok(count),
+                Err(NotPosted::Pool(error)) => Err(error),
+                Err(NotPosted::Device(error)) => {
+                    self.fail(io, error.clone());
+                    Err(error)
+                }
+            }
+        })
+    }
+
+    /// Posts a buffer of its ring's size again, without giving the pool a chance to lose it.
+    pub fn repost(&mut self, io: &mut Io, buffer: Buffer) {
+        let has_room =
+            self.refill.as_ref().is_some_and(|it| self.inbox.posted() < it.settings.depth);
+        if has_room
+            && self.failure().is_none()
+            && let Err(error) = self.inbox.post_one(io, (self.id, self.tag), buffer)
+        {
+            self.fail(io, error);
+        }
+    }
+
+    /// Posts a receive, or holds it in order until the queue has room. A datagram queue pair needs
+    /// `grh`, a buffer for that header. Take it from [`Self::lists`] at its end.
+    pub fn receive_into(
+        &mut self,
+        io: &mut Io,
+        grh: Option<Buffer>,
+        buffers: BufferList,
+    ) -> Result<ReceiveId, Failed<BufferList>> {
+        let count = buffers.iter().filter(|buffer| buffer.capacity() > 0).count();
+        let limit = self.lists.segments - usize::from(grh.is_some());
+        let error = if let Some(cause) = self.failure() {
+            cause.clone()
+        } else if self.refill.is_some() || self.is_shared {
+            Error::invalid("this queue pair receives into pool buffers: call `recv`")
+        } else if !buffers.is_of(self.sends.limits().domain) {
+            Error::foreign_buffer()
+        } else if count > limit {
+            self.explain(io, Refusal::TooManySegments { count, limit })
+        } else {
+            let id = self.lists.push(grh, buffers);
+            self.post_lists(io);
+            return Ok(id);
+        };
+        Err(Failed::new(error, buffers))
+    }
+
+    pub(super) fn post_lists(&mut self, io: &mut Io) {
+        if self.failure().is_none()
+            && let Err(error) = self.lists.post(io, (self.id, self.tag))
+        {
+            self.fail(io, error);
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Sending: requests are staged, and a doorbell posts them.
+
+use super::{QueuePair, State};
+use crate::{
+    Error, ErrorKind, Failed, Result,
+    fabric::{Completion, Status},
+    poller::{Io, QueueKind},
+    qp::{Chain, Keeper, Refusal, Stage, Staged, Staging},
+};
+
+impl QueuePair {
+    /// Stages the `count` requests that `stage` makes, or none. A full queue holds them, in order,
+    /// until there is room.
+    ///
+    /// # Safety
+    /// The caller holds all that they name until they have succeeded or the queue pair has stopped,
+    /// or else passes that to [`Self::keep`].
+    #[inline(always)]
+    pub unsafe fn push(&mut self, io: &Io, count: usize, stage: impl Stage) -> Result<()> {
+        self.check_open()?;
+        self.sends.push(count, stage).map_err(|refusal| self.explain(io, refusal))
+    }
+
+    /// Like [`Self::push`], for requests that were checked earlier.
+    ///
+    /// # Safety
+    /// As for [`Self::push`].
+    pub unsafe fn append(&mut self, requests: &mut Staging) -> Result<()> {
+        self.check_open().map(|()| self.sends.append(requests))
+    }
+
+    /// Like [`Self::push`] for one request, with the doorbell now. With `may_skip_signal` a small one
+    /// may go inline and unsignalled, and this then says that the device has copied it.
+    ///
+    /// # Safety
+    /// As for [`Self::push`].
+    #[inline(always)]
+    pub unsafe fn post_one(
+        &mut self,
+        io: &mut Io,
+        may_skip_signal: bool,
+        stage: impl Stage,
+    ) -> Result<bool> {
+        if !(self.is_ready() && self.sends.is_clear()) {
+            // SAFETY: the caller's promise is the same.
+            return unsafe { self.post_behind_others(io, stage) }.map(|()| false);
+        }
+        // SAFETY: the caller's promise is the same.
+        match unsafe { self.sends.post_one(io, (self.id, self.tag), may_skip_signal, stage) } {
+            Ok(Ok(is_copied)) => return Ok(is_copied),
+            Ok(Err(error)) => self.fail(io, error),
+            Err(refusal) => return Err(self.explain(io, refusal)),
+        }
+        Ok(false)
+    }
+
+    /// # Safety
+    /// As for [`Self::push`].
+    #[inline(never)]
+    unsafe fn post_behind_others(&mut self, io: &mut Io, stage: impl Stage) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.push(io, 1, stage) }.map(|()| self.ring(io))
+    }
+
+    /// Takes `completion` if it says that the last request has succeeded.
+    #[inline]
+    pub fn complete_last_send(&mut self, io: &Io, completion: &Completion) -> bool {
+        let end = self.sends.queued();
+        let is_it = completion.id == self.tag.work_id(QueueKind::Send, (end - 1) as u32)
+            && completion.status == Status::SUCCESS
+            && self.is_ready();
+        if is_it {
+            self.sends.retire(io, end);
+        }
+        is_it
+    }
+
+    /// Takes what `hand_over` gives it, until the first `end` requests have ended.
+    pub fn keep(&mut self, end: u64, hand_over: impl FnOnce(&mut Keeper<'_>)) {
+        if self.stopped().is_none() {
+            self.sends.keep(end, false, hand_over);
+        }
+    }
+
+    /// Stages a request for the doorbell that the caller rings. Its buffers are freed at its end.
+    #[inline]
+    pub fn stage<R: Staged>(&mut self, io: &mut Io, request: R) -> Result<(), Failed<R>> {
+        // SAFETY: it is kept at once.
+        if let Err(error) = unsafe { self.push(io, 1, |chain: &mut Chain| request.stage(chain)) } {
+            return Err(Failed::new(error, request));
+        }
+        self.sends.keep(self.sends.queued(), false, |keeper| request.keep(keeper));
+        Ok(())
+    }
+
+    /// Like [`Self::stage`], with the doorbell in the next turn at the latest.
+    #[inline]
+    pub fn send<R: Staged>(&mut self, io: &mut Io, request: R) -> Result<(), Failed<R>> {
+        self.stage(io, request).inspect(|()| self.ring_soon(io))
+    }
+
+    /// Like [`Self::send`], with the doorbell now. A small request goes inline and unsignalled, and
+    /// is freed at once, so its success shows only with that of a later one.
+    #[inline(always)]
+    pub fn send_now<R: Staged>(&mut self, io: &mut Io, request: R) -> Result<(), Failed<R>> {
+        // A panic in the driver must not free it.
+        let request = std::mem::ManuallyDrop::new(request);
+        // SAFETY: it is kept below, unless the device is done with it by then.
+        let posted = unsafe { self.post_one(io, true, |chain: &mut Chain| request.stage(chain)) };
+        let request = std::mem::ManuallyDrop::into_inner(request);
+        match posted {
+            Ok(is_copied) if self.sends.outstanding() > 0 && self.stopped().is_none() => {
+                self.sends.keep(self.sends.queued(), is_copied, |keeper| request.keep(keeper));
+            }
+            Ok(_) => {}
+            Err(error) => return Err(Failed::new(error, request)),
+        }
+        Ok(())
+    }
+
+    /// Rings the doorbell for what is staged.
+    #[inline]
+    pub fn ring(&mut self, io: &mut Io) {
+        if self.sends.staged() > 0 {
+            self.post(io);
+        }
+    }
+
+    /// Rings it when a chain is full, or else in the next turn.
+    #[inline]
+    pub fn ring_soon(&mut self, io: &mut Io) {
+        if self.sends.has_full_chain() {
+            self.post(io);
+        } else if !std::mem::replace(&mut self.deferred, true) {
+            io.resume_soon(self.tag);
+        }
+    }
+
+    #[inline(never)]
+    fn post(&mut self, io: &mut Io) {
+        if self.is_ready()
+            // SAFETY: the terms of `push`.
+            && let Err(error) = unsafe { self.sends.post(io, (self.id, self.tag)) }
+        {
+            self.fail(io, error);
+        }
+    }
+
+    #[inline]
+    fn check_open(&self) -> Result<()> {
+        let is_open = matches!(self.state, State::Ready | State::Connecting);
+        if is_open { Ok(()) } else { Err(self.not_ready()) }
+    }
+
+    #[cold]
+    fn not_ready(&self) -> Error {
+        let message = "the queue pair is not connected: call `connect` first";
+        self.failure().cloned().unwrap_or_else(|| Error::new(ErrorKind::NotConnected, message))
+    }
+
+    #[cold]
+    pub fn explain(&self, io: &Io, refusal: Refusal) -> Error {
+        refusal.to_error(self.sends.limits(), io.device_name())
+    }
+}

@@ -1,0 +1,237 @@
+//! What the poller brings a queue pair, and how one stops and is then reset or destroyed.
+
+use super::{QueuePair, State};
+use crate::{
+    Error, Result,
+    address::Psn,
+    fabric::{Completion, Status},
+    info::{PortInfo, PortState},
+    poller::{Io, QueueEvent, QueueKind},
+    qp::ring::Inbox,
+};
+use std::time::{Duration, Instant};
+
+/// How long a stopped queue pair may take to flush before it is reset by force. Not every card
+/// flushes all that it was given, and a removed one flushes nothing.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
+
+impl QueuePair {
+    /// Takes completions from the front, at least one, and says how many.
+    #[inline(always)]
+    pub fn complete(&mut self, io: &mut Io, completions: &[Completion]) -> usize {
+        let first = &completions[0];
+        let count = match QueueKind::of(first.id) {
+            QueueKind::Send => {
+                if self.sends.complete(io, first) {
+                    self.note_failure(io, first, QueueKind::Send);
+                } else if self.sends.staged() > 0 && !std::mem::replace(&mut self.deferred, true) {
+                    io.resume_soon(self.tag);
+                }
+                1
+            }
+            QueueKind::Receive => self.complete_receives(io, completions),
+        };
+        if !self.is_ready() {
+            self.check_stopped();
+        }
+        count
+    }
+
+    #[inline]
+    fn complete_receives(&mut self, io: &mut Io, completions: &[Completion]) -> usize {
+        let count = self.inbox.complete(completions, self.sends.limits().datagrams);
+        io.counters.receives += count as u64;
+        if count == 0 {
+            self.complete_other_receive(io, &completions[0]);
+        }
+        count.max(1)
+    }
+
+    #[inline(never)]
+    fn complete_other_receive(&mut self, io: &mut Io, completion: &Completion) {
+        if self.inbox.posted() > 0 {
+            self.note_failure(io, completion, QueueKind::Receive);
+            self.inbox.drop_oldest_posted();
+        } else if self.lists.posted() > 0 && completion.status == Status::SUCCESS {
+            io.counters.receives += 1;
+            self.lists.complete(Ok(completion));
+            self.post_lists(io);
+        } else if self.lists.posted() > 0 {
+            let cause = self.note_failure(io, completion, QueueKind::Receive);
+            self.lists.complete(Err(cause));
+        }
+    }
+
+    /// Takes the failure of a receive from its shared queue.
+    #[cold]
+    pub fn fail_shared_receive(&mut self, io: &mut Io, completion: &Completion) {
+        self.note_failure(io, completion, QueueKind::Receive);
+        self.check_stopped();
+    }
+
+    pub fn on_event(&mut self, io: &mut Io, event: QueueEvent) {
+        match (event, &mut self.state) {
+            (QueueEvent::Resume, _) => {
+                self.deferred = false;
+                self.ring(io);
+                self.top_up(io);
+            }
+            (QueueEvent::Connected(established), State::Connecting) => {
+                self.peer = established.as_ref().map(|it| it.peer).or(self.peer);
+                (self.state, self.established) = (State::Ready, established);
+                self.ring(io);
+            }
+            (QueueEvent::Failed(cause), _) => self.fail(io, cause),
+            (QueueEvent::LastReceive, State::Stopping { takes_shared_receives, .. }) => {
+                *takes_shared_receives = false;
+                self.check_stopped();
+            }
+            (QueueEvent::Deadline, State::Stopping { deadline, .. }) if *deadline <= io.now() => {
+                self.force_stop(io);
+            }
+            _ => {}
+        }
+    }
+
+    /// Stops it: what is outstanding ends with `cause`, unless it has failed already.
+    #[cold]
+    pub fn fail(&mut self, io: &mut Io, cause: Error) {
+        self.begin_stopping(io, cause, false);
+        self.check_stopped();
+    }
+
+    fn begin_stopping(&mut self, io: &mut Io, cause: Error, is_unexplained: bool) {
+        if self.failure().is_some() {
+            return;
+        }
+        crate::log::debug!(queue = %self.address.number, %cause, "stopping a queue pair");
+        self.sends.drop_staged();
+        io.cancel_connect(self.tag);
+        let flushes = io.driver.stop_queue(self.id).is_ok() && io.check_device().is_ok();
+        let deadline = Instant::now() + if flushes { FLUSH_PATIENCE } else { Duration::ZERO };
+        let takes_shared_receives = self.is_shared;
+        self.state = State::Stopping { cause, is_unexplained, deadline, takes_shared_receives };
+        self.cm.take().into_iter().for_each(|id| io.cm().close(id));
+        io.set_queue_deadline(self.tag, deadline);
+        // Its owner hears of this in the next turn, whoever has called.
+        io.resume_soon(self.tag);
+    }
+
+    /// Stops it over a failed completion, and gives the first cause of its failure.
+    #[cold]
+    fn note_failure(&mut self, io: &mut Io, completion: &Completion, queue: QueueKind) -> Error {
+        let flushed = completion.status == Status::FLUSHED;
+        let reported =
+            || completion.status.to_error(queue == QueueKind::Receive, completion.vendor_error);
+        // With two completion queues, a flush can be polled before the failure that caused it.
+        if let State::Stopping { cause, is_unexplained: unexplained @ true, .. } = &mut self.state
+            && !flushed
+        {
+            (*cause, *unexplained) = (reported(), false);
+        }
+        if let Some(cause) = self.failure() {
+            return cause.clone();
+        }
+        let is_vague = flushed || completion.status == Status::RETRIES_EXCEEDED;
+        let found = flushed.then(|| io.cause_of_flush(self.id, self.cm)).flatten();
+        let found = found.or_else(|| is_vague.then(|| self.fallen_port(io))?);
+        let (is_unexplained, cause) = (flushed && found.is_none(), found.unwrap_or_else(reported));
+        self.begin_stopping(io, cause.clone(), is_unexplained);
+        cause
+    }
+
+    /// Requests can fail before the device announces that their port fell.
+    fn fallen_port(&self, io: &Io) -> Option<Error> {
+        let is_down = |port: &PortInfo| port.number == self.port && port.state != PortState::Active;
+        io.allocator.fabric().ports().ok()?.iter().any(is_down).then(|| io.port_down(self.port))
+    }
+
+    #[cold]
+    fn check_stopped(&mut self) {
+        if let State::Stopping { takes_shared_receives: false, cause, .. } = &self.state
+            && self.sends.is_flushed()
+            && self.inbox.posted() + self.lists.posted() == 0
+        {
+            self.release(cause.clone());
+        }
+    }
+
+    /// Makes the device let go by a reset, or else by destroying the queue pair.
+    pub(super) fn force_stop(&mut self, io: &mut Io) {
+        let State::Stopping { cause, .. } = &self.state else { return };
+        io.discard_events(self.id);
+        if io.driver.reset_queue(self.id, self.address.psn).is_err() {
+            if let Err(error) = io.driver.destroy_queue(self.id) {
+                crate::log::error!(%error, "the device will not let go of a queue pair's buffers");
+                return io.set_queue_deadline(self.tag, io.now() + FLUSH_PATIENCE);
+            }
+            self.is_gone = true;
+        }
+        self.release(cause.clone());
+        self.renew_tag(io);
+    }
+
+    /// Late completions and events then find nobody.
+    fn renew_tag(&mut self, io: &mut Io) {
+        (self.tag, self.deferred) = (io.queues.renew(self.tag), false);
+    }
+
+    fn release(&mut self, cause: Error) {
+        self.sends.release();
+        self.inbox.release();
+        self.lists.release(&cause);
+        self.state = State::Stopped(cause);
+    }
+
+    /// # Safety
+    /// The driver has been destroyed.
+    pub unsafe fn abort(&mut self, cause: &Error) {
+        // After a panic, its count of arrivals may be wrong.
+        (self.inbox, self.is_gone) = (Inbox::default(), true);
+        self.release(cause.clone());
+    }
+
+    /// Frees the messages that nobody has read, and says how many they were.
+    pub fn discard_arrivals(&mut self) -> usize {
+        std::iter::from_fn(|| self.inbox.pop()).count()
+    }
+
+    /// Makes one that has stopped as new, with a new first sequence number so that old packets stay
+    /// out. Unread messages are dropped.
+    pub fn reset(&mut self, io: &mut Io) -> Result<()> {
+        io.check_device()?;
+        if self.stopped().is_none() || self.is_gone {
+            return self.live_id().map(drop);
+        }
+        let psn = Psn::new(u32::from_ne_bytes(crate::random::bytes()?));
+        self.discard_arrivals();
+        (self.address, self.peer) = (io.driver.reset_queue(self.id, psn)?, None);
+        io.discard_events(self.id);
+        self.renew_tag(io);
+        self.sends.restart();
+        self.state = if self.sends.limits().datagrams { State::Ready } else { State::New };
+        self.top_up(io);
+        Ok(())
+    }
+
+    /// Destroys one that has stopped, which is then only dropped.
+    pub fn destroy(&mut self, io: &mut Io) {
+        io.queues.remove(self.tag);
+        if !self.is_gone {
+            io.discard_events(self.id);
+            if let Err(error) = io.driver.destroy_queue(self.id) {
+                crate::log::warn!(%error, "a stopped queue pair stays on the device");
+            }
+        }
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        if self.stopped().is_none() {
+            self.sends.leak();
+            self.lists.leak();
+            std::mem::forget(std::mem::take(&mut self.inbox));
+        }
+    }
+}
