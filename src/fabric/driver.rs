@@ -121,6 +121,12 @@ pub(crate) trait Driver: ConnectionManager + Send {
     /// When [`Self::service`] is next due although no descriptor is ready.
     fn deadline(&self) -> Option<Instant>;
 
+    /// Asks it to fail a connected queue pair within `deadline` of losing its peer, even while that
+    /// is idle, and to ride out a quarter of that. False means that only requests can tell.
+    fn watch_peer(&mut self, _queue: QueueId, _deadline: std::time::Duration) -> bool {
+        false
+    }
+
     /// Whether a send that has completed has yet to reach its peer's host, so that the end of the
     /// process could lose it.
     fn has_undelivered(&self) -> bool {

@@ -12,6 +12,7 @@ mod fork;
 mod limits;
 mod panics;
 mod peers;
+mod programs;
 mod user_code;
 
 use support::*;

@@ -168,17 +168,21 @@ impl Session {
         }
         // While a signalled request is outstanding, the transport itself watches the peer.
         let sends = &self.path.main.sends;
-        let is_unwatched = sends.outstanding() == 0 || sends.ends_unsignalled();
+        let is_quiet = sends.outstanding() == 0 || sends.ends_unsignalled();
         // Credits go back too seldom to show an exiting peer that a slow reader is still at it.
         let read = self.counters.messages_received;
         let has_read = std::mem::replace(&mut self.tick.messages_read, read) != read;
         let is_reading =
             (has_read && !self.receiver.is_all_read()) || self.receiver.fetches.is_under_way();
-        if is_reading && is_unwatched && self.receiver.is_open() && self.can_post(env) {
+        if is_reading && is_quiet && self.receiver.is_open() && self.can_post(env) {
             self.post(env, Frame::Cts(0), Parts::new());
         }
-        if is_unwatched && self.path.main.sends.queued() == self.tick.requests {
-            self.path.probe(env.io);
+        if is_quiet && self.path.main.sends.queued() == self.tick.requests {
+            let (main, timeout) = (self.path.main.live_id(), self.settings.peer_timeout);
+            let ask = || main.is_ok_and(|main| env.io.driver.watch_peer(main, timeout));
+            if !*self.tick.is_watched.get_or_insert_with(ask) {
+                self.path.probe(env.io);
+            }
             self.receiver.shrink();
         }
         self.tick.requests = self.path.main.sends.queued();

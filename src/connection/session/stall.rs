@@ -40,8 +40,10 @@ impl Session {
 
     /// Moves what is queued out of a pool that is short, unless that is about to leave anyway.
     pub(super) fn relieve_pool(&mut self, env: &mut Env<'_>) {
-        let is_in_the_way = self.stall.of_sending || env.io.allocator.has_waiters();
-        if self.sender.queued_bytes() > 0 && is_in_the_way && env.check_pool() {
+        if self.sender.queued_bytes() > 0
+            && (self.stall.of_sending || env.io.allocator.has_waiters())
+            && env.check_pool()
+        {
             self.sender.replace_parts(|part| env.move_out(part));
         }
     }

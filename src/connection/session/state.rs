@@ -56,6 +56,8 @@ pub(super) struct Stall {
 /// When the next tick is, and some counts at the last.
 pub(super) struct Tick {
     pub next: Instant,
+    /// The driver notices a lost peer by itself, so no heartbeat is needed. It is asked once.
+    pub is_watched: Option<bool>,
     pub messages_read: u64,
     pub requests: u64,
     pub frames: u64,
@@ -124,7 +126,7 @@ impl Session {
             watchers: WaitList::default(),
             ending: Ending::default(),
             stall: Stall::default(),
-            tick: Tick { next, messages_read: 0, requests: 0, frames: 0 },
+            tick: Tick { next, is_watched: None, messages_read: 0, requests: 0, frames: 0 },
             counters: ConnectionCounters::default(),
         })
     }

@@ -314,6 +314,10 @@ impl Driver for NetDriver {
         self.connector.deadline().into_iter().chain(self.streams.deadline()).min()
     }
 
+    fn watch_peer(&mut self, queue: QueueId, deadline: std::time::Duration) -> bool {
+        matches!(Slot::of(queue), Slot::Connected(key) if self.streams.watch_peer(key, deadline, &self.sockets))
+    }
+
     fn has_undelivered(&self) -> bool {
         self.streams.has_undelivered(&self.sockets)
     }

@@ -83,6 +83,24 @@ fn unacknowledged_bytes(socket: BorrowedFd<'_>) -> u32 {
     bytes
 }
 
+/// The idle time, interval and count of TCP's keep-alive probes, unless its whole seconds are too
+/// coarse to notice a cut within `deadline` and to ride out a quarter of that.
+fn keep_alive_for(deadline: Duration) -> Option<[u64; 3]> {
+    let seconds = Some(deadline.as_secs()).filter(|&seconds| seconds >= 8)?;
+    let interval = (seconds / 10).max(1);
+    Some([seconds * 2 / 5, interval, (seconds + 1).div_ceil(4 * interval) + 1])
+}
+
+/// Has the kernel watch an idle link, which costs the process nothing. Says whether it does.
+pub(super) fn keep_alive_within(socket: BorrowedFd<'_>, deadline: Duration) -> bool {
+    keep_alive_for(deadline).is_some_and(|[idle, interval, count]| {
+        sockopt::set_tcp_keepidle(socket, Duration::from_secs(idle))
+            .and(sockopt::set_tcp_keepintvl(socket, Duration::from_secs(interval)))
+            .and(sockopt::set_tcp_keepcnt(socket, count as u32))
+            .is_ok()
+    })
+}
+
 impl Health {
     /// Sets up a connected socket. The link works without any option that is refused.
     pub fn tune(socket: BorrowedFd<'_>, spec: &QueueSpec) -> Self {
@@ -159,5 +177,20 @@ impl Health {
         self.unanswered_since = info.is_unanswered().then_some(since);
         self.unanswered_since.is_some_and(|since| now - since >= self.timeout)
             || self.abandoned_at.is_some_and(|since| now - since >= LINGER)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keep_alive_probes_end_within_the_deadline_and_outlast_a_quarter_of_it() {
+        for seconds in 8..=3600 {
+            let [idle, interval, count] = keep_alive_for(Duration::from_secs(seconds)).unwrap();
+            // The kernel's timers may run an eighth late.
+            assert!((idle + count * interval) * 9 <= seconds * 8, "{seconds}");
+            assert!((count - 1) * interval * 4 > seconds, "{seconds}");
+        }
     }
 }

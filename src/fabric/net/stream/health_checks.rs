@@ -3,7 +3,7 @@
 use super::{
     super::{receives::Common, sockets::Sockets},
     Streams,
-    health::{TCP_ESTABLISHED, TcpInfo},
+    health::{TCP_ESTABLISHED, TcpInfo, keep_alive_within},
 };
 use crate::{Error, ErrorKind};
 use std::time::{Duration, Instant};
@@ -15,6 +15,12 @@ impl Streams {
     pub fn has_undelivered(&self, sockets: &Sockets) -> bool {
         let mut links = self.links.iter();
         links.any(|(_, link)| !link.mute && link.health.is_in_debt(sockets.fd(link.socket)))
+    }
+
+    /// As `Driver::watch_peer`.
+    pub fn watch_peer(&self, channel: usize, deadline: Duration, sockets: &Sockets) -> bool {
+        let link = self.channels[channel].link.and_then(|(key, _)| self.links.get(key));
+        link.is_some_and(|link| keep_alive_within(sockets.fd(link.socket), deadline))
     }
 
     /// The peer's kernel has all that was written to the link.
