@@ -1,10 +1,11 @@
 use super::{
     Buffer, Domain, Gather, Span, Wakeup,
     arena::{ARENA_STEP, Arenas},
+    charge::Charge,
     class::{Class, MAX_SIZE},
     free_list::{FreeList, FreeLists, Watch},
     lock::{BriefGuard, BriefLock},
-    overflow::{Charge, Overflow},
+    overflow::Overflow,
     slot::Slot,
     store::Store,
 };
@@ -186,7 +187,8 @@ impl Allocator {
         let is_open = |pool: &&Weak<Self>| pool.strong_count() > 0;
         let sharers =
             self.shares_limit.then(|| SHARERS.get().pools.lock().iter().filter(is_open).count());
-        let fits = |used: usize| used + size <= self.limit / 2 / sharers.unwrap_or(1).max(1);
+        let wanted = size + self.overflow.allocated.load(Relaxed);
+        let fits = |used: usize| used + wanted <= self.limit / 2 / sharers.unwrap_or(1).max(1);
         !self.has_waiters() && (fits(self.registered.load(Relaxed)) || fits(self.usage().in_use))
     }
 
@@ -199,6 +201,16 @@ impl Allocator {
     /// like any other.
     pub fn overflow(&self, size: usize) -> Result<Buffer> {
         self.take_overflow(size, !self.locks_memory(), None)
+    }
+
+    /// Replaces the pool's memory in `buffers` by copies in ordinary memory, as far as there is any.
+    pub fn move_out(&self, buffers: &mut impl Gather) {
+        buffers.each_span_mut(&mut |span| {
+            if let Some(Ok(mut copy)) = span.is_pooled().then(|| self.overflow(span.capacity())) {
+                copy.extend_from_slice(span.bytes());
+                *span = copy.0;
+            }
+        });
     }
 
     pub fn take_spare_or_overflow(&self, size: usize) -> Result<Buffer> {

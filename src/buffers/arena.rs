@@ -1,7 +1,7 @@
 //! The slow side of a pool: registered arenas, cut into slabs of one size class each.
 
 use super::{
-    Domain, class::Class, free_list::FreeLists, lock::BriefLock, overflow::Charge, slot::Slot,
+    Domain, charge::Charge, class::Class, free_list::FreeLists, lock::BriefLock, slot::Slot,
 };
 use crate::{
     Result,
@@ -125,6 +125,7 @@ impl Arenas {
             slab,
             class,
             writable: true,
+            is_charged: true,
         });
         let slots: Vec<_> = slots.collect();
         let mut free = lists.lock();

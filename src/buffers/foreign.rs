@@ -42,6 +42,7 @@ impl Foreign {
             slab: 0,
             class: Class::of(0),
             writable,
+            is_charged: false,
         };
         let foreign = Self { slot, region, owner, _fabric: fabric.clone() };
         NonNull::from(Box::leak(Box::new(foreign))).cast()

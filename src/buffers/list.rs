@@ -29,6 +29,8 @@ pub(super) mod sealed {
 
         fn each_span(&self, visit: &mut impl FnMut(&Span));
 
+        fn each_span_mut(&mut self, visit: &mut impl FnMut(&mut Span));
+
         fn into_each(self, take: &mut impl FnMut(SharedBuffer));
 
         /// The buffer, if this is a bare one.
@@ -267,6 +269,10 @@ macro_rules! single {
                 visit(&self.0);
             }
 
+            fn each_span_mut(&mut self, visit: &mut impl FnMut(&mut Span)) {
+                visit(&mut self.0);
+            }
+
             #[inline]
             fn only_span(&self) -> Option<&Span> {
                 Some(&self.0)
@@ -296,6 +302,10 @@ macro_rules! sequence {
                 self.iter().for_each(|part| part.each_span(visit));
             }
 
+            fn each_span_mut(&mut self, visit: &mut impl FnMut(&mut Span)) {
+                self.iter_mut().for_each(|part| part.each_span_mut(visit));
+            }
+
             #[inline]
             fn into_each(self, take: &mut impl FnMut(SharedBuffer)) {
                 self$(.$field)?.into_iter().for_each(|part| part.into_each(take));
@@ -319,6 +329,10 @@ macro_rules! tuple {
             #[inline]
             fn each_span(&self, _visit: &mut impl FnMut(&Span)) {
                 $(self.$index.each_span(_visit);)*
+            }
+
+            fn each_span_mut(&mut self, _visit: &mut impl FnMut(&mut Span)) {
+                $(self.$index.each_span_mut(_visit);)*
             }
 
             #[inline]

@@ -4,6 +4,7 @@
 mod allocator;
 mod arena;
 mod buffer;
+mod charge;
 mod class;
 mod foreign;
 mod free_list;

@@ -1,34 +1,18 @@
 //! Buffers in ordinary memory, for when the pool is short. Registered memory buys speed, and
 //! progress must not depend on it.
 
-use super::{Buffer, Span, foreign::Foreign};
+use super::{Buffer, Span, charge::Charge, foreign::Foreign};
 use crate::{Error, ErrorKind, Result, error::ByteSize, fabric::Fabric};
 use std::{
     alloc::{Layout, alloc_zeroed},
     ptr::NonNull,
     sync::{
         Arc,
-        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicU64, AtomicUsize},
     },
 };
 
 const LINE: usize = 64;
-
-/// Bytes that are added to a sum for as long as this lives.
-pub(super) struct Charge(Arc<AtomicUsize>, usize);
-
-impl Charge {
-    pub fn new(sum: &Arc<AtomicUsize>, bytes: usize) -> Self {
-        sum.fetch_add(bytes, Relaxed);
-        Self(sum.clone(), bytes)
-    }
-}
-
-impl Drop for Charge {
-    fn drop(&mut self) {
-        self.0.fetch_sub(self.1, Relaxed);
-    }
-}
 
 /// What one pool has had to put into ordinary memory.
 #[derive(Default)]
@@ -55,8 +39,10 @@ impl Overflow {
             NonNull::new(bytes.as_mut_ptr().wrapping_add(skipped)).expect("a vector's bytes");
         // SAFETY: the `Foreign` drops the region before the bytes.
         let region = registered.then(|| unsafe { fabric.register(start, size.max(1), true) });
-        let owner = Box::new((bytes, charge));
-        let slot = Foreign::leak(fabric, region.transpose()?, owner, start, true);
+        let (is_charged, owner) = (charge.is_some(), Box::new((bytes, charge)));
+        let mut slot = Foreign::leak(fabric, region.transpose()?, owner, start, true);
+        // SAFETY: nothing else has the slot yet.
+        unsafe { slot.as_mut() }.is_charged = is_charged;
         // SAFETY: the slot is new, with one count and `size` initialised bytes.
         Ok(Buffer(unsafe { Span::whole(slot, size as u32) }))
     }

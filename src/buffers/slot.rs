@@ -43,6 +43,8 @@ pub(super) struct Slot {
     pub slab: u32,
     pub class: Class,
     pub writable: bool,
+    /// It counts against a pool's limit: it lies in the pool, or `alloc` put it beside that.
+    pub is_charged: bool,
 }
 
 impl Slot {

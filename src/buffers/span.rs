@@ -48,10 +48,10 @@ impl Span {
         self.slot().domain
     }
 
-    /// Whether it takes up room in a pool.
+    /// Whether it counts against a pool's limit.
     #[inline]
     pub(crate) fn is_pooled(&self) -> bool {
-        self.slot().store.is_some()
+        self.slot().is_charged
     }
 
     #[inline]

@@ -276,6 +276,9 @@ impl Owner for Connections {
                 for (_, session) in &mut self.sessions {
                     session.path.main.fail(io, cause.clone());
                 }
+                if let Some(ring) = &mut self.shared.ring {
+                    ring.on_event(io, QueueEvent::Failed(cause));
+                }
             }
             _ => {}
         }

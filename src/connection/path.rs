@@ -58,6 +58,8 @@ pub(super) struct Plain {
     pub muted: bool,
     /// And so the connecting side must send something.
     pub must_speak: bool,
+    /// The most buffers in one request, of which the header takes one.
+    segments: usize,
 }
 
 pub(super) struct Path {
@@ -89,8 +91,8 @@ impl Path {
         Ok(Self { main, bulk: None, plain: None, supply: Supply::new(ring.depth) })
     }
 
-    pub fn make_plain(&mut self, dialled: bool) {
-        self.plain = Some(Plain { muted: !dialled, must_speak: dialled });
+    pub fn make_plain(&mut self, dialled: bool, segments: usize) {
+        self.plain = Some(Plain { muted: !dialled, must_speak: dialled, segments });
     }
 
     /// Whether [`Self::post_now`] would put a frame on the wire within the call.
@@ -107,14 +109,18 @@ impl Path {
         }
     }
 
-    /// Stages a frame for the next doorbell. One that is plain or not registered needs a bounce frame.
-    pub fn post(&mut self, env: &mut Env<'_>, header: Header, mut payload: Parts) {
+    /// Stages a frame for the next doorbell. On a plain path, or with unregistered memory, the caller
+    /// has checked [`Env::has_bounce_frame`].
+    pub fn stage(&mut self, env: &mut Env<'_>, header: Header, mut payload: Parts) {
         let (bits, mut trailer) = (header.encode(), &[][..]);
         let (bytes, mut is_registered) =
             (bits.to_le_bytes(), payload.is_of(env.io.allocator.domain()));
         if let Some(plain) = &mut self.plain {
             plain.must_speak = false;
-            match env.try_alloc(Header::LEN).filter(|_| is_registered) {
+            match env
+                .try_alloc(Header::LEN)
+                .filter(|_| is_registered && payload.len() < plain.segments)
+            {
                 Some(mut buffer) => {
                     buffer.extend_from_slice(&bytes);
                     payload.push(buffer.freeze());

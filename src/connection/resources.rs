@@ -55,7 +55,8 @@ pub(super) struct Resources {
     pub lacks_bounce_frame: bool,
     /// The pool has nothing to spare, so messages are copied out of their frames as they arrive.
     pub is_short: bool,
-    /// The next bounce frame, and whether it is one of the reserve, where one is free if it is unique.
+    /// The next bounce frame, and whether it came from the reserve. A reserve frame is free again
+    /// once no request holds a clone of it.
     bounce_frame: Option<(Buffer, bool)>,
     bounce_reserve: Vec<SharedBuffer>,
     frames_until_count: usize,
@@ -118,7 +119,8 @@ impl Env<'_> {
                 SharedRing::new(self.io, settings, Token::SharedRing.target(self.shared.owner))?
             }
         };
-        Ok(self.shared.ring.insert(ring))
+        let ring = self.shared.ring.insert(ring);
+        ring.failure().map_or(Ok(ring), Err)
     }
 
     /// With the last member, all its frames go back to the pool.
@@ -155,13 +157,6 @@ impl Env<'_> {
         self.shared.frames_until_count = (self.shared.pool_frames / 32).min(1024);
         self.shared.is_short = self.shared.is_dry() || !self.io.allocator.has_spare(0);
         self.shared.is_short
-    }
-
-    /// A copy in ordinary memory.
-    pub fn copy_out(&self, bytes: &[u8]) -> Result<Buffer> {
-        let mut copy = self.io.allocator.overflow(bytes.len())?;
-        copy.extend_from_slice(bytes);
-        Ok(copy)
     }
 
     /// One of the few frames that progress depends on, so it is registered beside a spent pool.

@@ -189,9 +189,12 @@ impl SendHalf {
         mut attempt: impl FnMut(&mut Session, &mut Env<'_>, &mut Option<Flush>) -> Option<T>,
     ) -> Poll<T> {
         let Self { key, sink, flush, .. } = self;
-        let outcome = ready!(
-            sink.poll(cx, |core| { key.call(core, |session, env| attempt(session, env, flush)) })
-        );
+        let outcome = ready!(sink.poll(cx, |core| {
+            key.call(core, |session, env| {
+                session.renew(flush);
+                attempt(session, env, flush)
+            })
+        }));
         *flush = None;
         Poll::Ready(outcome)
     }
@@ -215,8 +218,7 @@ impl Sink<Buffer> for SendHalf {
     }
 
     #[inline]
-    fn start_send(mut self: Pin<&mut Self>, message: Buffer) -> Result<()> {
-        self.flush = None;
+    fn start_send(self: Pin<&mut Self>, message: Buffer) -> Result<()> {
         let sent = self.with_session(|session, env| session.send(env, &mut Some(message), true));
         Ok(sent.expect("a forced send does not wait")?)
     }

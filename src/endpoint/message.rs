@@ -135,6 +135,10 @@ impl<B: Gathered> Gathered for Received<B> {
         self.buffers.each_span(visit);
     }
 
+    fn each_span_mut(&mut self, visit: &mut impl FnMut(&mut Span)) {
+        self.buffers.each_span_mut(visit);
+    }
+
     #[inline]
     fn into_each(self, take: &mut impl FnMut(SharedBuffer)) {
         self.buffers.into_each(take);

@@ -101,8 +101,8 @@ impl Staging {
         self.sges.append(&mut other.sges);
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.requests.is_empty()
+    pub(crate) fn len(&self) -> usize {
+        self.requests.len()
     }
 
     #[inline]

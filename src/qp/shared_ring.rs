@@ -50,9 +50,9 @@ impl SharedRing {
         self.id
     }
 
+    /// It goes ahead of one with the same number, which has been destroyed by force.
     pub fn join(&mut self, number: QueuePairNumber, token: u32) {
-        let place = self.members.partition_point(|member| *member < (number, token));
-        self.members.insert(place, (number, token));
+        self.members.insert(self.members.partition_point(|it| it.0 < number), (number, token));
     }
 
     pub fn leave(&mut self, token: u32) {
@@ -137,8 +137,8 @@ impl SharedRing {
         let member = match self.members[..] {
             [(number, token)] => (number == completion.queue_number).then_some(token),
             ref members => {
-                let found = members.binary_search_by_key(&completion.queue_number, |it| it.0);
-                found.ok().map(|index| members[index].1)
+                let first = members.partition_point(|it| it.0 < completion.queue_number);
+                members.get(first).filter(|it| it.0 == completion.queue_number).map(|it| it.1)
             }
         };
         if member.is_none() || completion.status != Status::SUCCESS {

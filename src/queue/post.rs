@@ -114,10 +114,7 @@ impl<T: Transport> QueuePair<T> {
     /// Cancelling may leave it open.
     pub async fn close(&self) -> Result<()> {
         let (stopped, end) = self.handle.inspect(|pair, _| {
-            (
-                pair.qp.failure().is_some(),
-                pair.qp.sends.queued() + u64::from(pair.sends.has_backlog()),
-            )
+            (pair.qp.failure().is_some(), pair.qp.sends.queued() + pair.sends.backlogged() as u64)
         });
         let flushed = if stopped { Ok(()) } else { self.flush().await };
         self.abort().await;

@@ -80,6 +80,10 @@ impl<B: Gathered, S: Copy + Send + 'static> Gathered for Received<B, S> {
         self.arrival.buffer.each_span(visit);
     }
 
+    fn each_span_mut(&mut self, visit: &mut impl FnMut(&mut Span)) {
+        self.arrival.buffer.each_span_mut(visit);
+    }
+
     #[inline]
     fn into_each(self, take: &mut impl FnMut(SharedBuffer)) {
         self.arrival.buffer.into_each(take);

@@ -56,6 +56,11 @@ impl Sends {
         !self.backlog.is_empty()
     }
 
+    /// The requests in the backlog.
+    pub fn backlogged(&self) -> usize {
+        self.backlog.iter().map(|&index| self.entries[index].chain.len()).sum()
+    }
+
     /// Whether other tasks seem to send too, so that a yield would gather a chain.
     #[inline]
     pub fn is_crowded(&self) -> bool {
@@ -128,7 +133,7 @@ impl Sends {
     pub fn admit(&mut self, qp: &mut QueuePair, io: &mut Io, all: bool) {
         while let Some(&index) = self.backlog.front() {
             let entry = &mut self.entries[index];
-            let is_barrier = entry.chain.is_empty();
+            let is_barrier = entry.chain.len() == 0;
             if !(all || is_barrier || qp.sends.room() > 0 || qp.failure().is_some()) {
                 break;
             }

@@ -312,3 +312,22 @@ fn handles_may_be_dropped_in_any_order() {
         Ok(())
     });
 }
+
+#[test]
+fn closing_fails_if_any_request_that_waited_for_room_does() {
+    run(async {
+        let (near, far) = Ends::open().link::<Rc>(|near| near.send_depth(1), |far| far).await?;
+        let sends: Vec<_> = (0..3).map(|_| near.send(())).collect();
+        let take_two = async {
+            for _ in 0..2 {
+                far.recv_into(()).await?;
+            }
+            pause(50).await;
+            far.abort().await;
+            Outcome::Ok(())
+        };
+        let (closed, taken) = futures::join!(near.close(), take_two);
+        assert!(closed.is_err() && futures::future::join_all(sends).await[2].is_err());
+        taken
+    });
+}

@@ -18,8 +18,10 @@ const LINGER: Duration = Duration::from_secs(60);
 #[derive(Debug)]
 pub(in crate::connection) struct Flush {
     accepted: Mark,
-    /// The requests of the two queue pairs that carry them, once they are posted.
+    messages: u64,
+    /// The requests of the two queue pairs that carry them, once they are posted, and the frames.
     requests: Option<[u64; 2]>,
+    frames: u64,
 }
 
 impl Session {
@@ -27,19 +29,22 @@ impl Session {
     pub fn flush(&mut self, env: &mut Env<'_>, flush: &mut Option<Flush>) -> Option<Result<()>> {
         let flush = flush.get_or_insert_with(|| {
             self.push(env);
-            Flush { accepted: self.sender.mark(), requests: None }
+            let (accepted, messages) = (self.sender.mark(), self.counters.messages_sent);
+            Flush { accepted, messages, requests: None, frames: 0 }
         });
         let (sends, (bulk_queued, bulk_succeeded)) =
             (&self.path.main.sends, self.path.bulk_sends());
         let (succeeded, read) = ([sends.succeeded(), bulk_succeeded], self.ending.read_by_peer);
         if flush.requests.is_none() && self.sender.has_passed(flush.accepted) {
-            flush.requests = Some([self.data_posted, bulk_queued]);
+            (flush.requests, flush.frames) =
+                (Some([self.data_posted, bulk_queued]), self.sender.frames());
             if succeeded[0] < self.data_posted && sends.ends_unsignalled() {
                 self.path.probe(env.io);
             }
         }
         let stopped = self.sender.stopped_by_peer();
         match flush.requests {
+            Some(_) if self.sender.has_peer_dropped(flush.frames) => stopped.map(Err),
             Some(due) if (0..2).all(|at| succeeded[at].max(read[at]) >= due[at]) => Some(Ok(())),
             None if stopped.is_some() => stopped.map(Err),
             _ => {
@@ -47,6 +52,11 @@ impl Session {
                 self.failure.clone().map(|failure| Err(stopped.unwrap_or(failure)))
             }
         }
+    }
+
+    /// Forgets a flush that was cancelled, if messages have been sent since.
+    pub fn renew(&self, flush: &mut Option<Flush>) {
+        flush.take_if(|flush| flush.messages != self.counters.messages_sent);
     }
 
     /// Ends the stream after what is queued.
@@ -161,10 +171,10 @@ impl Session {
         self.relieve_pool(env);
         let frames = std::mem::replace(&mut self.tick.frames, self.sender.frames());
         if frames == self.tick.frames
-            && self.can_post(env)
+            && self.can_stage(env)
             && let Some(spare) = self.sender.take_spare_credits()
         {
-            self.post(env, Frame::Return(spare), Parts::new());
+            self.stage(env, Frame::Return(spare), Parts::new());
         }
         // While a signalled request is outstanding, the transport itself watches the peer.
         let sends = &self.path.main.sends;
@@ -172,10 +182,9 @@ impl Session {
         // Credits go back too seldom to show an exiting peer that a slow reader is still at it.
         let read = self.counters.messages_received;
         let has_read = std::mem::replace(&mut self.tick.messages_read, read) != read;
-        let is_reading =
-            (has_read && !self.receiver.is_all_read()) || self.receiver.fetches.is_under_way();
-        if is_reading && is_quiet && self.receiver.is_open() && self.can_post(env) {
-            self.post(env, Frame::Cts(0), Parts::new());
+        let is_reading = (has_read && !self.receiver.is_all_read()) || self.path.is_fetching();
+        if is_reading && is_quiet && self.receiver.is_open() && self.can_stage(env) {
+            self.stage(env, Frame::CREDITS_ONLY, Parts::new());
         }
         if is_quiet && self.path.main.sends.queued() == self.tick.requests {
             let (main, timeout) = (self.path.main.live_id(), self.settings.peer_timeout);

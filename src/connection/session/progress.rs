@@ -234,7 +234,7 @@ impl Session {
             self.send_credits(env);
         }
         self.refill(env, 0);
-        if !flush && self.sender.can_transmit() && !self.is_starved {
+        if !flush && self.sender.can_transmit() {
             self.run_soon(env);
         }
         self.watch_for_stall(env);

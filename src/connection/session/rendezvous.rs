@@ -29,11 +29,11 @@ impl Session {
 
     /// The peer has posted a receive for the oldest message that was announced.
     pub(super) fn on_cts(&mut self, env: &mut Env<'_>) -> Result<(), Violation> {
-        let parts = self.sender.on_cts()?;
         match self.path.bulk.as_mut().filter(|bulk| bulk.queue_pair.peer().is_some()) {
-            Some(bulk) => bulk.send(env.io, parts),
+            Some(bulk) => bulk.send(env.io, self.sender.on_cts()?),
+            // The message stays, so that a flush fails with the session.
             None if self.path.main.failure().is_some() => Ok(()),
-            None => Err(Violation("a CTS before its bulk address")),
+            None => Err(Violation("a CTS for a message that was not announced")),
         }
     }
 

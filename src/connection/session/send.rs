@@ -5,10 +5,7 @@ use crate::{
     Failed, Result,
     buffers::Gather,
     copy::copy_slice,
-    proto::{
-        Parts,
-        connection::{FRAME_SIZE, Frame, Header, Shape},
-    },
+    proto::connection::{FRAME_SIZE, Frame, Header, Shape},
 };
 use std::collections::VecDeque;
 
@@ -54,7 +51,10 @@ impl Session {
             *slot = None;
         } else {
             match self.ready(env) {
-                None if !forced => return None,
+                None if !forced => {
+                    self.relieve_pool_of(env, slot);
+                    return None;
+                }
                 Some(Err(error)) => return Some(Err(Failed::new(error, slot.take()?))),
                 _ => {}
             }
@@ -99,7 +99,9 @@ impl Session {
         *batch = rest.into();
         env.free(batch.drain(..packed));
         self.count_sent(count - batch.len(), bytes);
-        if is_alone && outcome.is_some() {
+        if outcome.is_none() {
+            self.relieve_pool_of(env, batch);
+        } else if is_alone {
             self.push(env);
         }
         outcome
@@ -170,7 +172,7 @@ impl Session {
         let fits = shape.whole && shape.is_registered && !env.shared.is_short;
         if is_alone && fits && self.path.has_room() && self.sender.try_send_alone() {
             let header = Header { frame: Frame::Message, credits: self.grant(env) };
-            self.count_data_frame();
+            self.mark_next_request_as_data();
             self.path.post_now(env.io, header, message);
         } else {
             self.enqueue(env, message, shape, is_alone);
@@ -178,16 +180,18 @@ impl Session {
     }
 
     #[inline(never)]
-    fn enqueue(&mut self, env: &mut Env<'_>, message: impl Gather, shape: Shape, is_alone: bool) {
+    fn enqueue(
+        &mut self,
+        env: &mut Env<'_>,
+        mut message: impl Gather,
+        shape: Shape,
+        is_alone: bool,
+    ) {
         if !self.start_pack(env, &message, shape) {
             if self.avoids_pool(env) {
-                let mut parts = Parts::new();
-                message.into_each(&mut |part| parts.push(part));
-                parts.iter_mut().for_each(|part| env.move_out(part));
-                self.sender.push(parts, shape);
-            } else {
-                self.sender.push(message, shape);
+                env.io.allocator.move_out(&mut message);
             }
+            self.sender.push(message, shape);
             self.on_queued(env);
         }
         if is_alone {

@@ -2,7 +2,7 @@
 //! end. Such a session buffers in ordinary memory, about as much as a socket does.
 
 use super::{super::resources::Env, state::Session};
-use crate::buffers::SharedBuffer;
+use crate::buffers::Gather;
 use std::time::Duration;
 
 /// Work that has not moved for so long has stalled.
@@ -44,7 +44,22 @@ impl Session {
             && (self.stall.of_sending || env.io.allocator.has_waiters())
             && env.check_pool()
         {
-            self.sender.replace_parts(|part| env.move_out(part));
+            self.sender.replace_parts(|part| env.io.allocator.move_out(part));
+            if self.stall.of_sending {
+                env.io.waiters.notify_up_to(&mut self.room_waiters, u64::MAX);
+            }
+        }
+    }
+
+    /// Likewise for messages that wait for room in the queue, whose futures the above wakes.
+    #[cold]
+    pub(super) fn relieve_pool_of<'a>(
+        &self,
+        env: &mut Env<'_>,
+        messages: impl IntoIterator<Item = &'a mut (impl Gather + 'a)>,
+    ) {
+        if self.stall.of_sending && env.check_pool() {
+            messages.into_iter().for_each(|message| env.io.allocator.move_out(message));
         }
     }
 
@@ -53,16 +68,5 @@ impl Session {
     #[inline]
     pub(super) fn avoids_pool(&self, env: &mut Env<'_>) -> bool {
         (self.stall.of_sending || !env.io.allocator.locks_memory()) && env.check_pool()
-    }
-}
-
-impl Env<'_> {
-    /// Replaces a part that lies in the pool by a copy. It stays if the system has no memory.
-    pub(super) fn move_out(&self, part: &mut SharedBuffer) {
-        if part.0.is_pooled()
-            && let Ok(copy) = self.copy_out(part)
-        {
-            *part = copy.freeze();
-        }
     }
 }

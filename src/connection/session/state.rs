@@ -145,7 +145,7 @@ impl Session {
     pub fn on_hello(&mut self, peer: Hello, dialled: bool) {
         let plain = self.settings.plain || peer.plain;
         if plain {
-            self.path.make_plain(dialled);
+            self.path.make_plain(dialled, self.settings.main.spec.send_segments);
         }
         self.sender.on_hello(peer, plain);
     }
@@ -259,7 +259,7 @@ impl Session {
     pub unsafe fn abort(&mut self, cause: &Error) {
         // SAFETY: the caller's promise.
         self.path.queue_pairs_mut().for_each(|pair| unsafe { pair.abort(cause) });
-        (self.failure, self.path.bulk) = (Some(cause.clone()), None);
+        self.failure = Some(cause.clone());
         self.sender.discard(cause.clone());
         self.receiver.abort();
     }

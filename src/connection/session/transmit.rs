@@ -10,9 +10,9 @@ use crate::proto::{
 };
 
 impl Session {
-    /// Whether [`Self::post`] may be called now. If not, the session runs again when it may.
+    /// Whether [`Self::stage`] may be called now. If not, the session runs again when it may.
     #[inline]
-    pub(super) fn can_post(&mut self, env: &mut Env<'_>) -> bool {
+    pub(super) fn can_stage(&mut self, env: &mut Env<'_>) -> bool {
         self.path.plain.as_ref().is_none_or(|plain| !plain.muted)
             && (self.path.plain.is_none() || self.can_bounce(env))
     }
@@ -25,14 +25,14 @@ impl Session {
     }
 
     /// Stages a frame, with the credits that are due, for the next doorbell.
-    pub(super) fn post(&mut self, env: &mut Env<'_>, frame: Frame, payload: Parts) {
+    pub(super) fn stage(&mut self, env: &mut Env<'_>, frame: Frame, payload: Parts) {
         let credits = if let Frame::Rts { .. } = frame { 0 } else { self.grant(env) };
-        self.path.post(env, Header { frame, credits }, payload);
+        self.path.stage(env, Header { frame, credits }, payload);
     }
 
-    /// Comes before posting, so that a flush fails for a frame that the queue pair refuses.
+    /// A flush waits for that request. Call this before posting, so that a refused frame fails it.
     #[inline]
-    pub(super) fn count_data_frame(&mut self) {
+    pub(super) fn mark_next_request_as_data(&mut self) {
         self.data_posted = self.path.main.sends.queued() + 1;
     }
 
@@ -43,15 +43,15 @@ impl Session {
                 self.open_bulk(env);
             }
             // Copies are made only for what the device takes now.
-            let can_post = self.can_post(env)
+            let can_stage = self.can_stage(env)
                 && (!self.sender.may_need_bounce()
                     || (self.path.main.sends.room() > 0 && self.can_bounce(env)));
-            let Some((frame, payload)) = can_post.then(|| self.sender.poll_transmit()).flatten()
+            let Some((frame, payload)) = can_stage.then(|| self.sender.poll_transmit()).flatten()
             else {
                 break;
             };
-            self.count_data_frame();
-            self.post(env, frame, payload);
+            self.mark_next_request_as_data();
+            self.stage(env, frame, payload);
         }
         self.update_charges(env);
     }
@@ -61,19 +61,19 @@ impl Session {
         // A CTS means nothing to a peer that cannot reach the bulk queue pair yet.
         while self.receiver.has_control_frames()
             && self.path.bulk.as_ref().is_none_or(|bulk| bulk.is_address_sent)
-            && self.can_post(env)
+            && self.can_stage(env)
             && let Some(frame) = self.receiver.poll_transmit()
         {
-            self.post(env, frame, Parts::new());
+            self.stage(env, frame, Parts::new());
         }
         if self.sender.is_busy()
             && let (queued, succeeded) = self.path.bulk_sends()
             && queued == succeeded
-            && self.can_post(env)
+            && self.can_stage(env)
             && self.sender.take_fin()
         {
             self.ending.fin_posted = Some(self.path.main.sends.queued() + 2);
-            self.post(env, Frame::Fin, Parts::new());
+            self.stage(env, Frame::Fin, Parts::new());
             self.path.probe(env.io);
         }
     }
@@ -81,18 +81,18 @@ impl Session {
     /// Sends credits in a frame of their own, unless the pool has no receive for any.
     #[inline(never)]
     pub(super) fn send_credits(&mut self, env: &mut Env<'_>) {
-        if !self.can_post(env) {
+        if !self.can_stage(env) {
             return;
         }
         self.refill(env, self.receiver.window.due());
-        let header = Header { frame: Frame::Cts(0), credits: self.grant(env) };
+        let header = Header { frame: Frame::CREDITS_ONLY, credits: self.grant(env) };
         if header.credits == 0 && self.path.plain.as_ref().is_none_or(|plain| !plain.must_speak) {
             return;
         }
         if self.path.has_room() {
             return self.path.post_now(env.io, header, ());
         }
-        self.path.post(env, header, Parts::new());
+        self.path.stage(env, header, Parts::new());
         self.path.main.ring(env.io);
     }
 
@@ -111,7 +111,7 @@ impl Session {
         {
             bulk.is_address_sent = true;
             let address = env.bounce([&bulk.queue_pair.address().to_wire()[..]]);
-            self.post(env, Frame::BulkAddress, [address].into_iter().collect());
+            self.stage(env, Frame::BulkAddress, [address].into_iter().collect());
         }
     }
 }

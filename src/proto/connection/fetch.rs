@@ -133,6 +133,8 @@ impl Fetches {
         }
         let is_short = part.len() < part.capacity();
         if is_short && !message.in_parts {
+            // The next buffer to land is not this message's.
+            message.state = State::Announced;
             return Err(Violation("a large message that is shorter than announced"));
         }
         let rest = is_short.then(|| part.split_off(part.len()));

@@ -3,7 +3,7 @@ use super::limits::Violation;
 /// What one send on the main queue pair is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Frame {
-    /// Clear to send: so many more receives are posted on the bulk queue pair. With none, it only carries credits.
+    /// Clear to send: so many more receives are posted on the bulk queue pair.
     Cts(u16),
     /// Clear to send the oldest announced message in fragments.
     FragmentCts,
@@ -39,9 +39,18 @@ const IN_PARTS: u32 = 1 << 30;
 const READ_ALL: u16 = 1 << 15;
 
 impl Frame {
+    /// It carries credits. With or without any, it also shows that its sender is still reading.
+    pub const CREDITS_ONLY: Self = Self::Cts(0);
+
     /// The `Stop` of a reader that has read all of so many frames.
     pub fn stop_after(frames: u64) -> Self {
         Self::Stop(Some(frames as u16 & !READ_ALL))
+    }
+
+    /// How many of `sent` frames the sender of this `Stop` has had, if it says.
+    pub fn frames_had(self, sent: u64) -> Option<u64> {
+        let Self::Stop(Some(had)) = self else { return None };
+        Some(sent.saturating_sub(((sent as u16).wrapping_sub(had) & !READ_ALL).into()))
     }
 
     /// Whether it uses up a credit.

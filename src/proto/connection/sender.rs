@@ -51,7 +51,7 @@ pub(crate) struct Sender {
     /// The most buffers in one request for a large message. A plain connection has none.
     bulk_parts: Option<usize>,
     last_large: u64,
-    /// Those of them whose RTS has left and whose bytes have not.
+    /// Large messages whose RTS has left and whose bytes have not.
     awaiting_cts: u64,
     /// Large messages that were asked for and go in fragments, ahead of the backlog, by id and length.
     fragments: VecDeque<(u64, usize, Remainder)>,
@@ -64,6 +64,8 @@ pub(crate) struct Sender {
     frames: u64,
     peer_lends: bool,
     peer_stopped: bool,
+    /// The frames that had reached the peer when it stopped, if it said. It drops all later ones.
+    peer_had: Option<u64>,
     lacks_credit: bool,
     pub credit_waits: u64,
 }
@@ -89,6 +91,7 @@ impl Sender {
             frames: 0,
             peer_lends: false,
             peer_stopped: false,
+            peer_had: None,
             lacks_credit: false,
             credit_waits: 0,
         }
@@ -97,7 +100,7 @@ impl Sender {
     /// On a `plain` connection each frame ends in its header, and there is no bulk queue pair.
     pub fn on_hello(&mut self, peer: Hello, plain: bool) {
         let payload = FRAME_SIZE - if plain { Header::LEN } else { 0 };
-        let parts = self.room.parts - usize::from(plain);
+        let parts = (self.room.parts - usize::from(plain)).max(1);
         self.room = Room { whole: payload, first: payload, next: payload, parts };
         self.bulk_parts = self.bulk_parts.filter(|_| !plain);
         (self.credits, self.peer_lends) = (peer.credits.into(), peer.lends);
@@ -274,8 +277,8 @@ impl Sender {
         if self.credits > MAX_DEPTH { Err(Violation("too many credits")) } else { Ok(()) }
     }
 
-    /// The buffers for the bulk receive that the peer has posted. None mean that the device does not
-    /// know the message's memory, and that it follows in fragments.
+    /// The buffers for the bulk receive that the peer has posted. An empty list means that the device
+    /// does not know the message's memory, and that it follows in fragments.
     pub fn on_cts(&mut self) -> Result<Parts, Violation> {
         let most = self.bulk_parts.filter(|_| self.awaiting_cts > 0).ok_or(UNANNOUNCED)?;
         let (large, domain) = (&mut self.backlog.large, self.domain);
@@ -300,7 +303,13 @@ impl Sender {
     pub fn on_stop(&mut self, stop: Frame) -> bool {
         self.peer_stopped = true;
         self.discard(peer_stopped());
-        stop == Frame::stop_after(self.frames)
+        self.peer_had = stop.frames_had(self.frames);
+        self.peer_had == Some(self.frames)
+    }
+
+    /// Whether the peer is known to have dropped any of the first `frames`.
+    pub fn has_peer_dropped(&self, frames: u64) -> bool {
+        self.peer_had.is_some_and(|had| had < frames)
     }
 
     /// The error for what was not delivered, if the peer has stopped reading.

@@ -1,5 +1,6 @@
 //! A queue pair's life: made, connected, used, stopped, and then reset or destroyed.
 
+mod complete;
 mod receive;
 mod send;
 mod stop;
@@ -85,7 +86,7 @@ pub(crate) struct QueuePair {
 
 impl QueuePair {
     /// Its completions and events go to `target`. A ring that refills itself starts full.
-    pub fn new(io: &mut Io, settings: &QueueSettings, target: Target) -> Result<Self> {
+    pub(crate) fn new(io: &mut Io, settings: &QueueSettings, target: Target) -> Result<Self> {
         io.check_device()?;
         io.queues.check_room()?;
         let spec = &settings.spec;
@@ -141,13 +142,17 @@ impl QueuePair {
     }
 
     /// Like [`Self::new`], with a first sequence number of its own.
-    pub fn with_new_psn(io: &mut Io, mut settings: QueueSettings, target: Target) -> Result<Self> {
+    pub(crate) fn with_new_psn(
+        io: &mut Io,
+        mut settings: QueueSettings,
+        target: Target,
+    ) -> Result<Self> {
         settings.spec.psn = Psn::new(u32::from_ne_bytes(crate::random::bytes()?));
         Self::new(io, &settings, target)
     }
 
     /// Starts connecting by address. Sends are taken from now on; see [`Self::connected`].
-    pub fn connect(&mut self, io: &mut Io, peer: &QueuePairAddress) -> Result<()> {
+    pub(crate) fn connect(&mut self, io: &mut Io, peer: &QueuePairAddress) -> Result<()> {
         self.check_new()?;
         let info = io.allocator.fabric().info();
         peer.expect_fabric(info.fabric)?;
@@ -165,7 +170,7 @@ impl QueuePair {
 
     /// Starts connecting on a resolved id. On success it owns the id: wait with
     /// [`Self::connected`], and give up with [`Self::fail`].
-    pub fn cm_connect(&mut self, io: &mut Io, id: CmId, private_data: &[u8]) -> Result<()> {
+    pub(crate) fn cm_connect(&mut self, io: &mut Io, id: CmId, private_data: &[u8]) -> Result<()> {
         self.check_new()?;
         io.driver.cm_connect(id, Some(self.id), private_data)?;
         self.take_id(io, id);
@@ -173,7 +178,7 @@ impl QueuePair {
     }
 
     /// Accepts a request, on the terms of [`Self::cm_connect`].
-    pub fn cm_accept(&mut self, io: &mut Io, id: CmId, private_data: &[u8]) -> Result<()> {
+    pub(crate) fn cm_accept(&mut self, io: &mut Io, id: CmId, private_data: &[u8]) -> Result<()> {
         io.cm().check(id)?;
         self.check_new()?;
         io.driver.cm_accept(id, self.id, private_data)?;
@@ -195,7 +200,7 @@ impl QueuePair {
     }
 
     /// Whether connecting has ended, and how.
-    pub fn connected(&self) -> Option<Result<()>> {
+    pub(crate) fn connected(&self) -> Option<Result<()>> {
         // A peer that connected, sent and left has left messages to read.
         let was_connected =
             |cause: &&Error| cause.kind() == ErrorKind::Disconnected && self.peer.is_some();
@@ -204,36 +209,36 @@ impl QueuePair {
     }
 
     /// Has its owner get the event `Deadline` at that time.
-    pub fn set_deadline(&self, io: &mut Io, at: Instant) {
+    pub(crate) fn set_deadline(&self, io: &mut Io, at: Instant) {
         io.set_queue_deadline(self.tag, at);
     }
 
     /// What the connection manager said when it connected the queue pair.
-    pub fn take_established(&mut self) -> Option<Box<Established>> {
+    pub(crate) fn take_established(&mut self) -> Option<Box<Established>> {
         self.established.take()
     }
 
     /// The driver's id, while requests may be posted.
-    pub fn live_id(&self) -> Result<QueueId> {
+    pub(crate) fn live_id(&self) -> Result<QueueId> {
         self.failure().cloned().map_or(Ok(self.id), Err)
     }
 
-    pub fn address(&self) -> QueuePairAddress {
+    pub(crate) fn address(&self) -> QueuePairAddress {
         self.address
     }
 
-    pub fn peer(&self) -> Option<QueuePairAddress> {
+    pub(crate) fn peer(&self) -> Option<QueuePairAddress> {
         self.peer
     }
 
     #[inline]
-    pub fn is_ready(&self) -> bool {
+    pub(crate) fn is_ready(&self) -> bool {
         matches!(self.state, State::Ready)
     }
 
     /// Why it takes no more requests. What arrived before can still be taken.
     #[inline]
-    pub fn failure(&self) -> Option<&Error> {
+    pub(crate) fn failure(&self) -> Option<&Error> {
         match &self.state {
             State::Stopping { cause, .. } | State::Stopped(cause) => Some(cause),
             _ => None,
@@ -242,17 +247,17 @@ impl QueuePair {
 
     /// The same, once all its requests have ended and nothing more can arrive.
     #[inline]
-    pub fn stopped(&self) -> Option<&Error> {
+    pub(crate) fn stopped(&self) -> Option<&Error> {
         if let State::Stopped(cause) = &self.state { Some(cause) } else { None }
     }
 
     /// The `ibv_qp` and its two `ibv_cq`s.
-    pub fn raw_handles(&self, io: &Io) -> Option<[std::ptr::NonNull<std::ffi::c_void>; 3]> {
+    pub(crate) fn raw_handles(&self, io: &Io) -> Option<[std::ptr::NonNull<std::ffi::c_void>; 3]> {
         io.driver.raw_handles(Some(self.id).filter(|_| !self.is_gone)?)
     }
 
     /// Lets it hear a group, until [`Self::detach`] has been called as often.
-    pub fn attach(&mut self, io: &mut Io, gid: Gid, lid: Lid) -> Result<()> {
+    pub(crate) fn attach(&mut self, io: &mut Io, gid: Gid, lid: Lid) -> Result<()> {
         let id = self.live_id()?;
         match self.groups.iter_mut().find(|group| (group.0, group.1) == (gid, lid)) {
             Some((_, _, memberships)) => *memberships += 1,
@@ -264,7 +269,7 @@ impl QueuePair {
         Ok(())
     }
 
-    pub fn detach(&mut self, io: &mut Io, gid: Gid, lid: Lid) {
+    pub(crate) fn detach(&mut self, io: &mut Io, gid: Gid, lid: Lid) {
         self.groups.retain_mut(|group| {
             group.2 -= usize::from((group.0, group.1) == (gid, lid));
             if group.2 == 0

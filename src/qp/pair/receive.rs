@@ -14,18 +14,18 @@ use crate::{
 impl QueuePair {
     /// How many messages in pool buffers wait to be taken.
     #[inline]
-    pub fn arrivals(&self) -> usize {
+    pub(crate) fn arrivals(&self) -> usize {
         self.inbox.arrived()
     }
 
     /// How many of its ring's buffers are posted, as far as completions have been polled.
     #[inline]
-    pub fn receives_posted(&self) -> usize {
+    pub(crate) fn receives_posted(&self) -> usize {
         self.inbox.posted()
     }
 
     #[inline(always)]
-    pub fn next_arrival(&mut self, io: &mut Io) -> Option<Arrival> {
+    pub(crate) fn next_arrival(&mut self, io: &mut Io) -> Option<Arrival> {
         let arrival = self.inbox.pop()?;
         self.note_taken(io);
         Some(arrival)
@@ -33,7 +33,7 @@ impl QueuePair {
 
     /// Appends up to `limit` messages to `messages`, and says how many.
     #[inline]
-    pub fn take_arrivals<T>(
+    pub(crate) fn take_arrivals<T>(
         &mut self,
         io: &mut Io,
         limit: usize,
@@ -46,17 +46,17 @@ impl QueuePair {
     }
 
     /// Adds a message that came for it through its shared queue.
-    pub fn push_arrival(&mut self, arrival: Arrival) {
+    pub(crate) fn push_arrival(&mut self, arrival: Arrival) {
         self.inbox.push(arrival);
     }
 
-    pub fn no_arrival_can_come(&self) -> bool {
+    pub(crate) fn no_arrival_can_come(&self) -> bool {
         self.stopped().is_some()
             || self.refill.as_ref().is_some_and(|refill| refill.error.is_some())
     }
 
     /// For a reader that found no message: why none will come.
-    pub fn end_of_arrivals(&self) -> Option<Error> {
+    pub(crate) fn end_of_arrivals(&self) -> Option<Error> {
         match (self.stopped(), &self.refill) {
             (Some(cause), _) => Some(cause.clone()),
             (None, Some(refill)) => refill.error.clone().filter(|_| self.inbox.held() == 0),
@@ -87,7 +87,7 @@ impl QueuePair {
     }
 
     /// Posts up to `count` buffers to its ring, and says how many the pool had.
-    pub fn post_receives(&mut self, io: &mut Io, count: usize) -> Result<usize> {
+    pub(crate) fn post_receives(&mut self, io: &mut Io, count: usize) -> Result<usize> {
         let ring = self.refill.as_ref().expect("a queue pair with a ring").settings;
         assert!(self.inbox.posted() + count <= ring.depth, "a ring keeps within its depth");
         ring::post_in_chains(count, |count| {
@@ -103,7 +103,7 @@ impl QueuePair {
     }
 
     /// Posts a buffer of its ring's size again, without giving the pool a chance to lose it.
-    pub fn repost(&mut self, io: &mut Io, buffer: Buffer) {
+    pub(crate) fn repost(&mut self, io: &mut Io, buffer: Buffer) {
         let has_room =
             self.refill.as_ref().is_some_and(|it| self.inbox.posted() < it.settings.depth);
         if has_room
@@ -116,7 +116,7 @@ impl QueuePair {
 
     /// Posts a receive, or holds it in order until the queue has room. A datagram queue pair needs
     /// `grh`, a buffer for that header. Take it from [`Self::lists`] at its end.
-    pub fn receive_into(
+    pub(crate) fn receive_into(
         &mut self,
         io: &mut Io,
         grh: Option<Buffer>,

@@ -16,7 +16,7 @@ impl QueuePair {
     /// The caller holds all that they name until they have succeeded or the queue pair has stopped,
     /// or else passes that to [`Self::keep`].
     #[inline(always)]
-    pub unsafe fn push(&mut self, io: &Io, count: usize, stage: impl Stage) -> Result<()> {
+    pub(crate) unsafe fn push(&mut self, io: &Io, count: usize, stage: impl Stage) -> Result<()> {
         self.check_open()?;
         self.sends.push(count, stage).map_err(|refusal| self.explain(io, refusal))
     }
@@ -25,7 +25,7 @@ impl QueuePair {
     ///
     /// # Safety
     /// As for [`Self::push`].
-    pub unsafe fn append(&mut self, requests: &mut Staging) -> Result<()> {
+    pub(crate) unsafe fn append(&mut self, requests: &mut Staging) -> Result<()> {
         self.check_open().map(|()| self.sends.append(requests))
     }
 
@@ -35,7 +35,7 @@ impl QueuePair {
     /// # Safety
     /// As for [`Self::push`].
     #[inline(always)]
-    pub unsafe fn post_one(
+    pub(crate) unsafe fn post_one(
         &mut self,
         io: &mut Io,
         may_skip_signal: bool,
@@ -64,7 +64,7 @@ impl QueuePair {
 
     /// Takes `completion` if it says that the last request has succeeded.
     #[inline]
-    pub fn complete_last_send(&mut self, io: &Io, completion: &Completion) -> bool {
+    pub(crate) fn complete_last_send(&mut self, io: &Io, completion: &Completion) -> bool {
         let end = self.sends.queued();
         let is_it = completion.id == self.tag.work_id(QueueKind::Send, (end - 1) as u32)
             && completion.status == Status::SUCCESS
@@ -76,7 +76,7 @@ impl QueuePair {
     }
 
     /// Takes what `hand_over` gives it, until the first `end` requests have ended.
-    pub fn keep(&mut self, end: u64, hand_over: impl FnOnce(&mut Keeper<'_>)) {
+    pub(crate) fn keep(&mut self, end: u64, hand_over: impl FnOnce(&mut Keeper<'_>)) {
         if self.stopped().is_none() {
             self.sends.keep(end, false, hand_over);
         }
@@ -84,7 +84,7 @@ impl QueuePair {
 
     /// Stages a request for the doorbell that the caller rings. Its buffers are freed at its end.
     #[inline]
-    pub fn stage<R: Staged>(&mut self, io: &mut Io, request: R) -> Result<(), Failed<R>> {
+    pub(crate) fn stage<R: Staged>(&mut self, io: &mut Io, request: R) -> Result<(), Failed<R>> {
         // SAFETY: it is kept at once.
         if let Err(error) = unsafe { self.push(io, 1, |chain: &mut Chain| request.stage(chain)) } {
             return Err(Failed::new(error, request));
@@ -95,14 +95,14 @@ impl QueuePair {
 
     /// Like [`Self::stage`], with the doorbell in the next turn at the latest.
     #[inline]
-    pub fn send<R: Staged>(&mut self, io: &mut Io, request: R) -> Result<(), Failed<R>> {
+    pub(crate) fn send<R: Staged>(&mut self, io: &mut Io, request: R) -> Result<(), Failed<R>> {
         self.stage(io, request).inspect(|()| self.ring_soon(io))
     }
 
     /// Like [`Self::send`], with the doorbell now. A small request goes inline and unsignalled, and
     /// is freed at once, so its success shows only with that of a later one.
     #[inline(always)]
-    pub fn send_now<R: Staged>(&mut self, io: &mut Io, request: R) -> Result<(), Failed<R>> {
+    pub(crate) fn send_now<R: Staged>(&mut self, io: &mut Io, request: R) -> Result<(), Failed<R>> {
         // A panic in the driver must not free it.
         let request = std::mem::ManuallyDrop::new(request);
         // SAFETY: it is kept below, unless the device is done with it by then.
@@ -120,7 +120,7 @@ impl QueuePair {
 
     /// Rings the doorbell for what is staged.
     #[inline]
-    pub fn ring(&mut self, io: &mut Io) {
+    pub(crate) fn ring(&mut self, io: &mut Io) {
         if self.sends.staged() > 0 {
             self.post(io);
         }
@@ -128,7 +128,7 @@ impl QueuePair {
 
     /// Rings it when a chain is full, or else in the next turn.
     #[inline]
-    pub fn ring_soon(&mut self, io: &mut Io) {
+    pub(crate) fn ring_soon(&mut self, io: &mut Io) {
         if self.sends.has_full_chain() {
             self.post(io);
         } else if !std::mem::replace(&mut self.deferred, true) {
@@ -159,7 +159,7 @@ impl QueuePair {
     }
 
     #[cold]
-    pub fn explain(&self, io: &Io, refusal: Refusal) -> Error {
+    pub(crate) fn explain(&self, io: &Io, refusal: Refusal) -> Error {
         refusal.to_error(self.sends.limits(), io.device_name())
     }
 }

@@ -1,4 +1,4 @@
-//! What the poller brings a queue pair, and how one stops and is then reset or destroyed.
+//! How a queue pair stops, and is then reset or destroyed.
 
 use super::{QueuePair, State};
 use crate::{
@@ -6,7 +6,7 @@ use crate::{
     address::Psn,
     fabric::{Completion, Status},
     info::{PortInfo, PortState},
-    poller::{Io, QueueEvent, QueueKind},
+    poller::{Io, QueueKind},
     qp::ring::Inbox,
 };
 use std::time::{Duration, Instant};
@@ -16,86 +16,9 @@ use std::time::{Duration, Instant};
 const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
 
 impl QueuePair {
-    /// Takes completions from the front, at least one, and says how many.
-    #[inline(always)]
-    pub fn complete(&mut self, io: &mut Io, completions: &[Completion]) -> usize {
-        let first = &completions[0];
-        let count = match QueueKind::of(first.id) {
-            QueueKind::Send => {
-                if self.sends.complete(io, first) {
-                    self.note_failure(io, first, QueueKind::Send);
-                } else if self.sends.staged() > 0 && !std::mem::replace(&mut self.deferred, true) {
-                    io.resume_soon(self.tag);
-                }
-                1
-            }
-            QueueKind::Receive => self.complete_receives(io, completions),
-        };
-        if !self.is_ready() {
-            self.check_stopped();
-        }
-        count
-    }
-
-    #[inline]
-    fn complete_receives(&mut self, io: &mut Io, completions: &[Completion]) -> usize {
-        let count = self.inbox.complete(completions, self.sends.limits().datagrams);
-        io.counters.receives += count as u64;
-        if count == 0 {
-            self.complete_other_receive(io, &completions[0]);
-        }
-        count.max(1)
-    }
-
-    #[inline(never)]
-    fn complete_other_receive(&mut self, io: &mut Io, completion: &Completion) {
-        if self.inbox.posted() > 0 {
-            self.note_failure(io, completion, QueueKind::Receive);
-            self.inbox.drop_oldest_posted();
-        } else if self.lists.posted() > 0 && completion.status == Status::SUCCESS {
-            io.counters.receives += 1;
-            self.lists.complete(Ok(completion));
-            self.post_lists(io);
-        } else if self.lists.posted() > 0 {
-            let cause = self.note_failure(io, completion, QueueKind::Receive);
-            self.lists.complete(Err(cause));
-        }
-    }
-
-    /// Takes the failure of a receive from its shared queue.
-    #[cold]
-    pub fn fail_shared_receive(&mut self, io: &mut Io, completion: &Completion) {
-        self.note_failure(io, completion, QueueKind::Receive);
-        self.check_stopped();
-    }
-
-    pub fn on_event(&mut self, io: &mut Io, event: QueueEvent) {
-        match (event, &mut self.state) {
-            (QueueEvent::Resume, _) => {
-                self.deferred = false;
-                self.ring(io);
-                self.top_up(io);
-            }
-            (QueueEvent::Connected(established), State::Connecting) => {
-                self.peer = established.as_ref().map(|it| it.peer).or(self.peer);
-                (self.state, self.established) = (State::Ready, established);
-                self.ring(io);
-            }
-            (QueueEvent::Failed(cause), _) => self.fail(io, cause),
-            (QueueEvent::LastReceive, State::Stopping { takes_shared_receives, .. }) => {
-                *takes_shared_receives = false;
-                self.check_stopped();
-            }
-            (QueueEvent::Deadline, State::Stopping { deadline, .. }) if *deadline <= io.now() => {
-                self.force_stop(io);
-            }
-            _ => {}
-        }
-    }
-
     /// Stops it: what is outstanding ends with `cause`, unless it has failed already.
     #[cold]
-    pub fn fail(&mut self, io: &mut Io, cause: Error) {
+    pub(crate) fn fail(&mut self, io: &mut Io, cause: Error) {
         self.begin_stopping(io, cause, false);
         self.check_stopped();
     }
@@ -119,7 +42,12 @@ impl QueuePair {
 
     /// Stops it over a failed completion, and gives the first cause of its failure.
     #[cold]
-    fn note_failure(&mut self, io: &mut Io, completion: &Completion, queue: QueueKind) -> Error {
+    pub(super) fn note_failure(
+        &mut self,
+        io: &mut Io,
+        completion: &Completion,
+        queue: QueueKind,
+    ) -> Error {
         let flushed = completion.status == Status::FLUSHED;
         let reported =
             || completion.status.to_error(queue == QueueKind::Receive, completion.vendor_error);
@@ -147,7 +75,7 @@ impl QueuePair {
     }
 
     #[cold]
-    fn check_stopped(&mut self) {
+    pub(super) fn check_stopped(&mut self) {
         if let State::Stopping { takes_shared_receives: false, cause, .. } = &self.state
             && self.sends.is_flushed()
             && self.inbox.posted() + self.lists.posted() == 0
@@ -185,20 +113,20 @@ impl QueuePair {
 
     /// # Safety
     /// The driver has been destroyed.
-    pub unsafe fn abort(&mut self, cause: &Error) {
+    pub(crate) unsafe fn abort(&mut self, cause: &Error) {
         // After a panic, its count of arrivals may be wrong.
         (self.inbox, self.is_gone) = (Inbox::default(), true);
         self.release(cause.clone());
     }
 
     /// Frees the messages that nobody has read, and says how many they were.
-    pub fn discard_arrivals(&mut self) -> usize {
+    pub(crate) fn discard_arrivals(&mut self) -> usize {
         std::iter::from_fn(|| self.inbox.pop()).count()
     }
 
     /// Makes one that has stopped as new, with a new first sequence number so that old packets stay
     /// out. Unread messages are dropped.
-    pub fn reset(&mut self, io: &mut Io) -> Result<()> {
+    pub(crate) fn reset(&mut self, io: &mut Io) -> Result<()> {
         io.check_device()?;
         if self.stopped().is_none() || self.is_gone {
             return self.live_id().map(drop);
@@ -215,7 +143,7 @@ impl QueuePair {
     }
 
     /// Destroys one that has stopped, which is then only dropped.
-    pub fn destroy(&mut self, io: &mut Io) {
+    pub(crate) fn destroy(&mut self, io: &mut Io) {
         io.queues.remove(self.tag);
         if !self.is_gone {
             io.discard_events(self.id);

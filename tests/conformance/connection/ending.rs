@@ -94,7 +94,49 @@ fn an_idle_connection_outlives_its_peer_timeout_and_gets_its_credits_again() {
         transfer(&near, &far, &[5000; 200]).await?;
         let before = near.counters().requests;
         pause(2500).await;
-        eventually("heartbeats were sent", || near.counters().requests > before + 2).await;
+        // On shm it only gives its credits back, as the kernel tells of a peer's death.
+        let heartbeats =
+            if near.device().fabric() == verbline::info::FabricKind::Shm { 0 } else { 2 };
+        eventually("requests were sent", || near.counters().requests > before + heartbeats).await;
         transfer(&near, &far, &[5000; 200]).await
+    });
+}
+
+#[test]
+fn a_flush_fails_for_a_message_that_crossed_the_peers_notice_that_it_reads_no_more() {
+    run(async {
+        let ends = Ends::with(|builder| builder.wait(verbline::Wait::Sleep));
+        let (near, far) = ends.connections().await?;
+        transfer(&near, &far, &[8]).await?;
+        let (_sender, receiver) = far.split();
+        drop(receiver);
+        let sent = async {
+            near.send_copy(b"too late").await?;
+            // The transport may succeed before the notice is polled, but the notice then counts.
+            _ = near.flush().await;
+            while near.send_copy(b"").await.is_ok() {
+                pause(1).await;
+            }
+            near.flush().await
+        };
+        assert_fails!(sent.await, Disconnected);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_sinks_flush_covers_what_was_sent_since_one_was_cancelled() {
+    run(async {
+        let (near, far) = Ends::open().connections().await?;
+        let (mut sender, _receiver) = near.split();
+        // Nothing so large is fetched before its reader asks.
+        let large = vec![7; 5 << 20];
+        sender.send_copy(&large).await?;
+        assert!(poll_once(&mut futures::SinkExt::flush(&mut sender)).is_pending());
+        far.recv().await?;
+        sender.flush().await?;
+        sender.send_copy(&large).await?;
+        assert!(poll_once(&mut futures::SinkExt::flush(&mut sender)).is_pending());
+        Ok(far.recv().await.map(drop)?)
     });
 }
