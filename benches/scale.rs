@@ -61,14 +61,17 @@ async fn main() -> Outcome {
 struct Clients(Child);
 
 impl Clients {
-    async fn accept(listener: &Listener, count: usize) -> Outcome<(Self, Vec<Connection>)> {
+    async fn accept(
+        listener: &Listener,
+        count: usize,
+        mut serve: impl FnMut(Connection),
+    ) -> Outcome<Self> {
         let arguments = ["clients".into(), listener.local_addr().to_string(), count.to_string()];
         let clients = Self(Command::new(std::env::current_exe()?).args(arguments).spawn()?);
-        let mut connections = Vec::new();
-        while connections.len() < count {
-            connections.push(listener.accept().await?);
+        for _ in 0..count {
+            serve(listener.accept().await?);
         }
-        Ok((clients, connections))
+        Ok(clients)
     }
 }
 
@@ -130,33 +133,37 @@ async fn senders(Size { crowd, time }: Size) -> Outcome {
     Ok(())
 }
 
-/// The private memory of this process that is resident.
-fn anonymous_bytes() -> Outcome<usize> {
+/// The private and the shared memory of this process that is resident.
+fn resident_bytes() -> Outcome<[usize; 2]> {
     let status = std::fs::read_to_string("/proc/self/status")?;
-    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).ok_or("no RssAnon")?;
-    Ok(line.trim().trim_end_matches(" kB").parse::<usize>()? << 10)
+    let bytes = |name| -> Outcome<usize> {
+        let line = status.lines().find_map(|line| line.strip_prefix(name)).ok_or(name)?;
+        Ok(line.trim().trim_end_matches(" kB").parse::<usize>()? << 10)
+    };
+    Ok([bytes("RssAnon:")?, bytes("RssShmem:")?])
 }
 
 /// Each connection has had one message, and has a task that waits for the next.
 async fn idle(Size { crowd, time }: Size) -> Outcome {
     let device = Device::open_default()?;
-    let (listener, before) = (device.listen("127.0.0.1:0").await?, anonymous_bytes()?);
-    let (_clients, connections) = Clients::accept(&listener, crowd).await?;
+    let (listener, before) = (device.listen("127.0.0.1:0").await?, resident_bytes()?);
     let mut readers = JoinSet::new();
-    for connection in connections {
+    let read = |connection: Connection| {
         readers.spawn(async move { while let Ok(Some(_)) = connection.recv().await {} });
-    }
+    };
+    let _clients = Clients::accept(&listener, crowd, read).await?;
     sleep(4 * time).await;
     let cpu = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime));
     let (start, cpu_before) = (Instant::now(), cpu()?);
     sleep(10 * time).await;
     let percent = 100.0 * (cpu()? - cpu_before).div_duration_f64(start.elapsed());
     assert!(readers.try_join_next().is_none(), "an idle connection has ended");
-    let (private, pool) = (anonymous_bytes()?.saturating_sub(before), device.pool().usage().in_use);
-    let [private, pool] = [private, pool].map(|bytes| bytes / crowd);
+    let after = resident_bytes()?;
+    let [private, shared] = [0, 1].map(|kind| after[kind].saturating_sub(before[kind]) / crowd);
     println!(
-        "{crowd} idle connections: {percent:.2}% of a core; each has {pool} bytes of the pool, \
-         and {private} resident"
+        "{crowd} idle connections: {percent:.2}% of a core; each has {private} bytes of private \
+         memory and {shared} of shared. That includes up to {} of the pool",
+        device.pool().usage().in_use / crowd
     );
     Ok(())
 }
@@ -167,7 +174,8 @@ async fn stopped(Size { crowd, time }: Size) -> Outcome {
     let latency = async |stopped: usize| {
         let device = Device::builder().pool_limit(6 << 20).open()?;
         let (listener, mut tasks) = (device.listen("127.0.0.1:0").await?, JoinSet::new());
-        let (clients, connections) = Clients::accept(&listener, stopped).await?;
+        let mut connections = Vec::new();
+        let clients = Clients::accept(&listener, stopped, |it| connections.push(it)).await?;
         for connection in connections {
             tasks.spawn(async move {
                 while let Ok(mut reply) = connection.device().pool().alloc(512 << 10).await {

@@ -268,3 +268,26 @@ fn a_pulled_cable_loses_the_peer_on_every_layer() {
         Ok(())
     });
 }
+
+#[test]
+#[ignore = "needs network namespaces: run scripts/test-netns"]
+fn the_kernel_tells_an_idle_connection_of_a_pulled_cable() {
+    on_two_hosts(async |host| {
+        let settings =
+            host.open(IPV4)?.connection().peer_timeout(std::time::Duration::from_secs(8));
+        let listener = settings.listen((IPV4[host.index], 0)).await?;
+        let other = host.swap(listener.local_addr()).await;
+        let (dialled, _accepted) = futures::try_join!(settings.connect(other), listener.accept())?;
+        // By now it has given its spare credits back, and sends nothing more.
+        support::pause(2500).await;
+        let requests = dialled.counters().requests;
+        host.swap("").await;
+        if host.index == 0 {
+            ip("link set cable down");
+            support::assert_fails!(dialled.recv().await, PeerLost);
+            assert_eq!(dialled.counters().requests, requests);
+        }
+        host.swap("").await;
+        Ok(())
+    });
+}

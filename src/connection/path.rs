@@ -17,7 +17,9 @@ use std::collections::VecDeque;
 
 /// The deepest ring of a queue pair's own. What it has posted, no other connection can use.
 const OWN_RING_DEPTH: usize = 24;
-const SHARED_RING_DEPTH: usize = 4096;
+/// The deepest shared ring on a card, and on a software fabric, where a frame that finds no receive
+/// only waits for one.
+const SHARED_RING_DEPTHS: [usize; 2] = [4096, 1024];
 /// The peer's credits bound the data frames that have yet to reach it, and this end's bound the
 /// frames that grant them. That leaves ample room for the rest.
 const MOST_UNDELIVERED: u64 = 3 * MAX_DEPTH as u64;
@@ -73,7 +75,8 @@ pub(super) struct Path {
 impl Path {
     pub fn new(env: &mut Env<'_>, session: u32, settings: &Settings) -> Result<Self> {
         let mut main = settings.main.clone();
-        let depth = settings.shared_depth.map_or(OWN_RING_DEPTH, |it| it.min(SHARED_RING_DEPTH));
+        let deepest = SHARED_RING_DEPTHS[usize::from(!env.io.allocator.locks_memory())];
+        let depth = settings.shared_depth.map_or(OWN_RING_DEPTH, |it| it.min(deepest));
         let ring = env.shared.ring_settings(depth);
         if settings.shared_depth.is_some() {
             main.spec.shared_receives = Some(env.shared_ring(ring)?.id());

@@ -1,7 +1,9 @@
 //! What a user with no privileges runs into.
 
 use crate::machine::{FAR, connect, exchange, in_own_process, ip, run};
-use crate::support::{NOBODY, assert_fails, eventually, pause};
+use crate::support::{
+    Ends, NOBODY, assert_fails, eventually, expect_patterns, pattern, pause, transfer,
+};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use verbline::{
     Device, DeviceBuilder, ErrorKind, Wait,
@@ -53,6 +55,33 @@ fn the_defaults_work_within_8_mib_of_locked_memory() {
         assert_eq!(error.kind(), ErrorKind::PoolExhausted, "{error}");
         assert!(buffers.len() >= 16, "only {} buffers", buffers.len());
         Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: run scripts/test"]
+fn default_devices_share_8_mib_of_locked_memory_and_carry_more_than_that() {
+    if !in_own_process(NOBODY) {
+        return;
+    }
+    limit(Resource::Memlock, 8 * MIB);
+    crate::support::run(async {
+        let ends = Ends { near: Device::open("rxe0")?, far: Device::open("rxe1")? };
+        // Each in turn takes nearly all, from what the other has left unused.
+        for device in [&ends.near, &ends.far, &ends.near] {
+            drop(device.pool().try_alloc(5 * MIB)?);
+        }
+        let (_deaf, stalled) = ends.connections().await?;
+        stalled.send_copy(&vec![0; 5 * MIB]).await?;
+        let ((near, far), sizes) = (ends.connections().await?, [3 * MIB, 64, 7 * MIB / 2]);
+        for end in [&near, &far] {
+            end.send(end.device().pool().copy_from_slice(&pattern(0, sizes[0])).await?).await?;
+            end.send_copy(&pattern(1, sizes[1])).await?;
+            end.send_copy(&pattern(2, sizes[2])).await?;
+        }
+        futures::try_join!(expect_patterns(&near, &sizes), expect_patterns(&far, &sizes))?;
+        assert!(ends.far.pool().usage().overflows > 0);
+        transfer(&far, &near, &[512 << 10; 4]).await
     });
 }
 
