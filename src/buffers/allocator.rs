@@ -22,6 +22,7 @@ use std::{
     },
 };
 
+const SMALL: usize = 32 << 10;
 const LEAST_FOR_PROTOCOLS: usize = 1 << 20;
 
 /// A pool's memory. Sizes are in bytes.
@@ -134,12 +135,6 @@ impl Allocator {
         self.largest
     }
 
-    /// The largest buffer that a protocol counts on beside receives of `posted` bytes. Its small
-    /// buffers pass through those, and so come to pin all the arenas that they ever needed.
-    pub fn largest_beside(&self, posted: usize) -> usize {
-        Class::within((self.limit.saturating_sub(posted) / 2).max(64)).size()
-    }
-
     /// Refuses a pool in which `protocols` could come to wait for ever for their own buffers.
     pub fn check_room_for(&self, protocols: &str) -> Result<()> {
         if self.limit >= LEAST_FOR_PROTOCOLS {
@@ -203,6 +198,32 @@ impl Allocator {
 
     pub fn take_spare_or_overflow(&self, size: usize) -> Result<Buffer> {
         self.take_spare(size).map_or_else(|| self.overflow(size), Ok)
+    }
+
+    /// Likewise, but a small buffer that is free already is not worth a look at the whole pool.
+    #[inline]
+    pub fn take_for_copy(&self, size: usize) -> Result<Buffer> {
+        match (size <= SMALL).then(|| self.take_at_hand(size)).flatten() {
+            // SAFETY: it was taken for this size.
+            Some(taken) => Ok(unsafe { taken.into_buffer(size) }),
+            None => self.take_spare_or_overflow(size),
+        }
+    }
+
+    /// A copy in ordinary memory.
+    pub fn copy_out(&self, bytes: &[u8]) -> Result<Buffer> {
+        let mut copy = self.overflow(bytes.len())?;
+        copy.extend_from_slice(bytes);
+        Ok(copy)
+    }
+
+    /// Replaces bytes that lie in the pool by a copy. They stay if the system has no memory.
+    pub fn move_out(&self, span: &mut Span) {
+        if span.is_pooled()
+            && let Ok(copy) = self.copy_out(span.bytes())
+        {
+            *span = copy.0;
+        }
     }
 
     /// Whether an `alloc` of `size` bytes that finds no room may go beside the pool: if what keeps it

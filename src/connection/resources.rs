@@ -157,13 +157,6 @@ impl Env<'_> {
         self.shared.is_short
     }
 
-    /// A copy in ordinary memory.
-    pub fn copy_out(&self, bytes: &[u8]) -> Result<Buffer> {
-        let mut copy = self.io.allocator.overflow(bytes.len())?;
-        copy.extend_from_slice(bytes);
-        Ok(copy)
-    }
-
     /// One of the few frames that progress depends on, so it is registered beside a spent pool.
     pub fn vital_frame(&self) -> Option<Buffer> {
         self.try_alloc(FRAME_SIZE).or_else(|| self.io.allocator.take_beside(FRAME_SIZE, true).ok())

@@ -6,7 +6,6 @@ use super::{
 use crate::{
     Device, Error, Result,
     address::Mtu,
-    fabric::GRH_LEN,
     proto::endpoint::{MAX_EAGER_LEN, PACK_LIMIT},
     qp::QueueSettings,
     queue::{Rc, Ud, check_range},
@@ -14,8 +13,7 @@ use crate::{
 use std::time::Duration;
 
 const MOST_RECEIVE_DEPTH: usize = 512;
-/// The pool memory of one receive: a size class is up to a quarter larger than what was asked for.
-const PACKET_SIZE: usize = (Mtu::MAX.bytes() + GRH_LEN) * 5 / 4;
+const USUAL_BACKLOG: usize = 1 << 20;
 
 /// The settings of an [`Endpoint`], from [`Device::endpoint`]. Defaults shrink to fit the pool.
 ///
@@ -112,8 +110,9 @@ impl EndpointBuilder {
     }
 
     /// A send waits while this much is unacknowledged by its peer; a large message counts as 4 KiB.
-    /// Up to 256 MiB; by default 1 MiB, or a sixteenth of the pool. A large message also waits
-    /// while the peer has yet to receive a quarter of the pool's worth of them.
+    /// Up to 256 MiB; by default 1 MiB, or a sixteenth of the pool while the peer keeps up. A large
+    /// message also waits while the peer has yet to receive a quarter of the pool's worth of them,
+    /// and at least 4 MiB if it has stopped taking them.
     pub fn send_backlog(self, bytes: usize) -> Self {
         Self { send_backlog: Some(bytes), ..self }
     }
@@ -145,11 +144,10 @@ impl EndpointBuilder {
         let channel = channel.send_depth(depth).receive_depth(depth);
         let channel = channel.send_segments(segments).receive_segments(segments);
         let has_channels = capabilities.reliable_connected && capabilities.connect_by_address;
-        let send_backlog = (device.pool().allocator.limit() / 16).min(1 << 20);
+        let send_backlog = (device.pool().allocator.limit() / 16).min(USUAL_BACKLOG);
         let send_backlog = self.send_backlog.unwrap_or(send_backlog);
         let checked = |name, value, range| check_range(device, name, value, range);
         let settings = Settings {
-            packet_size: PACKET_SIZE,
             rails: (0..rails)
                 .map(|rail| self.rail(self.ports[rail % ports], rails))
                 .collect::<Result<_>>()?,
@@ -164,6 +162,7 @@ impl EndpointBuilder {
             max_peers: checked("the limit on peers", self.max_peers, 1..=1 << 24)?,
             eager_limit: checked("the eager limit", self.eager_limit, PACK_LIMIT..=MAX_EAGER_LEN)?,
             send_backlog: checked("the send backlog", send_backlog, 1..=256 << 20)?,
+            clogged_backlog: self.send_backlog.unwrap_or(USUAL_BACKLOG),
             unexpected_limit: checked("the unexpected limit", self.unexpected_limit, 0..=1 << 31)?,
         };
         Endpoint::open(device.clone(), settings)

@@ -3,7 +3,6 @@
 use super::{
     EndpointAddress, Filter,
     address::{MAX_RAILS, RailAddress},
-    shell::Stored,
 };
 use crate::{
     address::{QueuePairAddress, fuzz::sound_address},
@@ -89,7 +88,7 @@ pub(crate) fn records(input: &mut Input<'_>) -> bool {
                 let mut packet = vec![0; DATA_HEADER_LEN];
                 record.write(&mut packet);
                 packet.resize((packet.len() + len).min(4096), 7);
-                let packet = Stored::Pool(finish(&device, pool.copy_from_slice(&packet)).unwrap());
+                let packet = finish(&device, pool.copy_from_slice(&packet)).unwrap();
                 let sound = endpoint.with(|shell, io| {
                     io.run_soon(shell.state.id);
                     shell.state.deliver(io, peer.index, packet).is_some()

@@ -33,8 +33,8 @@ impl Endpoint {
     /// ```
     ///
     /// # Errors
-    /// If it names a source that has nothing more for it: `PeerLost` or `Disconnected`. `TooLarge`
-    /// for a message above what the pool can spare, which stays for the next receive.
+    /// If it names a source that has nothing more for it: `PeerLost` or `Disconnected`. `OutOfResources`
+    /// if the system has no memory for a large message, which stays for the next receive.
     /// `InvalidInput` for an invalid handle; `Closed`, or what stopped the endpoint.
     ///
     /// # Cancel safety
@@ -122,7 +122,7 @@ impl Endpoint {
     ) -> RecvInto<'_, B> {
         let mut receive = Receive::new(self, filter.into());
         let mut own = None;
-        if buffers.is_of(self.device().pool().allocator.domain()) {
+        if buffers.is_admitted_by(self.device().pool().allocator.domain()) {
             let lent = buffers.lend();
             receive.stage = Stage::Posted(self.with(|shell, io| {
                 own = Some(shell.state.inbox.own.insert(lent) as u32);

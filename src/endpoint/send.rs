@@ -1,6 +1,9 @@
 //! Sending, flushing and pinging.
 
-use super::{Endpoint, Peer, shell::Flush};
+use super::{
+    Endpoint, Peer,
+    shell::{Flush, check_len},
+};
 use crate::{Failed, Result, buffers::Gather};
 use std::time::Duration;
 
@@ -34,7 +37,7 @@ impl Endpoint {
         self.until_sent(|shell, io| shell.send(io, (peer, tag), &mut slot)).await
     }
 
-    /// [Sends](Self::send) a copy of `bytes`.
+    /// [Sends](Self::send) a copy of `bytes`. It never waits for the pool.
     ///
     /// ```
     #[doc = include_str!("example.txt")]
@@ -44,13 +47,15 @@ impl Endpoint {
     /// ```
     ///
     /// # Errors
-    /// As for [`send`](Self::send) and [`Pool::alloc`](crate::memory::Pool::alloc).
+    /// As for [`send`](Self::send); `OutOfResources` if the system has no memory for the copy.
     ///
     /// # Cancel safety
     /// If it is cancelled, nothing is sent.
     #[inline]
     pub async fn send_copy(&self, peer: Peer, tag: u64, bytes: &[u8]) -> Result<()> {
-        let buffer = self.device().pool().copy_from_slice(bytes).await?;
+        check_len(bytes.len())?;
+        let mut buffer = self.device().pool().allocator.take_for_copy(bytes.len())?;
+        buffer.extend_from_slice(bytes);
         Ok(self.send(peer, tag, buffer).await?)
     }
 

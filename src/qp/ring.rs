@@ -29,7 +29,7 @@ pub(super) struct Refill {
     /// A refill is due with no more than this posted or unread.
     low: Option<usize>,
     scheduled: bool,
-    starved: bool,
+    pub starved: bool,
     /// Why the last refill got nothing, if waiting will not help.
     pub error: Option<Error>,
 }

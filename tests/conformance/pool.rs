@@ -21,6 +21,11 @@ pub fn exhaust(pool: &Pool, size: usize) -> Vec<Buffer> {
     buffers
 }
 
+/// Takes all that the pool has, down to the last 64 bytes.
+pub fn hoard(device: &verbline::Device) -> Vec<Buffer> {
+    [65_536, 8192, 64].into_iter().flat_map(|len| exhaust(device.pool(), len)).collect()
+}
+
 #[test]
 fn a_buffer_is_empty_aligned_and_of_the_size_asked_for() -> Outcome {
     let device = open_device();

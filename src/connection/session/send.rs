@@ -183,7 +183,7 @@ impl Session {
             if self.avoids_pool(env) {
                 let mut parts = Parts::new();
                 message.into_each(&mut |part| parts.push(part));
-                parts.iter_mut().for_each(|part| env.move_out(part));
+                parts.iter_mut().for_each(|part| env.io.allocator.move_out(&mut part.0));
                 self.sender.push(parts, shape);
             } else {
                 self.sender.push(message, shape);

@@ -2,7 +2,6 @@
 //! end. Such a session buffers in ordinary memory, about as much as a socket does.
 
 use super::{super::resources::Env, state::Session};
-use crate::buffers::SharedBuffer;
 use std::time::Duration;
 
 /// Work that has not moved for so long has stalled.
@@ -44,7 +43,7 @@ impl Session {
             && (self.stall.of_sending || env.io.allocator.has_waiters())
             && env.check_pool()
         {
-            self.sender.replace_parts(|part| env.move_out(part));
+            self.sender.replace_parts(|part| env.io.allocator.move_out(&mut part.0));
         }
     }
 
@@ -53,16 +52,5 @@ impl Session {
     #[inline]
     pub(super) fn avoids_pool(&self, env: &mut Env<'_>) -> bool {
         (self.stall.of_sending || !env.io.allocator.locks_memory()) && env.check_pool()
-    }
-}
-
-impl Env<'_> {
-    /// Replaces a part that lies in the pool by a copy. It stays if the system has no memory.
-    pub(super) fn move_out(&self, part: &mut SharedBuffer) {
-        if part.0.is_pooled()
-            && let Ok(copy) = self.copy_out(part)
-        {
-            *part = copy.freeze();
-        }
     }
 }

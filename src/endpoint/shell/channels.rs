@@ -5,6 +5,7 @@
 
 use crate::{
     Error, ErrorKind,
+    buffers::Gather,
     poller::{Io, OwnerId, Target},
     proto::endpoint::transport::{PeerIndex, Time},
     qp::{QueuePair, QueueSettings, ReceiveId},
@@ -41,9 +42,12 @@ impl Channel {
         self.fail(io);
     }
 
+    pub fn is_sending(&self) -> bool {
+        self.qp.sends.outstanding() > 0 && self.qp.failure().is_none()
+    }
+
     pub fn is_idle(&self, now: Time) -> bool {
-        let is_sending = self.qp.sends.outstanding() > 0 && self.qp.failure().is_none();
-        self.transfers.is_empty() && !is_sending && now >= self.used_at + MIN_IDLE
+        self.transfers.is_empty() && !self.is_sending() && now >= self.used_at + MIN_IDLE
     }
 }
 
@@ -69,9 +73,12 @@ impl Channels {
         Self { all: Slab::new(), settings, limit, max_len, first: Target { owner, token } }
     }
 
-    /// Whether one request can move so many bytes in so many parts.
-    pub fn can_carry(&self, len: usize, parts: usize) -> bool {
+    /// Whether one request can move `len` bytes from these buffers, or into them.
+    pub fn can_carry(&self, io: &Io, len: usize, buffers: &impl Gather) -> bool {
+        let mut parts = 0;
+        buffers.each_span(&mut |_| parts += 1);
         len <= self.max_len
+            && buffers.is_of(io.allocator.domain())
             && self.settings.as_ref().is_some_and(|it| parts <= it.spec.send_segments)
     }
 

@@ -4,9 +4,9 @@ use super::{
     inbox::{Body, Run},
     peers::{PeerState, error_of},
     state::{Assembly, State},
-    stored::Stored,
 };
 use crate::{
+    buffers::Buffer,
     poller::{Io, WaitQueue},
     proto::endpoint::{
         MAX_EAGER_LEN, MAX_MESSAGE_LEN, MAX_PAUSED_TAGS, RUN_LEN, Record,
@@ -19,17 +19,17 @@ use crate::{
 const MAX_CONTROL_RECORDS: usize = 1 << 18;
 
 impl State {
-    /// `None` if the packet breaks the protocol.
+    /// `None` if the packet breaks the protocol, or the system has no memory for its message.
     #[inline]
-    pub fn deliver(&mut self, io: &mut Io, index: PeerIndex, mut packet: Stored) -> Option<()> {
+    pub fn deliver(&mut self, io: &mut Io, index: PeerIndex, mut packet: Buffer) -> Option<()> {
         // A packet of one message goes straight to the receive that waits for it.
-        if let Stored::Pool(buffer) = &mut packet
-            && let Some((1, len, tag)) = Record::read_run(buffer.get(DATA_HEADER_LEN..)?)
-            && buffer.len() == DATA_HEADER_LEN + RUN_LEN + usize::from(len)
+        if !self.is_short
+            && let Some((1, len, tag)) = Record::read_run(packet.get(DATA_HEADER_LEN..)?)
+            && packet.len() == DATA_HEADER_LEN + RUN_LEN + usize::from(len)
             && let PeerState { overflow: None, assembly: None, .. } = self.peers[index]
             && let Some(key) = self.inbox.posted.find(Label { source: index.0, tag })
         {
-            buffer.skip(DATA_HEADER_LEN + RUN_LEN);
+            packet.skip(DATA_HEADER_LEN + RUN_LEN);
             let (source, order) = (self.peers.handle(index), self.inbox.arrived);
             let run =
                 Run { source, tag, order, len: len.into(), count: 1, body: Body::Bytes(packet) };
@@ -41,28 +41,31 @@ impl State {
     }
 
     #[inline(never)]
-    fn deliver_records(&mut self, io: &mut Io, index: PeerIndex, mut packet: Stored) -> Option<()> {
-        packet.advance(DATA_HEADER_LEN);
+    fn deliver_records(&mut self, io: &mut Io, index: PeerIndex, mut packet: Buffer) -> Option<()> {
+        packet.skip(DATA_HEADER_LEN);
         let peer = &mut self.peers[index];
         if let Some(overflow) = &mut peer.overflow
-            && Record::read(packet.as_ref())?.0.obeys_pause()
+            && Record::read(&packet)?.0.obeys_pause()
         {
             overflow.admits_packet().then_some(())?;
         }
         let is_assembling = peer.assembly.is_some();
         loop {
-            let Some((count, len, tag)) = Record::read_run(packet.as_ref()) else {
-                return self.deliver_other(io, index, packet.as_ref());
+            let Some((count, len, tag)) = Record::read_run(&packet) else {
+                return self.deliver_other(io, index, &packet);
             };
-            packet.advance(RUN_LEN);
+            packet.skip(RUN_LEN);
             let total = usize::from(count) * usize::from(len);
             if count == 0 || total > packet.len() || is_assembling {
                 return None;
             }
-            let (bytes, rest) = match total == packet.len() {
+            let (mut bytes, rest) = match total == packet.len() {
                 true => (packet, None),
                 false => (packet.split_to(total), Some(packet)),
             };
+            if self.is_short {
+                io.allocator.move_out(&mut bytes.0);
+            }
             self.arrive(io, (index, tag), (len.into(), count.into()), Body::Bytes(bytes));
             let Some(rest) = rest else { return Some(()) };
             packet = rest;
@@ -79,13 +82,7 @@ impl State {
     ) {
         if self.refusal.is_none() {
             let (source, order) = (self.peers.handle(index), self.inbox.arrived);
-            let size = self.settings.packet_size.max(len as usize);
-            self.inbox.arrive(
-                io,
-                &mut self.peers,
-                Run { source, tag, order, len, count, body },
-                size,
-            );
+            self.inbox.arrive(io, &mut self.peers, Run { source, tag, order, len, count, body });
         } else if let Body::Large(key) = body {
             self.incoming.remove(&mut self.peers, key);
         }
@@ -106,7 +103,7 @@ impl State {
         }
         match record {
             Record::First { len, tag } if !is_assembling && len as usize <= MAX_EAGER_LEN => {
-                self.begin_assembly(io, index, tag, len as usize);
+                self.begin_assembly(io, index, tag, len as usize)?;
                 self.assemble(io, index, rest)?;
             }
             Record::Next => self.assemble(io, index, rest)?,
@@ -170,24 +167,19 @@ impl State {
         Some(())
     }
 
-    fn begin_assembly(&mut self, io: &Io, index: PeerIndex, tag: u64, len: usize) {
-        let mut bytes = Stored::Heap(Vec::new());
-        if self.inbox.pin(len) {
-            match io.allocator.take(len) {
-                Ok(Some(buffer)) => bytes = Stored::Pool(buffer),
-                _ => self.inbox.unpin(len),
-            }
-        }
+    fn begin_assembly(&mut self, io: &Io, index: PeerIndex, tag: u64, len: usize) -> Option<()> {
+        let bytes = io.allocator.take_for_copy(len).ok()?;
         let peer = &mut self.peers[index];
         peer.assembly = Some(self.assemblies.insert(Assembly { tag, len, bytes }) as u32);
         peer.awaited += 1;
         self.peers.touched.push((index, false));
+        Some(())
     }
 
     fn assemble(&mut self, io: &mut Io, index: PeerIndex, fragment: &[u8]) -> Option<()> {
         let assembly = &mut self.assemblies[self.peers[index].assembly? as usize];
         let missing = (assembly.len - assembly.bytes.len()).checked_sub(fragment.len())?;
-        assembly.bytes.extend(fragment);
+        assembly.bytes.extend_from_slice(fragment);
         if missing == 0 {
             let Assembly { tag, len, bytes } = self.take_assembly(index)?;
             self.arrive(io, (index, tag), (len as u32, 1), Body::Bytes(bytes));
@@ -199,9 +191,6 @@ impl State {
         let peer = &mut self.peers[index];
         let assembly = self.assemblies.remove(peer.assembly.take()? as usize);
         peer.awaited -= 1;
-        if let Stored::Pool(_) = assembly.bytes {
-            self.inbox.unpin(assembly.len);
-        }
         Some(assembly)
     }
 }

@@ -5,7 +5,6 @@ use super::{
     inbox::{Body, Run},
     peers::Health,
     state::{Shell, State},
-    stored::Stored,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -76,7 +75,7 @@ impl State {
 
 impl Host for Context<'_> {
     type Payload = Payload;
-    type Packet = Stored;
+    type Packet = Buffer;
 
     #[inline]
     fn has_room(&mut self) -> bool {
@@ -107,13 +106,7 @@ impl Host for Context<'_> {
     #[inline]
     fn next_payload(&mut self, index: PeerIndex, paused: bool) -> Option<Payload> {
         let room = self.state.packet_room(index);
-        let State { peers, outgoing, .. } = self.state;
-        let fits_channel = |len, parts| outgoing.channels.can_carry(len, parts);
-        peers[index].send.as_mut()?.outbox.next_payload(
-            room,
-            (paused, !self.keeps_pack),
-            fits_channel,
-        )
+        self.state.peers[index].send.as_mut()?.outbox.next_payload(room, (paused, !self.keeps_pack))
     }
 
     #[inline]
@@ -129,13 +122,13 @@ impl Host for Context<'_> {
     }
 
     #[inline]
-    fn deliver(&mut self, index: PeerIndex, packet: Stored) -> bool {
+    fn deliver(&mut self, index: PeerIndex, packet: Buffer) -> bool {
         self.state.deliver(self.io, index, packet).is_some()
     }
 
-    fn hold(&mut self, mut packet: Stored, held: usize) -> Stored {
-        if held >= self.state.settings.rails[0].spec.receive_depth / 2 {
-            packet.move_to_heap();
+    fn hold(&mut self, mut packet: Buffer, held: usize) -> Buffer {
+        if self.state.is_short || held >= self.state.settings.rails[0].spec.receive_depth / 2 {
+            self.io.allocator.move_out(&mut packet.0);
         }
         packet
     }

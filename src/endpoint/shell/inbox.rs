@@ -3,11 +3,11 @@
 use super::{
     super::{Peer, Received},
     peers::{Health, Peers},
-    stored::Stored,
+    rails::PACKET_SIZE,
 };
 use crate::{
     Result,
-    buffers::{Allocator, Buffer, BufferList},
+    buffers::{Buffer, BufferList},
     poller::{Io, WaitList},
     proto::endpoint::{
         ALLOWANCE, Overflow, Record,
@@ -32,7 +32,7 @@ pub struct Run<B = Buffer> {
 }
 
 pub enum Body {
-    Bytes(Stored),
+    Bytes(Buffer),
     /// A large message, by its key among the [transfers](super::incoming::Incoming).
     Large(usize),
 }
@@ -93,16 +93,10 @@ impl Run<Body> {
         if let Body::Large(key) = self.body { Some(key) } else { None }
     }
 
+    /// Its bytes, unless it is a large message.
     #[inline]
-    pub fn is_in_pool(&self) -> bool {
-        matches!(self.body, Body::Bytes(Stored::Pool(_)))
-    }
-
-    #[inline]
-    pub fn into_pooled(self) -> Option<Run> {
-        self.filter_map(
-            |body| if let Body::Bytes(Stored::Pool(it)) = body { Some(it) } else { None },
-        )
+    pub fn into_ready(self) -> Option<Run> {
+        self.filter_map(|body| if let Body::Bytes(bytes) = body { Some(bytes) } else { None })
     }
 
     /// Takes the first `most` messages off, if it has more.
@@ -138,12 +132,9 @@ pub struct Inbox {
     pub posted: Posted<Receive>,
     /// The buffers that receives were called with. An entry is empty while a transfer has them.
     pub own: Slab<BufferList>,
-    /// Each with the bytes of the pool that it keeps.
-    unexpected: Unexpected<(Run<Body>, u32)>,
-    /// How much more of the pool they may keep.
-    pool_room: usize,
-    /// A receive has found the pool spent, and none has been served from it since.
-    pool_is_spent: bool,
+    unexpected: Unexpected<Run<Body>>,
+    /// How much of the pool they may keep.
+    pool_share: usize,
     /// The messages that have arrived so far.
     pub arrived: u64,
     /// What the unexpected messages count for.
@@ -155,47 +146,36 @@ pub struct Inbox {
 }
 
 impl Inbox {
-    /// Waiting messages keep `pool_share` bytes of the pool at most.
+    /// Waiting messages keep about `pool_share` bytes of the pool at most.
     pub fn new(limit: usize, pool_share: usize) -> Self {
-        Self { limit, pool_room: pool_share, ..Self::default() }
+        Self { limit, pool_share, ..Self::default() }
     }
 
-    /// Counts `size` bytes of the pool as kept by a waiting message, unless that is too much.
+    /// Takes new messages.
     #[inline]
-    pub fn pin(&mut self, size: usize) -> bool {
-        let fits = size <= self.pool_room && !self.pool_is_spent;
-        self.pool_room -= if fits { size } else { 0 };
-        fits
-    }
-
-    #[inline]
-    pub fn unpin(&mut self, size: usize) {
-        self.pool_room += size;
-    }
-
-    /// Takes new messages, which lie in a pool buffer of `size` bytes if in any.
-    #[inline]
-    pub fn arrive(&mut self, io: &mut Io, peers: &mut Peers, run: Run<Body>, size: usize) {
+    pub fn arrive(&mut self, io: &mut Io, peers: &mut Peers, run: Run<Body>) {
         self.arrived += u64::from(run.count);
         if let Some(run) = self.serve_posted(io, peers, run) {
-            self.queue(peers, run, size);
+            self.queue(io, peers, run);
         }
     }
 
-    fn queue(&mut self, peers: &mut Peers, mut run: Run<Body>, size: usize) {
-        let pinned = if run.is_in_pool() && self.pin(size) { size as u32 } else { 0 };
-        if let (0, Body::Bytes(bytes)) = (pinned, &mut run.body) {
-            bytes.move_to_heap();
+    fn queue(&mut self, io: &Io, peers: &mut Peers, mut run: Run<Body>) {
+        // Each entry may keep a whole packet's buffer.
+        if self.charged.max(self.unexpected.len() * PACKET_SIZE) > self.pool_share
+            && let Body::Bytes(bytes) = &mut run.body
+        {
+            io.allocator.move_out(&mut bytes.0);
         }
         self.charge(peers, &run);
-        self.unexpected.push(run.label(), run.order, (run, pinned));
+        self.unexpected.push(run.label(), run.order, run);
     }
 
     /// Takes back what a receive had been given.
     pub fn restore(&mut self, io: &mut Io, peers: &mut Peers, run: Run<Body>) {
         if let Some(run) = self.serve_posted(io, peers, run) {
             self.charge(peers, &run);
-            self.unexpected.restore(run.label(), run.order, (run, 0));
+            self.unexpected.restore(run.label(), run.order, run);
         }
     }
 
@@ -247,7 +227,7 @@ impl Inbox {
     #[inline]
     pub fn find(&mut self, peers: &Peers, pattern: &Pattern) -> Option<usize> {
         let oldest = self.unexpected.find(pattern)?;
-        let (_, (run, _)) = self.unexpected.get(oldest);
+        let (_, run) = self.unexpected.get(oldest);
         let is_stalled =
             run.transfer().is_some() && peers[run.source.index].health == Health::Stalled;
         if is_stalled && pattern.source.is_none() {
@@ -258,29 +238,24 @@ impl Inbox {
 
     #[cold]
     pub fn find_of_responsive(&mut self, peers: &Peers, pattern: &Pattern) -> Option<usize> {
-        self.unexpected
-            .find_where(pattern, |(run, _)| peers[run.source.index].health != Health::Stalled)
+        self.unexpected.find_where(pattern, |run| peers[run.source.index].health != Health::Stalled)
     }
 
     #[inline]
-    pub fn is_in_pool(&mut self, key: usize) -> bool {
-        self.unexpected.get(key).1.0.is_in_pool()
+    pub fn is_large(&mut self, key: usize) -> bool {
+        self.unexpected.get(key).1.transfer().is_some()
     }
 
     /// Takes up to `most` of the waiting messages under `key`.
     #[inline]
     pub fn take(&mut self, peers: &mut Peers, key: usize, most: usize) -> Run<Body> {
-        let (order, (run, _)) = self.unexpected.get(key);
+        let (order, run) = self.unexpected.get(key);
         let (run, charge) = match run.split_front(most) {
             Some(front) => {
                 *order = run.order;
                 (front, 0)
             }
-            None => {
-                let (run, pinned) = self.unexpected.remove(key);
-                self.unpin(pinned as usize);
-                (run, ENTRY_CHARGE)
-            }
+            None => (self.unexpected.remove(key), ENTRY_CHARGE),
         };
         self.discharge(peers, (run.source, run.tag), run.byte_len() + charge);
         run
@@ -292,25 +267,8 @@ impl Inbox {
         peers: &mut Peers,
         unwanted: impl Fn(&Run<Body>) -> bool,
     ) -> Vec<Run<Body>> {
-        let keys = self.unexpected.keys(|(run, _)| unwanted(run));
+        let keys = self.unexpected.keys(unwanted);
         keys.into_iter().map(|key| self.take(peers, key, usize::MAX)).collect()
-    }
-
-    /// A buffer for a message that a receive has been given, or `None` if it has to wait. Messages
-    /// that came later must not be what it waits for, so they leave a spent pool for the heap.
-    pub fn claim_buffer(&mut self, len: usize, pool: &Allocator) -> Result<Option<Buffer>> {
-        let mut taken = pool.take(len);
-        if !matches!(taken, Ok(Some(_))) && !self.pool_is_spent {
-            for (run, pinned) in self.unexpected.items() {
-                if let Body::Bytes(bytes) = &mut run.body {
-                    bytes.move_to_heap();
-                    self.pool_room += std::mem::take(pinned) as usize;
-                }
-            }
-            taken = pool.take(len);
-        }
-        self.pool_is_spent = matches!(taken, Ok(None));
-        taken
     }
 
     #[inline]

@@ -158,7 +158,7 @@ impl Incoming {
         }
         let peer = transfer.peer;
         if transfer.direct
-            && self.channels.can_carry(capacity, buffers.len())
+            && self.channels.can_carry(io, capacity, &buffers)
             && let Some(channel_key) = self.channel_for(io, peers, peer, now)
         {
             let channel = &mut self.channels.all[channel_key];

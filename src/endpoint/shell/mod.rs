@@ -10,19 +10,17 @@ mod incoming;
 mod outgoing;
 mod owner;
 mod peers;
+mod pressure;
 mod rails;
 mod receiving;
 mod sending;
 mod stalls;
 mod state;
-mod stored;
 #[cfg(test)]
 mod tests;
 
 pub(super) use channels::CHANNEL_DEPTH;
 pub(super) use inbox::Run;
 pub(super) use receiving::Collected;
-pub(super) use sending::Flush;
+pub(super) use sending::{Flush, check_len};
 pub(super) use state::{Settings, Shell};
-#[cfg(any(test, fuzzing))]
-pub(super) use stored::Stored;

@@ -6,10 +6,14 @@ use super::{
 };
 use crate::{
     address::QueuePairAddress,
+    buffers::{Allocator, Gathered},
     poller::Io,
-    proto::endpoint::{
-        Record, Request,
-        transport::{PeerIndex, Time},
+    proto::{
+        Parts,
+        endpoint::{
+            Record, Request,
+            transport::{PeerIndex, Time},
+        },
     },
 };
 
@@ -45,6 +49,10 @@ impl Outgoing {
         now: Time,
     ) {
         let Some(send) = &mut peers[index].send else { return };
+        // A software fabric keeps what is in flight until the peer's process takes it.
+        if id != 0 && !io.allocator.locks_memory() && !io.allocator.has_spare(0) {
+            send.outbox.move_out(&io.allocator);
+        }
         let Some(mut rest) = send.outbox.requested(request.id, len) else { return };
         if id == 0 {
             send.outbox.push_fragments(request, rest);
@@ -53,7 +61,8 @@ impl Outgoing {
         if let Some(channel) = self.channels.of_peer(index).filter(|channel| channel.id == id) {
             // Completions may lag, but only a peer that posts no receives gets this far ahead.
             if channel.qp.sends.outstanding() < 4 * CHANNEL_DEPTH as u64
-                && channel.qp.stage(io, rest.take(usize::MAX, usize::MAX)).is_ok()
+                && let Some(parts) = registered(&io.allocator, rest.take(usize::MAX, usize::MAX))
+                && channel.qp.stage(io, parts).is_ok()
             {
                 channel.used_at = now;
                 return channel.qp.ring(io);
@@ -77,4 +86,14 @@ impl Outgoing {
     pub fn end_peer(&mut self, io: &mut Io, index: PeerIndex) {
         self.channels.of_peer(index).into_iter().for_each(|channel| channel.retire(io));
     }
+}
+
+/// Brings back a message that has left the pool since it was announced, if there is room.
+fn registered(pool: &Allocator, parts: Parts) -> Option<Parts> {
+    if parts.is_of(pool.domain()) {
+        return Some(parts);
+    }
+    let mut copy = pool.take(parts.byte_len()).ok()??;
+    parts.copy_to(copy.grow(parts.byte_len()));
+    Some(Parts::from_iter([copy.freeze()]))
 }

@@ -2,8 +2,8 @@
 
 use super::{
     channels::{INCOMING, OUTGOING},
+    rails::PACKET_SIZE,
     state::{Phase, Shell},
-    stored::Stored,
 };
 use crate::{
     Error,
@@ -22,10 +22,19 @@ impl Shell {
         let listens = !matches!(state.phase, Phase::Draining { .. } | Phase::Stopped);
         // The user is told a ping's time, which must be exact.
         let now = if state.pings.is_empty() { state.clock.follow(io) } else { state.clock.read() };
-        while let Some(mut arrival) = state.rails.all[rail].qp.next_arrival(io) {
-            if listens && arrival.buffer.len() >= GRH_LEN {
-                arrival.buffer.skip(GRH_LEN);
-                transport.receive(Stored::Pool(arrival.buffer), now, &mut state.host(io));
+        while let Some(arrival) = state.rails.all[rail].qp.next_arrival(io) {
+            let (qp, mut packet) = (&mut state.rails.all[rail].qp, arrival.buffer);
+            if qp.is_starved() {
+                // The pool may never replace this buffer. Without a copy the packet counts as lost.
+                let copy = io.allocator.copy_out(&packet);
+                qp.repost(io, packet);
+                let Ok(copy) = copy else { continue };
+                packet = copy;
+            }
+            if listens && packet.len() >= GRH_LEN {
+                packet.skip(GRH_LEN);
+                transport.receive(packet, now, &mut state.host(io));
+                state.note_pool_use(io, PACKET_SIZE);
             }
         }
     }
@@ -121,6 +130,9 @@ impl Owner for Shell {
             state.run_by(io, transport.deadline());
             if state.review_at.take_if(|at| *at <= state.clock.now).is_some() {
                 self.review(io);
+            } else if transport.deadline().is_some() {
+                // Others may have made the pool short while something waits here.
+                state.check_pool(io);
             }
             self.state.run_by(io, self.state.review_at);
         } else if state.timer != Time::MAX {

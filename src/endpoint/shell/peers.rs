@@ -6,9 +6,12 @@ use crate::{
     address::Mtu,
     fabric::Route,
     poller::{Io, WaitList, WaitQueue},
-    proto::endpoint::{
-        Outbox, Overflow, Record,
-        transport::{Ending, PeerIndex, Time, Want},
+    proto::{
+        Mark,
+        endpoint::{
+            Outbox, Overflow, Record,
+            transport::{Ending, PeerIndex, Time, Want},
+        },
     },
 };
 use std::sync::Arc;
@@ -36,6 +39,10 @@ pub struct SendState {
     pub flushers: WaitList,
     /// When a send was woken, if none has been accepted since.
     pub woken_at: Option<Time>,
+    /// What was queued at the last review, and the oldest large message of that.
+    pub reviewed: Option<(Mark, Option<u64>)>,
+    /// The peer had not taken what was queued at the review before.
+    pub is_clogged: bool,
 }
 
 impl SendState {
@@ -198,7 +205,7 @@ impl Peers {
         self.table[index.get()].send.get_or_insert_with(|| {
             let mut send = self.spare.pop().unwrap_or_default();
             self.last_serial = self.last_serial.wrapping_add(1).max(1);
-            send.serial = self.last_serial;
+            (send.serial, send.reviewed, send.is_clogged) = (self.last_serial, None, false);
             send
         })
     }

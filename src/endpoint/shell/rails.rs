@@ -6,17 +6,19 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    address::QKey,
-    buffers::{Buffer, SharedBuffer},
-    fabric::{QueueSpec, Route, RouteTarget, Verb},
+    address::{Mtu, QKey},
+    buffers::{Buffer, Gathered, SharedBuffer},
+    fabric::{GRH_LEN, QueueSpec, Route, RouteTarget, Verb},
     poller::{Io, OwnerId, PendingRoute, Target},
     proto::endpoint::transport::PeerIndex,
     qp::{Chain, Keeper, QueuePair, QueueSettings, Refusal, Staged},
 };
-use std::{ptr::NonNull, sync::Arc};
+use std::{collections::VecDeque, ptr::NonNull, sync::Arc};
 
 /// Room for a packet's headers, and for a payload that is small enough to be copied behind them.
 pub const HEAD_SIZE: usize = 192;
+/// The pool memory of one receive: a size class is up to a quarter larger than what was asked for.
+pub const PACKET_SIZE: usize = (Mtu::MAX.bytes() + GRH_LEN) * 5 / 4;
 /// So many packets in a row take one rail, and so share a doorbell.
 const STRIPE: usize = 8;
 
@@ -65,6 +67,8 @@ unsafe impl Staged for Packet<'_> {
 pub struct Rails {
     pub all: Vec<Rail>,
     pub addresses: Vec<RailAddress>,
+    /// Bytes that the device does not know are copied into these, in turn. One is free if it is unique.
+    bounce_buffers: VecDeque<SharedBuffer>,
     current: usize,
     stripe_left: usize,
     /// Packets since the last doorbell.
@@ -78,11 +82,16 @@ pub struct Rails {
 impl Rails {
     /// After a failure, those that were added must still be stopped.
     pub fn add(&mut self, io: &mut Io, settings: &QueueSettings, owner: OwnerId) -> Result<()> {
-        let Some(reserved) = io.allocator.reserve(HEAD_SIZE, settings.spec.send_depth)? else {
+        let take = |size, count| {
             let message = "the pool has no room for an endpoint's headers now: raise its limit";
-            return Err(Error::new(ErrorKind::PoolExhausted, message));
+            let buffers = io.allocator.reserve(size, count)?.map(|it| it.buffers().collect());
+            buffers.ok_or_else(|| Error::new(ErrorKind::PoolExhausted, message))
         };
-        let heads = reserved.buffers().collect();
+        let heads = take(HEAD_SIZE, settings.spec.send_depth)?;
+        // Only on a card do messages usually come to need them.
+        let count = if io.allocator.locks_memory() { settings.spec.send_depth / 8 } else { 0 };
+        let bounce_buffers: Vec<_> = take(Mtu::MAX.bytes(), count.max(1))?;
+        self.bounce_buffers.extend(bounce_buffers.into_iter().map(Buffer::freeze));
         let qp = QueuePair::new(io, settings, Target { owner, token: self.all.len() as u32 })?;
         self.addresses.push(RailAddress::of(qp.address()));
         self.all.push(Rail { qp, spec: settings.spec.clone(), heads, next_head: 0 });
@@ -98,6 +107,9 @@ impl Rails {
     /// Picks the rail for the next packet, if any has room.
     #[inline]
     pub fn has_room(&mut self) -> bool {
+        if self.bounce_buffers.front().is_some_and(|buffer| !buffer.0.is_unique()) {
+            return false;
+        }
         for _ in 0..=self.all.len() {
             let Some(rail) = self.all.get(self.current) else { break };
             if self.stripe_left > 0 && rail.qp.is_ready() && rail.qp.sends.room() > 0 {
@@ -117,7 +129,7 @@ impl Rails {
         io: &mut Io,
         (index, peer): (PeerIndex, &mut PeerState),
         write_head: impl FnOnce(&mut Buffer),
-        mut tail: &[SharedBuffer],
+        tail: &[SharedBuffer],
     ) {
         #[cfg(test)]
         if self.loses.as_mut().is_some_and(|loses| loses()) {
@@ -134,9 +146,17 @@ impl Rails {
         let head = &mut rail.heads[place];
         head.clear();
         write_head(head);
-        if !LONE && head.len() + tail.iter().map(|part| part.len()).sum::<usize>() <= HEAD_SIZE {
-            std::mem::take(&mut tail).iter().for_each(|part| head.extend_from_slice(part));
-        }
+        let tail = if LONE {
+            tail
+        } else if head.len() + tail.iter().map(|part| part.len()).sum::<usize>() <= HEAD_SIZE {
+            tail.iter().for_each(|part| head.extend_from_slice(part));
+            &[]
+        } else if tail.iter().all(|part| part.is_of(io.allocator.domain())) {
+            tail
+        } else {
+            let Some(copy) = bounce(&mut self.bounce_buffers, tail) else { return };
+            std::slice::from_ref(copy)
+        };
         let packet = Packet { head, tail, route, to: address, qkey: rail.spec.qkey };
         // A refusal is a loss like any other. A rail that has failed stops the endpoint.
         let sent = if LONE { rail.qp.send_now(io, packet) } else { rail.qp.stage(io, packet) };
@@ -201,9 +221,24 @@ impl Rails {
     pub fn destroy(&mut self, io: &mut Io) -> bool {
         if self.all.iter().all(|rail| rail.qp.stopped().is_some()) {
             self.all.drain(..).for_each(|mut rail| rail.qp.destroy(io));
+            self.bounce_buffers.clear();
         }
         self.all.is_empty()
     }
+}
+
+/// Copies `parts` into the first of `buffers`, if that is free, and makes it the last.
+#[cold]
+fn bounce<'a>(
+    buffers: &'a mut VecDeque<SharedBuffer>,
+    parts: &[SharedBuffer],
+) -> Option<&'a SharedBuffer> {
+    buffers.front().filter(|buffer| buffer.0.is_unique())?;
+    let mut buffer = buffers.pop_front()?.try_into_mut().ok()?;
+    buffer.clear();
+    parts.iter().for_each(|part| buffer.extend_from_slice(part));
+    buffers.push_back(buffer.freeze());
+    buffers.back()
 }
 
 fn note_no_route(error: &Error) {

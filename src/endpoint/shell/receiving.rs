@@ -6,12 +6,10 @@ use super::{
     incoming::Stage,
     peers::Health,
     state::Shell,
-    stored::Stored,
 };
 use crate::{
-    Error, ErrorKind, Result,
-    buffers::BufferList,
-    error::ByteSize,
+    Result,
+    buffers::{BufferList, Gathered},
     poller::{Io, WaitList},
     proto::endpoint::transport::{Ending, PeerIndex},
 };
@@ -37,12 +35,12 @@ impl Shell {
         state.aborted.is_none().then_some(())?;
         let key = state.inbox.find(&state.peers, &filter.pattern())?;
         let is_valid = filter.source.is_none_or(|peer| state.peers.get(peer).is_some());
-        (is_valid && state.inbox.is_in_pool(key)).then_some(())?;
+        (is_valid && !state.inbox.is_large(key)).then_some(())?;
         let run = state.inbox.take(&mut state.peers, key, most);
         if !state.peers.touched.is_empty() {
             io.run_soon(state.id);
         }
-        run.into_pooled()
+        run.into_ready()
     }
 
     /// Posts a receive, perhaps with the key of the caller's `own` buffers, and gives its key.
@@ -104,7 +102,7 @@ impl Shell {
         }
     }
 
-    /// If the receive has a large message that is not on its way, sees to that, memory permitting.
+    /// If the receive has a large message that is not on its way, sees to that.
     fn fetch(&mut self, io: &mut Io, key: usize) -> Result<()> {
         let state = &mut self.state;
         let Some((pattern, receive)) = state.inbox.posted.get(key) else { return Ok(()) };
@@ -113,6 +111,12 @@ impl Shell {
         if transfer.has_landed() && transfer.is_truncated() && !transfer.lent {
             // A cancelled receive's buffers were too short for it.
             transfer.stage = Stage::Announced;
+        }
+        if transfer.has_landed() && transfer.buffers.len() > 1 && !transfer.lent {
+            // A cancelled receive had several buffers.
+            let mut whole = io.allocator.take_spare_or_overflow(transfer.len as usize)?;
+            transfer.buffers.copy_to(whole.grow(transfer.len as usize));
+            transfer.buffers = BufferList::from_iter([whole]);
         }
         if transfer.has_landed() || transfer.ending.is_some() {
             return Ok(());
@@ -138,14 +142,7 @@ impl Shell {
         let buffers = match own {
             _ if !is_announced => return Ok(()),
             Some(own) => std::mem::take(&mut state.inbox.own[own as usize]),
-            None if len > state.largest_alloc => return Err(too_large(len, state.largest_alloc)),
-            None => match state.inbox.claim_buffer(len, &io.allocator)? {
-                Some(buffer) => BufferList::from_iter([buffer]),
-                None => {
-                    io.register_for_wakeup();
-                    return Ok(());
-                }
-            },
+            None => BufferList::from_iter([io.allocator.take_spare_or_overflow(len)?]),
         };
         state.incoming.transfers[transfer_key].lent = own.is_some();
         state.incoming.fetch(io, &mut state.peers, transfer_key, buffers, now);
@@ -153,7 +150,7 @@ impl Shell {
         Ok(())
     }
 
-    /// [`Self::collect`] for the usual receive, which has one message in a pool buffer or still
+    /// [`Self::collect`] for the usual receive, which has one message or still
     /// waits for one. It gives `Break` for any other.
     #[inline(always)]
     pub fn collect_ready(&mut self, io: &mut Io, key: usize) -> ControlFlow<(), Option<Run>> {
@@ -164,8 +161,8 @@ impl Shell {
         let receive = posted.state(key);
         match &receive.outcome {
             None => io.waiters.register(&mut receive.waiters),
-            Some(Ok(run)) if run.is_in_pool() => {
-                let run = receive.outcome.take().and_then(|run| run.ok()?.into_pooled());
+            Some(Ok(run)) if run.transfer().is_none() => {
+                let run = receive.outcome.take().and_then(|run| run.ok()?.into_ready());
                 posted.remove(key);
                 return ControlFlow::Continue(run);
             }
@@ -196,7 +193,7 @@ impl Shell {
         self.collect_slowly(io, key, filter)
     }
 
-    /// [`Self::collect`], for a message that is with its sender or on the heap.
+    /// [`Self::collect`], for a message that is large.
     #[inline(never)]
     fn collect_slowly(
         &mut self,
@@ -204,13 +201,9 @@ impl Shell {
         key: &mut usize,
         filter: &Filter,
     ) -> Option<Result<Collected>> {
-        match self.fetch(io, *key).and_then(|()| self.move_to_pool(io, *key)) {
-            Ok(true) => return self.collect(io, key, filter),
-            Ok(false) => {}
-            Err(error) => {
-                self.cancel(io, *key);
-                return Some(Err(error));
-            }
+        if let Err(error) = self.fetch(io, *key) {
+            self.cancel(io, *key);
+            return Some(Err(error));
         }
         let state = &mut self.state;
         let receive = state.inbox.posted.state(*key);
@@ -226,12 +219,7 @@ impl Shell {
         io.run_soon(state.id);
         let Some(Ok(run)) = &mut receive.outcome else { return None };
         if vanished.is_none() && !transfer.lent {
-            run.body = Body::Bytes(match transfer.buffers.len() {
-                1 => Stored::Pool(transfer.buffers.pop()?),
-                _ => Stored::Heap(
-                    transfer.buffers.iter().flat_map(|part| part.iter().copied()).collect(),
-                ),
-            });
+            run.body = Body::Bytes(transfer.buffers.pop()?);
             return self.collect(io, key, filter);
         }
         let Run { source, tag, len, .. } = *run;
@@ -249,25 +237,6 @@ impl Shell {
         }
     }
 
-    /// Moves a receive's message from the heap to the pool, and says whether it did.
-    fn move_to_pool(&mut self, io: &mut Io, key: usize) -> Result<bool> {
-        let inbox = &mut self.state.inbox;
-        let Some(Ok(Run { body: Body::Bytes(_), len, .. })) = inbox.posted.state(key).outcome
-        else {
-            return Ok(false);
-        };
-        let Some(mut buffer) = inbox.claim_buffer(len as usize, &io.allocator)? else {
-            io.register_for_wakeup();
-            return Ok(false);
-        };
-        if let Some(Ok(Run { body: Body::Bytes(bytes), .. })) = &mut inbox.posted.state(key).outcome
-        {
-            buffer.extend_from_slice(bytes.as_ref());
-            *bytes = Stored::Pool(buffer);
-        }
-        Ok(true)
-    }
-
     /// Withdraws a receive. A message that it was given goes to the next, and its transfer goes on.
     pub fn cancel(&mut self, io: &mut Io, key: usize) {
         let state = &mut self.state;
@@ -281,7 +250,7 @@ impl Shell {
 
     /// Takes back messages that a dropped receive or stream has not handed out.
     pub fn put_back(&mut self, io: &mut Io, run: Run) {
-        let run = run.filter_map(|buffer| Some(Body::Bytes(Stored::Pool(buffer))));
+        let run = run.filter_map(|buffer| Some(Body::Bytes(buffer)));
         run.into_iter().for_each(|run| self.restore(io, run));
     }
 
@@ -291,14 +260,4 @@ impl Shell {
         state.inbox.restore(io, &mut state.peers, run);
         self.fetch_matched(io);
     }
-}
-
-#[cold]
-fn too_large(len: usize, largest: usize) -> Error {
-    let (len, largest) = (ByteSize(len), ByteSize(largest));
-    let message = format!(
-        "cannot receive a message of {len}: the pool can spare {largest} at most. It stays for the \
-         next receive. Raise the pool's limit, or take it, or its start, with `recv_into`"
-    );
-    Error::new(ErrorKind::TooLarge, message)
 }

@@ -1,6 +1,6 @@
 //! What the calls that send, flush and ping do under the lock.
 
-use super::{super::Peer, rails::HEAD_SIZE, state::Shell};
+use super::{super::Peer, pressure::large_limit, rails::HEAD_SIZE, state::Shell};
 use crate::{
     Error, ErrorKind, Failed, Result,
     buffers::{Buffer, Gather},
@@ -70,8 +70,9 @@ impl Shell {
                 && send.outbox.backlog.charged() < state.settings.send_backlog
                 && send.woken_at.is_none()
         });
-        let is_usual =
-            !peer.dropped && state.refusal.is_none() && message.is_of(io.allocator.domain());
+        let is_usual = !peer.dropped
+            && state.refusal.is_none()
+            && message.is_admitted_by(io.allocator.domain());
         (len <= MAX_INLINE && is_clear && is_usual && state.rails.has_room()).then_some(())?;
         let now = state.clock.follow(io);
         let head = transport.begin_lone(index, now, &state.host(io))?;
@@ -116,7 +117,7 @@ impl Shell {
             Ok((_, Admitted::Later)) => return None,
             Ok((before, Admitted::Packed(_))) => before,
             Ok((before, Admitted::Whole(len))) => {
-                self.hand_over(to, len, slot.take()?);
+                self.hand_over(io, to, len, slot.take()?);
                 before
             }
         };
@@ -147,7 +148,9 @@ impl Shell {
                 Ok(Admitted::Packed(more)) => packed += more,
                 Ok(Admitted::Whole(len)) => {
                     left.drain(..std::mem::take(&mut packed));
-                    left.pop_front().into_iter().for_each(|whole| self.hand_over(to, len, whole));
+                    left.pop_front()
+                        .into_iter()
+                        .for_each(|whole| self.hand_over(io, to, len, whole));
                 }
                 Ok(Admitted::Later) => break None,
                 Err(error) => break Some(Err(error)),
@@ -190,14 +193,13 @@ impl Shell {
         messages: &[B],
     ) -> Result<Admitted> {
         let (state, len, domain) = (&mut self.state, messages[0].byte_len(), io.allocator.domain());
-        if !messages[0].is_of(domain) {
+        if !messages[0].is_admitted_by(domain) {
             return Err(Error::foreign_buffer());
-        } else if len > MAX_MESSAGE_LEN {
-            let message = format!("a message of {} is above the limit, 1 GiB", ByteSize(len));
-            return Err(Error::new(ErrorKind::TooLarge, message));
         }
+        check_len(len)?;
         let (room, _) = state.packet_room(peer.index);
-        let (send, limit) = (state.peers.send_state(peer.index), state.settings.send_backlog);
+        let send = state.peers.send_state(peer.index);
+        let limit = state.settings.backlog_limit(send.is_clogged);
         if let Some((_, waiters)) = send.paused_tags.iter_mut().find(|entry| entry.0 == tag) {
             io.waiters.register_for(waiters, 0);
             return Ok(Admitted::Later);
@@ -211,6 +213,7 @@ impl Shell {
         if packed == 0 {
             if backlog.charged() >= limit {
                 io.waiters.register_for(&mut send.senders, 0);
+                state.schedule_review(io);
                 return Ok(Admitted::Later);
             }
             // With the pool spent, a small message travels in its own buffers.
@@ -220,12 +223,12 @@ impl Shell {
             {
                 packed = add(backlog.start_pack(frame));
             } else if len <= state.settings.eager_limit
-                // Two ends that send to each other must keep room in their pools to receive.
-                || send.outbox.takes_large(tag, io.allocator.limit() / 4, limit)
+                || send.outbox.takes_large(tag, large_limit(io, send.is_clogged), limit)
             {
                 return Ok(Admitted::Whole(len));
             } else {
                 io.waiters.register_for(&mut send.large_senders, 0);
+                state.schedule_review(io);
                 return Ok(Admitted::Later);
             }
         }
@@ -234,7 +237,13 @@ impl Shell {
     }
 
     #[inline]
-    fn hand_over(&mut self, (peer, tag): (Peer, u64), len: usize, message: impl Gather) {
+    fn hand_over(
+        &mut self,
+        io: &mut Io,
+        (peer, tag): (Peer, u64),
+        len: usize,
+        message: impl Gather,
+    ) {
         let state = &mut self.state;
         let outbox = &mut state.peers.send_state(peer.index).outbox;
         state.messages_sent += 1;
@@ -242,8 +251,10 @@ impl Shell {
             outbox.push_message(tag, len, message);
         } else {
             state.last_id += 1;
-            outbox.push_large(tag, len, message, state.last_id);
+            let direct = state.outgoing.channels.can_carry(io, len, &message);
+            outbox.push_large(tag, len, message, state.last_id, direct);
         }
+        state.note_pool_use(io, len);
     }
 
     /// After messages were queued behind `before` unsent entries: the first of a turn leave now.
@@ -321,4 +332,13 @@ impl Shell {
         io.waiters.register(&mut ping.waiters);
         ping.outcome.take().or_else(|| self.state.aborted.clone().map(Err))
     }
+}
+
+#[inline]
+pub fn check_len(len: usize) -> Result<()> {
+    if len > MAX_MESSAGE_LEN {
+        let message = format!("a message of {} is above the limit, 1 GiB", ByteSize(len));
+        return Err(Error::new(ErrorKind::TooLarge, message));
+    }
+    Ok(())
 }

@@ -14,6 +14,7 @@ use smallvec::SmallVec;
 impl Shell {
     #[cold]
     pub fn review(&mut self, io: &mut Io) {
+        self.review_backlogs(io);
         let Self { transport, state } = self;
         // A send that was woken may have been cancelled, and then it wakes no other.
         let now = state.clock.now;

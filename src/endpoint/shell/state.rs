@@ -8,10 +8,10 @@ use super::{
     outgoing::Outgoing,
     peers::{Peers, error_of},
     rails::Rails,
-    stored::Stored,
 };
 use crate::{
     Error, Result,
+    buffers::Buffer,
     poller::{EventLog, Io, Linger, OwnerId, WaitList},
     proto::endpoint::{
         Payload,
@@ -26,17 +26,13 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-/// Headers and waiting messages are of many sizes, and each size takes a slab of the pool.
-const PARTLY_USED_SLABS: usize = 384 << 10;
 const EVENTS_KEPT: usize = 4096;
-/// How often stalled peers, and sends that were woken in vain, are looked for while there may be any.
+/// How often stalled and clogged peers, and sends that were woken in vain, are looked for while there may be any.
 pub const REVIEW_INTERVAL: Time = 10_000_000;
 
 /// An endpoint to make, already checked against the device.
 pub struct Settings {
     pub rails: Vec<QueueSettings>,
-    /// The pool memory of one receive buffer.
-    pub packet_size: usize,
     pub channel: Option<QueueSettings>,
     pub channel_limit: usize,
     pub identity: Option<u64>,
@@ -44,7 +40,16 @@ pub struct Settings {
     pub max_peers: usize,
     pub eager_limit: usize,
     pub send_backlog: usize,
+    /// The same for a peer that is clogged, whose backlog need not fit into the pool.
+    pub clogged_backlog: usize,
     pub unexpected_limit: usize,
+}
+
+impl Settings {
+    #[inline]
+    pub fn backlog_limit(&self, is_clogged: bool) -> usize {
+        if is_clogged { self.clogged_backlog } else { self.send_backlog }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -94,7 +99,7 @@ impl Clock {
 pub struct Assembly {
     pub tag: u64,
     pub len: usize,
-    pub bytes: Stored,
+    pub bytes: Buffer,
 }
 
 #[derive(Default)]
@@ -104,7 +109,7 @@ pub struct Ping {
 }
 
 pub struct Shell {
-    pub transport: Transport<Payload, Stored>,
+    pub transport: Transport<Payload, Buffer>,
     pub state: State,
 }
 
@@ -139,8 +144,11 @@ pub struct State {
     pub incoming: Incoming,
     /// Receives from any peer that were given a large message of a stalled one.
     pub held_up: Vec<usize>,
-    /// The largest buffer that the pool can give beside this endpoint's rings.
-    pub largest_alloc: usize,
+
+    /// The pool had nothing to spare when it was last looked at.
+    pub is_short: bool,
+    /// The bytes that may pass before it is looked at again.
+    pub unchecked_room: usize,
 
     pub phase: Phase,
     /// Why it takes no more calls.
@@ -167,7 +175,6 @@ impl Shell {
             incarnation: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64,
         };
         let ring_depth = settings.rails[0].spec.receive_depth;
-        let ring_bytes = settings.rails.len() * ring_depth * settings.packet_size;
         let Settings { max_peers, unexpected_limit, channel_limit, .. } = settings;
         let peer_timeout = settings.peer_timeout.as_nanos().min(1 << 62) as Time;
         let channels =
@@ -188,11 +195,12 @@ impl Shell {
             burst: 0,
             woken: Vec::new(),
             messages_sent: 0,
-            inbox: Inbox::new(unexpected_limit, (io.allocator.limit() / 8).min(unexpected_limit)),
+            inbox: Inbox::new(unexpected_limit, io.allocator.limit() / 8),
             assemblies: Slab::new(),
             incoming: Incoming::new(channels(INCOMING)),
             held_up: Vec::new(),
-            largest_alloc: io.allocator.largest_beside(ring_bytes + PARTLY_USED_SLABS),
+            is_short: false,
+            unchecked_room: 0,
             phase: Phase::Running,
             refusal,
             loss: None,
@@ -278,7 +286,7 @@ impl State {
     /// Wakes one send that waits for the backlog, if that has room. Once accepted, it wakes the next.
     pub fn wake_sender(&mut self, io: &mut Io, index: PeerIndex, large: bool) {
         let Some(send) = &mut self.peers[index].send else { return };
-        let has_room = send.outbox.backlog.charged() < self.settings.send_backlog;
+        let has_room = send.outbox.backlog.charged() < self.settings.backlog_limit(send.is_clogged);
         let woke = (has_room && io.waiters.notify_one(&mut send.senders))
             | (large && io.waiters.notify_one(&mut send.large_senders));
         if woke && send.woken_at.is_none() {

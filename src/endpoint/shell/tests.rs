@@ -2,7 +2,7 @@
 
 use super::{
     super::{Endpoint, Filter, Peer},
-    CHANNEL_DEPTH, Stored,
+    CHANNEL_DEPTH,
     peers::PeerState,
 };
 use crate::{
@@ -109,8 +109,8 @@ fn nothing_more_is_kept_of_a_peer_that_ignores_a_pause_however_often_it_returns(
     packet.extend([0; 1000]);
     endpoint.with(|shell, io| {
         let mut deliver = || {
-            let in_order =
-                shell.state.deliver(io, peer.index, Stored::Heap(packet.clone())).is_some();
+            let packet = io.allocator.copy_out(&packet).unwrap();
+            let in_order = shell.state.deliver(io, peer.index, packet).is_some();
             (in_order, shell.state.inbox.charged)
         };
         let first_fault = (0..5000).map(|_| deliver()).find(|(in_order, _)| !in_order);

@@ -5,7 +5,7 @@ use super::{
     transport::Want,
 };
 use crate::{
-    buffers::Gather,
+    buffers::{Allocator, Gather},
     proto::{Backlog, Outgoing, Parts, Remainder, Room},
 };
 use std::collections::VecDeque;
@@ -26,14 +26,21 @@ pub struct Payload {
     charge: Option<u32>,
 }
 
+struct Large {
+    id: u64,
+    tag: u64,
+    /// A channel could carry it.
+    direct: bool,
+}
+
 #[derive(Default)]
 pub struct Outbox {
     pub backlog: Backlog<Tag>,
     /// These two overtake the backlog and pass a pause, as a large message may be what ends it.
     pub control: VecDeque<Record>,
     fragments: VecDeque<(Request, Remainder)>,
-    /// The id and the tag of each large message that is not received yet.
-    large_tags: VecDeque<(u64, u64)>,
+    /// The large messages that are not received yet, oldest first.
+    large: VecDeque<Large>,
     unacknowledged: usize,
 }
 
@@ -44,7 +51,7 @@ impl Outbox {
             Want::SendUrgently
         } else if self.backlog.unsent() > 0 {
             Want::Send
-        } else if !self.large_tags.is_empty() {
+        } else if !self.large.is_empty() {
             Want::Answer
         } else {
             Want::Nothing
@@ -58,9 +65,9 @@ impl Outbox {
     /// Whether another large message may be announced, within limits on their bytes and on their
     /// charge. A tag that has none waiting gets twice the room, so that one tag cannot take it all.
     pub fn takes_large(&self, tag: u64, byte_limit: usize, charge_limit: usize) -> bool {
-        let (bytes, charge) = (self.backlog.large.bytes(), self.large_tags.len() * LARGE_CHARGE);
+        let (bytes, charge) = (self.backlog.large.bytes(), self.large.len() * LARGE_CHARGE);
         let is_within = |factor| bytes / factor < byte_limit && charge / factor < charge_limit;
-        is_within(1) || (is_within(2) && self.large_tags.iter().all(|entry| entry.1 != tag))
+        is_within(1) || (is_within(2) && self.large.iter().all(|it| it.tag != tag))
     }
 
     /// Adds a message of `len` bytes that travels in its own buffers.
@@ -68,9 +75,16 @@ impl Outbox {
         self.backlog.push_message(Tag(tag), len, message, len.max(LEAST_CHARGE));
     }
 
-    /// `id` is above that of every earlier large message.
-    pub fn push_large(&mut self, tag: u64, len: usize, message: impl Gather, id: u64) {
-        self.large_tags.push_back((id, tag));
+    /// `id` is above that of every earlier large message. With `direct`, a channel could carry it.
+    pub fn push_large(
+        &mut self,
+        tag: u64,
+        len: usize,
+        message: impl Gather,
+        id: u64,
+        direct: bool,
+    ) {
+        self.large.push_back(Large { id, tag, direct });
         self.backlog.push_large(Tag(tag), len, message, id, LEAST_CHARGE);
     }
 
@@ -94,23 +108,29 @@ impl Outbox {
         self.fragments.push_back((request, rest));
     }
 
+    /// Moves all that waits out of the pool.
+    pub fn move_out(&mut self, pool: &Allocator) {
+        self.backlog.replace_parts(|part| pool.move_out(&mut part.0));
+        let parts = self.fragments.iter_mut().flat_map(|(_, rest)| rest.parts_mut());
+        parts.for_each(|part| pool.move_out(&mut part.0));
+    }
+
     /// Frees a large message.
     pub fn finish_large(&mut self, id: u64) {
-        if let Ok(place) = self.large_tags.binary_search_by_key(&id, |entry| entry.0) {
-            self.large_tags.remove(place);
+        if let Ok(place) = self.large.binary_search_by_key(&id, |it| it.id) {
+            self.large.remove(place);
             self.backlog.large.finish(id);
             self.fragments.retain(|(request, _)| request.id != id);
         }
     }
 
     /// The next packet's worth, of up to `bytes` in up to `parts`. The open pack leaves only with
-    /// `flush`. `fits_channel` is asked about a large message's length and parts.
+    /// `flush`.
     #[inline]
     pub fn next_payload(
         &mut self,
         (bytes, parts): (usize, usize),
         (paused, flush): (bool, bool),
-        fits_channel: impl FnOnce(usize, usize) -> bool,
     ) -> Option<Payload> {
         let payload = if let Some(record) = self.control.pop_front() {
             Payload { record: Some(record), parts: Parts::new(), charge: None }
@@ -134,12 +154,11 @@ impl Outbox {
                 }
                 Outgoing::First { label: Tag(tag), len } => Some(Record::First { len, tag }),
                 Outgoing::Next => Some(Record::Next),
-                Outgoing::Rts { label: Tag(tag), len, id, part_count } => Some(Record::Rts {
-                    len,
-                    tag,
-                    id,
-                    direct: fits_channel(len as usize, part_count),
-                }),
+                Outgoing::Rts { label: Tag(tag), len, id, .. } => {
+                    let place = self.large.binary_search_by_key(&id, |it| it.id);
+                    let direct = place.is_ok_and(|place| self.large[place].direct);
+                    Some(Record::Rts { len, tag, id, direct })
+                }
             };
             Payload { record, parts, charge }
         };

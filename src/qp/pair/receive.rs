@@ -50,6 +50,12 @@ impl QueuePair {
         self.inbox.push(arrival);
     }
 
+    /// Whether the pool had too little for the last refill of its ring.
+    #[inline]
+    pub fn is_starved(&self) -> bool {
+        self.refill.as_ref().is_some_and(|refill| refill.starved)
+    }
+
     pub fn no_arrival_can_come(&self) -> bool {
         self.stopped().is_some()
             || self.refill.as_ref().is_some_and(|refill| refill.error.is_some())

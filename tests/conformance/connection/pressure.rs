@@ -1,10 +1,10 @@
 //! Registered memory buys speed, not progress, and one peer cannot stall another.
 
 use super::fill;
-use crate::support::*;
+use crate::{pool::hoard, support::*};
 use futures::{StreamExt, future::try_join_all, stream::FuturesUnordered, try_join};
 use std::cell::Cell;
-use verbline::{Connection, memory::Buffer};
+use verbline::Connection;
 
 const POOL: usize = 1 << 20;
 
@@ -21,12 +21,6 @@ async fn send_copies(connection: &Connection, sizes: &[usize]) -> Outcome {
 
 async fn pass(from: &Connection, to: &Connection, sizes: &[usize]) -> Outcome {
     try_join!(send_copies(from, sizes), expect_patterns(to, sizes)).map(drop)
-}
-
-/// Takes all that the pool has, down to the last 64 bytes.
-fn hoard(device: &verbline::Device) -> Vec<Buffer> {
-    let all_of = |len| std::iter::from_fn(move || device.pool().try_alloc(len).ok());
-    [65_536, 8192, 64].into_iter().flat_map(all_of).collect()
 }
 
 #[test]

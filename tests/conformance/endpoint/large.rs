@@ -76,25 +76,11 @@ fn a_cancelled_receive_passes_on_a_large_message_whole() {
 }
 
 #[test]
-fn a_small_pool_takes_the_largest_message_that_it_does_not_refuse_after_any_mix_of_others() {
-    run(async {
-        const LARGEST: usize = 160 << 10;
-        let pair = Pair::on(Ends::with(|builder| builder.pool_limit(1 << 20)), |builder| builder)?;
-        let mut lengths = mixed_sizes(4, scaled(1000), LARGEST);
-        lengths.iter_mut().skip(15).step_by(40).for_each(|len| *len = LARGEST);
-        pair.stream(&lengths).await?;
-        pair.send(1, LARGEST + 1).await?;
-        assert_fails!(pair.far.recv(1).await, TooLarge, "160 KiB");
-        Ok(())
-    });
-}
-
-#[test]
-fn waiting_messages_leave_a_spent_pool_to_the_one_that_is_asked_for() {
+fn waiting_messages_are_received_in_any_order_from_a_spent_pool() {
     run(async {
         const LEN: usize = 30 << 10;
         let pair = Pair::on(Ends::with(|builder| builder.pool_limit(2 << 20)), |builder| builder)?;
-        // The first eight fill their share of the pool, and the rest go to the heap.
+        // The first eight fill their share of the pool, and the rest go into ordinary memory.
         for tag in 0..14 {
             pair.send(tag, LEN).await?;
         }
@@ -110,12 +96,11 @@ fn waiting_messages_leave_a_spent_pool_to_the_one_that_is_asked_for() {
 }
 
 #[test]
-fn a_message_above_the_pool_stays_for_a_receive_into() {
+fn a_receive_into_takes_the_start_of_a_message_above_the_pool() {
     run(async {
         let ends = Ends { near: open_device(), far: far_builder().pool_limit(1 << 20).open()? };
         let pair = Pair::on(ends, |builder| builder)?;
         pair.send(1, 1 << 20).await?;
-        assert_fails!(pair.far.recv(1).await, TooLarge, "recv_into");
         let start = pair.far.recv_into(1, pair.ends.far.pool().alloc(100).await?).await?;
         assert!(start.is_truncated() && *start == pattern(1, 100));
         pair.flush().await

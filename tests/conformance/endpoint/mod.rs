@@ -5,6 +5,7 @@ mod large;
 mod matching;
 mod messages;
 mod peers;
+mod pressure;
 mod steady;
 
 use crate::support::*;

@@ -38,6 +38,11 @@ impl<M> Unexpected<M> {
         self.nodes.is_empty()
     }
 
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.nodes.len()
+    }
+
     /// Adds the newest. `order` is at least that of every other.
     #[inline]
     pub fn push(&mut self, label: Label, order: u64, item: M) {
@@ -119,11 +124,6 @@ impl<M> Unexpected<M> {
         }
         self.all.remove(&mut self.nodes, key);
         self.nodes.remove(key).value.item
-    }
-
-    /// All of them, in no order.
-    pub fn items(&mut self) -> impl Iterator<Item = &mut M> {
-        self.nodes.iter_mut().map(|(_, node)| &mut node.value.item)
     }
 
     /// The keys of all that are `wanted`, in no order.

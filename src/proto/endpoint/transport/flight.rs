@@ -115,6 +115,10 @@ impl<P> Flight<P> {
         learnt
     }
 
+    pub fn payloads(&mut self) -> impl Iterator<Item = &mut P> {
+        self.packets.iter_mut().map(|sent| &mut sent.payload)
+    }
+
     pub fn clear(&mut self) {
         self.acknowledge(self.len(), |_| ());
     }

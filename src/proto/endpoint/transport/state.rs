@@ -87,6 +87,12 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
         self.peers[index.get()].name
     }
 
+    /// The payloads that a peer has not acknowledged.
+    pub fn in_flight(&mut self, index: PeerIndex) -> impl Iterator<Item = &mut P> {
+        let active = self.peers[index.get()].active.map(|key| &mut self.actives[key]);
+        active.into_iter().flat_map(|active| active.flight.payloads())
+    }
+
     /// Whether a goodbye still waits for its answer.
     pub fn is_leaving(&self) -> bool {
         self.goodbyes > 0

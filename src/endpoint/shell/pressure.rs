@@ -1,0 +1,68 @@
+//! Keeps a short pool from stopping anything. Messages that arrive then go into ordinary memory, and
+//! so does what is queued for a peer that takes nothing.
+
+use super::state::{Shell, State};
+use crate::poller::Io;
+
+/// The pool is looked at after a 32nd of it has passed through the endpoint, or so many bytes.
+const MOST_UNCHECKED: usize = 4 << 20;
+/// The large messages that a peer may leave waiting, however small the pool: what a socket holds.
+const SOCKET_BUFFER: usize = 4 << 20;
+
+impl State {
+    /// Notes that so much of the pool may have been taken up.
+    #[inline]
+    pub fn note_pool_use(&mut self, io: &mut Io, bytes: usize) {
+        match self.unchecked_room.checked_sub(bytes) {
+            Some(left) => self.unchecked_room = left,
+            None => self.check_pool(io),
+        }
+    }
+
+    #[cold]
+    pub fn check_pool(&mut self, io: &mut Io) {
+        self.unchecked_room = (io.allocator.limit() / 32).min(MOST_UNCHECKED);
+        self.is_short = !io.allocator.has_spare(0);
+        if self.is_short {
+            self.schedule_review(io);
+        }
+    }
+}
+
+/// The bytes of large messages that may wait for one peer.
+pub fn large_limit(io: &Io, is_clogged: bool) -> usize {
+    (io.allocator.limit() / 4).max(if is_clogged { SOCKET_BUFFER } else { 0 })
+}
+
+impl Shell {
+    /// Finds the peers that have not taken what was queued at the last review. Their queues leave a
+    /// short pool, and so may grow beyond their share of it.
+    #[cold]
+    pub fn review_backlogs(&mut self, io: &mut Io) {
+        let Self { transport, state } = self;
+        state.is_short = !io.allocator.has_spare(0);
+        for index in state.peers.indices() {
+            let Some(send) = &mut state.peers[index].send else { continue };
+            let backlog = &send.outbox.backlog;
+            // A card finishes a send whatever the peer's process does, however long that takes.
+            let is_moving = io.allocator.locks_memory()
+                && state.outgoing.channels.of_peer(index).is_some_and(|it| it.is_sending());
+            let (is_settled, oldest) = (backlog.is_settled(), backlog.large.oldest());
+            let is_clogged = send
+                .reviewed
+                .replace((backlog.mark(), oldest))
+                .is_some_and(|it| !backlog.has_passed(it.0) && it.1 == oldest && !is_moving);
+            if is_clogged && state.is_short {
+                let in_flight = transport.in_flight(index).flat_map(|payload| &mut payload.parts);
+                in_flight.for_each(|part| io.allocator.move_out(&mut part.0));
+                send.outbox.move_out(&io.allocator);
+            }
+            let was_clogged = std::mem::replace(&mut send.is_clogged, is_clogged);
+            if is_clogged && !was_clogged {
+                state.wake_sender(io, index, true);
+            } else if !is_clogged && !is_settled {
+                state.schedule_review(io);
+            }
+        }
+    }
+}
