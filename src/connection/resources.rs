@@ -55,7 +55,8 @@ pub(super) struct Resources {
     pub lacks_bounce_frame: bool,
     /// The pool has nothing to spare, so messages are copied out of their frames as they arrive.
     pub is_short: bool,
-    /// The next bounce frame, and whether it is one of the reserve, where one is free if it is unique.
+    /// The next bounce frame, and whether it came from the reserve. A reserve frame is free again
+    /// once no request holds a clone of it.
     bounce_frame: Option<(Buffer, bool)>,
     bounce_reserve: Vec<SharedBuffer>,
     frames_until_count: usize,
@@ -118,7 +119,8 @@ impl Env<'_> {
                 SharedRing::new(self.io, settings, Token::SharedRing.target(self.shared.owner))?
             }
         };
-        Ok(self.shared.ring.insert(ring))
+        let ring = self.shared.ring.insert(ring);
+        ring.failure().map_or(Ok(ring), Err)
     }
 
     /// With the last member, all its frames go back to the pool.

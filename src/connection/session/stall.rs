@@ -2,6 +2,7 @@
 //! end. Such a session buffers in ordinary memory, about as much as a socket does.
 
 use super::{super::resources::Env, state::Session};
+use crate::buffers::Gather;
 use std::time::Duration;
 
 /// Work that has not moved for so long has stalled.
@@ -43,7 +44,22 @@ impl Session {
             && (self.stall.of_sending || env.io.allocator.has_waiters())
             && env.check_pool()
         {
-            self.sender.replace_parts(|part| env.io.allocator.move_out(&mut part.0));
+            self.sender.replace_parts(|part| env.io.allocator.move_out(part));
+            if self.stall.of_sending {
+                env.io.waiters.notify_up_to(&mut self.room_waiters, u64::MAX);
+            }
+        }
+    }
+
+    /// Likewise for messages that wait for room in the queue, whose futures the above wakes.
+    #[cold]
+    pub(super) fn relieve_pool_of<'a>(
+        &self,
+        env: &mut Env<'_>,
+        messages: impl IntoIterator<Item = &'a mut (impl Gather + 'a)>,
+    ) {
+        if self.stall.of_sending && env.check_pool() {
+            messages.into_iter().for_each(|message| env.io.allocator.move_out(message));
         }
     }
 

@@ -64,7 +64,8 @@ impl State {
                 false => (packet.split_to(total), Some(packet)),
             };
             if self.is_short {
-                io.allocator.move_out(&mut bytes.0);
+                bytes.limit(total);
+                io.allocator.move_out(&mut bytes);
             }
             self.arrive(io, (index, tag), (len.into(), count.into()), Body::Bytes(bytes));
             let Some(rest) = rest else { return Some(()) };

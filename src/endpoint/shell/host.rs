@@ -128,7 +128,7 @@ impl Host for Context<'_> {
 
     fn hold(&mut self, mut packet: Buffer, held: usize) -> Buffer {
         if self.state.is_short || held >= self.state.settings.rails[0].spec.receive_depth / 2 {
-            self.io.allocator.move_out(&mut packet.0);
+            self.io.allocator.move_out(&mut packet);
         }
         packet
     }

@@ -165,7 +165,8 @@ impl Inbox {
         if self.charged.max(self.unexpected.len() * PACKET_SIZE) > self.pool_share
             && let Body::Bytes(bytes) = &mut run.body
         {
-            io.allocator.move_out(&mut bytes.0);
+            bytes.limit(bytes.len());
+            io.allocator.move_out(bytes);
         }
         self.charge(peers, &run);
         self.unexpected.push(run.label(), run.order, run);

@@ -43,9 +43,16 @@ pub struct SendState {
     pub reviewed: Option<(Mark, Option<u64>)>,
     /// The peer had not taken what was queued at the review before.
     pub is_clogged: bool,
+    /// A send that waits may hold part of the pool.
+    pub waits_in_pool: bool,
 }
 
 impl SendState {
+    /// Whether a send that waits may do so for long.
+    pub fn is_held_up(&self) -> bool {
+        self.is_clogged || !self.paused_tags.is_empty()
+    }
+
     pub fn wake_all(&mut self, io: &mut Io) {
         let paused = self.paused_tags.iter_mut().map(|(_, queue)| queue);
         for queue in paused.chain([&mut self.senders, &mut self.large_senders]) {

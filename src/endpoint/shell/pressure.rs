@@ -2,7 +2,7 @@
 //! so does what is queued for a peer that takes nothing.
 
 use super::state::{Shell, State};
-use crate::poller::Io;
+use crate::{buffers::Gather, poller::Io, proto::endpoint::transport::PeerIndex};
 
 /// The pool is looked at after a 32nd of it has passed through the endpoint, or so many bytes.
 const MOST_UNCHECKED: usize = 4 << 20;
@@ -26,6 +26,17 @@ impl State {
         if self.is_short {
             self.schedule_review(io);
         }
+    }
+
+    /// Has the `messages` of a send that waits leave a short pool, now or after a review.
+    pub fn note_waiting(&mut self, io: &mut Io, index: PeerIndex, messages: &mut [impl Gather]) {
+        let send = self.peers.send_state(index);
+        if self.is_short && send.is_held_up() {
+            messages.iter_mut().for_each(|message| io.allocator.move_out(message));
+        } else {
+            send.waits_in_pool = true;
+        }
+        self.schedule_review(io);
     }
 }
 
@@ -54,13 +65,16 @@ impl Shell {
                 .is_some_and(|it| !backlog.has_passed(it.0) && it.1 == oldest && !is_moving);
             if is_clogged && state.is_short {
                 let in_flight = transport.in_flight(index).flat_map(|payload| &mut payload.parts);
-                in_flight.for_each(|part| io.allocator.move_out(&mut part.0));
+                in_flight.for_each(|part| io.allocator.move_out(part));
                 send.outbox.move_out(&io.allocator);
             }
             let was_clogged = std::mem::replace(&mut send.is_clogged, is_clogged);
-            if is_clogged && !was_clogged {
+            if state.is_short && send.is_held_up() && std::mem::take(&mut send.waits_in_pool) {
+                send.wake_all(io);
+            } else if is_clogged && !was_clogged {
                 state.wake_sender(io, index, true);
-            } else if !is_clogged && !is_settled {
+            }
+            if !is_clogged && !is_settled {
                 state.schedule_review(io);
             }
         }

@@ -114,7 +114,10 @@ impl Shell {
             .and_then(|before| Ok((before, self.admit(io, to, slot.as_slice())?)));
         let before = match admitted {
             Err(error) => return Some(Err(error)),
-            Ok((_, Admitted::Later)) => return None,
+            Ok((_, Admitted::Later)) => {
+                self.state.note_waiting(io, to.0.index, slot.as_mut_slice());
+                return None;
+            }
             Ok((before, Admitted::Packed(_))) => before,
             Ok((before, Admitted::Whole(len))) => {
                 self.hand_over(io, to, len, slot.take()?);
@@ -162,6 +165,9 @@ impl Shell {
         }
         if packed < batch.len() {
             batch.drain(..packed);
+        }
+        if outcome.is_none() {
+            self.state.note_waiting(io, to.0.index, batch);
         }
         outcome
     }
@@ -213,7 +219,6 @@ impl Shell {
         if packed == 0 {
             if backlog.charged() >= limit {
                 io.waiters.register_for(&mut send.senders, 0);
-                state.schedule_review(io);
                 return Ok(Admitted::Later);
             }
             // With the pool spent, a small message travels in its own buffers.
@@ -228,7 +233,6 @@ impl Shell {
                 return Ok(Admitted::Whole(len));
             } else {
                 io.waiters.register_for(&mut send.large_senders, 0);
-                state.schedule_review(io);
                 return Ok(Admitted::Later);
             }
         }

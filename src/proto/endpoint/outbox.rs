@@ -110,9 +110,9 @@ impl Outbox {
 
     /// Moves all that waits out of the pool.
     pub fn move_out(&mut self, pool: &Allocator) {
-        self.backlog.replace_parts(|part| pool.move_out(&mut part.0));
+        self.backlog.replace_parts(|part| pool.move_out(part));
         let parts = self.fragments.iter_mut().flat_map(|(_, rest)| rest.parts_mut());
-        parts.for_each(|part| pool.move_out(&mut part.0));
+        parts.for_each(|part| pool.move_out(part));
     }
 
     /// Frees a large message.

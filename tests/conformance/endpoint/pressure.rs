@@ -180,3 +180,29 @@ fn stopped_peers_leave_the_pool_to_a_healthy_one_and_later_get_their_messages() 
         Ok(())
     });
 }
+
+#[test]
+fn sends_that_wait_for_a_peer_that_does_not_receive_leave_the_pool() {
+    run(async {
+        for len in [20_000, LARGE] {
+            let ends = Ends::with(|builder| builder.pool_limit(POOL));
+            let pair = Pair::on(ends, |builder| builder.unexpected_limit(0))?;
+            let (pool, count) = (pair.ends.near.pool(), 7 * POOL / len);
+            let allocated = std::cell::Cell::new(0);
+            let send = async |_| {
+                let message = patterned(pool, 1, len).await?;
+                allocated.set(allocated.get() + 1);
+                Outcome::Ok(pair.near.send(pair.to_far, 1, message).await?)
+            };
+            let receive = async {
+                eventually("each send has its buffer", || allocated.get() == count).await;
+                for _ in 0..count {
+                    pair.expect(1, len).await?;
+                }
+                Ok(())
+            };
+            try_join(futures::future::try_join_all((0..count).map(send)), receive).await?;
+        }
+        Ok(())
+    });
+}
