@@ -222,6 +222,11 @@ impl Allocator {
         }
     }
 
+    /// One of the few buffers that progress depends on, so it is registered beside a spent pool.
+    pub fn take_vital(&self, size: usize) -> Result<Buffer> {
+        self.take(size).ok().flatten().map_or_else(|| self.take_beside(size, true), Ok)
+    }
+
     /// A copy in ordinary memory.
     pub fn copy_out(&self, bytes: &[u8]) -> Result<Buffer> {
         let mut copy = self.overflow(bytes.len())?;

@@ -89,7 +89,7 @@ impl Resources {
     /// A ring of frames, of `depth` or as many as the pool can spare.
     pub fn ring_settings(&self, depth: usize) -> RingSettings {
         let depth = depth.min((self.pool_frames / 4).max(3));
-        RingSettings { size: FRAME_SIZE, depth, refill: None }
+        RingSettings { size: FRAME_SIZE, depth, refill: None, is_vital: false }
     }
 
     /// Gives all back to the pool, once there is no connection.
@@ -161,7 +161,7 @@ impl Env<'_> {
 
     /// One of the few frames that progress depends on, so it is registered beside a spent pool.
     pub fn vital_frame(&self) -> Option<Buffer> {
-        self.try_alloc(FRAME_SIZE).or_else(|| self.io.allocator.take_beside(FRAME_SIZE, true).ok())
+        self.io.allocator.take_vital(FRAME_SIZE).ok()
     }
 
     pub fn fill_bounce_reserve(&mut self) {

@@ -7,11 +7,12 @@ use crate::{
     Device, Error, Result,
     address::Mtu,
     proto::endpoint::{MAX_EAGER_LEN, PACK_LIMIT},
-    qp::QueueSettings,
+    qp::{QueueSettings, Receiving},
     queue::{Rc, Ud, check_range},
 };
 use std::time::Duration;
 
+const LEAST_RECEIVE_DEPTH: usize = 8;
 const MOST_RECEIVE_DEPTH: usize = 512;
 const USUAL_BACKLOG: usize = 1 << 20;
 
@@ -98,7 +99,7 @@ impl EndpointBuilder {
     }
 
     /// The packets that each datagram queue pair has room for, which senders share. By default 512,
-    /// or what fits into a quarter of the pool.
+    /// or what fits into a quarter of the pool and into half of what is free.
     pub fn receive_depth(self, packets: usize) -> Self {
         Self { receive_depth: Some(packets), ..self }
     }
@@ -128,7 +129,7 @@ impl EndpointBuilder {
     /// # Errors
     /// `Unsupported` if the device has no UD; `InvalidInput`, naming the setting that is out of
     /// range; `NotFound` or `PortDown` for a port; `PoolExhausted` if the pool is below 1 MiB, or
-    /// its rings do not fit.
+    /// has no room for a `receive_depth` that was set.
     pub fn build(&self) -> Result<Endpoint> {
         let (device, capabilities) = (&self.device, self.device.capabilities());
         if self.peer_timeout < Duration::from_millis(1) {
@@ -176,10 +177,19 @@ impl EndpointBuilder {
         // Whatever the port's MTU: a stray datagram that is larger than its receive would stop the
         // queue pair, and a link may carry more than the MTU that it is rounded down to.
         let size = Mtu::MAX.bytes();
-        let fitting = device.pool().allocator.limit() / 4 / rails / (size + size / 4);
-        let usual = fitting.clamp(4, MOST_RECEIVE_DEPTH).min(capabilities.max_queue_depth);
+        let pool = device.pool().usage();
+        let share = (pool.limit / 4).min(pool.limit.saturating_sub(pool.in_use) / 2);
+        let fitting = share / rails / (size + size / 4);
+        let usual = fitting
+            .clamp(LEAST_RECEIVE_DEPTH, MOST_RECEIVE_DEPTH)
+            .min(capabilities.max_queue_depth);
         let depth = self.receive_depth.unwrap_or(usual);
         let send_depth = usual.min(256);
-        rail.receive_ring(size).receive_depth(depth).send_depth(send_depth).settings()
+        let mut rail =
+            rail.receive_ring(size).receive_depth(depth).send_depth(send_depth).settings()?;
+        if let Receiving::Ring(ring) = &mut rail.receiving {
+            ring.is_vital = self.receive_depth.is_none();
+        }
+        Ok(rail)
     }
 }

@@ -21,6 +21,8 @@ pub(crate) struct RingSettings {
     pub depth: usize,
     /// So many are posted together, as soon as they are missing. With `None` the owner posts them.
     pub refill: Option<usize>,
+    /// A queue pair's first buffers are registered beside a pool that has no room for them.
+    pub is_vital: bool,
 }
 
 /// When a ring that refills itself needs buffers.

@@ -25,6 +25,7 @@ pub(super) fn ring_settings<T: Transport>(
 ) -> Result<RingSettings> {
     let refill = refill_batch.unwrap_or((depth / 4).clamp(1, 32));
     Ok(RingSettings {
+        is_vital: false,
         // A posted buffer is never empty, so a ring for empty messages has a byte to spare.
         size: size.saturating_add(if is_datagram::<T>() { GRH_LEN } else { 0 }).max(1),
         depth,

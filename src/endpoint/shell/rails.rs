@@ -5,7 +5,7 @@ use super::{
     peers::{Destination, PeerState, Peers},
 };
 use crate::{
-    Error, ErrorKind, Result,
+    Error, Result,
     address::{Mtu, QKey},
     buffers::{Buffer, Gathered, SharedBuffer},
     fabric::{GRH_LEN, QueueSpec, Route, RouteTarget, Verb},
@@ -83,14 +83,12 @@ impl Rails {
     /// After a failure, those that were added must still be stopped.
     pub fn add(&mut self, io: &mut Io, settings: &QueueSettings, owner: OwnerId) -> Result<()> {
         let take = |size, count| {
-            let message = "the pool has no room for an endpoint's headers now: raise its limit";
-            let buffers = io.allocator.reserve(size, count)?.map(|it| it.buffers().collect());
-            buffers.ok_or_else(|| Error::new(ErrorKind::PoolExhausted, message))
+            (0..count).map(|_| io.allocator.take_vital(size)).collect::<Result<Vec<_>>>()
         };
         let heads = take(HEAD_SIZE, settings.spec.send_depth)?;
         // Only on a card do messages usually come to need them.
         let count = if io.allocator.locks_memory() { settings.spec.send_depth / 8 } else { 0 };
-        let bounce_buffers: Vec<_> = take(Mtu::MAX.bytes(), count.max(1))?;
+        let bounce_buffers = take(Mtu::MAX.bytes(), count.max(1))?;
         self.bounce_buffers.extend(bounce_buffers.into_iter().map(Buffer::freeze));
         let qp = QueuePair::new(io, settings, Target { owner, token: self.all.len() as u32 })?;
         self.addresses.push(RailAddress::of(qp.address()));

@@ -130,7 +130,7 @@ impl QueuePair {
             established: None,
             groups: Vec::new(),
         };
-        let fill = |ring| ring::fill(io, ring, |io, count| pair.post_receives(io, count));
+        let fill = |ring| ring::fill(io, ring, |io, count| pair.post_first_receives(io, count));
         if let Some(Err(error)) = ring.map(fill) {
             // Nobody knows its address yet, so there is nothing to wait for.
             pair.fail(io, error.clone());

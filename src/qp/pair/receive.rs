@@ -108,6 +108,19 @@ impl QueuePair {
         })
     }
 
+    pub(super) fn post_first_receives(&mut self, io: &mut Io, count: usize) -> Result<usize> {
+        let posted = self.post_receives(io, count);
+        let ring = self.refill.as_ref().map(|refill| refill.settings);
+        let Some(ring) = ring.filter(|ring| ring.is_vital && self.failure().is_none()) else {
+            return posted;
+        };
+        for _ in posted.unwrap_or(0)..count {
+            let buffer = io.allocator.take_vital(ring.size)?;
+            self.inbox.post_one(io, (self.id, self.tag), buffer)?;
+        }
+        Ok(count)
+    }
+
     /// Posts a buffer of its ring's size again, without giving the pool a chance to lose it.
     pub(crate) fn repost(&mut self, io: &mut Io, buffer: Buffer) {
         let has_room =

@@ -84,6 +84,17 @@ fn a_program_that_holds_its_whole_pool_still_sends_receives_and_keeps_messages()
 }
 
 #[test]
+fn endpoints_are_built_however_little_of_the_pool_is_left() {
+    run(async {
+        let ends = Ends::with(|builder| builder.pool_limit(POOL));
+        let build = |_| ends.near.endpoint().build();
+        let _others = (0..6).map(build).collect::<Result<Vec<_>, _>>()?;
+        let _held = [hoard(&ends.near), hoard(&ends.far)];
+        Pair::on(ends, |builder| builder)?.stream(&mixed_sizes(8, scaled(100), 200_000)).await
+    });
+}
+
+#[test]
 fn a_program_may_keep_more_messages_than_its_pool_holds_and_send_them_on() {
     run(async {
         let pair = with_tiny_pools()?;
