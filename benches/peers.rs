@@ -56,10 +56,7 @@ struct Bare {
     delivered: usize,
 }
 
-impl Host for Bare {
-    type Payload = ();
-    type Packet = Head;
-
+impl Host<(), Head> for Bare {
     fn has_room(&mut self) -> bool {
         true
     }

@@ -2,11 +2,11 @@
 
 use super::{
     Endpoint, Filter, Received,
-    shell::{Collected, Run, Shell},
+    shell::{Run, Shell},
 };
 use crate::{
     Error, Failed, Result,
-    buffers::Scatter,
+    buffers::{Buffer, Scatter},
     poller::{Io, PollerRef, Waiting},
 };
 use futures_core::{FusedStream, Stream};
@@ -175,10 +175,7 @@ impl Stage {
             }
             *self = Self::Posted(shell.post(io, filter, None));
         }
-        Some(self.collect(filter, shell, io)?.map(|collected| match collected {
-            Collected::Run(run) => run,
-            Collected::Placed { .. } => unreachable!("it brought no buffers"),
-        }))
+        self.collect(filter, shell, io)?.map(|run| run.filter_map(|body| body)).transpose()
     }
 
     #[inline]
@@ -187,7 +184,7 @@ impl Stage {
         filter: &Filter,
         shell: &mut Shell,
         io: &mut Io,
-    ) -> Option<Result<Collected>> {
+    ) -> Option<Result<Run<Option<Buffer>>>> {
         let Self::Posted(key) = self else { return None };
         shell.collect(io, key, filter).inspect(|_| *self = Self::Idle)
     }
@@ -308,14 +305,11 @@ impl<B: Scatter> Future for RecvInto<'_, B> {
         let (outcome, lent) = ready!(waiting.poll(cx, attempt));
         let mut buffers = hollow.take().expect("polled after it was ready");
         lent.into_iter().for_each(|lent| buffers.take_back(lent));
-        let (source, tag, sent_len) = match outcome {
+        let Run { source, tag, len: sent_len, body, .. } = match outcome {
+            Ok(run) => run,
             Err(error) => return Poll::Ready(Err(Failed::new(error, buffers))),
-            Ok(Collected::Placed { source, tag, len }) => (source, tag, len),
-            Ok(Collected::Run(Run { source, tag, len, body, .. })) => {
-                buffers.copy_from(&[body]);
-                (source, tag, len)
-            }
         };
+        body.into_iter().for_each(|body| buffers.copy_from(&[body]));
         let truncated = buffers.byte_len() < sent_len as usize;
         Poll::Ready(Ok(Received { buffers, source, tag, sent_len, truncated }))
     }

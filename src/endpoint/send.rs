@@ -9,7 +9,8 @@ use std::time::Duration;
 
 impl Endpoint {
     /// Queues `buffers` as one message, of up to 1 GiB, and waits only if the peer's backlog is
-    /// full or it has [paused](super::EndpointBuilder::unexpected_limit) the tag. The buffers are freed once the peer has it; [`flush`](Self::flush) waits for that.
+    /// full or it has [paused](super::EndpointBuilder::unexpected_limit) the tag. The buffers are
+    /// freed once the peer has it; [`flush`](Self::flush) waits for that.
     ///
     /// A lone message leaves within the call, once the peer has been greeted. Those that follow it
     /// before the poller's next turn share packets: up to 512 bytes they are copied for that. A

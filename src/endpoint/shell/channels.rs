@@ -90,6 +90,10 @@ impl Channels {
         self.all.get_mut(self.key_of(peer)?)
     }
 
+    pub fn retire_of(&mut self, io: &mut Io, peer: PeerIndex) {
+        self.of_peer(peer).into_iter().for_each(|channel| channel.retire(io));
+    }
+
     /// Makes one for a peer that has none, if need be in place of the one that is idle longest.
     pub fn open(&mut self, io: &mut Io, peer: PeerIndex, id: u32, now: Time) -> Option<usize> {
         // Retired ones count until the device has let go of them.

@@ -93,15 +93,10 @@ impl State {
     #[inline(never)]
     fn deliver_other(&mut self, io: &mut Io, index: PeerIndex, packet: &[u8]) -> Option<()> {
         let (record, rest) = Record::read(packet).map(|(record, len)| (record, &packet[len..]))?;
-        let (peers, now) = (&mut self.peers, self.clock.now);
+        let peers = &mut self.peers;
         let is_assembling = peers[index].assembly.is_some();
-        if peers[index]
-            .send
-            .as_ref()
-            .is_some_and(|it| it.outbox.control.len() > MAX_CONTROL_RECORDS)
-        {
-            return None;
-        }
+        let answers = peers[index].send.as_ref().map_or(0, |send| send.outbox.control.len());
+        (answers <= MAX_CONTROL_RECORDS).then_some(())?;
         match record {
             Record::First { len, tag } if !is_assembling && len as usize <= MAX_EAGER_LEN => {
                 self.begin_assembly(io, index, tag, len as usize)?;
@@ -116,16 +111,12 @@ impl State {
                 self.arrive(io, (index, tag), (len, 1), Body::Large(key));
             }
             Record::Run { .. } | Record::First { .. } | Record::Rts { .. } => return None,
-            Record::Cts { request, len, channel } => {
-                self.outgoing.on_cts(io, peers, (index, request, len, channel), now);
-            }
+            Record::Cts { request, len, channel } => self.on_cts(io, index, request, len, channel),
             Record::Fragment { request } => {
                 self.incoming.on_fragment(io, peers, (index, request), rest).then_some(())?;
             }
             Record::Fin { id, declined } => self.on_fin(io, index, id, declined),
-            Record::Connect { channel, address } => {
-                self.outgoing.on_connect(io, peers, (index, channel, address), now);
-            }
+            Record::Connect { channel, address } => self.on_connect(io, index, channel, address),
             Record::Accept { channel, address } => {
                 self.incoming.on_answer(io, peers, (index, channel), Some(address));
             }
@@ -171,7 +162,7 @@ impl State {
     fn begin_assembly(&mut self, io: &Io, index: PeerIndex, tag: u64, len: usize) -> Option<()> {
         let bytes = io.allocator.take_for_copy(len).ok()?;
         let peer = &mut self.peers[index];
-        peer.assembly = Some(self.assemblies.insert(Assembly { tag, len, bytes }) as u32);
+        peer.assembly = Some(self.assemblies.insert(Assembly { tag, bytes }) as u32);
         peer.awaited += 1;
         self.peers.touched.push((index, false));
         Some(())
@@ -179,11 +170,12 @@ impl State {
 
     fn assemble(&mut self, io: &mut Io, index: PeerIndex, fragment: &[u8]) -> Option<()> {
         let assembly = &mut self.assemblies[self.peers[index].assembly? as usize];
-        let missing = (assembly.len - assembly.bytes.len()).checked_sub(fragment.len())?;
+        let missing =
+            (assembly.bytes.capacity() - assembly.bytes.len()).checked_sub(fragment.len())?;
         assembly.bytes.extend_from_slice(fragment);
         if missing == 0 {
-            let Assembly { tag, len, bytes } = self.take_assembly(index)?;
-            self.arrive(io, (index, tag), (len as u32, 1), Body::Bytes(bytes));
+            let Assembly { tag, bytes } = self.take_assembly(index)?;
+            self.arrive(io, (index, tag), (bytes.len() as u32, 1), Body::Bytes(bytes));
         }
         Some(())
     }

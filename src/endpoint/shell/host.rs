@@ -45,7 +45,7 @@ impl State {
     /// Fails all that depends on a peer. What has arrived from it can still be received.
     fn end_peer(&mut self, io: &mut Io, index: PeerIndex, ending: Ending) {
         let error = self.error_of(ending);
-        self.outgoing.end_peer(io, index);
+        self.outgoing.retire_of(io, index);
         self.take_assembly(index);
         let Self { incoming, inbox, peers, .. } = self;
         // The next session starts with no tag paused.
@@ -73,10 +73,7 @@ impl State {
     }
 }
 
-impl Host for Context<'_> {
-    type Payload = Payload;
-    type Packet = Buffer;
-
+impl Host<Payload, Buffer> for Context<'_> {
     #[inline]
     fn has_room(&mut self) -> bool {
         self.state.rails.has_room()

@@ -299,7 +299,7 @@ impl Incoming {
         (peer, ending): (PeerIndex, Ending),
         decline: bool,
     ) -> bool {
-        self.channels.of_peer(peer).into_iter().for_each(|channel| channel.retire(io));
+        self.channels.retire_of(io, peer);
         let before = peers[peer].awaited;
         if before == 0 {
             return false;

@@ -21,6 +21,5 @@ mod tests;
 
 pub(super) use channels::CHANNEL_DEPTH;
 pub(super) use inbox::Run;
-pub(super) use receiving::Collected;
 pub(super) use sending::{Flush, check_len};
 pub(super) use state::{Settings, Shell};

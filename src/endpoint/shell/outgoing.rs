@@ -1,54 +1,32 @@
 //! The sender's side of a large message: it answers a CTS, and accepts channels.
 
-use super::{
-    channels::{CHANNEL_DEPTH, Channels},
-    peers::Peers,
-};
+use super::{channels::CHANNEL_DEPTH, state::State};
 use crate::{
     address::QueuePairAddress,
     buffers::{Allocator, Gathered},
     poller::Io,
     proto::{
         Parts,
-        endpoint::{
-            Record, Request,
-            transport::{PeerIndex, Time},
-        },
+        endpoint::{Record, Request, transport::PeerIndex},
     },
 };
 
-pub struct Outgoing {
-    pub channels: Channels,
-}
-
-impl Outgoing {
+impl State {
     /// Gives a receiver's new channel its other end.
-    pub fn on_connect(
-        &mut self,
-        io: &mut Io,
-        peers: &mut Peers,
-        (index, id, remote): (PeerIndex, u32, QueuePairAddress),
-        now: Time,
-    ) {
-        self.end_peer(io, index);
-        let address = self.channels.open(io, index, id, now).and_then(|key| {
-            let channel = &mut self.channels.all[key];
+    pub fn on_connect(&mut self, io: &mut Io, index: PeerIndex, id: u32, remote: QueuePairAddress) {
+        self.outgoing.retire_of(io, index);
+        let address = self.outgoing.open(io, index, id, self.clock.now).and_then(|key| {
+            let channel = &mut self.outgoing.all[key];
             channel.qp.connect(io, &remote).inspect_err(|_| channel.retire(io)).ok()?;
             Some(channel.qp.address())
         });
         let accept = address.map(|address| Record::Accept { channel: id, address });
-        peers.send_control(index, accept.unwrap_or(Record::Disconnect { channel: id }));
+        self.peers.send_control(index, accept.unwrap_or(Record::Disconnect { channel: id }));
     }
 
     /// Sends the first `len` bytes of a message on the channel `id`, or with 0 in fragments.
-    pub fn on_cts(
-        &mut self,
-        io: &mut Io,
-        peers: &mut Peers,
-        (index, request, len, id): (PeerIndex, Request, u32, u32),
-        now: Time,
-    ) {
-        let Some(send) = &mut peers[index].send else { return };
+    pub fn on_cts(&mut self, io: &mut Io, index: PeerIndex, request: Request, len: u32, id: u32) {
+        let Some(send) = &mut self.peers[index].send else { return };
         // A software fabric keeps what is in flight until the peer's process takes it.
         if id != 0 && !io.allocator.locks_memory() && !io.allocator.has_spare(0) {
             send.outbox.move_out(&io.allocator);
@@ -56,35 +34,31 @@ impl Outgoing {
         let Some(mut rest) = send.outbox.requested(request.id, len) else { return };
         if id == 0 {
             send.outbox.push_fragments(request, rest);
-            return peers.touched.push((index, false));
+            return self.peers.touched.push((index, false));
         }
-        if let Some(channel) = self.channels.of_peer(index).filter(|channel| channel.id == id) {
+        if let Some(channel) = self.outgoing.of_peer(index).filter(|channel| channel.id == id) {
             // Completions may lag, but only a peer that posts no receives gets this far ahead.
             if channel.qp.sends.outstanding() < 4 * CHANNEL_DEPTH as u64
                 && let Some(parts) = registered(&io.allocator, rest.take(usize::MAX, usize::MAX))
                 && channel.qp.stage(io, parts).is_ok()
             {
-                channel.used_at = now;
+                channel.used_at = self.clock.now;
                 return channel.qp.ring(io);
             }
             channel.retire(io);
         }
-        peers.send_control(index, Record::Disconnect { channel: id });
+        self.peers.send_control(index, Record::Disconnect { channel: id });
     }
 
     /// Looks at a channel after its completions or events.
-    pub fn update(&mut self, io: &mut Io, peers: &mut Peers, key: usize) {
-        let channel = &mut self.channels.all[key];
+    pub fn update_outgoing(&mut self, io: &mut Io, key: usize) {
+        let channel = &mut self.outgoing.all[key];
         if channel.qp.failure().is_some()
             && let Some(index) = channel.peer.take()
         {
-            peers.send_control(index, Record::Disconnect { channel: channel.id });
+            self.peers.send_control(index, Record::Disconnect { channel: channel.id });
         }
-        self.channels.reap(io, key);
-    }
-
-    pub fn end_peer(&mut self, io: &mut Io, index: PeerIndex) {
-        self.channels.of_peer(index).into_iter().for_each(|channel| channel.retire(io));
+        self.outgoing.reap(io, key);
     }
 }
 

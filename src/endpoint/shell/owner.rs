@@ -74,8 +74,8 @@ impl Shell {
         let now = state.clock.follow(io);
         let value;
         if token >= OUTGOING {
-            value = call(&mut state.outgoing.channels.all[key].qp, io);
-            state.outgoing.update(io, &mut state.peers, key);
+            value = call(&mut state.outgoing.all[key].qp, io);
+            state.update_outgoing(io, key);
         } else if token >= INCOMING {
             value = call(&mut state.incoming.channels.all[key].qp, io);
             state.incoming.update(io, &mut state.peers, key, now);
@@ -129,7 +129,8 @@ impl Owner for Shell {
             transport.expire(state.clock.read(), &mut state.host(io));
             state.run_by(io, transport.deadline());
             if state.review_at.take_if(|at| *at <= state.clock.now).is_some() {
-                self.review(io);
+                self.review_backlogs(io);
+                self.review_senders();
             } else if transport.deadline().is_some() {
                 // Others may have made the pool short while something waits here.
                 state.check_pool(io);
@@ -152,7 +153,7 @@ impl Owner for Shell {
         state.rails.ring(io);
         if state.phase == Phase::Stopped && state.rails.destroy(io) {
             io.waiters.notify(&mut state.stop_waiters);
-            let channels = state.incoming.channels.all.len() + state.outgoing.channels.all.len();
+            let channels = state.incoming.channels.all.len() + state.outgoing.all.len();
             if state.abandoned && channels == 0 {
                 return Flow::Finished;
             }
@@ -170,8 +171,7 @@ impl Owner for Shell {
 
     unsafe fn abort(&mut self, cause: &Error) {
         let state = &mut self.state;
-        let channels =
-            state.incoming.channels.all.iter_mut().chain(&mut state.outgoing.channels.all);
+        let channels = state.incoming.channels.all.iter_mut().chain(&mut state.outgoing.all);
         let rails = state.rails.all.iter_mut().map(|rail| &mut rail.qp);
         // SAFETY: the caller's promise.
         rails.chain(channels.map(|(_, it)| &mut it.qp)).for_each(|qp| unsafe { qp.abort(cause) });

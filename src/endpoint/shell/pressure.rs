@@ -1,7 +1,7 @@
 //! Keeps a short pool from stopping anything. Messages that arrive then go into ordinary memory, and
 //! so does what is queued for a peer that takes nothing.
 
-use super::state::{Shell, State};
+use super::state::{REVIEW_INTERVAL, Shell, State};
 use crate::{buffers::Gather, poller::Io, proto::endpoint::transport::PeerIndex};
 
 /// The pool is looked at after a 32nd of it has passed through the endpoint, or so many bytes.
@@ -54,10 +54,14 @@ impl Shell {
         state.is_short = !io.allocator.has_spare(0);
         for index in state.peers.indices() {
             let Some(send) = &mut state.peers[index].send else { continue };
-            let backlog = &send.outbox.backlog;
+            // A send that was woken may have been cancelled, and then it wakes no other.
+            if send.woken_at.is_some_and(|at| state.clock.now >= at + REVIEW_INTERVAL) {
+                send.wake_all(io);
+            }
+            let (backlog, has_woken) = (&send.outbox.backlog, send.woken_at.is_some());
             // A card finishes a send whatever the peer's process does, however long that takes.
             let is_moving = io.allocator.locks_memory()
-                && state.outgoing.channels.of_peer(index).is_some_and(|it| it.is_sending());
+                && state.outgoing.of_peer(index).is_some_and(|it| it.is_sending());
             let (is_settled, oldest) = (backlog.is_settled(), backlog.large.oldest());
             let is_clogged = send
                 .reviewed
@@ -74,7 +78,7 @@ impl Shell {
             } else if is_clogged && !was_clogged {
                 state.wake_sender(io, index, true);
             }
-            if !is_clogged && !is_settled {
+            if has_woken || !(is_clogged || is_settled) {
                 state.schedule_review(io);
             }
         }

@@ -1,7 +1,7 @@
 //! What the calls that receive do under the lock.
 
 use super::{
-    super::{Filter, Peer},
+    super::Filter,
     inbox::{Body, Receive, Run},
     incoming::Stage,
     peers::Health,
@@ -9,23 +9,12 @@ use super::{
 };
 use crate::{
     Result,
-    buffers::{BufferList, Gathered},
+    buffers::{Buffer, BufferList, Gathered},
     poller::{Io, WaitList},
     proto::endpoint::transport::{Ending, PeerIndex},
 };
 
 use std::ops::ControlFlow;
-
-/// What a receive has got.
-pub enum Collected {
-    Run(Run),
-    /// A large message of `len` bytes lies in the caller's buffers.
-    Placed {
-        source: Peer,
-        tag: u64,
-        len: u32,
-    },
-}
 
 impl Shell {
     /// Up to `most` waiting messages, if the oldest that `filter` takes can be had at once.
@@ -171,20 +160,21 @@ impl Shell {
         ControlFlow::Continue(None)
     }
 
-    /// The outcome of the receive under `key`, which is then gone. A receive from any peer whose
-    /// large message has vanished with its sender gets a new key.
+    /// The outcome of the receive under `key`, which is then gone. It has no body if the message lies
+    /// in the caller's buffers. A receive from any peer whose large message has vanished with its
+    /// sender gets a new key.
     #[inline]
     pub fn collect(
         &mut self,
         io: &mut Io,
         key: &mut usize,
         filter: &Filter,
-    ) -> Option<Result<Collected>> {
+    ) -> Option<Result<Run<Option<Buffer>>>> {
         if let Some(cause) = &self.state.aborted {
             return Some(Err(cause.clone()));
         }
         if let ControlFlow::Continue(run) = self.collect_ready(io, *key) {
-            return run.map(|run| Ok(Collected::Run(run)));
+            return run?.filter_map(|bytes| Some(Some(bytes))).map(Ok);
         }
         let posted = &mut self.state.inbox.posted;
         if let Some(Err(_)) = posted.state(*key).outcome {
@@ -200,7 +190,7 @@ impl Shell {
         io: &mut Io,
         key: &mut usize,
         filter: &Filter,
-    ) -> Option<Result<Collected>> {
+    ) -> Option<Result<Run<Option<Buffer>>>> {
         if let Err(error) = self.fetch(io, *key) {
             self.cancel(io, *key);
             return Some(Err(error));
@@ -222,13 +212,12 @@ impl Shell {
             run.body = Body::Bytes(transfer.buffers.pop()?);
             return self.collect(io, key, filter);
         }
-        let Run { source, tag, len, .. } = *run;
-        state.inbox.posted.remove(*key);
+        let run = state.inbox.posted.remove(*key).outcome?.ok()?;
         if let (true, Some(own)) = (transfer.lent, own) {
             state.inbox.own[own as usize] = transfer.buffers;
         }
         match vanished {
-            None => Some(Ok(Collected::Placed { source, tag, len })),
+            None => run.filter_map(|_| Some(None)).map(Ok),
             Some(ending) if filter.source.is_some() => Some(Err(state.error_of(ending))),
             Some(_) => {
                 *key = self.post(io, filter, own);

@@ -255,7 +255,7 @@ impl Shell {
             outbox.push_message(tag, len, message);
         } else {
             state.last_id += 1;
-            let direct = state.outgoing.channels.can_carry(io, len, &message);
+            let direct = state.outgoing.can_carry(io, len, &message);
             outbox.push_large(tag, len, message, state.last_id, direct);
         }
         state.note_pool_use(io, len);

@@ -13,24 +13,9 @@ use smallvec::SmallVec;
 
 impl Shell {
     #[cold]
-    pub fn review(&mut self, io: &mut Io) {
-        self.review_backlogs(io);
+    pub fn review_senders(&mut self) {
         let Self { transport, state } = self;
-        // A send that was woken may have been cancelled, and then it wakes no other.
         let now = state.clock.now;
-        state.woken.sort_unstable();
-        state.woken.dedup();
-        state.woken.retain(|&index| {
-            let Some(send) = &mut state.peers[index].send else { return false };
-            if send.woken_at.is_some_and(|at| now >= at + REVIEW_INTERVAL) {
-                send.wake_all(io);
-            }
-            send.woken_at.is_some()
-        });
-        if !state.woken.is_empty() {
-            state.schedule_review(io);
-        }
-
         let transfers = &state.incoming.transfers;
         let mut is_overdue = false;
         state.inbox.posted.each(|key, pattern, receive| {

@@ -5,7 +5,6 @@ use super::{
     channels::{Channels, INCOMING, OUTGOING},
     inbox::Inbox,
     incoming::Incoming,
-    outgoing::Outgoing,
     peers::{Peers, error_of},
     rails::Rails,
 };
@@ -95,10 +94,9 @@ impl Clock {
     }
 }
 
-/// A message of which some fragments have come.
+/// A message of which some fragments have come. The capacity of `bytes` is its length.
 pub struct Assembly {
     pub tag: u64,
-    pub len: usize,
     pub bytes: Buffer,
 }
 
@@ -130,13 +128,12 @@ pub struct State {
     /// Numbers large messages and pings.
     pub last_id: u64,
 
-    pub outgoing: Outgoing,
+    /// The channels for sending.
+    pub outgoing: Channels,
     /// A message has left in this turn of the poller, so the next ones wait to share a packet.
     pub corked_in: Option<u32>,
     /// The backlog entries that were added since it last ran.
     pub burst: usize,
-    /// Peers for which a waiting send was woken since the last review.
-    pub woken: Vec<PeerIndex>,
     pub messages_sent: u64,
 
     pub inbox: Inbox,
@@ -190,10 +187,9 @@ impl Shell {
             events: EventLog::new(EVENTS_KEPT),
             pings: BTreeMap::new(),
             last_id: 0,
-            outgoing: Outgoing { channels: channels(OUTGOING) },
+            outgoing: channels(OUTGOING),
             corked_in: None,
             burst: 0,
-            woken: Vec::new(),
             messages_sent: 0,
             inbox: Inbox::new(unexpected_limit, io.allocator.limit() / 8),
             assemblies: Slab::new(),
@@ -291,9 +287,6 @@ impl State {
             | (large && io.waiters.notify_one(&mut send.large_senders));
         if woke && send.woken_at.is_none() {
             send.woken_at = Some(self.clock.now);
-            if self.woken.last() != Some(&index) {
-                self.woken.push(index);
-            }
             self.schedule_review(io);
         }
     }

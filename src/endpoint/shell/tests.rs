@@ -128,11 +128,11 @@ fn requests_that_come_with_no_receive_do_not_pile_up_sends() -> Result<()> {
     let queued = near.with(|shell, io| {
         let state = &mut shell.state;
         let request = Request { id: state.last_id, transfer: 0, attempt: 1 };
-        state.outgoing.on_connect(io, &mut state.peers, (to_far.index, 1, address), 0);
+        state.on_connect(io, to_far.index, 1, address);
         for _ in 0..1000 {
-            state.outgoing.on_cts(io, &mut state.peers, (to_far.index, request, len, 1), 0);
+            state.on_cts(io, to_far.index, request, len, 1);
         }
-        state.outgoing.channels.all[0].qp.sends.queued()
+        state.outgoing.all[0].qp.sends.queued()
     });
     near.forget(to_far);
     assert_eq!(queued, 4 * CHANNEL_DEPTH as u64);

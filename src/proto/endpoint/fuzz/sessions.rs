@@ -66,10 +66,7 @@ fn message(session: u32, serial: u32) -> Vec<u8> {
     [session.to_le_bytes(), serial.to_le_bytes()].concat()
 }
 
-impl Host for World {
-    type Payload = Counted;
-    type Packet = Counted;
-
+impl Host<Counted, Counted> for World {
     fn has_room(&mut self) -> bool {
         self.room > 0
     }

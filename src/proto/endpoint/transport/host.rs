@@ -60,31 +60,29 @@ pub enum Change {
 }
 
 /// The I/O, and the meaning of payloads. No call may come back into the protocol.
-pub trait Host {
-    /// What a data packet carries. The protocol keeps it until it is acknowledged.
-    type Payload;
-    /// A packet that has arrived.
-    type Packet: AsRef<[u8]>;
-
+///
+/// `Payload` is what a data packet carries, which the protocol keeps until it is acknowledged.
+/// `Packet` is one that has arrived.
+pub trait Host<Payload, Packet> {
     /// Whether [`Self::transmit`] would take a packet now.
     fn has_room(&mut self) -> bool;
 
     /// Sends `head` followed by `tail`, or drops them.
-    fn transmit(&mut self, peer: PeerIndex, head: &[u8], tail: Tail<'_, Self::Payload>);
+    fn transmit(&mut self, peer: PeerIndex, head: &[u8], tail: Tail<'_, Payload>);
 
     fn want(&self, peer: PeerIndex) -> Want;
 
     /// The next payload; an urgent one if the peer has `paused` this end.
-    fn next_payload(&mut self, peer: PeerIndex, paused: bool) -> Option<Self::Payload>;
+    fn next_payload(&mut self, peer: PeerIndex, paused: bool) -> Option<Payload>;
 
     /// Called in the order of sending.
-    fn acknowledged(&mut self, peer: PeerIndex, payload: &Self::Payload);
+    fn acknowledged(&mut self, peer: PeerIndex, payload: &Payload);
 
     /// Takes a data packet, header and all, once and in order. False ends the session.
-    fn deliver(&mut self, peer: PeerIndex, packet: Self::Packet) -> bool;
+    fn deliver(&mut self, peer: PeerIndex, packet: Packet) -> bool;
 
     /// Readies a packet that came early for being kept, beside `held` others.
-    fn hold(&mut self, packet: Self::Packet, held: usize) -> Self::Packet;
+    fn hold(&mut self, packet: Packet, held: usize) -> Packet;
 
     /// Whether the peer is to send no new messages.
     fn is_pausing(&self, peer: PeerIndex) -> bool;

@@ -10,10 +10,7 @@ use super::{
 impl<P, K: AsRef<[u8]>> Transport<P, K> {
     /// Takes any bytes from anybody. Answers wait for [`Self::flush`].
     #[inline]
-    pub fn receive<H>(&mut self, packet: K, now: Time, host: &mut H)
-    where
-        H: Host<Payload = P, Packet = K>,
-    {
+    pub fn receive(&mut self, packet: K, now: Time, host: &mut impl Host<P, K>) {
         self.counters.received += 1;
         self.read_acks(host);
         if let Some((header, sequence)) = wire::parse_data(packet.as_ref())
@@ -38,7 +35,7 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
 
     /// Reads the acks that were put off. All that judges a peer calls this first.
     #[inline]
-    pub fn read_acks<H: Host<Payload = P>>(&mut self, host: &mut H) {
+    pub fn read_acks(&mut self, host: &mut impl Host<P, K>) {
         if let Some((index, header, arrived)) = self.unread_acks.take() {
             self.credits.note_packet(&mut self.peers[index.get()].round, arrived);
             if self.note_acks(index, &header, 0, arrived, host) {
@@ -48,10 +45,7 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
     }
 
     #[inline(never)]
-    fn receive_any<H>(&mut self, packet: K, now: Time, host: &mut H)
-    where
-        H: Host<Payload = P, Packet = K>,
-    {
+    fn receive_any(&mut self, packet: K, now: Time, host: &mut impl Host<P, K>) {
         let (header, body) = match wire::parse(packet.as_ref()) {
             None => return self.counters.junk += 1,
             Some((header, Body::Hello(names), address)) => {
@@ -102,17 +96,14 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
 
     /// Says whether there may be something to send now, or a timer to bring forward.
     #[inline]
-    fn note_acks<H>(
+    fn note_acks(
         &mut self,
         index: PeerIndex,
         header: &Header,
         held: u128,
         now: Time,
-        host: &mut H,
-    ) -> bool
-    where
-        H: Host<Payload = P>,
-    {
+        host: &mut impl Host<P, K>,
+    ) -> bool {
         let peer = &mut self.peers[index.get()];
         let in_flight = peer.active.map_or(0, |key| self.actives[key].flight.len());
         let unacknowledged = peer.next_sequence.wrapping_sub(header.ack.get()) as usize;
@@ -148,16 +139,14 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
     }
 
     #[inline]
-    fn receive_data<H>(
+    fn receive_data(
         &mut self,
         index: PeerIndex,
         (header, sequence): (&Header, u32),
         mut packet: K,
         now: Time,
-        host: &mut H,
-    ) where
-        H: Host<Payload = P, Packet = K>,
-    {
+        host: &mut impl Host<P, K>,
+    ) {
         let peer = &mut self.peers[index.get()];
         peer.echo = header.stamp.get();
         self.credits.note_packet(&mut peer.round, now);
@@ -186,16 +175,14 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
     }
 
     #[cold]
-    fn receive_out_of_turn<H>(
+    fn receive_out_of_turn(
         &mut self,
         index: PeerIndex,
         sequence: u32,
         packet: K,
         now: Time,
-        host: &mut H,
-    ) where
-        H: Host<Payload = P, Packet = K>,
-    {
+        host: &mut impl Host<P, K>,
+    ) {
         self.ack_now(index);
         let place = sequence.wrapping_sub(self.peers[index.get()].expected) as i32;
         if place >= MAX_WINDOW as i32 {

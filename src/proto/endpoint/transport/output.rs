@@ -2,7 +2,7 @@
 
 use super::{
     Host, MAX_WINDOW, PeerIndex, Tail, Time, Transport, Want,
-    credits::{CREDIT_LIFE, FIRST_CREDIT},
+    credits::FIRST_CREDIT,
     peer::{Active, ActiveKey, Owed, Phase},
     wire::{ACK_NOW, ACK_SOON, Body, DATA_HEADER_LEN, Head, Header, PAUSE, REPEAT_SEEN, data_head},
 };
@@ -15,10 +15,7 @@ const PROBES_BEFORE_HELLO: u8 = 3;
 impl<P, K: AsRef<[u8]>> Transport<P, K> {
     /// Sends what is due, to each peer in turn, while the host has room.
     #[inline]
-    pub fn flush<H>(&mut self, now: Time, host: &mut H)
-    where
-        H: Host<Payload = P, Packet = K>,
-    {
+    pub fn flush(&mut self, now: Time, host: &mut impl Host<P, K>) {
         self.read_acks(host);
         while let Some(index) = self.due.pop_front() {
             let finished = self.serve(index, now, host).is_some();
@@ -33,11 +30,11 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
     /// The head of a data packet that may leave at once, outside [`Self::flush`]. The host, which
     /// has nothing else to send to this peer, transmits it and then calls [`Self::end_lone`].
     #[inline]
-    pub fn begin_lone<H: Host>(
+    pub fn begin_lone(
         &mut self,
         index: PeerIndex,
         now: Time,
-        host: &H,
+        host: &impl Host<P, K>,
     ) -> Option<[u8; DATA_HEADER_LEN]> {
         let peer = &self.peers[index.get()];
         if peer.phase != Phase::Open || peer.paused {
@@ -59,12 +56,12 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
 
     /// Keeps the payload of the packet that [`Self::begin_lone`] began.
     #[inline]
-    pub fn end_lone<H: Host<Payload = P>>(
+    pub fn end_lone(
         &mut self,
         index: PeerIndex,
         payload: P,
         now: Time,
-        host: &mut H,
+        host: &mut impl Host<P, K>,
     ) {
         self.read_acks(host);
         let key = self.activate(index, now);
@@ -72,9 +69,7 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
         peer.next_sequence = peer.next_sequence.wrapping_add(1);
         if active.flight.is_empty() {
             active.watch.since = now;
-            if now.saturating_sub(peer.heard_at) > CREDIT_LIFE {
-                peer.credit = peer.credit.min(FIRST_CREDIT);
-            }
+            peer.expire_credit(now);
         }
         active.watch.unasked = 0;
         active.flight.push(payload, self.last_stamp);
@@ -86,10 +81,7 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
 
     /// `None` if the host ran out of room.
     #[inline]
-    fn serve<H>(&mut self, index: PeerIndex, now: Time, host: &mut H) -> Option<()>
-    where
-        H: Host<Payload = P, Packet = K>,
-    {
+    fn serve(&mut self, index: PeerIndex, now: Time, host: &mut impl Host<P, K>) -> Option<()> {
         let want = host.want(index);
         let peer = &mut self.peers[index.get()];
         if want != Want::Nothing && peer.active.is_none() {
@@ -114,10 +106,13 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
     }
 
     #[inline]
-    fn resend<H>(&mut self, index: PeerIndex, key: ActiveKey, now: Time, host: &mut H) -> Option<()>
-    where
-        H: Host<Payload = P, Packet = K>,
-    {
+    fn resend(
+        &mut self,
+        index: PeerIndex,
+        key: ActiveKey,
+        now: Time,
+        host: &mut impl Host<P, K>,
+    ) -> Option<()> {
         while self.actives[key].flight.has_lost() && self.has_window(index, key) {
             host.has_room().then_some(())?;
             let (header, stamp) = self.data_header(index, key, ACK_NOW, now, host);
@@ -137,19 +132,16 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
     }
 
     #[inline]
-    fn send_new<H>(
+    fn send_new(
         &mut self,
         index: PeerIndex,
         key: ActiveKey,
         now: Time,
-        host: &mut H,
-    ) -> Option<()>
-    where
-        H: Host<Payload = P, Packet = K>,
-    {
+        host: &mut impl Host<P, K>,
+    ) -> Option<()> {
         let peer = &mut self.peers[index.get()];
-        if self.actives[key].flight.is_empty() && now.saturating_sub(peer.heard_at) > CREDIT_LIFE {
-            peer.credit = peer.credit.min(FIRST_CREDIT);
+        if self.actives[key].flight.is_empty() {
+            peer.expire_credit(now);
         }
         let (paused, credit) = (peer.paused, usize::from(peer.credit).min(MAX_WINDOW));
         let ask_interval = credit.min(peer.path.window()) / 4;
@@ -184,13 +176,13 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
     }
 
     #[inline]
-    fn data_header<H: Host>(
+    fn data_header(
         &mut self,
         index: PeerIndex,
         key: ActiveKey,
         flags: u8,
         now: Time,
-        host: &H,
+        host: &impl Host<P, K>,
     ) -> (Header, Time) {
         self.counters.data_sent += 1;
         // An echo without the list of held packets would make them look lost.
@@ -200,13 +192,13 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
 
     /// The header of a packet that is about to leave, and its stamp.
     #[inline]
-    fn header<H: Host>(
+    fn header(
         &mut self,
         index: PeerIndex,
         flags: u8,
         answers: bool,
         now: Time,
-        host: &H,
+        host: &impl Host<P, K>,
     ) -> (Header, Time) {
         self.counters.sent += 1;
         self.last_stamp = (self.last_stamp + STAMP_UNIT).max(now.next_multiple_of(STAMP_UNIT));
@@ -230,7 +222,13 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
     }
 
     /// Sends an ack, a probe, a hello or a goodbye.
-    fn send_control<H: Host>(&mut self, index: PeerIndex, probing: bool, now: Time, host: &mut H) {
+    fn send_control(
+        &mut self,
+        index: PeerIndex,
+        probing: bool,
+        now: Time,
+        host: &mut impl Host<P, K>,
+    ) {
         let (mut held, mut leaving, mut doubtful) = (0, false, false);
         if let Some(key) = self.peers[index.get()].active {
             let active = &mut self.actives[key];

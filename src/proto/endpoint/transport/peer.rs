@@ -1,7 +1,11 @@
 //! A peer's state: the little that it always has, and what it borrows while it is active.
 
 use super::{
-    Name, PeerIndex, Time, credits::FIRST_CREDIT, flight::Flight, path::Path, reorder::Reorder,
+    Name, PeerIndex, Time,
+    credits::{CREDIT_LIFE, FIRST_CREDIT},
+    flight::Flight,
+    path::Path,
+    reorder::Reorder,
 };
 use std::num::NonZeroU32;
 
@@ -68,6 +72,13 @@ impl Peer {
             paused: false,
             repeat_seen: false,
             listed: false,
+        }
+    }
+
+    #[inline]
+    pub fn expire_credit(&mut self, now: Time) {
+        if now.saturating_sub(self.heard_at) > CREDIT_LIFE {
+            self.credit = self.credit.min(FIRST_CREDIT);
         }
     }
 }

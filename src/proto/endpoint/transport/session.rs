@@ -11,10 +11,12 @@ const SEARCH: usize = 256;
 
 impl<P, K: AsRef<[u8]>> Transport<P, K> {
     /// The index of the peer with this name and address, unless the table is full.
-    pub fn add<H>(&mut self, name: Name, address: &[u8], host: &mut H) -> Option<PeerIndex>
-    where
-        H: Host<Payload = P, Packet = K>,
-    {
+    pub fn add(
+        &mut self,
+        name: Name,
+        address: &[u8],
+        host: &mut impl Host<P, K>,
+    ) -> Option<PeerIndex> {
         let Some(&index) = self.by_identity.get(&name.identity) else {
             return self.insert(name, address, self.peers.len(), host);
         };
@@ -25,16 +27,13 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
         Some(index)
     }
 
-    fn insert<H>(
+    fn insert(
         &mut self,
         name: Name,
         address: &[u8],
         search: usize,
-        host: &mut H,
-    ) -> Option<PeerIndex>
-    where
-        H: Host<Payload = P, Packet = K>,
-    {
+        host: &mut impl Host<P, K>,
+    ) -> Option<PeerIndex> {
         let peer = Peer::new(name, self.next_token());
         let count = self.peers.len();
         let index = if count < self.settings.max_peers {
@@ -72,14 +71,12 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
     }
 
     #[cold]
-    pub(super) fn receive_hello<H>(
+    pub(super) fn receive_hello(
         &mut self,
         (header, names, address): (Header, Names, &[u8]),
         now: Time,
-        host: &mut H,
-    ) where
-        H: Host<Payload = P, Packet = K>,
-    {
+        host: &mut impl Host<P, K>,
+    ) {
         let (theirs, mine) = (header.ack.get(), header.token.get());
         if theirs == 0 || !host.is_address(address) {
             return self.counters.junk += 1;
@@ -137,10 +134,12 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
     }
 
     #[cold]
-    pub(super) fn receive_reset<H>(&mut self, header: Header, names: Names, host: &mut H)
-    where
-        H: Host<Payload = P, Packet = K>,
-    {
+    pub(super) fn receive_reset(
+        &mut self,
+        header: Header,
+        names: Names,
+        host: &mut impl Host<P, K>,
+    ) {
         let incarnation = names.incarnation.get();
         let known = self.by_identity.get(&names.from.get()).copied().filter(|index| {
             let peer = &self.peers[index.get()];
@@ -156,7 +155,7 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
     }
 
     #[cold]
-    pub(super) fn open<H: Host<Payload = P>>(&mut self, index: PeerIndex, now: Time, host: &mut H) {
+    pub(super) fn open(&mut self, index: PeerIndex, now: Time, host: &mut impl Host<P, K>) {
         let peer = &mut self.peers[index.get()];
         peer.phase = Phase::Open;
         if let Some(key) = peer.active {
@@ -167,12 +166,7 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
         self.touch(index);
     }
 
-    fn note_restart<H: Host<Payload = P>>(
-        &mut self,
-        index: PeerIndex,
-        incarnation: u64,
-        host: &mut H,
-    ) {
+    fn note_restart(&mut self, index: PeerIndex, incarnation: u64, host: &mut impl Host<P, K>) {
         if !self.is_open(index) {
             host.changed(index, Change::Restarted);
         }
@@ -183,7 +177,7 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
 
     /// Gives up this end's token. Before the session is open nothing has been sent, so the host's
     /// payloads simply wait for the next one.
-    fn start_over<H: Host<Payload = P>>(&mut self, index: PeerIndex, ending: Ending, host: &mut H) {
+    fn start_over(&mut self, index: PeerIndex, ending: Ending, host: &mut impl Host<P, K>) {
         if self.is_open(index) {
             return self.end(index, ending, host);
         }
@@ -203,12 +197,7 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
 
     /// Ends the session, or the attempt at one, and drops all that is under way.
     #[cold]
-    pub(super) fn end<H: Host<Payload = P>>(
-        &mut self,
-        index: PeerIndex,
-        ending: Ending,
-        host: &mut H,
-    ) {
+    pub(super) fn end(&mut self, index: PeerIndex, ending: Ending, host: &mut impl Host<P, K>) {
         self.read_acks(host);
         self.renew(index);
         if let Some(key) = self.peers[index.get()].active.take() {
@@ -223,7 +212,7 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
     }
 
     /// Says goodbye, a few times if need be, and ends the session. Nothing else is sent any more.
-    pub fn leave<H: Host<Payload = P>>(&mut self, index: PeerIndex, now: Time, host: &mut H) {
+    pub fn leave(&mut self, index: PeerIndex, now: Time, host: &mut impl Host<P, K>) {
         if !self.is_open(index) {
             return self.end(index, Ending::Dismissed, host);
         }
@@ -235,20 +224,23 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
     }
 
     /// Says goodbye once, if there is room, and ends the session at once.
-    pub fn dismiss<H: Host<Payload = P>>(&mut self, index: PeerIndex, host: &mut H) {
+    pub fn dismiss(&mut self, index: PeerIndex, host: &mut impl Host<P, K>) {
         self.end_with(index, Body::Goodbye, Ending::Dismissed, host);
     }
 
     /// Like [`Self::dismiss`], but the peer learns that the session was cut short.
-    pub fn reset<H: Host<Payload = P>>(&mut self, index: PeerIndex, host: &mut H) {
+    pub fn reset(&mut self, index: PeerIndex, host: &mut impl Host<P, K>) {
         self.end_with(index, Body::Reset(self.names_for(index)), Ending::Dismissed, host);
     }
 
     #[cold]
-    pub(super) fn end_with<H>(&mut self, index: PeerIndex, last: Body, ending: Ending, host: &mut H)
-    where
-        H: Host<Payload = P>,
-    {
+    pub(super) fn end_with(
+        &mut self,
+        index: PeerIndex,
+        last: Body,
+        ending: Ending,
+        host: &mut impl Host<P, K>,
+    ) {
         let peer = &self.peers[index.get()];
         if peer.phase == Phase::Open {
             let mut header = Header::addressed(peer.remote_index, peer.remote_token);
@@ -259,12 +251,12 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
     }
 
     /// Sends a packet of a session that is over. If it is lost, the peer asks again.
-    fn send_last<H: Host<Payload = P>>(
+    fn send_last(
         &mut self,
         index: PeerIndex,
         header: Header,
         body: Body,
-        host: &mut H,
+        host: &mut impl Host<P, K>,
     ) {
         if host.has_room() {
             self.counters.sent += 1;

@@ -49,10 +49,7 @@ impl World {
     }
 }
 
-impl Host for World {
-    type Payload = [u64; 2];
-    type Packet = Vec<u8>;
-
+impl Host<[u64; 2], Vec<u8>> for World {
     fn has_room(&mut self) -> bool {
         true
     }

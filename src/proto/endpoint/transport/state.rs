@@ -33,7 +33,7 @@ pub struct Counters {
     pub refused: u64,
 }
 
-/// `P` is the host's [`Payload`](super::Host::Payload), and `K` its [`Packet`](super::Host::Packet).
+/// `P` is the [host](super::Host)'s payload, and `K` its packet.
 pub struct Transport<P, K> {
     pub(super) settings: Settings,
     pub(super) peers: Vec<Peer>,

@@ -21,7 +21,7 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
 
     /// Handles the timers that are due. Probes wait for [`Self::flush`].
     #[inline]
-    pub fn expire<H: Host<Payload = P>>(&mut self, now: Time, host: &mut H) {
+    pub fn expire(&mut self, now: Time, host: &mut impl Host<P, K>) {
         self.read_acks(host);
         while let Some(&Reverse((at, key))) = self.timers.peek()
             && at <= now
@@ -43,12 +43,12 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
     }
 
     #[cold]
-    fn check_on<H: Host<Payload = P>>(
+    fn check_on(
         &mut self,
         index: PeerIndex,
         key: ActiveKey,
         now: Time,
-        host: &mut H,
+        host: &mut impl Host<P, K>,
     ) {
         self.settle(index, now, host);
         if self.peers[index.get()].active.is_none() || self.probe_time(index, key) > now {
@@ -79,7 +79,7 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
 
     /// Frees a peer's active state if nothing is awaited from it, and otherwise sees to its timer.
     #[inline]
-    pub(super) fn settle<H: Host>(&mut self, index: PeerIndex, now: Time, host: &mut H) {
+    pub(super) fn settle(&mut self, index: PeerIndex, now: Time, host: &mut impl Host<P, K>) {
         let peer = &mut self.peers[index.get()];
         let Some(key) = peer.active else { return };
         let (want, active) = (host.want(index), &mut self.actives[key]);
