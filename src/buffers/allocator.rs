@@ -23,6 +23,7 @@ use std::{
     },
 };
 
+const SMALL: usize = 32 << 10;
 const LEAST_FOR_PROTOCOLS: usize = 1 << 20;
 
 /// A pool's memory. Sizes are in bytes.
@@ -135,12 +136,6 @@ impl Allocator {
         self.largest
     }
 
-    /// The largest buffer that a protocol counts on beside receives of `posted` bytes. Its small
-    /// buffers pass through those, and so come to pin all the arenas that they ever needed.
-    pub fn largest_beside(&self, posted: usize) -> usize {
-        Class::within((self.limit.saturating_sub(posted) / 2).max(64)).size()
-    }
-
     /// Refuses a pool in which `protocols` could come to wait for ever for their own buffers.
     pub fn check_room_for(&self, protocols: &str) -> Result<()> {
         if self.limit >= LEAST_FOR_PROTOCOLS {
@@ -215,6 +210,28 @@ impl Allocator {
 
     pub fn take_spare_or_overflow(&self, size: usize) -> Result<Buffer> {
         self.take_spare(size).map_or_else(|| self.overflow(size), Ok)
+    }
+
+    /// Likewise, but a small buffer that is free already is not worth a look at the whole pool.
+    #[inline]
+    pub fn take_for_copy(&self, size: usize) -> Result<Buffer> {
+        match (size <= SMALL).then(|| self.take_at_hand(size)).flatten() {
+            // SAFETY: it was taken for this size.
+            Some(taken) => Ok(unsafe { taken.into_buffer(size) }),
+            None => self.take_spare_or_overflow(size),
+        }
+    }
+
+    /// One of the few buffers that progress depends on, so it is registered beside a spent pool.
+    pub fn take_vital(&self, size: usize) -> Result<Buffer> {
+        self.take(size).ok().flatten().map_or_else(|| self.take_beside(size, true), Ok)
+    }
+
+    /// A copy in ordinary memory.
+    pub fn copy_out(&self, bytes: &[u8]) -> Result<Buffer> {
+        let mut copy = self.overflow(bytes.len())?;
+        copy.extend_from_slice(bytes);
+        Ok(copy)
     }
 
     /// Whether an `alloc` of `size` bytes that finds no room may go beside the pool: if what keeps it

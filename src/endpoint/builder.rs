@@ -6,16 +6,15 @@ use super::{
 use crate::{
     Device, Error, Result,
     address::Mtu,
-    fabric::GRH_LEN,
     proto::endpoint::{MAX_EAGER_LEN, PACK_LIMIT},
-    qp::QueueSettings,
+    qp::{QueueSettings, Receiving},
     queue::{Rc, Ud, check_range},
 };
 use std::time::Duration;
 
+const LEAST_RECEIVE_DEPTH: usize = 8;
 const MOST_RECEIVE_DEPTH: usize = 512;
-/// The pool memory of one receive: a size class is up to a quarter larger than what was asked for.
-const PACKET_SIZE: usize = (Mtu::MAX.bytes() + GRH_LEN) * 5 / 4;
+const USUAL_BACKLOG: usize = 1 << 20;
 
 /// The settings of an [`Endpoint`], from [`Device::endpoint`]. Defaults shrink to fit the pool.
 ///
@@ -100,7 +99,7 @@ impl EndpointBuilder {
     }
 
     /// The packets that each datagram queue pair has room for, which senders share. By default 512,
-    /// or what fits into a quarter of the pool.
+    /// or what fits into a quarter of the pool and into half of what is free.
     pub fn receive_depth(self, packets: usize) -> Self {
         Self { receive_depth: Some(packets), ..self }
     }
@@ -112,8 +111,9 @@ impl EndpointBuilder {
     }
 
     /// A send waits while this much is unacknowledged by its peer; a large message counts as 4 KiB.
-    /// Up to 256 MiB; by default 1 MiB, or a sixteenth of the pool. A large message also waits
-    /// while the peer has yet to receive a quarter of the pool's worth of them.
+    /// Up to 256 MiB; by default 1 MiB, or a sixteenth of the pool while the peer keeps up. A large
+    /// message also waits while the peer has yet to receive a quarter of the pool's worth of them,
+    /// and at least 4 MiB if it has stopped taking them.
     pub fn send_backlog(self, bytes: usize) -> Self {
         Self { send_backlog: Some(bytes), ..self }
     }
@@ -129,7 +129,7 @@ impl EndpointBuilder {
     /// # Errors
     /// `Unsupported` if the device has no UD; `InvalidInput`, naming the setting that is out of
     /// range; `NotFound` or `PortDown` for a port; `PoolExhausted` if the pool is below 1 MiB, or
-    /// its rings do not fit.
+    /// has no room for a `receive_depth` that was set.
     pub fn build(&self) -> Result<Endpoint> {
         let (device, capabilities) = (&self.device, self.device.capabilities());
         if self.peer_timeout < Duration::from_millis(1) {
@@ -145,11 +145,10 @@ impl EndpointBuilder {
         let channel = channel.send_depth(depth).receive_depth(depth);
         let channel = channel.send_segments(segments).receive_segments(segments);
         let has_channels = capabilities.reliable_connected && capabilities.connect_by_address;
-        let send_backlog = (device.pool().allocator.limit() / 16).min(1 << 20);
+        let send_backlog = (device.pool().allocator.limit() / 16).min(USUAL_BACKLOG);
         let send_backlog = self.send_backlog.unwrap_or(send_backlog);
         let checked = |name, value, range| check_range(device, name, value, range);
         let settings = Settings {
-            packet_size: PACKET_SIZE,
             rails: (0..rails)
                 .map(|rail| self.rail(self.ports[rail % ports], rails))
                 .collect::<Result<_>>()?,
@@ -164,6 +163,7 @@ impl EndpointBuilder {
             max_peers: checked("the limit on peers", self.max_peers, 1..=1 << 24)?,
             eager_limit: checked("the eager limit", self.eager_limit, PACK_LIMIT..=MAX_EAGER_LEN)?,
             send_backlog: checked("the send backlog", send_backlog, 1..=256 << 20)?,
+            clogged_backlog: self.send_backlog.unwrap_or(USUAL_BACKLOG),
             unexpected_limit: checked("the unexpected limit", self.unexpected_limit, 0..=1 << 31)?,
         };
         Endpoint::open(device.clone(), settings)
@@ -177,10 +177,19 @@ impl EndpointBuilder {
         // Whatever the port's MTU: a stray datagram that is larger than its receive would stop the
         // queue pair, and a link may carry more than the MTU that it is rounded down to.
         let size = Mtu::MAX.bytes();
-        let fitting = device.pool().allocator.limit() / 4 / rails / (size + size / 4);
-        let usual = fitting.clamp(4, MOST_RECEIVE_DEPTH).min(capabilities.max_queue_depth);
+        let pool = device.pool().usage();
+        let share = (pool.limit / 4).min(pool.limit.saturating_sub(pool.in_use) / 2);
+        let fitting = share / rails / (size + size / 4);
+        let usual = fitting
+            .clamp(LEAST_RECEIVE_DEPTH, MOST_RECEIVE_DEPTH)
+            .min(capabilities.max_queue_depth);
         let depth = self.receive_depth.unwrap_or(usual);
         let send_depth = usual.min(256);
-        rail.receive_ring(size).receive_depth(depth).send_depth(send_depth).settings()
+        let mut rail =
+            rail.receive_ring(size).receive_depth(depth).send_depth(send_depth).settings()?;
+        if let Receiving::Ring(ring) = &mut rail.receiving {
+            ring.is_vital = self.receive_depth.is_none();
+        }
+        Ok(rail)
     }
 }

@@ -1,12 +1,16 @@
 //! Sending, flushing and pinging.
 
-use super::{Endpoint, Peer, shell::Flush};
+use super::{
+    Endpoint, Peer,
+    shell::{Flush, check_len},
+};
 use crate::{Failed, Result, buffers::Gather};
 use std::time::Duration;
 
 impl Endpoint {
     /// Queues `buffers` as one message, of up to 1 GiB, and waits only if the peer's backlog is
-    /// full or it has [paused](super::EndpointBuilder::unexpected_limit) the tag. The buffers are freed once the peer has it; [`flush`](Self::flush) waits for that.
+    /// full or it has [paused](super::EndpointBuilder::unexpected_limit) the tag. The buffers are
+    /// freed once the peer has it; [`flush`](Self::flush) waits for that.
     ///
     /// A lone message leaves within the call, once the peer has been greeted. Those that follow it
     /// before the poller's next turn share packets: up to 512 bytes they are copied for that. A
@@ -34,7 +38,7 @@ impl Endpoint {
         self.until_sent(|shell, io| shell.send(io, (peer, tag), &mut slot)).await
     }
 
-    /// [Sends](Self::send) a copy of `bytes`.
+    /// [Sends](Self::send) a copy of `bytes`. It never waits for the pool.
     ///
     /// ```
     #[doc = include_str!("example.txt")]
@@ -44,13 +48,15 @@ impl Endpoint {
     /// ```
     ///
     /// # Errors
-    /// As for [`send`](Self::send) and [`Pool::alloc`](crate::memory::Pool::alloc).
+    /// As for [`send`](Self::send); `OutOfResources` if the system has no memory for the copy.
     ///
     /// # Cancel safety
     /// If it is cancelled, nothing is sent.
     #[inline]
     pub async fn send_copy(&self, peer: Peer, tag: u64, bytes: &[u8]) -> Result<()> {
-        let buffer = self.device().pool().copy_from_slice(bytes).await?;
+        check_len(bytes.len())?;
+        let mut buffer = self.device().pool().allocator.take_for_copy(bytes.len())?;
+        buffer.extend_from_slice(bytes);
         Ok(self.send(peer, tag, buffer).await?)
     }
 

@@ -21,6 +21,8 @@ pub(crate) struct RingSettings {
     pub depth: usize,
     /// So many are posted together, as soon as they are missing. With `None` the owner posts them.
     pub refill: Option<usize>,
+    /// A queue pair's first buffers are registered beside a pool that has no room for them.
+    pub is_vital: bool,
 }
 
 /// When a ring that refills itself needs buffers.
@@ -29,7 +31,7 @@ pub(super) struct Refill {
     /// A refill is due with no more than this posted or unread.
     low: Option<usize>,
     scheduled: bool,
-    starved: bool,
+    pub starved: bool,
     /// Why the last refill got nothing, if waiting will not help.
     pub error: Option<Error>,
 }

@@ -158,7 +158,7 @@ impl Incoming {
         }
         let peer = transfer.peer;
         if transfer.direct
-            && self.channels.can_carry(capacity, buffers.len())
+            && self.channels.can_carry(io, capacity, &buffers)
             && let Some(channel_key) = self.channel_for(io, peers, peer, now)
         {
             let channel = &mut self.channels.all[channel_key];
@@ -299,7 +299,7 @@ impl Incoming {
         (peer, ending): (PeerIndex, Ending),
         decline: bool,
     ) -> bool {
-        self.channels.of_peer(peer).into_iter().for_each(|channel| channel.retire(io));
+        self.channels.retire_of(io, peer);
         let before = peers[peer].awaited;
         if before == 0 {
             return false;

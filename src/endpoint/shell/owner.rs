@@ -2,8 +2,8 @@
 
 use super::{
     channels::{INCOMING, OUTGOING},
+    rails::PACKET_SIZE,
     state::{Phase, Shell},
-    stored::Stored,
 };
 use crate::{
     Error,
@@ -22,10 +22,19 @@ impl Shell {
         let listens = !matches!(state.phase, Phase::Draining { .. } | Phase::Stopped);
         // The user is told a ping's time, which must be exact.
         let now = if state.pings.is_empty() { state.clock.follow(io) } else { state.clock.read() };
-        while let Some(mut arrival) = state.rails.all[rail].qp.next_arrival(io) {
-            if listens && arrival.buffer.len() >= GRH_LEN {
-                arrival.buffer.skip(GRH_LEN);
-                transport.receive(Stored::Pool(arrival.buffer), now, &mut state.host(io));
+        while let Some(arrival) = state.rails.all[rail].qp.next_arrival(io) {
+            let (qp, mut packet) = (&mut state.rails.all[rail].qp, arrival.buffer);
+            if qp.is_starved() {
+                // The pool may never replace this buffer. Without a copy the packet counts as lost.
+                let copy = io.allocator.copy_out(&packet);
+                qp.repost(io, packet);
+                let Ok(copy) = copy else { continue };
+                packet = copy;
+            }
+            if listens && packet.len() >= GRH_LEN {
+                packet.skip(GRH_LEN);
+                transport.receive(packet, now, &mut state.host(io));
+                state.note_pool_use(io, PACKET_SIZE);
             }
         }
     }
@@ -65,8 +74,8 @@ impl Shell {
         let now = state.clock.follow(io);
         let value;
         if token >= OUTGOING {
-            value = call(&mut state.outgoing.channels.all[key].qp, io);
-            state.outgoing.update(io, &mut state.peers, key);
+            value = call(&mut state.outgoing.all[key].qp, io);
+            state.update_outgoing(io, key);
         } else if token >= INCOMING {
             value = call(&mut state.incoming.channels.all[key].qp, io);
             state.incoming.update(io, &mut state.peers, key, now);
@@ -120,7 +129,11 @@ impl Owner for Shell {
             transport.expire(state.clock.read(), &mut state.host(io));
             state.run_by(io, transport.deadline());
             if state.review_at.take_if(|at| *at <= state.clock.now).is_some() {
-                self.review(io);
+                self.review_backlogs(io);
+                self.review_senders();
+            } else if transport.deadline().is_some() {
+                // Others may have made the pool short while something waits here.
+                state.check_pool(io);
             }
             self.state.run_by(io, self.state.review_at);
         } else if state.timer != Time::MAX {
@@ -140,7 +153,7 @@ impl Owner for Shell {
         state.rails.ring(io);
         if state.phase == Phase::Stopped && state.rails.destroy(io) {
             io.waiters.notify(&mut state.stop_waiters);
-            let channels = state.incoming.channels.all.len() + state.outgoing.channels.all.len();
+            let channels = state.incoming.channels.all.len() + state.outgoing.all.len();
             if state.abandoned && channels == 0 {
                 return Flow::Finished;
             }
@@ -158,8 +171,7 @@ impl Owner for Shell {
 
     unsafe fn abort(&mut self, cause: &Error) {
         let state = &mut self.state;
-        let channels =
-            state.incoming.channels.all.iter_mut().chain(&mut state.outgoing.channels.all);
+        let channels = state.incoming.channels.all.iter_mut().chain(&mut state.outgoing.all);
         let rails = state.rails.all.iter_mut().map(|rail| &mut rail.qp);
         // SAFETY: the caller's promise.
         rails.chain(channels.map(|(_, it)| &mut it.qp)).for_each(|qp| unsafe { qp.abort(cause) });

@@ -6,9 +6,12 @@ use crate::{
     address::Mtu,
     fabric::Route,
     poller::{Io, WaitList, WaitQueue},
-    proto::endpoint::{
-        Outbox, Overflow, Record,
-        transport::{Ending, PeerIndex, Time, Want},
+    proto::{
+        Mark,
+        endpoint::{
+            Outbox, Overflow, Record,
+            transport::{Ending, PeerIndex, Time, Want},
+        },
     },
 };
 use std::sync::Arc;
@@ -36,9 +39,20 @@ pub struct SendState {
     pub flushers: WaitList,
     /// When a send was woken, if none has been accepted since.
     pub woken_at: Option<Time>,
+    /// What was queued at the last review, and the oldest large message of that.
+    pub reviewed: Option<(Mark, Option<u64>)>,
+    /// The peer had not taken what was queued at the review before.
+    pub is_clogged: bool,
+    /// A send that waits may hold part of the pool.
+    pub waits_in_pool: bool,
 }
 
 impl SendState {
+    /// Whether a send that waits may do so for long.
+    pub fn is_held_up(&self) -> bool {
+        self.is_clogged || !self.paused_tags.is_empty()
+    }
+
     pub fn wake_all(&mut self, io: &mut Io) {
         let paused = self.paused_tags.iter_mut().map(|(_, queue)| queue);
         for queue in paused.chain([&mut self.senders, &mut self.large_senders]) {
@@ -198,7 +212,7 @@ impl Peers {
         self.table[index.get()].send.get_or_insert_with(|| {
             let mut send = self.spare.pop().unwrap_or_default();
             self.last_serial = self.last_serial.wrapping_add(1).max(1);
-            send.serial = self.last_serial;
+            (send.serial, send.reviewed, send.is_clogged) = (self.last_serial, None, false);
             send
         })
     }

@@ -2,7 +2,7 @@
 
 use super::{
     super::{Endpoint, Filter, Peer},
-    CHANNEL_DEPTH, Stored,
+    CHANNEL_DEPTH,
     peers::PeerState,
 };
 use crate::{
@@ -109,8 +109,8 @@ fn nothing_more_is_kept_of_a_peer_that_ignores_a_pause_however_often_it_returns(
     packet.extend([0; 1000]);
     endpoint.with(|shell, io| {
         let mut deliver = || {
-            let in_order =
-                shell.state.deliver(io, peer.index, Stored::Heap(packet.clone())).is_some();
+            let packet = io.allocator.copy_out(&packet).unwrap();
+            let in_order = shell.state.deliver(io, peer.index, packet).is_some();
             (in_order, shell.state.inbox.charged)
         };
         let first_fault = (0..5000).map(|_| deliver()).find(|(in_order, _)| !in_order);
@@ -128,11 +128,11 @@ fn requests_that_come_with_no_receive_do_not_pile_up_sends() -> Result<()> {
     let queued = near.with(|shell, io| {
         let state = &mut shell.state;
         let request = Request { id: state.last_id, transfer: 0, attempt: 1 };
-        state.outgoing.on_connect(io, &mut state.peers, (to_far.index, 1, address), 0);
+        state.on_connect(io, to_far.index, 1, address);
         for _ in 0..1000 {
-            state.outgoing.on_cts(io, &mut state.peers, (to_far.index, request, len, 1), 0);
+            state.on_cts(io, to_far.index, request, len, 1);
         }
-        state.outgoing.channels.all[0].qp.sends.queued()
+        state.outgoing.all[0].qp.sends.queued()
     });
     near.forget(to_far);
     assert_eq!(queued, 4 * CHANNEL_DEPTH as u64);

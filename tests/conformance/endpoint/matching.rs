@@ -166,7 +166,7 @@ fn unreceived_messages_of_one_tag_hold_up_no_other_tag() {
     run(async {
         for len in [64, 4096, LARGE] {
             let ends = Ends::with(|builder| builder.pool_limit(6 << 20));
-            let pair = Pair::on(ends, |builder| builder.unexpected_limit(64 << 10))?;
+            let pair = Pair::on(ends, |it| it.unexpected_limit(64 << 10).send_backlog(384 << 10))?;
             let sent = std::cell::Cell::new(0);
             let mut flooding = Box::pin(async {
                 loop {

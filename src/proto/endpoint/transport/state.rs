@@ -33,7 +33,7 @@ pub struct Counters {
     pub refused: u64,
 }
 
-/// `P` is the host's [`Payload`](super::Host::Payload), and `K` its [`Packet`](super::Host::Packet).
+/// `P` is the [host](super::Host)'s payload, and `K` its packet.
 pub struct Transport<P, K> {
     pub(super) settings: Settings,
     pub(super) peers: Vec<Peer>,
@@ -85,6 +85,12 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
 
     pub fn name(&self, index: PeerIndex) -> Name {
         self.peers[index.get()].name
+    }
+
+    /// The payloads that a peer has not acknowledged.
+    pub fn in_flight(&mut self, index: PeerIndex) -> impl Iterator<Item = &mut P> {
+        let active = self.peers[index.get()].active.map(|key| &mut self.actives[key]);
+        active.into_iter().flat_map(|active| active.flight.payloads())
     }
 
     /// Whether a goodbye still waits for its answer.
