@@ -407,11 +407,11 @@ impl Allocator {
     /// Has the pools that share its limit give up what they do not use, and says whether any did.
     fn trim_others(&self) -> bool {
         let pools = self.shares_limit.then(|| SHARERS.get().pools.lock().clone());
-        let others = pools.iter().flatten().filter_map(Weak::upgrade);
+        let mut others = pools.iter().flatten().filter_map(Weak::upgrade);
         let trim = |other: Arc<Self>| {
             !std::ptr::eq(&*other, self) && other.store().arenas.lock().trim(&other.store().free)
         };
-        others.map(trim).any(|has_trimmed| has_trimmed)
+        others.any(trim)
     }
 
     fn grow_within_limit(&self, class: Class, count: usize) -> Result<bool> {

@@ -67,7 +67,7 @@ impl MadAgent {
     /// ```
     ///
     /// # Errors
-    /// As for [`QueuePair::address_handle`].
+    /// As for [`QueuePair::address_handle`](crate::queue::QueuePair::address_handle).
     ///
     /// # Cancel safety
     /// Cancelling changes nothing.
@@ -89,7 +89,7 @@ impl MadAgent {
     ///
     /// # Errors
     /// `Unsupported` on a software fabric, which has no QP1. Otherwise as for
-    /// [`QueuePair::address_handle`].
+    /// [`QueuePair::address_handle`](crate::queue::QueuePair::address_handle).
     ///
     /// # Cancel safety
     /// Cancelling changes nothing.
@@ -116,7 +116,7 @@ impl MadAgent {
     ///
     /// # Errors
     /// `Unsupported` unless the port is an InfiniBand one. Otherwise as for
-    /// [`QueuePair::address_handle`].
+    /// [`QueuePair::address_handle`](crate::queue::QueuePair::address_handle).
     ///
     /// # Cancel safety
     /// Cancelling changes nothing.
@@ -185,7 +185,7 @@ impl MadAgent {
     /// ```
     ///
     /// # Errors
-    /// As for [`QueuePair::send_to`].
+    /// As for [`QueuePair::send_to`](crate::queue::QueuePair::send_to).
     ///
     /// # Cancel safety
     /// The peer may or may not get it.

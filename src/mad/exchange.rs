@@ -148,7 +148,7 @@ impl Exchange {
     /// Posts a datagram, and gives the mark for [`Self::sent`].
     pub fn send(&mut self, io: &mut Io, datagram: impl Staged) -> Result<u64> {
         self.qp.send(io, datagram)?;
-        self.qp.ring(io);
+        self.qp.ring_doorbell(io);
         self.update(io);
         Ok(self.qp.sends.queued())
     }

@@ -380,7 +380,7 @@ impl<'a, V: Requests> Submitted<'a, V> {
             if let Some((end, requests)) = end.zip(self.requests.take()) {
                 pair.qp.keep(end, |keeper| requests.keep(keeper));
             }
-            pair.qp.ring(io);
+            pair.qp.ring_doorbell(io);
             pair.update(io);
         });
     }

@@ -106,10 +106,10 @@ impl Sends {
         // SAFETY: the caller's promise.
         unsafe { qp.push(io, count, stage) }?;
         if batch.is_some() {
-            qp.ring(io);
+            qp.ring_doorbell(io);
         } else {
             self.crowding = 2;
-            qp.ring_soon(io);
+            qp.ring_doorbell_soon(io);
         }
         Ok(Place::Queued(qp.sends.queued()))
     }
@@ -142,7 +142,7 @@ impl Sends {
             entry.admitted = Some(pushed.map(|()| qp.sends.queued()));
             io.waiters.notify(&mut entry.waiters);
             self.backlog.pop_front();
-            qp.ring_soon(io);
+            qp.ring_doorbell_soon(io);
         }
     }
 

@@ -110,7 +110,7 @@ impl<T: Transport, R: RequestOn<T>> Sink<R> for SendSink<T, R> {
 impl<T: Transport, R> Drop for SendSink<T, R> {
     fn drop(&mut self) {
         self.pair.handle.clean_up(|pair, io| {
-            pair.qp.ring(io);
+            pair.qp.ring_doorbell(io);
             pair.update(io);
         });
     }

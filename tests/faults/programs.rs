@@ -20,7 +20,7 @@ const VICTIMS: usize = 3;
 
 /// One end of an ordered flow of messages.
 enum Flow<'a> {
-    Connection(Connection),
+    Connection(Box<Connection>),
     Tagged(&'a Endpoint, endpoint::Peer, u64),
 }
 
@@ -112,7 +112,7 @@ impl Stage {
         if let Some(listener) = &self.listener {
             let ends =
                 try_join!(self.client.device.connect(listener.local_addr()), listener.accept())?;
-            return Ok(<[_; 2]>::from(ends).map(Flow::Connection));
+            return Ok(<[_; 2]>::from(ends).map(|end| Flow::Connection(end.into())));
         }
         let Self { client, server, .. } = self;
         Ok([client.tagged(server.address()?, tag)?, server.tagged(client.address()?, tag)?])
@@ -252,7 +252,7 @@ fn beside_a_process_that(is_tagged: bool, strike: fn(&mut Peer) -> Outcome) {
         if let Some(listener) = &stage.listener {
             child.say(listener.local_addr())?;
             while victims.len() < VICTIMS {
-                victims.push(Flow::Connection(listener.accept().await?));
+                victims.push(Flow::Connection(listener.accept().await?.into()));
             }
         }
         run_programs(&stage, &victims, || strike(child)).await?;
@@ -267,7 +267,7 @@ fn beside_a_process_that(is_tagged: bool, strike: fn(&mut Peer) -> Outcome) {
         let address: Option<std::net::SocketAddr> =
             (!is_tagged).then(|| parent.hear()).transpose()?;
         while let Some(address) = address.filter(|_| flows.len() < VICTIMS) {
-            flows.push(Flow::Connection(side.device.connect(address).await?));
+            flows.push(Flow::Connection(side.device.connect(address).await?.into()));
         }
         join_all(flows.iter().map(|flow| flood(flow, &side.device))).await;
         Ok(())

@@ -226,7 +226,7 @@ impl Session {
         }
         self.transmit(env, flush);
         self.transmit_control(env);
-        self.path.queue_pairs_mut().for_each(|pair| pair.ring(env.io));
+        self.path.queue_pairs_mut().for_each(|pair| pair.ring_doorbell(env.io));
         if self.receiver.owes_credits_for_fragments(&mut env.shared.budget)
             || self.receiver.owes_credits()
             || self.path.plain.as_ref().is_some_and(|it| it.must_speak)

@@ -143,7 +143,7 @@ impl Session {
     pub fn push(&mut self, env: &mut Env<'_>) {
         if self.failure.is_none() {
             self.transmit(env, true);
-            self.path.main.ring(env.io);
+            self.path.main.ring_doorbell(env.io);
             // Credits or completions that are there already would let the rest go.
             env.io.wants_poll |= self.sender.unsent() > 0 || self.path.main.sends.room() == 0;
         }
@@ -218,7 +218,7 @@ impl Session {
         self.run_soon(env);
         self.frames_since_poll = (self.frames_since_poll + 1) % FRAMES_A_POLL;
         if self.frames_since_poll == 0 {
-            self.path.main.ring(env.io);
+            self.path.main.ring_doorbell(env.io);
             env.io.wants_poll = true;
         }
     }

@@ -93,7 +93,7 @@ impl Session {
             return self.path.post_now(env.io, header, ());
         }
         self.path.stage(env, header, Parts::new());
-        self.path.main.ring(env.io);
+        self.path.main.ring_doorbell(env.io);
     }
 
     /// Makes the bulk queue pair unless there is one, and tells the peer its address.

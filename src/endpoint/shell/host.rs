@@ -223,7 +223,7 @@ impl Shell {
     pub fn forget(&mut self, io: &mut Io, peer: Peer) {
         if self.state.peers.get(peer).is_some() && self.state.aborted.is_none() {
             self.dismiss(io, peer.index);
-            self.state.rails.ring(io);
+            self.state.rails.ring_doorbell(io);
             io.run_soon(self.state.id);
         }
     }

@@ -43,7 +43,7 @@ impl State {
                 && channel.qp.stage(io, parts).is_ok()
             {
                 channel.used_at = self.clock.now;
-                return channel.qp.ring(io);
+                return channel.qp.ring_doorbell(io);
             }
             channel.retire(io);
         }

@@ -59,7 +59,7 @@ impl Shell {
             self.fetch_matched(io);
         }
         self.stage_packets(io, false);
-        self.state.rails.ring(io);
+        self.state.rails.ring_doorbell(io);
     }
 
     /// Lets `call` work on the queue pair with this token, and then looks at what has changed.
@@ -150,7 +150,7 @@ impl Owner for Shell {
             self.send_due(io);
         }
         let state = &mut self.state;
-        state.rails.ring(io);
+        state.rails.ring_doorbell(io);
         if state.phase == Phase::Stopped && state.rails.destroy(io) {
             io.waiters.notify(&mut state.stop_waiters);
             let channels = state.incoming.channels.all.len() + state.outgoing.all.len();

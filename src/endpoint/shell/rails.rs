@@ -166,9 +166,9 @@ impl Rails {
     }
 
     #[inline]
-    pub fn ring(&mut self, io: &mut Io) {
+    pub fn ring_doorbell(&mut self, io: &mut Io) {
         if std::mem::take(&mut self.staged) > 0 {
-            self.all.iter_mut().for_each(|rail| rail.qp.ring(io));
+            self.all.iter_mut().for_each(|rail| rail.qp.ring_doorbell(io));
         }
     }
 

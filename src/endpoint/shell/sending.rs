@@ -281,7 +281,7 @@ impl Shell {
             self.transport.touch(peer.index);
             self.stage_packets(io, corked);
             if !corked || ring || self.state.rails.staged >= PACKETS_A_DOORBELL {
-                self.state.rails.ring(io);
+                self.state.rails.ring_doorbell(io);
             }
             if corked {
                 self.transport.touch(peer.index);

@@ -64,13 +64,13 @@ impl QueuePair {
         match (event, &mut self.state) {
             (QueueEvent::Resume, _) => {
                 self.deferred = false;
-                self.ring(io);
+                self.ring_doorbell(io);
                 self.top_up(io);
             }
             (QueueEvent::Connected(established), State::Connecting) => {
                 self.peer = established.as_ref().map(|it| it.peer).or(self.peer);
                 (self.state, self.established) = (State::Ready, established);
-                self.ring(io);
+                self.ring_doorbell(io);
             }
             (QueueEvent::Failed(cause), _) => self.fail(io, cause),
             (QueueEvent::LastReceive, State::Stopping { takes_shared_receives, .. }) => {

@@ -59,7 +59,7 @@ impl QueuePair {
     #[inline(never)]
     unsafe fn post_behind_others(&mut self, io: &mut Io, stage: impl Stage) -> Result<()> {
         // SAFETY: the caller's promise is the same.
-        unsafe { self.push(io, 1, stage) }.map(|()| self.ring(io))
+        unsafe { self.push(io, 1, stage) }.map(|()| self.ring_doorbell(io))
     }
 
     /// Takes `completion` if it says that the last request has succeeded.
@@ -96,7 +96,7 @@ impl QueuePair {
     /// Like [`Self::stage`], with the doorbell in the next turn at the latest.
     #[inline]
     pub(crate) fn send<R: Staged>(&mut self, io: &mut Io, request: R) -> Result<(), Failed<R>> {
-        self.stage(io, request).inspect(|()| self.ring_soon(io))
+        self.stage(io, request).inspect(|()| self.ring_doorbell_soon(io))
     }
 
     /// Like [`Self::send`], with the doorbell now. A small request goes inline and unsignalled, and
@@ -120,7 +120,7 @@ impl QueuePair {
 
     /// Rings the doorbell for what is staged.
     #[inline]
-    pub(crate) fn ring(&mut self, io: &mut Io) {
+    pub(crate) fn ring_doorbell(&mut self, io: &mut Io) {
         if self.sends.staged() > 0 {
             self.post(io);
         }
@@ -128,7 +128,7 @@ impl QueuePair {
 
     /// Rings it when a chain is full, or else in the next turn.
     #[inline]
-    pub(crate) fn ring_soon(&mut self, io: &mut Io) {
+    pub(crate) fn ring_doorbell_soon(&mut self, io: &mut Io) {
         if self.sends.has_full_chain() {
             self.post(io);
         } else if !std::mem::replace(&mut self.deferred, true) {
