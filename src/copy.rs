@@ -4,7 +4,7 @@
 ///
 /// # Safety
 /// As for that function.
-#[inline(always)]
+#[inline]
 pub(crate) unsafe fn copy_raw(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: each stretch lies within the `len` bytes.
     let ends = |size: usize| unsafe {
@@ -21,7 +21,7 @@ pub(crate) unsafe fn copy_raw(from: *const u8, to: *mut u8, len: usize) {
 }
 
 /// As `copy_from_slice`.
-#[inline(always)]
+#[inline]
 pub(crate) fn copy_slice(from: &[u8], to: &mut [u8]) {
     assert!(from.len() == to.len(), "a copy fills its place");
     // SAFETY: both have that length, and a mutable slice overlaps no other.

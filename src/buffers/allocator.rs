@@ -153,7 +153,7 @@ impl Allocator {
     }
 
     /// A slot with room for `size` bytes, if one is free and nobody holds the lock or waits.
-    #[inline(always)]
+    #[inline]
     pub fn take_at_hand(&self, size: usize) -> Option<Taken> {
         let class = Class::try_of(size)?;
         self.store().free.try_lock().filter(|free| !free.has_waiters)?.of(class).pop().map(Taken)
@@ -166,7 +166,7 @@ impl Allocator {
     }
 
     /// An empty buffer with room for `size` bytes, or `None` if the pool is spent.
-    #[inline(always)]
+    #[inline]
     pub fn take(&self, size: usize) -> Result<Option<Buffer>> {
         let taken = match self.take_at_hand(size) {
             None => self.take_slowly(size)?,
@@ -326,7 +326,7 @@ impl Allocator {
     }
 
     /// Frees `first`, which is of this pool, and those after it that are alike. Gives the next.
-    #[inline(always)]
+    #[inline]
     fn free_run(&self, first: Span, rest: &mut impl Iterator<Item = Span>) -> Option<Span> {
         let (class, home) = (first.slot().class, first.slot().home);
         let mut free = self.store().free.lock();
@@ -477,7 +477,7 @@ pub(crate) struct Taken(NonNull<Slot>);
 impl Taken {
     /// # Safety
     /// It was taken for `size` bytes.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn into_buffer(self, size: usize) -> Buffer {
         // SAFETY: a free slot has one count, and its class has `size` bytes.
         Buffer(unsafe { Span::whole(self.0, size as u32) })
@@ -496,12 +496,12 @@ pub(crate) struct Reserved<'a> {
 
 impl Reserved<'_> {
     /// The buffers that were asked for. Those that are not taken stay in the pool.
-    #[inline(always)]
+    #[inline]
     pub fn buffers(mut self) -> impl ExactSizeIterator<Item = Buffer> {
         (0..self.count).map(move |_| self.take())
     }
 
-    #[inline(always)]
+    #[inline]
     fn take(&mut self) -> Buffer {
         // SAFETY: the list had `count` slots, each free with one count and `size` bytes.
         Buffer(unsafe { Span::whole(self.list.pop().unwrap_unchecked(), self.size) })

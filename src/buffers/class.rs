@@ -16,7 +16,7 @@ impl Class {
     }
 
     /// Like [`Self::of`] for any size, and quicker for the smallest.
-    #[inline(always)]
+    #[inline]
     pub fn try_of(size: usize) -> Option<Self> {
         match size.wrapping_sub(1) {
             last @ 0..512 => Some(Self((last / 64) as u8)),

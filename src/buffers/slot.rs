@@ -49,7 +49,7 @@ pub(super) struct Slot {
 
 impl Slot {
     /// Gives up one count, and says whether it was the last.
-    #[inline(always)]
+    #[inline]
     pub fn count_down(&self) -> bool {
         if self.spans.load(Ordering::Acquire) == 1 {
             return true;

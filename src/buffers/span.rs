@@ -199,7 +199,7 @@ impl Span {
 }
 
 impl Drop for Span {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         if !self.slot().count_down() {
             return;

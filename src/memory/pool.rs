@@ -250,7 +250,7 @@ impl Alloc<'_> {
 impl Future for Alloc<'_> {
     type Output = Result<Buffer>;
 
-    #[inline(always)]
+    #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         // With a place in the line there are waiters, and so nothing is at hand.
         match self.pool.allocator.take_at_hand(self.size) {

@@ -48,7 +48,7 @@ impl<'a> Keeper<'a> {
         Self { kept, end, is_copied }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn buffers(&mut self, buffers: impl Gather) {
         if !self.is_copied {
             buffers.into_each(&mut |buffer| insert(&mut self.kept.buffers, self.end, buffer));
