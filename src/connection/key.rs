@@ -20,9 +20,16 @@ impl SessionKey {
         let (session, mut env) = connections.session(io, self.index);
         let outcome = work(session, &mut env);
         if core.io.wants_poll {
-            core.poll();
+            self.poll(core);
         }
         outcome
+    }
+
+    #[inline(never)]
+    fn poll(self, core: &mut Core) {
+        core.poll();
+        let (connections, _) = core.owner(self.owner);
+        connections.get(self.index).into_iter().for_each(|session| session.burst.resume());
     }
 
     /// Lets go of one half with `release`. With both gone, the session winds down by itself.

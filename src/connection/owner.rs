@@ -48,6 +48,11 @@ impl Connections {
         (&mut self.sessions[index as usize], Env { io, shared: &mut self.shared })
     }
 
+    /// The session, unless it has been closed and removed.
+    pub fn get(&mut self, index: u32) -> Option<&mut Session> {
+        self.sessions.get_mut(index as usize).map(|session| &mut **session)
+    }
+
     pub fn add(&mut self, io: &mut Io, settings: Arc<Settings>) -> Result<u32> {
         let index = self.sessions.vacant_key() as u32;
         let env = &mut Env { io, shared: &mut self.shared };
@@ -253,7 +258,11 @@ impl Owner for Connections {
             }
             Token::Listener(_) => return 1,
         };
-        if leaves_work {
+        if leaves_work && count < completions.len() {
+            // The rest may be its own too, and one CTS or doorbell then serves for all.
+            let (session, mut env) = self.session(io, index);
+            session.run_soon(&mut env);
+        } else if leaves_work {
             self.progress(io, index, false);
         }
         count

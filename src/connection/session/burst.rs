@@ -8,7 +8,7 @@ const ALONE: u8 = 2;
 const GAP: Duration = Duration::from_micros(10);
 
 /// A burst ends with a pause, or when the poller turns: the sender has then waited for something.
-pub(super) struct Burst {
+pub(in crate::connection) struct Burst {
     turn: u32,
     sent: u8,
     last: Instant,
@@ -27,6 +27,14 @@ impl Burst {
             return true;
         }
         self.is_alone_by_the_clock()
+    }
+
+    /// A doorbell or a poll may be a slow system call, which is no pause of the sender's.
+    #[inline]
+    pub fn resume(&mut self) {
+        if self.sent >= ALONE {
+            self.last = Instant::now();
+        }
     }
 
     #[inline(never)]

@@ -26,8 +26,11 @@ impl Session {
             Next::Message(message) => message,
             Next::Large(message) => {
                 self.update_charges(env);
-                // Fetching goes on while the reader is busy with this one.
-                if self.receiver.fetches.has_unstarted() {
+                let fetches = &self.receiver.fetches;
+                if fetches.has_unstarted() && fetches.has_complete() {
+                    self.run_soon(env);
+                } else if fetches.has_unstarted() {
+                    // Fetching goes on while the reader is busy with this one.
                     self.progress(env, false);
                 }
                 message

@@ -144,6 +144,7 @@ impl Session {
         if self.failure.is_none() {
             self.transmit(env, true);
             self.path.main.ring_doorbell(env.io);
+            self.burst.resume();
             // Credits or completions that are there already would let the rest go.
             env.io.wants_poll |= self.sender.unsent() > 0 || self.path.main.sends.room() == 0;
         }
@@ -174,6 +175,7 @@ impl Session {
             let header = Header { frame: Frame::Message, credits: self.grant(env) };
             self.mark_next_request_as_data();
             self.path.post_now(env.io, header, message);
+            self.burst.resume();
         } else {
             self.enqueue(env, message, shape, is_alone);
         }

@@ -76,7 +76,7 @@ pub(in crate::connection) struct Session {
 
     /// The main queue pair's requests up to the last data frame.
     pub(super) data_posted: u64,
-    pub(super) burst: Burst,
+    pub burst: Burst,
     pub(super) frames_since_poll: u8,
     /// Its share of the allowances for queued and for fetched bytes.
     charges: [usize; 2],
@@ -158,7 +158,7 @@ impl Session {
 
     /// Has it run in the next turn.
     #[inline]
-    pub(super) fn run_soon(&mut self, env: &mut Env<'_>) {
+    pub fn run_soon(&mut self, env: &mut Env<'_>) {
         if !std::mem::replace(&mut self.is_due, true) {
             env.shared.due.push(self.index);
             env.io.run_soon(env.shared.owner);

@@ -72,6 +72,10 @@ impl Fetches {
         self.started < self.messages.len()
     }
 
+    pub fn has_complete(&self) -> bool {
+        self.complete > 0
+    }
+
     pub fn is_under_way(&self) -> bool {
         self.complete < self.started
     }
