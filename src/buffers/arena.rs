@@ -201,12 +201,8 @@ impl Arenas {
     }
 
     fn largest_shared(&self) -> usize {
-        self.share_of_limit(8)
-    }
-
-    fn share_of_limit(&self, divisor: usize) -> usize {
         let (least, most) = LARGEST_SHARED_ARENA.into_inner();
-        let len = (self.limit / divisor).clamp(least, most);
+        let len = (self.limit / 8).clamp(least, most);
         len - len % if len < HUGE_PAGE { ARENA_STEP } else { HUGE_PAGE }
     }
 
@@ -228,8 +224,11 @@ impl Arenas {
         let least = least.next_multiple_of(ARENA_STEP);
         let taken = self.shared.as_ref().map_or(self.registered, |sum| sum.load(Relaxed));
         let room = self.limit.saturating_sub(taken);
-        // One kept buffer pins its arena, so small buffers get small arenas.
-        let largest = self.share_of_limit(if purpose == Purpose::Small { 64 } else { 8 });
+        let mut largest = self.largest_shared();
+        if purpose == Purpose::Small && largest < HUGE_PAGE {
+            // One kept buffer pins its arena, which a small pool can ill afford.
+            largest = *LARGEST_SHARED_ARENA.start();
+        }
         if least > room {
             return Ok(());
         }

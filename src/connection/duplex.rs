@@ -82,7 +82,7 @@ impl Connection {
     /// ```
     ///
     /// # Errors
-    /// As for [`send`](Self::send) and [`Pool::alloc`](crate::memory::Pool::alloc).
+    /// As for [`send`](Self::send), and `OutOfResources` if the system has no memory for the copy.
     ///
     /// # Cancel safety
     /// A send that has not finished has sent nothing.

@@ -167,7 +167,7 @@ fn a_future_is_woken_although_another_was_abandoned_and_the_reactor_races_it() {
         let reactor = ByHand::default();
         let device = builder().reactor(reactor.clone()).open().unwrap();
         let only = device.pool().try_alloc(ALL).unwrap();
-        let mut abandoned = device.pool().alloc(ALL);
+        let mut abandoned = Box::pin(device.poller().run());
         assert!(!finishes(&mut abandoned, &fresh()));
 
         let theirs = reactor.clone();

@@ -21,9 +21,10 @@ pub fn exhaust(pool: &Pool, size: usize) -> Vec<Buffer> {
     buffers
 }
 
-/// Takes all that the pool has, down to the last 64 bytes.
+/// Takes all that the pool has, down to the last 64 bytes. A protocol may give more back at any time.
 pub fn hoard(device: &verbline::Device) -> Vec<Buffer> {
-    [65_536, 8192, 64].into_iter().flat_map(|len| exhaust(device.pool(), len)).collect()
+    let all_of = |len| std::iter::from_fn(move || device.pool().try_alloc(len).ok());
+    [65_536, 8192, 64].into_iter().flat_map(all_of).collect()
 }
 
 #[test]
