@@ -8,6 +8,10 @@ use super::{
 use crate::buffers::{Buffer, Gather, SharedBuffer};
 use std::collections::VecDeque;
 
+/// What may wait for a peer or a reader that takes nothing, however small the pool: about what a
+/// socket holds.
+pub(crate) const SOCKET_BUFFER: usize = 4 << 20;
+
 /// How much of a message fits into one frame or packet.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Room {

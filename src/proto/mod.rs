@@ -10,7 +10,7 @@ mod pack;
 mod parts;
 mod rendezvous;
 
-pub(crate) use backlog::{Backlog, Mark, Outgoing, Room};
+pub(crate) use backlog::{Backlog, Mark, Outgoing, Room, SOCKET_BUFFER};
 pub(crate) use pack::{Label, Packer};
 pub(crate) use parts::{Parts, Remainder};
 pub(crate) use rendezvous::Reassembly;

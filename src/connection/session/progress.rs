@@ -2,7 +2,6 @@
 
 use super::{
     super::resources::Env,
-    stall::SOCKET_BUFFER,
     state::{Phase, Session},
 };
 use crate::{
@@ -10,7 +9,10 @@ use crate::{
     buffers::Buffer,
     fabric::Completion,
     poller::{Established, QueueEvent},
-    proto::connection::{Frame, Header, Hello, Violation},
+    proto::{
+        SOCKET_BUFFER,
+        connection::{Frame, Header, Hello, Violation},
+    },
     qp::Arrival,
 };
 
@@ -60,8 +62,8 @@ impl Session {
 
     /// Takes a frame whose buffer cannot be spared.
     fn copy_frame(&mut self, env: &mut Env<'_>, arrival: &mut Arrival) -> Result<()> {
-        let Header { frame, credits } = Header::decode(self.path.take_header(arrival)?)?;
-        self.sender.on_credits(credits)?;
+        let bits = self.path.take_header(arrival)?;
+        let frame = self.on_header(bits)?;
         if !self.receiver.keeps(frame) {
             return Ok(self.on_other_frame(env, frame, &arrival.buffer)?);
         }
@@ -96,12 +98,17 @@ impl Session {
         bits: u32,
         payload: Buffer,
     ) -> Result<(), Violation> {
-        let Header { frame, credits } = Header::decode(bits)?;
-        self.sender.on_credits(credits)?;
+        let frame = self.on_header(bits)?;
         match self.receiver.keeps(frame) {
             true => self.receiver.keep(frame, payload, &mut env.shared.budget),
             false => self.on_other_frame(env, frame, &payload),
         }
+    }
+
+    /// Takes a header's credits, and says what frame it is of.
+    fn on_header(&mut self, bits: u32) -> Result<Frame, Violation> {
+        let Header { frame, credits } = Header::decode(bits)?;
+        self.sender.on_credits(credits).map(|()| frame)
     }
 
     fn on_other_frame(

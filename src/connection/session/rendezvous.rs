@@ -1,11 +1,14 @@
 //! Large messages, which are sent once their receiver has a buffer for them.
 
-use super::{super::resources::Env, stall::SOCKET_BUFFER, state::Session};
+use super::{super::resources::Env, state::Session};
 use crate::{
     ErrorKind, Result,
     address::QueuePairAddress,
     buffers::Gathered,
-    proto::connection::{Fetch, Violation},
+    proto::{
+        SOCKET_BUFFER,
+        connection::{Fetch, Violation},
+    },
 };
 
 impl Session {

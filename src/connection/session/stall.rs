@@ -7,8 +7,6 @@ use std::time::Duration;
 
 /// Work that has not moved for so long has stalled.
 const STALL: Duration = Duration::from_millis(5);
-/// What a session that has stalled holds in each direction, beyond one message.
-pub(super) const SOCKET_BUFFER: usize = 4 << 20;
 
 impl Session {
     /// Starts the timer if work waits, and ends a stall that has moved.

@@ -2,12 +2,14 @@
 //! so does what is queued for a peer that takes nothing.
 
 use super::state::{REVIEW_INTERVAL, Shell, State};
-use crate::{buffers::Gather, poller::Io, proto::endpoint::transport::PeerIndex};
+use crate::{
+    buffers::Gather,
+    poller::Io,
+    proto::{SOCKET_BUFFER, endpoint::transport::PeerIndex},
+};
 
 /// The pool is looked at after a 32nd of it has passed through the endpoint, or so many bytes.
 const MOST_UNCHECKED: usize = 4 << 20;
-/// The large messages that a peer may leave waiting, however small the pool: what a socket holds.
-const SOCKET_BUFFER: usize = 4 << 20;
 
 impl State {
     /// Notes that so much of the pool may have been taken up.
