@@ -7,11 +7,23 @@
 mod matching;
 
 use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
-use matching::{Label, Pattern, Posted, Unexpected};
+use matching::{Label, Message, Pattern, Posted, Unexpected};
 use std::hint::black_box;
 
 const WANTED: Label = Label { source: 0, tag: 0 };
 const OTHERS: [u32; 4] = [0, 10, 1_000, 100_000];
+
+struct Waiting(Label);
+
+impl Message for Waiting {
+    fn label(&self) -> Label {
+        self.0
+    }
+
+    fn order(&self) -> u64 {
+        0
+    }
+}
 
 fn exactly(label: Label) -> Pattern {
     Pattern { source: Some(label.source), tag: label.tag, mask: u64::MAX }
@@ -27,11 +39,11 @@ fn unexpected(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("message first");
     for others in OTHERS {
         let mut queue = Unexpected::default();
-        (0..others).for_each(|number| queue.push(other(number), 0, number));
+        (0..others).for_each(|number| queue.push(Waiting(other(number))));
         group.bench_function(BenchmarkId::new("other messages", others), |bencher| {
             bencher.iter(|| {
-                queue.push(black_box(WANTED), 1, 0);
-                let key = queue.find(&exactly(black_box(WANTED))).expect("it waits");
+                queue.push(Waiting(black_box(WANTED)));
+                let key = queue.find(&exactly(black_box(WANTED)), |_| true).expect("it waits");
                 queue.remove(key)
             });
         });
@@ -43,12 +55,17 @@ fn posted(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("receive first");
     for others in OTHERS {
         let mut receives = Posted::default();
-        (0..others).for_each(|number| _ = receives.post(exactly(other(number)), number));
+        let post = |receives: &mut Posted<u32>, label| {
+            let key = receives.insert(exactly(label), 0);
+            receives.post(key);
+        };
+        (0..others).for_each(|number| post(&mut receives, other(number)));
         group.bench_function(BenchmarkId::new("other receives", others), |bencher| {
             bencher.iter(|| {
-                receives.post(exactly(black_box(WANTED)), 0);
+                post(&mut receives, black_box(WANTED));
                 let key = receives.find(black_box(WANTED)).expect("it waits");
-                receives.remove(key)
+                receives.retire(key);
+                receives.all.remove(key).state
             });
         });
     }

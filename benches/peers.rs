@@ -12,7 +12,7 @@ use std::{
     time::Instant,
 };
 use transport::{
-    Change, Host, Name, PeerIndex, Tail, Time, Transport, Want,
+    Link, Name, PeerIndex, Sender, Tail, Transport, Want,
     simulation::{Impairments, MILLISECOND, Network, SETTINGS},
     wire::{self, ACK_SOON, Body, Head, Header, Names},
 };
@@ -47,95 +47,85 @@ impl AsRef<[u8]> for Head {
     }
 }
 
-/// A host that costs next to nothing, so that the time is the protocol's.
-#[derive(Default)]
-struct Bare {
-    has_message_for: Option<PeerIndex>,
-    last_sent: Option<(Header, Body)>,
-    acknowledged: usize,
-    delivered: usize,
+/// A user that costs next to nothing, so that the time is the protocol's. Its work is whether it has
+/// a message to send.
+struct Bare;
+
+impl Link for Bare {
+    type Work = bool;
+    type Payload = ();
+    type Packet = Head;
+
+    fn new(_: &[u8]) -> Option<Self> {
+        Some(Self)
+    }
+
+    fn move_to(&mut self, _: Self) {}
+
+    fn want(&self, &has_message: &bool) -> Want {
+        if has_message { Want::Send } else { Want::Nothing }
+    }
+
+    fn acknowledge(&mut self, _: &mut bool, (): &()) -> bool {
+        false
+    }
+
+    fn is_pausing(&self) -> bool {
+        false
+    }
+
+    fn may_forget(&self) -> bool {
+        false
+    }
 }
 
-impl Host<(), Head> for Bare {
+struct LastSent(Option<(Header, Body)>);
+
+impl Sender<Bare> for LastSent {
     fn has_room(&mut self) -> bool {
         true
     }
 
-    fn transmit(&mut self, _: PeerIndex, head: &[u8], _: Tail<'_, ()>) {
-        self.last_sent = wire::parse(head).map(|(header, body, _)| (header, body));
+    fn next_payload(&mut self, _: &mut Bare, has_message: &mut bool, _: bool) -> Option<()> {
+        std::mem::take(has_message).then_some(())
     }
 
-    fn want(&self, peer: PeerIndex) -> Want {
-        if self.has_message_for == Some(peer) { Want::Send } else { Want::Nothing }
+    fn transmit(&mut self, _: PeerIndex, _: &mut Bare, head: &[u8], _: Tail<'_, ()>) {
+        self.0 = wire::parse(head).map(|(header, body, _)| (header, body));
     }
-
-    fn next_payload(&mut self, _: PeerIndex, _: bool) -> Option<()> {
-        self.has_message_for.take().map(drop)
-    }
-
-    fn acknowledged(&mut self, _: PeerIndex, (): &()) {
-        self.acknowledged += 1;
-    }
-
-    fn deliver(&mut self, _: PeerIndex, _: Head) -> bool {
-        self.delivered += 1;
-        true
-    }
-
-    fn hold(&mut self, packet: Head, _: usize) -> Head {
-        packet
-    }
-
-    fn is_pausing(&self, _: PeerIndex) -> bool {
-        false
-    }
-
-    fn is_address(&self, _: &[u8]) -> bool {
-        true
-    }
-
-    fn locate(&mut self, _: PeerIndex, _: &[u8], _: bool) {}
-
-    fn may_forget(&self, _: PeerIndex) -> bool {
-        false
-    }
-
-    fn changed(&mut self, _: PeerIndex, _: Change) {}
 }
 
 /// One endpoint among peers that answer each message with one of their own. As they would be on
 /// other machines, they keep nothing in its cache: each takes what it needs from the packet.
 struct Hub {
-    transport: Transport<(), Head>,
-    host: Bare,
-    now: Time,
+    transport: Transport<Bare>,
     /// The hub's token for its first peer; the others' follow.
     first_token: u32,
 }
 
 impl Hub {
     fn with_peers(count: usize) -> Self {
-        let (transport, host) = (Transport::new(SETTINGS), Bare::default());
-        let mut hub = Self { transport, host, now: 0, first_token: 0 };
+        let mut hub = Self { transport: Transport::new(SETTINGS), first_token: 0 };
         for peer in 0..count as u32 {
             let name = Name { identity: u64::from(peer) + 1, incarnation: 1 };
-            let index = hub.transport.add(name, &[], &mut hub.host).expect("room for it");
+            let index = hub.transport.add(name, Bare).expect("room for it");
             let (hello, _) = hub.send(index);
             hub.first_token = hello.ack.get().wrapping_sub(peer);
             let mut header = Header::addressed(0, hello.ack.get());
             header.ack = 1.into();
             let names = Names { to: 0.into(), from: name.identity.into(), incarnation: 1.into() };
-            hub.transport.receive(Head::new(header, Body::Hello(names)), hub.now, &mut hub.host);
+            hub.transport.receive(Head::new(header, Body::Hello(names)));
+            while hub.transport.next_change().is_some() {}
             hub.exchange(index);
         }
         hub
     }
 
     fn send(&mut self, index: PeerIndex) -> (Header, Body) {
-        self.host.has_message_for = Some(index);
-        self.transport.touch(index);
-        self.transport.flush(self.now, &mut self.host);
-        self.host.last_sent.take().expect("a packet leaves at once")
+        let mut last = LastSent(None);
+        *self.transport.touch(index) = true;
+        self.transport.flush(&mut last);
+        last.0.expect("a packet leaves at once")
     }
 
     /// A message out, an answer in, and the ack of that.
@@ -144,21 +134,22 @@ impl Hub {
         let mut header = Header::addressed(index.0, self.first_token.wrapping_add(index.0));
         (header.ack, header.echo) = (sequence.wrapping_add(1).into(), sent.stamp);
         (header.flags, header.credit) = (ACK_SOON, 64);
-        self.now += 1_000;
+        self.transport.common.now += 1_000;
         let answer = Head::new(header, Body::Data { sequence: sent.ack.get() });
-        self.transport.receive(answer, self.now, &mut self.host);
+        assert!(self.transport.receive(answer).is_some(), "the answer is delivered");
         self.transport.release_acks();
-        self.transport.expire(self.now, &mut self.host);
-        self.transport.flush(self.now, &mut self.host);
+        self.transport.expire();
+        self.transport.flush(&mut LastSent(None));
     }
 
     /// Nanoseconds a message, with peers picked at random.
     fn time_a_message(&mut self, peers: usize) -> f64 {
-        let (mut random, before) = (fastrand::Rng::with_seed(1), self.host.delivered);
+        let mut random = fastrand::Rng::with_seed(1);
+        let before = self.transport.common.counters.acknowledged;
         let began = Instant::now();
         (0..EXCHANGES).for_each(|_| self.exchange(PeerIndex(random.u32(..peers as u32))));
         let elapsed = began.elapsed();
-        assert_eq!([self.host.delivered, self.host.acknowledged], [before + EXCHANGES; 2]);
+        assert_eq!(self.transport.common.counters.acknowledged, before + EXCHANGES as u64);
         elapsed.as_nanos() as f64 / (2 * EXCHANGES) as f64
     }
 }
@@ -175,7 +166,8 @@ fn main() -> ExitCode {
     }
     let before = HEAP.0.load(Relaxed);
     let mut many = Hub::with_peers(MANY);
-    many.transport.expire(many.now + 1_000 * MILLISECOND, &mut many.host);
+    many.transport.common.now += 1_000 * MILLISECOND;
+    many.transport.expire();
     let bytes = (HEAP.0.load(Relaxed) - before) as f64 / MANY as f64;
     let timers = many.transport.deadline().iter().count() as f64;
 
@@ -189,7 +181,7 @@ fn main() -> ExitCode {
     let mut network = Network::new(257, SETTINGS, Impairments::NONE, 1);
     (1..=256).for_each(|sender| network.send(sender, 0, 2_000));
     assert!(network.run_for(100_000 * MILLISECOND));
-    assert_eq!(network.nodes[0].world.delivered.len(), 256 * 2_000);
+    assert_eq!(network.nodes[0].delivered, 256 * 2_000);
 
     let met = [
         report("bytes of protocol state for each idle peer", bytes, 200.0),

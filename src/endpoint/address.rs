@@ -11,7 +11,7 @@ pub(super) const MAX_RAILS: usize = 4;
 
 /// Where one of an endpoint's datagram queue pairs is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct RailAddress {
+pub(crate) struct RailAddress {
     pub gid: Gid,
     pub number: QueuePairNumber,
     pub lid: Lid,

@@ -1,4 +1,4 @@
-use super::{Endpoint, PeerEvent};
+use super::{Endpoint, PeerEvent, shell::Phase};
 use crate::poller::{PollerRef, Waiting};
 use futures_core::{FusedStream, Stream};
 use std::{
@@ -37,7 +37,7 @@ impl Endpoint {
     /// # Cancel safety
     /// Cancelling `next` loses no event.
     pub fn events(&self) -> PeerEvents {
-        let cursor = self.with(|shell, _| shell.state.events.cursor());
+        let cursor = self.with(|shell, _| shell.events.cursor());
         let waiting = Waiting::new(self.poller().clone());
         PeerEvents { waiting, endpoint: self.clone(), cursor, ended: false }
     }
@@ -48,7 +48,11 @@ impl Stream for PeerEvents {
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<PeerEvent>> {
         let Self { waiting, endpoint, cursor, ended } = self.get_mut();
-        let attempt = endpoint.attempt(|shell, io| shell.next_event(io, cursor));
+        let attempt = endpoint.attempt(|shell, io| {
+            io.waiters.register(&mut shell.events.waiters);
+            let event = shell.events.next(cursor, PeerEvent::Missed);
+            (event.is_some() || shell.closing.phase == Phase::Stopped).then_some(event)
+        });
         let next = ready!(waiting.poll(cx, attempt));
         *ended = next.is_none();
         Poll::Ready(next)

@@ -89,10 +89,8 @@ pub(crate) fn records(input: &mut Input<'_>) -> bool {
                 record.write(&mut packet);
                 packet.resize((packet.len() + len).min(4096), 7);
                 let packet = finish(&device, pool.copy_from_slice(&packet)).unwrap();
-                let sound = endpoint.with(|shell, io| {
-                    io.run_soon(shell.state.id);
-                    shell.state.deliver(io, peer.index, packet).is_some()
-                });
+                let sound =
+                    endpoint.with(|shell, io| shell.deliver(io, peer.index, packet).is_some());
                 if !sound {
                     break;
                 }
@@ -109,7 +107,7 @@ pub(crate) fn records(input: &mut Input<'_>) -> bool {
     endpoint.forget(peer);
     turn(&device);
     drop(receives);
-    assert!(endpoint.with(|shell, _| shell.state.assemblies.is_empty()));
+    assert!(endpoint.with(|shell, _| shell.peers.work(peer.index).assembly.is_none()));
     drop((endpoint, other, stranger));
     assert_all_buffers_return(&device);
     delivered

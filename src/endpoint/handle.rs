@@ -28,10 +28,13 @@ struct Handle {
 
 impl Endpoint {
     pub(super) fn open(device: Device, settings: Settings) -> Result<Self> {
+        let fabric = device.fabric();
         let (key, address) = device.poller().0.with(|core| {
-            let key = core.add_owner(|io, id| Shell::new(io, id, settings))?;
-            let (shell, io) = core.owner(key);
-            Ok::<_, crate::Error>((key, shell.address(io).inspect_err(|_| abandon(core, key))?))
+            let key = core.add_owner(|io, id| Ok(Shell::new(io, id, settings)))?;
+            let (shell, _) = core.owner(key);
+            let (name, rails) = (shell.peers.common.settings.name, shell.rails.addresses.clone());
+            shell.check_running().inspect_err(|_| abandon(core, key))?;
+            Ok::<_, crate::Error>((key, EndpointAddress { fabric, name, rails }))
         })?;
         Ok(Self(Arc::new(Handle { device, key, address })))
     }
@@ -58,14 +61,13 @@ impl Endpoint {
     /// `Closed`, or what stopped the endpoint.
     pub fn peer(&self, address: &EndpointAddress) -> Result<Peer> {
         expect_same_fabric(address.fabric, self.address().fabric)?;
-        self.with(|shell, io| shell.add_peer(io, address.name, &address.rails))
+        self.with(|shell, io| shell.add_peer(io, address))
     }
 
     /// A peer's [identity](super::EndpointBuilder::identity), unless the handle is invalid.
     pub fn identity_of(&self, peer: Peer) -> Option<u64> {
-        self.with(|shell, _| {
-            shell.state.peers.get(peer).map(|_| shell.transport.name(peer.index).identity)
-        })
+        let (name, generation) = self.with(|shell, _| shell.peers.identify(peer.index))?;
+        (generation == peer.generation).then_some(name.identity)
     }
 
     /// Says goodbye to a peer and lets a full table reuse its place. What is under way with it fails
@@ -109,18 +111,12 @@ impl Endpoint {
     /// Runs `call` under the poller's lock.
     #[inline]
     pub(super) fn with<T>(&self, call: impl FnOnce(&mut Shell, &mut Io) -> T) -> T {
-        self.poller().with(|core| {
-            let (shell, io) = core.owner(self.0.key);
-            call(shell, io)
-        })
+        self.poller().with(|core| Shell::enter(core, self.0.key, call))
     }
 
     /// Like [`Self::with`], in a `Drop`.
     pub(super) fn clean_up(&self, call: impl FnOnce(&mut Shell, &mut Io)) {
-        self.poller().clean_up(|core| {
-            let (shell, io) = core.owner(self.0.key);
-            call(shell, io);
-        });
+        self.poller().clean_up(|core| Shell::enter(core, self.0.key, call));
     }
 
     /// An attempt for the poller that reaches the shell.
@@ -130,10 +126,7 @@ impl Endpoint {
         F: FnMut(&mut Shell, &mut Io) -> T,
     {
         let key = self.0.key;
-        move |core| {
-            let (shell, io) = core.owner(key);
-            call(shell, io)
-        }
+        move |core| Shell::enter(core, key, &mut call)
     }
 
     /// Like [`Self::until`], for a call that sends.
@@ -144,12 +137,12 @@ impl Endpoint {
     ) -> impl Future<Output = T> {
         let key = self.0.key;
         self.poller().until(move |core| {
-            let (shell, io) = core.owner(key);
             // One that goes on waiting gets its turns anyway.
-            let outcome = call(shell, io)?;
-            if shell.wants_turn() {
+            let (outcome, wants_turn) =
+                Shell::enter(core, key, |shell, io| Some((call(shell, io)?, shell.wants_turn())))?;
+            if wants_turn {
                 core.turn();
-            } else if io.wants_poll {
+            } else if core.io.wants_poll {
                 core.poll();
             }
             Some(outcome)
@@ -175,7 +168,7 @@ impl Drop for Handle {
 /// Leaves a shell to close by itself.
 fn abandon(core: &mut Core, key: Key<Shell>) {
     let (shell, io) = core.owner(key);
-    shell.state.abandoned = true;
+    shell.closing.is_abandoned = true;
     shell.begin_lingering(io);
     // One turn posts the last packets, and one sees them out.
     core.turn();

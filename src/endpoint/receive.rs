@@ -2,19 +2,18 @@
 
 use super::{
     Endpoint, Filter, Received,
-    shell::{Run, Shell},
+    shell::{Body, Run, Shell},
 };
 use crate::{
     Error, Failed, Result,
-    buffers::{Buffer, Scatter},
-    poller::{Io, PollerRef, Waiting},
+    buffers::Scatter,
+    poller::{Io, Ticket},
 };
 use futures_core::{FusedStream, Stream};
 use std::{
+    borrow::Borrow,
     fmt,
-    ops::ControlFlow,
     pin::Pin,
-    sync::Arc,
     task::{Context, Poll, ready},
 };
 
@@ -41,15 +40,9 @@ impl Endpoint {
     /// Cancelling loses nothing: a message that it had been given goes to the next receive.
     #[inline]
     pub fn recv(&self, filter: impl Into<Filter>) -> Recv<'_> {
-        let mut receive = Receive::new(self, filter.into());
-        let filter = &receive.filter;
-        self.with(|shell, io| {
-            let run =
-                (!shell.state.inbox.is_empty()).then(|| shell.take_ready(io, filter, 1)).flatten();
-            receive.stage =
-                run.map_or_else(|| Stage::Posted(shell.post(io, filter, None)), Stage::Has);
-        });
-        Recv(receive)
+        let filter = filter.into();
+        let stage = self.with(|shell, io| Stage::start(shell, io, &filter, 1));
+        Recv(Receive::new(self, filter, stage))
     }
 
     /// Waits for a message as [`recv`](Self::recv) does, then appends it and those that can be had
@@ -77,25 +70,24 @@ impl Endpoint {
         messages: &mut Vec<Received>,
         limit: usize,
     ) -> Result<usize> {
-        let (filter, before) = (filter.into(), messages.len());
-        if limit == 0 {
-            return Ok(0);
-        }
-        let mut receive = Receive::new(self, filter);
-        let Receive { waiting, stage, .. } = &mut receive;
-        let mut attempt = self.attempt(|shell, io| {
-            let mut next = match stage.attempt(&filter, limit, shell, io)? {
-                Ok(run) => Some(run),
-                Err(error) => return Some(Err(error)),
-            };
-            while let Some(run) = next {
-                run.append_to(messages);
-                let room = limit - (messages.len() - before);
-                next = (room > 0).then(|| shell.take_ready(io, &filter, room)).flatten();
+        let (mut receive, before) =
+            (Receive::new(self, filter.into(), Stage::Idle), messages.len());
+        let mut fill = |stage: &mut Stage, filter: &Filter, shell: &mut Shell, io: &mut Io| {
+            while let room @ 1.. = limit - (messages.len() - before) {
+                let next = match room == limit {
+                    true => Some(stage.attempt(filter, limit, shell, io)?),
+                    false => shell.take_ready(filter, room).map(Ok),
+                };
+                let last = match next {
+                    Some(Ok(run)) => run.into_last(messages),
+                    Some(Err(error)) => return Some(Err(error)),
+                    None => break,
+                };
+                messages.extend(last);
             }
             Some(Ok(messages.len() - before))
-        });
-        std::future::poll_fn(|cx| waiting.poll(cx, &mut attempt)).await
+        };
+        std::future::poll_fn(|cx| receive.poll(cx, &mut fill)).await
     }
 
     /// Like [`recv`](Self::recv), into `buffers`, each filled to its capacity before the next. What
@@ -120,16 +112,12 @@ impl Endpoint {
         filter: impl Into<Filter>,
         mut buffers: B,
     ) -> RecvInto<'_, B> {
-        let mut receive = Receive::new(self, filter.into());
-        let mut own = None;
+        let (filter, mut stage) = (filter.into(), Stage::Idle);
         if buffers.is_admitted_by(self.device().pool().allocator.domain()) {
-            let lent = buffers.lend();
-            receive.stage = Stage::Posted(self.with(|shell, io| {
-                own = Some(shell.state.inbox.own.insert(lent) as u32);
-                shell.post(io, &receive.filter, own)
-            }));
+            let own = Some(buffers.lend());
+            stage = Stage::Posted(self.with(|shell, io| shell.post(io, &filter, own)));
         }
-        RecvInto { receive, own, hollow: Some(buffers) }
+        RecvInto { receive: Receive::new(self, filter, stage), hollow: Some(buffers) }
     }
 
     /// All messages that `filter` takes, as a stream that receives whenever it is polled. It takes
@@ -147,12 +135,12 @@ impl Endpoint {
     /// # Cancel safety
     /// Neither cancelling `next` nor dropping the stream loses a message.
     pub fn messages(&self, filter: impl Into<Filter>) -> Messages {
-        let (waiting, endpoint) = (Waiting::new(self.poller().clone()), self.clone());
-        Messages { waiting, endpoint, filter: filter.into(), stage: Stage::Idle, ended: false }
+        Messages { receive: Receive::new(self.clone(), filter.into(), Stage::Idle), ended: false }
     }
 }
 
 /// What a receive holds.
+#[derive(Debug)]
 enum Stage {
     Idle,
     Posted(usize),
@@ -160,7 +148,15 @@ enum Stage {
 }
 
 impl Stage {
-    /// Takes up to `most` messages, or posts a receive and collects its one.
+    /// Takes up to `most` messages, or else posts a receive for one.
+    #[inline]
+    fn start(shell: &mut Shell, io: &mut Io, filter: &Filter, most: usize) -> Self {
+        shell
+            .take_ready(filter, most)
+            .map_or_else(|| Self::Posted(shell.post(io, filter, None)), Self::Has)
+    }
+
+    /// Starts if need be, and gives the messages once there are any.
     #[inline]
     fn attempt(
         &mut self,
@@ -170,117 +166,100 @@ impl Stage {
         io: &mut Io,
     ) -> Option<Result<Run>> {
         if let Self::Idle = self {
-            if let Some(run) = shell.take_ready(io, filter, most) {
-                return Some(Ok(run));
-            }
-            *self = Self::Posted(shell.post(io, filter, None));
+            *self = Self::start(shell, io, filter, most);
         }
-        self.collect(filter, shell, io)?.map(|run| run.filter_map(|body| body)).transpose()
+        match *self {
+            Self::Posted(key) => shell.collect(io, key, drop).inspect(|_| *self = Self::Idle),
+            _ => self.take(usize::MAX).map(Ok),
+        }
     }
 
+    /// Up to `most` of the messages that it has.
     #[inline]
-    fn collect(
-        &mut self,
-        filter: &Filter,
-        shell: &mut Shell,
-        io: &mut Io,
-    ) -> Option<Result<Run<Option<Buffer>>>> {
-        let Self::Posted(key) = self else { return None };
-        shell.collect(io, key, filter).inspect(|_| *self = Self::Idle)
-    }
-
-    /// The next of the messages that it has.
-    #[inline]
-    fn next_message(&mut self) -> Option<Received> {
-        match self {
-            Self::Has(run) if run.count > 1 => Some(run.split_first()),
-            Self::Has(_) => match std::mem::replace(self, Self::Idle) {
-                Self::Has(run) => Some(run.into_message()),
-                _ => None,
-            },
+    fn take(&mut self, most: usize) -> Option<Run> {
+        let Self::Has(run) = self else { return None };
+        run.split_front(most).or_else(|| match std::mem::replace(self, Self::Idle) {
+            Self::Has(run) => Some(run),
             _ => None,
-        }
-    }
-
-    #[inline]
-    fn give_up(&mut self, endpoint: &Endpoint) {
-        if !matches!(self, Self::Idle) {
-            endpoint.clean_up(|shell, io| match std::mem::replace(self, Self::Idle) {
-                Self::Posted(key) => shell.cancel(io, key),
-                Self::Has(run) => shell.put_back(io, run),
-                Self::Idle => {}
-            });
-        }
+        })
     }
 }
 
-/// One receive, which withdraws itself.
-struct Receive<'a> {
-    endpoint: &'a Endpoint,
-    waiting: Waiting<&'a PollerRef>,
+/// One receive after another. Dropped, it gives back what it has not handed out.
+#[derive(Debug)]
+struct Receive<E: Borrow<Endpoint>> {
+    endpoint: E,
+    ticket: Ticket,
     filter: Filter,
     stage: Stage,
 }
 
-impl<'a> Receive<'a> {
+impl<E: Borrow<Endpoint>> Receive<E> {
     #[inline]
-    fn new(endpoint: &'a Endpoint, filter: Filter) -> Self {
-        Self { endpoint, waiting: Waiting::new(&**endpoint.poller()), filter, stage: Stage::Idle }
+    fn new(endpoint: E, filter: Filter, stage: Stage) -> Self {
+        Self { endpoint, ticket: Ticket::default(), filter, stage }
+    }
+
+    #[inline(always)]
+    fn poll<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        mut attempt: impl FnMut(&mut Stage, &Filter, &mut Shell, &mut Io) -> Option<T>,
+    ) -> Poll<T> {
+        let endpoint = self.endpoint.borrow();
+        let attempt =
+            endpoint.attempt(|shell, io| attempt(&mut self.stage, &self.filter, shell, io));
+        endpoint.poller().poll_until(cx, &mut self.ticket, attempt)
+    }
+
+    /// The next message. It takes up to `most` under one lock.
+    #[inline]
+    fn poll_next(&mut self, cx: &mut Context<'_>, most: usize) -> Poll<Result<Received>> {
+        loop {
+            if let Some(message) = self.stage.take(1).and_then(|run| run.into_last(&mut Vec::new()))
+            {
+                return Poll::Ready(Ok(message));
+            }
+            let polled =
+                self.poll(cx, |stage, filter, shell, io| stage.attempt(filter, most, shell, io));
+            self.stage = Stage::Has(ready!(polled)?);
+        }
     }
 }
 
-impl Drop for Receive<'_> {
+impl<E: Borrow<Endpoint>> Drop for Receive<E> {
     #[inline]
     fn drop(&mut self) {
-        self.stage.give_up(self.endpoint);
+        let endpoint = self.endpoint.borrow();
+        endpoint.poller().abandon(&mut self.ticket);
+        match std::mem::replace(&mut self.stage, Stage::Idle) {
+            Stage::Idle => {}
+            Stage::Posted(key) => endpoint.clean_up(|shell, io| shell.cancel(io, key)),
+            Stage::Has(run) => endpoint.clean_up(|shell, io| shell.restore(io, run)),
+        }
     }
 }
 
 /// The future of [`Endpoint::recv`].
+#[derive(Debug)]
 #[must_use = "dropping it withdraws the receive"]
-pub struct Recv<'a>(Receive<'a>);
+pub struct Recv<'a>(Receive<&'a Endpoint>);
 
 impl Future for Recv<'_> {
     type Output = Result<Received>;
 
     #[inline]
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let Receive { endpoint, waiting, filter, stage } = &mut self.get_mut().0;
-        if let Some(message) = stage.next_message() {
-            return Poll::Ready(Ok(message));
-        }
-        let attempt = endpoint.attempt(|shell, io| {
-            if let Stage::Posted(key) = *stage
-                && let ControlFlow::Continue(run) = shell.collect_ready(io, key)
-            {
-                let message = run?.into_message();
-                *stage = Stage::Idle;
-                return Some(Ok(message));
-            }
-            Some(stage.attempt(filter, 1, shell, io)?.map(Run::into_message))
-        });
-        waiting.poll(cx, attempt)
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.0.poll_next(cx, 1)
     }
 }
 
 /// The future of [`Endpoint::recv_into`].
 #[must_use = "dropping it withdraws the receive, and gives up the buffers"]
 pub struct RecvInto<'a, B: Scatter> {
-    receive: Receive<'a>,
-    /// The key under which the endpoint has the memory of the buffers.
-    own: Option<u32>,
+    receive: Receive<&'a Endpoint>,
     /// The caller's value. While the receive is posted, the endpoint has its memory.
     hollow: Option<B>,
-}
-
-impl<B: Scatter> Drop for RecvInto<'_, B> {
-    fn drop(&mut self) {
-        if let Some(own) = self.own {
-            let Receive { endpoint, stage, .. } = &mut self.receive;
-            stage.give_up(endpoint);
-            endpoint.clean_up(|shell, _| drop(shell.state.inbox.own.try_remove(own as usize)));
-        }
-    }
 }
 
 // The buffers are never pinned.
@@ -290,38 +269,37 @@ impl<B: Scatter> Future for RecvInto<'_, B> {
     type Output = Result<Received<B>, Failed<B>>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self { receive: Receive { endpoint, waiting, filter, stage }, own, hollow } =
-            self.get_mut();
-        let attempt = endpoint.attempt(|shell, io| {
-            let outcome = match stage {
-                Stage::Idle => Err(Error::foreign_buffer()),
-                _ => stage.collect(filter, shell, io)?,
-            };
-            Some((
-                outcome,
-                own.take().and_then(|own| shell.state.inbox.own.try_remove(own as usize)),
-            ))
-        });
-        let (outcome, lent) = ready!(waiting.poll(cx, attempt));
+        let (Self { receive, hollow }, mut lent) = (self.get_mut(), None);
+        let outcome = ready!(receive.poll(cx, |stage, _, shell, io| match *stage {
+            Stage::Posted(key) => shell.collect(io, key, |own| lent = Some(own)),
+            _ => Some(Err(Error::foreign_buffer())),
+        }));
+        receive.stage = Stage::Idle;
         let mut buffers = hollow.take().expect("polled after it was ready");
         lent.into_iter().for_each(|lent| buffers.take_back(lent));
         let Run { source, tag, len: sent_len, body, .. } = match outcome {
             Ok(run) => run,
             Err(error) => return Poll::Ready(Err(Failed::new(error, buffers))),
         };
-        body.into_iter().for_each(|body| buffers.copy_from(&[body]));
+        if let Body::Bytes(bytes) = body {
+            buffers.copy_from(&[bytes]);
+        }
         let truncated = buffers.byte_len() < sent_len as usize;
         Poll::Ready(Ok(Received { buffers, source, tag, sent_len, truncated }))
     }
 }
 
+impl<B: Scatter> fmt::Debug for RecvInto<'_, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("RecvInto").field(&self.receive).finish()
+    }
+}
+
 /// The stream of [`Endpoint::messages`].
+#[derive(Debug)]
 #[must_use = "streams do nothing unless polled"]
 pub struct Messages {
-    waiting: Waiting<Arc<PollerRef>>,
-    endpoint: Endpoint,
-    filter: Filter,
-    stage: Stage,
+    receive: Receive<Endpoint>,
     ended: bool,
 }
 
@@ -329,43 +307,18 @@ impl Stream for Messages {
     type Item = Result<Received>;
 
     #[inline]
-    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Self { waiting, endpoint, filter, stage, ended } = self.get_mut();
-        if !*ended && !matches!(stage, Stage::Has(_)) {
-            let attempt = |shell: &mut _, io: &mut _| stage.attempt(filter, usize::MAX, shell, io);
-            let outcome = ready!(waiting.poll(cx, endpoint.attempt(attempt)));
-            *stage = Stage::Has(outcome.inspect_err(|_| *ended = true)?);
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if self.ended {
+            return Poll::Ready(None);
         }
-        Poll::Ready(stage.next_message().map(Ok))
+        let next = ready!(self.receive.poll_next(cx, usize::MAX));
+        self.ended = next.is_err();
+        Poll::Ready(Some(next))
     }
 }
 
 impl FusedStream for Messages {
     fn is_terminated(&self) -> bool {
         self.ended
-    }
-}
-
-impl Drop for Messages {
-    fn drop(&mut self) {
-        self.stage.give_up(&self.endpoint);
-    }
-}
-
-impl fmt::Debug for Recv<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Recv").field(&self.0.filter).finish()
-    }
-}
-
-impl<B: Scatter> fmt::Debug for RecvInto<'_, B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("RecvInto").field(&self.receive.filter).finish()
-    }
-}
-
-impl fmt::Debug for Messages {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Messages").field(&self.filter).finish()
     }
 }

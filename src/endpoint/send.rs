@@ -1,9 +1,6 @@
 //! Sending, flushing and pinging.
 
-use super::{
-    Endpoint, Peer,
-    shell::{Flush, check_len},
-};
+use super::{Endpoint, Peer, shell::check_len};
 use crate::{Failed, Result, buffers::Gather};
 use std::time::Duration;
 
@@ -108,8 +105,8 @@ impl Endpoint {
     /// # Cancel safety
     /// Cancelling changes nothing.
     pub async fn flush(&self, peer: Peer) -> Result<()> {
-        let mut flush = Flush::default();
-        self.until(|shell, io| shell.flush(io, peer, &mut flush)).await
+        let mut point = None;
+        self.until(|shell, io| shell.flush(io, peer, &mut point).transpose()).await
     }
 
     /// The time that a packet takes to the peer's endpoint and back. It overtakes queued messages,
@@ -128,14 +125,7 @@ impl Endpoint {
     /// # Cancel safety
     /// The peer is probed until it answers or is lost, whether or not this is cancelled.
     pub async fn ping(&self, peer: Peer) -> Result<Duration> {
-        struct UnderWay<'a>(&'a Endpoint, Peer, u64);
-        impl Drop for UnderWay<'_> {
-            fn drop(&mut self) {
-                self.0.clean_up(|shell, _| drop(shell.state.pings.remove(&(self.1.index, self.2))));
-            }
-        }
-
-        let ping = UnderWay(self, peer, self.with(|shell, io| shell.start_ping(io, peer))?);
-        self.until(|shell, io| shell.ping_outcome(io, peer, ping.2)).await
+        let before = self.with(|shell, _| shell.start_ping(peer))?;
+        self.until(|shell, io| shell.ping_outcome(io, peer, &before).transpose()).await
     }
 }

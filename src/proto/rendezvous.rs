@@ -89,6 +89,7 @@ impl Announcements {
 }
 
 /// Copies a message's fragments, which come in order, into the receiver's buffers.
+#[derive(Default)]
 pub(crate) struct Reassembly {
     pub buffers: BufferList,
     missing: usize,

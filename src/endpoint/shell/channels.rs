@@ -1,8 +1,9 @@
-//! A bounded set of RC queue pairs for large messages: one set for sending, and one for receiving.
+//! The RC queue pairs for large messages: so many for sending, and as many for receiving.
 //!
 //! Nobody waits for another peer's channel, and one that was used lately is not taken over. A peer
 //! without one is served in fragments, so many peers cause no churn of connections.
 
+use super::super::address::MAX_RAILS;
 use crate::{
     Error, ErrorKind,
     buffers::Gather,
@@ -17,12 +18,16 @@ use std::collections::VecDeque;
 pub const CHANNEL_DEPTH: usize = 16;
 /// A channel is replaced no sooner than this after its last use, also if it has failed.
 const MIN_IDLE: Time = 250_000_000;
-/// Added to a channel's key to make its token.
-pub const INCOMING: u32 = 1 << 16;
-pub const OUTGOING: u32 = 1 << 17;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    In,
+    Out,
+}
 
 pub struct Channel {
     pub qp: QueuePair,
+    pub direction: Direction,
     /// `None` once it is retired, and only waits to be destroyed.
     pub peer: Option<PeerIndex>,
     pub id: u32,
@@ -51,64 +56,73 @@ impl Channel {
     }
 }
 
+/// A channel's token is its key, counted on from those of the rails.
 pub struct Channels {
     pub all: Slab<Channel>,
-    /// `None` if there are to be none, or the device cannot connect RC queue pairs by address.
+    /// `None` if there are to be none.
     settings: Option<QueueSettings>,
     limit: usize,
-    max_len: usize,
-    first: Target,
+    owner: OwnerId,
+    last_id: u32,
 }
 
 impl Channels {
-    pub fn new(
-        io: &Io,
-        settings: Option<QueueSettings>,
-        limit: usize,
-        owner: OwnerId,
-        token: u32,
-    ) -> Self {
-        let max_len = io.allocator.fabric().info().capabilities.max_message_size;
-        let settings = settings.filter(|_| limit > 0);
-        Self { all: Slab::new(), settings, limit, max_len, first: Target { owner, token } }
+    pub fn new(settings: Option<QueueSettings>, limit: usize, owner: OwnerId) -> Self {
+        Self {
+            all: Slab::new(),
+            settings: settings.filter(|_| limit > 0),
+            limit,
+            owner,
+            last_id: 0,
+        }
     }
 
     /// Whether one request can move `len` bytes from these buffers, or into them.
     pub fn can_carry(&self, io: &Io, len: usize, buffers: &impl Gather) -> bool {
         let mut parts = 0;
         buffers.each_span(&mut |_| parts += 1);
-        len <= self.max_len
+        len <= io.allocator.fabric().info().capabilities.max_message_size
             && buffers.is_of(io.allocator.domain())
             && self.settings.as_ref().is_some_and(|it| parts <= it.spec.send_segments)
     }
 
-    pub fn key_of(&self, peer: PeerIndex) -> Option<usize> {
-        self.all.iter().find(|(_, channel)| channel.peer == Some(peer)).map(|(key, _)| key)
+    pub fn find(&mut self, peer: PeerIndex, direction: Direction) -> Option<(usize, &mut Channel)> {
+        self.all.iter_mut().find(|(_, it)| it.peer == Some(peer) && it.direction == direction)
     }
 
-    pub fn of_peer(&mut self, peer: PeerIndex) -> Option<&mut Channel> {
-        self.all.get_mut(self.key_of(peer)?)
+    pub fn retire(&mut self, io: &mut Io, is_over: impl Fn(&Channel) -> bool) {
+        self.all.iter_mut().filter(|(_, it)| is_over(it)).for_each(|(_, it)| it.retire(io));
     }
 
-    pub fn retire_of(&mut self, io: &mut Io, peer: PeerIndex) {
-        self.of_peer(peer).into_iter().for_each(|channel| channel.retire(io));
+    pub fn next_id(&mut self) -> u32 {
+        self.last_id = self.last_id.wrapping_add(1).max(1);
+        self.last_id
     }
 
     /// Makes one for a peer that has none, if need be in place of the one that is idle longest.
-    pub fn open(&mut self, io: &mut Io, peer: PeerIndex, id: u32, now: Time) -> Option<usize> {
+    pub fn open(
+        &mut self,
+        io: &mut Io,
+        (peer, direction): (PeerIndex, Direction),
+        id: u32,
+        now: Time,
+    ) -> Option<(usize, &mut Channel)> {
+        let alike = || self.all.iter().filter(|(_, channel)| channel.direction == direction);
         // Retired ones count until the device has let go of them.
-        let settings = self.settings.as_ref().filter(|_| self.all.len() < 2 * self.limit)?;
-        if self.all.iter().filter(|(_, channel)| channel.peer.is_some()).count() >= self.limit {
-            let channels = self.all.iter_mut().map(|(_, channel)| channel);
-            let idle = channels.filter(|channel| channel.peer.is_some() && channel.is_idle(now));
-            idle.min_by_key(|channel| channel.used_at)?.retire(io);
+        let settings = self.settings.clone().filter(|_| alike().count() < 2 * self.limit)?;
+        let in_use = || alike().filter(|(_, channel)| channel.peer.is_some());
+        if in_use().count() >= self.limit {
+            let (key, _) =
+                in_use().filter(|(_, it)| it.is_idle(now)).min_by_key(|(_, it)| it.used_at)?;
+            self.all[key].retire(io);
         }
-        let target =
-            Target { token: self.first.token + self.all.vacant_key() as u32, ..self.first };
-        let qp = QueuePair::with_new_psn(io, settings.clone(), target);
+        let key = self.all.vacant_key();
+        let target = Target { owner: self.owner, token: (MAX_RAILS + key) as u32 };
+        let qp = QueuePair::with_new_psn(io, settings, target);
         let qp = qp.inspect_err(|error| crate::log::warn!(%error, "no data queue pair")).ok()?;
         let (peer, transfers) = (Some(peer), VecDeque::new());
-        Some(self.all.insert(Channel { qp, peer, id, used_at: now, transfers, requested: 0 }))
+        self.all.insert(Channel { qp, direction, peer, id, used_at: now, transfers, requested: 0 });
+        Some((key, &mut self.all[key]))
     }
 
     /// Destroys a channel if it is retired and has stopped.

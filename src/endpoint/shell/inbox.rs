@@ -2,7 +2,7 @@
 
 use super::{
     super::{Peer, Received},
-    peers::{Health, Peers},
+    peers::Peers,
     rails::PACKET_SIZE,
 };
 use crate::{
@@ -11,76 +11,38 @@ use crate::{
     poller::{Io, WaitList},
     proto::endpoint::{
         ALLOWANCE, Overflow, Record,
-        matching::{Label, Pattern, Posted, Unexpected},
+        matching::{Label, Message, Pattern, Posted, Unexpected},
         transport::PeerIndex,
     },
 };
-use slab::Slab;
+use std::collections::VecDeque;
 
 /// What an entry of the queue counts for, beside its bytes.
 const ENTRY_CHARGE: usize = 128;
 
 /// `count` messages of one peer and one tag, of `len` bytes each.
-pub struct Run<B = Buffer> {
+#[derive(Debug)]
+pub struct Run {
     pub source: Peer,
     pub tag: u64,
     /// The place of its first message among all that have arrived.
     pub order: u64,
     pub len: u32,
     pub count: u16,
-    pub body: B,
+    pub body: Body,
 }
 
+#[derive(Debug)]
 pub enum Body {
     Bytes(Buffer),
-    /// A large message, by its key among the [transfers](super::incoming::Incoming).
+    /// A large message, by the key of its [transfer](super::transfer::Transfer).
     Large(usize),
-}
-
-impl<B> Run<B> {
-    #[inline]
-    pub fn filter_map<C>(self, convert: impl FnOnce(B) -> Option<C>) -> Option<Run<C>> {
-        let Self { source, tag, order, len, count, body } = self;
-        Some(Run { source, tag, order, len, count, body: convert(body)? })
-    }
 }
 
 impl Run {
     #[inline]
-    fn wrapper(&self) -> impl Fn(Buffer) -> Received + use<> {
-        let Self { source, tag, len, .. } = *self;
-        move |buffers| Received { buffers, source, tag, sent_len: len, truncated: false }
-    }
-
-    /// Its one message.
-    #[inline]
-    pub fn into_message(mut self) -> Received {
-        self.body.limit(self.len as usize);
-        self.wrapper()(self.body)
-    }
-
-    /// Takes off the first of several messages.
-    #[inline]
-    pub fn split_first(&mut self) -> Received {
-        self.count -= 1;
-        self.order += 1;
-        self.wrapper()(self.body.split_to(self.len as usize))
-    }
-
-    #[inline]
-    pub fn append_to(mut self, messages: &mut Vec<Received>) {
-        if self.count > 1 {
-            let wrap = self.wrapper();
-            messages.extend(self.body.split_run(self.len as usize, self.count - 1).map(wrap));
-        }
-        messages.push(self.into_message());
-    }
-}
-
-impl Run<Body> {
-    #[inline]
-    fn label(&self) -> Label {
-        Label { source: self.source.index.0, tag: self.tag }
+    pub fn transfer(&self) -> Option<usize> {
+        if let Body::Large(key) = self.body { Some(key) } else { None }
     }
 
     #[inline]
@@ -88,40 +50,56 @@ impl Run<Body> {
         if let Body::Bytes(bytes) = &self.body { bytes.len() } else { 0 }
     }
 
-    #[inline]
-    pub fn transfer(&self) -> Option<usize> {
-        if let Body::Large(key) = self.body { Some(key) } else { None }
-    }
-
-    /// Its bytes, unless it is a large message.
-    #[inline]
-    pub fn into_ready(self) -> Option<Run> {
-        self.filter_map(|body| if let Body::Bytes(bytes) = body { Some(bytes) } else { None })
-    }
-
     /// Takes the first `most` messages off, if it has more.
     #[inline]
-    fn split_front(&mut self, most: usize) -> Option<Self> {
+    pub fn split_front(&mut self, most: usize) -> Option<Self> {
         let count = u16::try_from(most).ok().filter(|&most| most < self.count)?;
         let Body::Bytes(bytes) = &mut self.body else { return None };
-        let body = Body::Bytes(bytes.split_to(most * self.len as usize));
-        let front = Self { count, body, ..*self };
+        let front =
+            Self { count, body: Body::Bytes(bytes.split_to(most * self.len as usize)), ..*self };
         self.count -= count;
         self.order += u64::from(count);
         Some(front)
+    }
+
+    /// Gives the last of its messages, after it has appended the others to `earlier`.
+    #[inline]
+    pub fn into_last(self, earlier: &mut Vec<Received>) -> Option<Received> {
+        let Self { source, tag, len, count, body: Body::Bytes(mut bytes), .. } = self else {
+            return None;
+        };
+        let wrap =
+            move |buffers| Received { buffers, source, tag, sent_len: len, truncated: false };
+        if count > 1 {
+            earlier.extend(bytes.split_run(len as usize, count - 1).map(wrap));
+        }
+        bytes.limit(len as usize);
+        Some(wrap(bytes))
+    }
+}
+
+impl Message for Run {
+    #[inline]
+    fn label(&self) -> Label {
+        Label { source: self.source.index.0, tag: self.tag }
+    }
+
+    fn order(&self) -> u64 {
+        self.order
     }
 }
 
 /// A receive that was not served at once.
 pub struct Receive {
-    pub outcome: Option<Result<Run<Body>>>,
-    /// The key of the caller's buffers, if it was called with any.
-    pub own: Option<u32>,
+    pub outcome: Option<Result<Run>>,
+    /// The caller's buffers, if it was called with any, unless a transfer has them.
+    pub own: Option<BufferList>,
     pub waiters: WaitList,
 }
 
 impl Receive {
     /// The transfer of the large message that it was given.
+    #[inline]
     pub fn transfer(&self) -> Option<usize> {
         self.outcome.as_ref()?.as_ref().ok()?.transfer()
     }
@@ -130,9 +108,7 @@ impl Receive {
 #[derive(Default)]
 pub struct Inbox {
     pub posted: Posted<Receive>,
-    /// The buffers that receives were called with. An entry is empty while a transfer has them.
-    pub own: Slab<BufferList>,
-    unexpected: Unexpected<Run<Body>>,
+    pub unexpected: Unexpected<Run>,
     /// How much of the pool they may keep.
     pool_share: usize,
     /// The messages that have arrived so far.
@@ -141,8 +117,10 @@ pub struct Inbox {
     pub charged: usize,
     limit: usize,
     overflowing: Vec<PeerIndex>,
-    /// Receives that were given a large message, which is yet to be fetched.
-    pub to_fetch: Vec<usize>,
+    /// Receives whose large message may be due for its next step. A stale key does no harm.
+    pub to_advance: VecDeque<usize>,
+    /// Receives from any peer that were given a large message of a stalled one.
+    pub held_up: Vec<usize>,
 }
 
 impl Inbox {
@@ -152,47 +130,34 @@ impl Inbox {
     }
 
     /// Takes new messages.
-    #[inline]
-    pub fn arrive(&mut self, io: &mut Io, peers: &mut Peers, run: Run<Body>) {
+    #[inline(always)]
+    pub fn arrive(&mut self, io: &mut Io, peers: &mut Peers, run: Run) {
         self.arrived += u64::from(run.count);
-        if let Some(run) = self.serve_posted(io, peers, run) {
-            self.queue(io, peers, run);
-        }
-    }
-
-    fn queue(&mut self, io: &Io, peers: &mut Peers, mut run: Run<Body>) {
+        let Some(mut run) = self.serve_posted(io, peers, run) else { return };
         // Each entry may keep a whole packet's buffer.
-        if self.charged.max(self.unexpected.len() * PACKET_SIZE) > self.pool_share
+        if self.charged.max(self.unexpected.all.len() * PACKET_SIZE) > self.pool_share
             && let Body::Bytes(bytes) = &mut run.body
         {
             bytes.limit(bytes.len());
             io.allocator.move_out(bytes);
         }
         self.charge(peers, &run);
-        self.unexpected.push(run.label(), run.order, run);
+        self.unexpected.push(run);
     }
 
     /// Takes back what a receive had been given.
-    pub fn restore(&mut self, io: &mut Io, peers: &mut Peers, run: Run<Body>) {
+    pub fn restore(&mut self, io: &mut Io, peers: &mut Peers, run: Run) {
         if let Some(run) = self.serve_posted(io, peers, run) {
             self.charge(peers, &run);
-            self.unexpected.restore(run.label(), run.order, run);
+            self.unexpected.restore(run);
         }
     }
 
     /// Gives a message to each receive that waits for one, and returns the rest.
-    #[inline]
-    fn serve_posted(
-        &mut self,
-        io: &mut Io,
-        peers: &mut Peers,
-        mut run: Run<Body>,
-    ) -> Option<Run<Body>> {
+    #[inline(always)]
+    fn serve_posted(&mut self, io: &mut Io, peers: &mut Peers, mut run: Run) -> Option<Run> {
         while let Some(key) = self.posted.find(run.label()) {
             let Some(first) = run.split_front(1) else {
-                if let Body::Large(_) = run.body {
-                    self.to_fetch.push(key);
-                }
                 self.settle(io, peers, key, Ok(run));
                 return None;
             };
@@ -201,37 +166,37 @@ impl Inbox {
         Some(run)
     }
 
-    /// Ends the wait of a posted receive.
+    /// Has a receive wait for no further message.
     #[inline(always)]
-    pub fn settle(
-        &mut self,
-        io: &mut Io,
-        peers: &mut Peers,
-        key: usize,
-        outcome: Result<Run<Body>>,
-    ) {
-        let (pattern, receive) = self.posted.retire(key);
-        if let Some(source) = pattern.source {
-            peers[PeerIndex(source)].awaited -= 1;
+    pub fn retire(&mut self, peers: &mut Peers, key: usize) -> &mut Receive {
+        let (was_waiting, receive) = (self.posted.retire(key), &mut self.posted.all[key]);
+        if let Some(source) = receive.pattern.source.filter(|_| was_waiting) {
+            peers.work(PeerIndex(source)).awaited -= 1;
         }
-        receive.outcome = Some(outcome);
-        io.waiters.notify(&mut receive.waiters);
+        &mut receive.state
     }
 
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.unexpected.is_empty()
+    /// Gives a receive its message, or its error.
+    #[inline(always)]
+    pub fn settle(&mut self, io: &mut Io, peers: &mut Peers, key: usize, outcome: Result<Run>) {
+        if outcome.as_ref().is_ok_and(|run| run.transfer().is_some()) {
+            self.to_advance.push_back(key);
+        }
+        let receive = self.retire(peers, key);
+        receive.outcome = Some(outcome);
+        io.waiters.notify(&mut receive.waiters);
     }
 
     /// The key of the oldest waiting message that `pattern` takes. If that is a large one whose
     /// sender is stalled, another peer's goes first.
     #[inline]
     pub fn find(&mut self, peers: &Peers, pattern: &Pattern) -> Option<usize> {
-        let oldest = self.unexpected.find(pattern)?;
-        let (_, run) = self.unexpected.get(oldest);
-        let is_stalled =
-            run.transfer().is_some() && peers[run.source.index].health == Health::Stalled;
-        if is_stalled && pattern.source.is_none() {
+        let oldest = self.unexpected.find(pattern, |_| true)?;
+        let run = &self.unexpected.all[oldest];
+        if run.transfer().is_some()
+            && pattern.source.is_none()
+            && peers.is_stalled(run.source.index)
+        {
             return self.find_of_responsive(peers, pattern).or(Some(oldest));
         }
         Some(oldest)
@@ -239,41 +204,29 @@ impl Inbox {
 
     #[cold]
     pub fn find_of_responsive(&mut self, peers: &Peers, pattern: &Pattern) -> Option<usize> {
-        self.unexpected.find_where(pattern, |run| peers[run.source.index].health != Health::Stalled)
-    }
-
-    #[inline]
-    pub fn is_large(&mut self, key: usize) -> bool {
-        self.unexpected.get(key).1.transfer().is_some()
+        self.unexpected.find(pattern, |run| !peers.is_stalled(run.source.index))
     }
 
     /// Takes up to `most` of the waiting messages under `key`.
     #[inline]
-    pub fn take(&mut self, peers: &mut Peers, key: usize, most: usize) -> Run<Body> {
-        let (order, run) = self.unexpected.get(key);
-        let (run, charge) = match run.split_front(most) {
-            Some(front) => {
-                *order = run.order;
-                (front, 0)
-            }
+    pub fn take(&mut self, peers: &mut Peers, key: usize, most: usize) -> Run {
+        let (run, charge) = match self.unexpected.all[key].split_front(most) {
+            Some(front) => (front, 0),
             None => (self.unexpected.remove(key), ENTRY_CHARGE),
         };
-        self.discharge(peers, (run.source, run.tag), run.byte_len() + charge);
+        let charge = charge + run.byte_len();
+        self.charged -= charge;
+        if let Some(peer) = peers.get(run.source) {
+            peer.unexpected = peer.unexpected.saturating_sub(charge as u32);
+        }
+        if !self.overflowing.is_empty() {
+            self.resume(peers, run.source, run.tag, charge);
+        }
         run
     }
 
-    /// Takes out the waiting messages that are `unwanted`.
-    pub fn purge(
-        &mut self,
-        peers: &mut Peers,
-        unwanted: impl Fn(&Run<Body>) -> bool,
-    ) -> Vec<Run<Body>> {
-        let keys = self.unexpected.keys(unwanted);
-        keys.into_iter().map(|key| self.take(peers, key, usize::MAX)).collect()
-    }
-
     #[inline]
-    fn charge(&mut self, peers: &mut Peers, run: &Run<Body>) {
+    fn charge(&mut self, peers: &mut Peers, run: &Run) {
         let (index, charge) = (run.source.index, run.byte_len() + ENTRY_CHARGE);
         self.charged += charge;
         let Some(peer) = peers.get(run.source) else { return };
@@ -289,24 +242,13 @@ impl Inbox {
         }
     }
 
-    #[inline]
-    fn discharge(&mut self, peers: &mut Peers, (source, tag): (Peer, u64), charge: usize) {
-        self.charged -= charge;
-        if let Some(peer) = peers.get(source) {
-            peer.unexpected = peer.unexpected.saturating_sub(charge as u32);
-        }
-        if !self.overflowing.is_empty() {
-            self.resume(peers, (source, tag), charge);
-        }
-    }
-
-    /// Lifts the pauses that have lost their cause.
+    /// Lifts the pauses that have lost their cause, as a message was taken.
     #[cold]
-    fn resume(&mut self, peers: &mut Peers, (source, tag): (Peer, u64), charge: usize) {
+    fn resume(&mut self, peers: &mut Peers, source: Peer, tag: u64, charge: usize) {
         if let Some(overflow) = peers.get(source).and_then(|peer| peer.overflow.as_mut()) {
             let (paused_peer, resumes_tag) = (overflow.pauses_peer(), overflow.remove(tag, charge));
             if paused_peer && !overflow.pauses_peer() {
-                peers.touched.push((source.index, true));
+                peers.ack_now(source.index);
             }
             if resumes_tag {
                 peers.send_control(source.index, Record::Pause { tag, paused: false });
@@ -316,7 +258,9 @@ impl Inbox {
             && let Some(index) = self.overflowing.pop()
         {
             let Some(mut overflow) = peers[index].overflow.take() else { continue };
-            peers.touched.push((index, overflow.pauses_peer()));
+            if overflow.pauses_peer() {
+                peers.ack_now(index);
+            }
             for tag in overflow.resume_tags() {
                 peers.send_control(index, Record::Pause { tag, paused: false });
             }

@@ -4,7 +4,6 @@
 mod channels;
 mod closing;
 mod delivery;
-mod host;
 mod inbox;
 mod incoming;
 mod outgoing;
@@ -14,12 +13,13 @@ mod pressure;
 mod rails;
 mod receiving;
 mod sending;
-mod stalls;
+mod sessions;
 mod state;
 #[cfg(test)]
 mod tests;
+mod transfer;
 
 pub(super) use channels::CHANNEL_DEPTH;
-pub(super) use inbox::Run;
-pub(super) use sending::{Flush, check_len};
-pub(super) use state::{Settings, Shell};
+pub(super) use inbox::{Body, Run};
+pub(super) use sending::check_len;
+pub(super) use state::{Phase, Settings, Shell};

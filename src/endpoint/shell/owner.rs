@@ -1,29 +1,51 @@
 //! What the poller brings to an endpoint: completions, events and turns.
 
 use super::{
-    channels::{INCOMING, OUTGOING},
-    rails::PACKET_SIZE,
+    super::address::MAX_RAILS,
+    channels::Direction,
+    rails::{Output, PACKET_SIZE},
     state::{Phase, Shell},
 };
 use crate::{
     Error,
     fabric::{Completion, GRH_LEN},
-    poller::{Flow, Io, Owner, QueueEvent},
-    proto::endpoint::transport::Time,
+    poller::{Core, Flow, Io, Key, Owner, QueueEvent},
+    proto::endpoint::transport::Ending,
     qp::QueuePair,
 };
-use std::time::Duration;
 
 impl Shell {
+    /// Runs a call of the user's. What that leaves to be done is done in the next turn.
+    #[inline(always)]
+    pub fn enter<T>(
+        core: &mut Core,
+        key: Key<Self>,
+        call: impl FnOnce(&mut Self, &mut Io) -> T,
+    ) -> T {
+        let (shell, io) = core.owner(key);
+        let value = call(shell, io);
+        if shell.has_work() {
+            io.run_soon(shell.id);
+        }
+        value
+    }
+
+    #[inline]
+    fn has_work(&self) -> bool {
+        self.peers.needs_flush() || !self.inbox.to_advance.is_empty()
+    }
+
     /// Hands the packets that a rail has received to the transport.
     #[inline]
     fn read_packets(&mut self, io: &mut Io, rail: usize) {
-        let Self { transport, state } = self;
-        let listens = !matches!(state.phase, Phase::Draining { .. } | Phase::Stopped);
         // The user is told a ping's time, which must be exact.
-        let now = if state.pings.is_empty() { state.clock.follow(io) } else { state.clock.read() };
-        while let Some(arrival) = state.rails.all[rail].qp.next_arrival(io) {
-            let (qp, mut packet) = (&mut state.rails.all[rail].qp, arrival.buffer);
+        if self.peers.common.pings == 0 {
+            self.follow_clock(io)
+        } else {
+            self.read_clock()
+        }
+        while let Some(arrival) = self.rails.all[rail].qp.next_arrival(io) {
+            let (qp, mut packet) = (&mut self.rails.all[rail].qp, arrival.buffer);
             if qp.is_starved() {
                 // The pool may never replace this buffer. Without a copy the packet counts as lost.
                 let copy = io.allocator.copy_out(&packet);
@@ -31,11 +53,27 @@ impl Shell {
                 let Ok(copy) = copy else { continue };
                 packet = copy;
             }
-            if listens && packet.len() >= GRH_LEN {
-                packet.skip(GRH_LEN);
-                transport.receive(packet, now, &mut state.host(io));
-                state.note_pool_use(io, PACKET_SIZE);
+            if self.closing.phase == Phase::Stopped || packet.len() < GRH_LEN {
+                continue;
             }
+            packet.skip(GRH_LEN);
+            let (held, depth) =
+                (self.peers.common.credits.held, self.peers.common.settings.ring_depth);
+            if held > 0 && (self.is_short || held >= depth / 2) {
+                // It too may have to wait behind a gap.
+                packet.limit(packet.len());
+                io.allocator.move_out(&mut packet);
+            }
+            let mut next = self.peers.receive(packet);
+            self.take_changes(io);
+            while let Some((index, packet)) = next {
+                if self.deliver(io, index, packet).is_none() {
+                    self.peers.end(index, Ending::Faulty);
+                    self.take_changes(io);
+                }
+                next = self.peers.next_held(index);
+            }
+            self.note_pool_use(io, PACKET_SIZE);
         }
     }
 
@@ -43,118 +81,122 @@ impl Shell {
     /// may have carried it.
     #[inline(always)]
     fn follow_up(&mut self, io: &mut Io) {
-        let state = &self.state;
-        let is_unusual = state.phase != Phase::Running || !state.held_up.is_empty();
-        if self.transport.has_deferred_acks() || is_unusual {
-            io.run_soon(state.id);
-        }
-        if self.has_packets_due() || !state.inbox.to_fetch.is_empty() {
+        if self.has_work() || !self.inbox.held_up.is_empty() {
             self.send_due(io);
+        }
+        if self.peers.has_deferred_acks() || self.closing.phase != Phase::Running {
+            io.run_soon(self.id);
         }
     }
 
     #[inline(never)]
-    fn send_due(&mut self, io: &mut Io) {
-        if !self.state.inbox.to_fetch.is_empty() {
-            self.fetch_matched(io);
+    pub fn send_due(&mut self, io: &mut Io) {
+        self.take_changes(io);
+        if !(self.inbox.to_advance.is_empty() && self.inbox.held_up.is_empty()) {
+            self.advance_receives(io);
         }
         self.stage_packets(io, false);
-        self.state.rails.ring_doorbell(io);
+        self.rails.ring_doorbell(io);
+    }
+
+    /// Stages all that may be sent now, and sees to the timer.
+    pub fn stage_packets(&mut self, io: &mut Io, keeps_pack: bool) {
+        self.peers.read_acks();
+        self.take_changes(io);
+        self.peers.flush(&mut Output::<false> { rails: &mut self.rails, io, keeps_pack });
+        self.run_by(io, self.deadline());
     }
 
     /// Lets `call` work on the queue pair with this token, and then looks at what has changed.
-    #[inline(never)]
+    #[inline(always)]
     fn with_queue<T>(
         &mut self,
         io: &mut Io,
-        token: u32,
+        token: usize,
         call: impl FnOnce(&mut QueuePair, &mut Io) -> T,
     ) -> T {
-        let (state, key) = (&mut self.state, (token % INCOMING) as usize);
-        let now = state.clock.follow(io);
-        let value;
-        if token >= OUTGOING {
-            value = call(&mut state.outgoing.all[key].qp, io);
-            state.update_outgoing(io, key);
-        } else if token >= INCOMING {
-            value = call(&mut state.incoming.channels.all[key].qp, io);
-            state.incoming.update(io, &mut state.peers, key, now);
-        } else {
-            value = call(&mut state.rails.all[key].qp, io);
-            self.check_rail(io, key);
+        let channel = token.checked_sub(MAX_RAILS);
+        let qp = match channel {
+            Some(key) => &mut self.channels.all[key].qp,
+            None => &mut self.rails.all[token].qp,
+        };
+        let value = call(qp, io);
+        match channel {
+            Some(key) => self.update_channel(io, key),
+            None => self.update_rail(io, token),
         }
         self.follow_up(io);
         value
     }
 
-    #[inline]
-    fn check_rail(&mut self, io: &mut Io, rail: usize) {
-        if let Some(cause) = self.state.rails.all[rail].qp.failure()
-            && self.state.phase != Phase::Stopped
+    #[inline(never)]
+    fn update_channel(&mut self, io: &mut Io, key: usize) {
+        self.follow_clock(io);
+        match self.channels.all[key].direction {
+            Direction::In => self.update_incoming(io, key),
+            Direction::Out => self.update_outgoing(key),
+        }
+        self.channels.reap(io, key);
+    }
+
+    fn update_rail(&mut self, io: &mut Io, rail: usize) {
+        self.read_packets(io, rail);
+        if let Some(cause) = self.rails.all[rail].qp.failure().cloned()
+            && self.closing.phase != Phase::Stopped
         {
-            let cause = cause.clone();
-            self.state.loss = Some(cause.clone());
+            self.closing.loss = Some(cause.clone());
             self.stop(io, cause);
+        }
+    }
+
+    #[cold]
+    fn on_deadline(&mut self, io: &mut Io) {
+        self.read_clock();
+        self.peers.expire();
+        self.take_changes(io);
+        if self.review_at.take_if(|at| *at <= self.peers.now()).is_some() {
+            self.review_backlogs(io);
+            self.review_senders();
+        } else if self.peers.deadline().is_some() {
+            // Others may have made the pool short while something waits here.
+            self.check_pool(io);
         }
     }
 }
 
 impl Owner for Shell {
     fn complete(&mut self, io: &mut Io, token: u32, completions: &[Completion]) -> usize {
-        let Some(rail) = self.state.rails.all.get_mut(token as usize) else {
-            return self.with_queue(io, token, |qp, io| qp.complete(io, completions));
-        };
-        let count = rail.qp.complete(io, completions);
-        self.read_packets(io, token as usize);
-        self.check_rail(io, token as usize);
-        self.follow_up(io);
-        count
+        self.with_queue(io, token as usize, |qp, io| qp.complete(io, completions))
     }
 
     fn on_event(&mut self, io: &mut Io, token: u32, event: QueueEvent) {
-        self.with_queue(io, token, |qp, io| qp.on_event(io, event));
+        self.with_queue(io, token as usize, |qp, io| qp.on_event(io, event));
     }
 
     fn run(&mut self, io: &mut Io) -> Flow {
-        let Self { transport, state } = self;
-        (state.corked_in, state.burst) = (None, 0);
-        transport.release_acks();
-        let now = state.clock.follow(io);
-        if state.rails.is_resolving() {
-            state.rails.finish_resolving(io, &mut state.peers);
+        (self.corked_in, self.burst) = (None, 0);
+        self.follow_clock(io);
+        self.peers.release_acks();
+        self.take_changes(io);
+        if self.rails.is_resolving() {
+            self.rails.finish_resolving(io, &mut self.peers);
         }
-        // The poller keeps only the earliest time, so the next is asked for when that has come.
-        if now >= state.timer || state.phase != Phase::Running {
-            state.timer = Time::MAX;
-            transport.expire(state.clock.read(), &mut state.host(io));
-            state.run_by(io, transport.deadline());
-            if state.review_at.take_if(|at| *at <= state.clock.now).is_some() {
-                self.review_backlogs(io);
-                self.review_senders();
-            } else if transport.deadline().is_some() {
-                // Others may have made the pool short while something waits here.
-                state.check_pool(io);
-            }
-            self.state.run_by(io, self.state.review_at);
-        } else if state.timer != Time::MAX {
-            // An earlier time that the poller still had may have hidden this one.
-            io.run_by(state.id, state.clock.began + Duration::from_nanos(state.timer));
+        if self.deadline() <= self.peers.now() {
+            self.on_deadline(io);
         }
-        if !self.state.held_up.is_empty() {
-            self.trade_stalled(io);
-        }
-        if self.state.phase != Phase::Running {
+        if self.closing.phase != Phase::Running {
             self.wind_down(io);
         }
-        if self.has_packets_due() || !self.state.inbox.to_fetch.is_empty() {
+        if self.has_work() || !self.inbox.held_up.is_empty() {
             self.send_due(io);
+        } else {
+            // The poller keeps only the earliest time, which may have hidden this one.
+            self.run_by(io, self.deadline());
+            self.rails.ring_doorbell(io);
         }
-        let state = &mut self.state;
-        state.rails.ring_doorbell(io);
-        if state.phase == Phase::Stopped && state.rails.destroy(io) {
-            io.waiters.notify(&mut state.stop_waiters);
-            let channels = state.incoming.channels.all.len() + state.outgoing.all.len();
-            if state.abandoned && channels == 0 {
+        if self.closing.phase == Phase::Stopped && self.rails.destroy(io) {
+            io.waiters.notify(&mut self.closing.waiters);
+            if self.closing.is_abandoned && self.channels.all.is_empty() {
                 return Flow::Finished;
             }
         }
@@ -162,7 +204,7 @@ impl Owner for Shell {
     }
 
     fn is_lingering(&self) -> bool {
-        self.state.linger.is_some() && self.state.phase != Phase::Stopped
+        self.closing.linger.is_some() && self.closing.phase != Phase::Stopped
     }
 
     fn begin_exit(&mut self, io: &mut Io) {
@@ -170,13 +212,14 @@ impl Owner for Shell {
     }
 
     unsafe fn abort(&mut self, cause: &Error) {
-        let state = &mut self.state;
-        let channels = state.incoming.channels.all.iter_mut().chain(&mut state.outgoing.all);
-        let rails = state.rails.all.iter_mut().map(|rail| &mut rail.qp);
+        let channels = self.channels.all.iter_mut().map(|(_, channel)| &mut channel.qp);
+        let rails = self.rails.all.iter_mut().map(|rail| &mut rail.qp);
         // SAFETY: the caller's promise.
-        rails.chain(channels.map(|(_, it)| &mut it.qp)).for_each(|qp| unsafe { qp.abort(cause) });
-        let cause = Some(cause.clone());
-        (state.refusal, state.loss, state.aborted) = (cause.clone(), cause.clone(), cause);
-        state.phase = Phase::Stopped;
+        rails.chain(channels).for_each(|qp| unsafe { qp.abort(cause) });
+        for (_, receive) in &mut self.inbox.posted.all {
+            receive.state.outcome = Some(Err(cause.clone()));
+        }
+        (self.closing.refusal, self.closing.loss) = (Some(cause.clone()), Some(cause.clone()));
+        (self.closing.phase, self.closing.is_aborted) = (Phase::Stopped, true);
     }
 }

@@ -1,42 +1,86 @@
-//! What the shell knows about each peer, beside the transport's state.
+//! The shell's part of the transport's table of peers.
 
-use super::super::{Peer, address::RailAddress};
+use super::super::{
+    Peer,
+    address::{MAX_RAILS, RailAddress},
+};
 use crate::{
-    Error, ErrorKind, Result,
+    Error, Result,
     address::Mtu,
+    buffers::Buffer,
     fabric::Route,
     poller::{Io, WaitList, WaitQueue},
     proto::{
         Mark,
         endpoint::{
-            Outbox, Overflow, Record,
-            transport::{Ending, PeerIndex, Time, Want},
+            Outbox, Overflow, Payload, Record,
+            transport::{Ending, Link, PeerIndex, Time, Transport, Want},
         },
     },
 };
 use std::sync::Arc;
 
-/// Emptied send states are kept for the next peer, up to so many.
-const MAX_SPARE: usize = 1024;
+/// How often stalled and clogged peers, and sends that were woken in vain, are looked for while
+/// there may be any.
+pub const REVIEW_INTERVAL: Time = 10_000_000;
+
+pub type Peers = Transport<PeerState>;
 
 /// Where one of this end's rails sends a peer's packets.
+#[derive(Clone)]
 pub struct Destination {
     pub address: RailAddress,
     pub route: Option<Arc<Route>>,
 }
 
-/// A peer has one only while something is under way with it.
+pub struct PeerState {
+    first: Destination,
+    /// For this end's further rails, if either end has any.
+    further: Option<Box<[Destination; MAX_RAILS - 1]>>,
+    pub overflow: Option<Box<Overflow>>,
+    /// What its unexpected messages count for.
+    pub unexpected: u32,
+    pub history: History,
+}
+
+/// What has become of a peer. A flush or a ping keeps a copy, and sees its outcome in what differs.
+#[derive(Clone, Copy, Default)]
+pub struct History {
+    /// The outboxes that it has had, and those of them that lost messages.
+    pub outboxes: u32,
+    pub losses: u32,
+    /// The pings that it has answered, and how long the last took.
+    pub answers: u16,
+    pub round_trip: Time,
+    /// The sessions that have ended, and how the last did.
+    pub endings: u16,
+    pub ending: Ending,
+    /// Calls that name it fail, until it is heard from or added again.
+    pub is_gone: bool,
+    /// Messages were lost, and the user may not know.
+    pub has_untold_loss: bool,
+    /// The user has a handle to it.
+    pub is_known: bool,
+}
+
+/// What is under way with an active peer.
 #[derive(Default)]
-pub struct SendState {
+pub struct Work {
     pub outbox: Outbox,
-    /// Tells this use of it from earlier ones.
-    pub serial: u32,
+    /// The size of the packs in the outbox.
+    pub pack_len: usize,
+    /// Named receives and large messages that depend on the peer.
+    pub awaited: u32,
+    /// The tag of a message of which some fragments have come, and a buffer with room for just all.
+    pub assembly: Option<(u64, Buffer)>,
     /// Sends that wait for room in the backlog, and for a large message to be received.
     pub senders: WaitQueue,
     pub large_senders: WaitQueue,
     /// The tags that the peer has paused, each with the sends that wait for it.
     pub paused_tags: Vec<(u64, WaitQueue)>,
     pub flushers: WaitList,
+    /// A send or a flush may wait for acks.
+    pub has_waiters: bool,
     /// When a send was woken, if none has been accepted since.
     pub woken_at: Option<Time>,
     /// What was queued at the last review, and the oldest large message of that.
@@ -47,7 +91,7 @@ pub struct SendState {
     pub waits_in_pool: bool,
 }
 
-impl SendState {
+impl Work {
     /// Whether a send that waits may do so for long.
     pub fn is_held_up(&self) -> bool {
         self.is_clogged || !self.paused_tags.is_empty()
@@ -63,41 +107,16 @@ impl SendState {
     }
 }
 
-/// Whether a peer that has announced a large message is there to send it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Health {
-    Responsive,
-    Probed,
-    Stalled,
-}
-
-pub struct PeerState {
-    pub first: Destination,
-    /// For further rails. It is boxed twice so that it costs others one word.
-    further: Option<Box<Box<[Destination]>>>,
-    pub send: Option<Box<SendState>>,
-    pub overflow: Option<Box<Overflow>>,
-    generation: u32,
-    /// What its unexpected messages count for.
-    pub unexpected: u32,
-    /// Named receives, large messages and half-arrived ones that depend on it.
-    pub awaited: u32,
-    pub assembly: Option<u32>,
-    /// The serial of the last send state that lost messages.
-    pub dropped_serial: u32,
-    pub health: Health,
-    /// How its last session ended.
-    pub ending: Ending,
-    /// Calls that name it fail, until it is heard from or added again.
-    pub gone: bool,
-    /// Messages were dropped, and the user may not know.
-    pub dropped: bool,
-    /// The user has a handle to it.
-    pub known: bool,
-}
-
 impl PeerState {
-    /// The smallest of both ends' rails.
+    /// A peer with these rails, of which there is at least one. All get the smallest of their MTUs.
+    pub fn at(rails: &[RailAddress]) -> Self {
+        let mtu = rails.iter().map(|rail| rail.mtu).fold(Mtu::MAX, Ord::min);
+        let address = |rail: usize| RailAddress { mtu, ..rails[rail % rails.len()] };
+        let to = |rail| Destination { address: address(rail), route: None };
+        let further = (rails.len() > 1).then(|| Box::new(std::array::from_fn(|rail| to(rail + 1))));
+        Self { first: to(0), further, overflow: None, unexpected: 0, history: History::default() }
+    }
+
     #[inline]
     pub fn mtu(&self) -> Mtu {
         self.first.address.mtu
@@ -105,164 +124,87 @@ impl PeerState {
 
     #[inline]
     pub fn destination(&mut self, rail: usize) -> &mut Destination {
-        match (rail.checked_sub(1), &mut self.further) {
-            (Some(place), Some(further)) => &mut further[place],
-            _ => &mut self.first,
-        }
-    }
-
-    #[inline]
-    pub fn want(&self) -> Want {
-        let (want, paused) = match &self.send {
-            Some(send) => (send.outbox.want(), !send.paused_tags.is_empty()),
-            None => (Want::Nothing, false),
-        };
-        want.max(if self.awaited > 0 || paused { Want::Answer } else { Want::Nothing })
-    }
-
-    /// Whether it may lack any of the user's messages.
-    pub fn is_owed_messages(&self) -> bool {
-        self.send.as_ref().is_some_and(|send| !send.outbox.backlog.is_settled())
+        let Some(place) = rail.checked_sub(1) else { return &mut self.first };
+        let like_first = |_| Destination { route: None, ..self.first };
+        &mut self.further.get_or_insert_with(|| Box::new(std::array::from_fn(like_first)))[place]
     }
 }
 
-#[derive(Default)]
-pub struct Peers {
-    table: Vec<PeerState>,
-    #[expect(clippy::vec_box, reason = "peers hold them as boxes")]
-    spare: Vec<Box<SendState>>,
-    last_serial: u32,
-    last_generation: u32,
-    /// Counts the times that a peer took something.
-    pub progress: u64,
-    /// Peers for the transport to look at, each with whether it must be sent a header.
-    pub touched: Vec<(PeerIndex, bool)>,
+impl Link for PeerState {
+    type Work = Work;
+    type Payload = Payload;
+    type Packet = Buffer;
+
+    fn new(address: &[u8]) -> Option<Self> {
+        RailAddress::from_wire(address).map(|rails| Self::at(&rails))
+    }
+
+    fn move_to(&mut self, new: Self) {
+        (self.first, self.further) = (new.first, new.further);
+    }
+
+    #[inline]
+    fn want(&self, work: &Work) -> Want {
+        let awaits = work.awaited > 0 || work.assembly.is_some() || !work.paused_tags.is_empty();
+        // A send that was woken must still find those that wait behind it.
+        work.outbox.want().max(if awaits || work.woken_at.is_some() {
+            Want::Answer
+        } else {
+            Want::Nothing
+        })
+    }
+
+    #[inline]
+    fn acknowledge(&mut self, work: &mut Work, payload: &Payload) -> bool {
+        work.outbox.acknowledge(payload);
+        work.has_waiters
+    }
+
+    fn on_idle(&mut self, work: &mut Work) {
+        self.history.outboxes = self.history.outboxes.wrapping_add(1);
+        (work.pack_len, work.has_waiters, work.reviewed, work.is_clogged) = Default::default();
+    }
+
+    #[inline]
+    fn is_pausing(&self) -> bool {
+        self.overflow.as_ref().is_some_and(|overflow| overflow.pauses_peer())
+    }
+
+    fn may_forget(&self) -> bool {
+        (self.history.is_gone || !self.history.is_known) && self.unexpected == 0
+    }
 }
 
 impl Peers {
-    /// A random first generation keeps other endpoints' handles out.
-    pub fn new(first_generation: u32) -> Self {
-        Self { last_generation: first_generation, ..Self::default() }
-    }
-
-    pub fn indices(&self) -> impl ExactSizeIterator<Item = PeerIndex> + use<> {
-        (0..self.table.len() as u32).map(PeerIndex)
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = &PeerState> {
-        self.table.iter()
-    }
-
-    /// Says that a peer is `at` these rails, for each of this end's `own`.
-    pub fn locate(&mut self, index: PeerIndex, at: &[RailAddress], own: &[RailAddress], new: bool) {
-        let mtu = at.iter().chain(own).map(|rail| rail.mtu).fold(Mtu::MAX, Ord::min);
-        let destination = |rail: usize| Destination {
-            address: RailAddress { mtu, ..at[rail % at.len()] },
-            route: None,
-        };
-        let first = destination(0);
-        let further = (own.len() > 1).then(|| Box::new((1..own.len()).map(destination).collect()));
-        if !new {
-            let peer = &mut self[index];
-            return (peer.first, peer.further) = (first, further);
-        }
-        self.last_generation = self.last_generation.wrapping_add(1);
-        let peer = PeerState {
-            first,
-            further,
-            send: None,
-            overflow: None,
-            generation: self.last_generation,
-            unexpected: 0,
-            awaited: 0,
-            assembly: None,
-            dropped_serial: 0,
-            health: Health::Responsive,
-            ending: Ending::Dismissed,
-            gone: false,
-            dropped: false,
-            known: false,
-        };
-        if let Some(old) = self.table.get_mut(index.get()) {
-            return *old = peer;
-        }
-        if self.table.len() == self.table.capacity() {
-            self.table.reserve_exact(self.table.len() / 8 + 4);
-        }
-        self.table.push(peer);
-    }
-
     #[inline]
     pub fn handle(&self, index: PeerIndex) -> Peer {
-        Peer { index, generation: self[index].generation }
+        Peer { index, generation: self.identify(index).map_or(0, |(_, generation)| generation) }
     }
 
     #[inline]
     pub fn get(&mut self, peer: Peer) -> Option<&mut PeerState> {
-        self.table.get_mut(peer.index.get()).filter(|found| found.generation == peer.generation)
+        (self.identify(peer.index)?.1 == peer.generation).then(|| &mut self[peer.index])
     }
 
     #[inline]
-    pub fn check(&mut self, peer: Peer) -> Result<&mut PeerState> {
-        self.get(peer).ok_or_else(invalid_handle)
+    pub fn history(&mut self, peer: Peer) -> Result<&mut History> {
+        self.get(peer).map(|peer| &mut peer.history).ok_or_else(invalid_handle)
     }
 
-    #[inline]
-    pub fn send_state(&mut self, index: PeerIndex) -> &mut SendState {
-        self.table[index.get()].send.get_or_insert_with(|| {
-            let mut send = self.spare.pop().unwrap_or_default();
-            self.last_serial = self.last_serial.wrapping_add(1).max(1);
-            (send.serial, send.reviewed, send.is_clogged) = (self.last_serial, None, false);
-            send
-        })
+    /// Whether it may lack any of the user's messages.
+    pub fn is_owed_messages(&mut self, index: PeerIndex) -> bool {
+        self.active(index).is_some_and(|it| !it.work.outbox.backlog.is_settled())
     }
 
-    /// Takes a peer's send state back, if that is empty and no woken send is about to use it.
-    pub fn release_send_state(&mut self, index: PeerIndex, io: &mut Io) {
-        if let Some(mut send) =
-            self[index].send.take_if(|send| send.outbox.is_finished() && send.woken_at.is_none())
-        {
-            send.wake_all(io);
-            if self.spare.len() < MAX_SPARE {
-                self.spare.push(send);
-            }
-        }
-    }
-
-    /// Frees what was to be sent to a peer, and says whether messages were among it.
-    pub fn drop_send_state(&mut self, index: PeerIndex, io: &mut Io) -> bool {
-        let peer = &mut self[index];
-        let is_owed = peer.is_owed_messages();
-        if let Some(mut send) = peer.send.take() {
-            send.wake_all(io);
-            if is_owed {
-                (peer.dropped, peer.dropped_serial) = (true, send.serial);
-            }
-        }
-        is_owed
+    /// Whether it has left a probe unanswered, as it does when it is stopped or dead.
+    pub fn is_stalled(&self, index: PeerIndex) -> bool {
+        self.ping_age(index) >= Some(REVIEW_INTERVAL)
     }
 
     pub fn send_control(&mut self, index: PeerIndex, record: Record) {
-        if !self[index].gone {
-            self.send_state(index).outbox.control.push_back(record);
-            self.touched.push((index, false));
+        if !self[index].history.is_gone {
+            self.touch(index).outbox.control.push_back(record);
         }
-    }
-}
-
-impl std::ops::Index<PeerIndex> for Peers {
-    type Output = PeerState;
-
-    #[inline]
-    fn index(&self, index: PeerIndex) -> &PeerState {
-        &self.table[index.get()]
-    }
-}
-
-impl std::ops::IndexMut<PeerIndex> for Peers {
-    #[inline]
-    fn index_mut(&mut self, index: PeerIndex) -> &mut PeerState {
-        &mut self.table[index.get()]
     }
 }
 
@@ -272,29 +214,4 @@ fn invalid_handle() -> Error {
         "the peer handle is of another endpoint, or of a peer that was gone and has lost its \
          place in the table. Get a new one from `Endpoint::peer`",
     )
-}
-
-/// The error of an operation that a session's end cut short.
-#[cold]
-pub fn error_of(ending: Ending) -> Error {
-    let (kind, message) = match ending {
-        Ending::Silent => (
-            ErrorKind::PeerLost,
-            "the peer did not answer within the endpoint's `peer_timeout`: it died, the path to it \
-             is cut, or it speaks another version of the endpoint protocol. `Endpoint::peer` lets you try it again",
-        ),
-        Ending::Reset => (
-            ErrorKind::PeerLost,
-            "the peer has taken this endpoint for lost, or has left with messages for it \
-             undelivered. `Endpoint::peer` lets you try it again",
-        ),
-        Ending::Restarted => (
-            ErrorKind::PeerLost,
-            "the peer has restarted, and what was under way is lost. New messages reach it",
-        ),
-        Ending::Goodbye => (ErrorKind::Disconnected, "the peer has closed its endpoint"),
-        Ending::Dismissed => (ErrorKind::Closed, "the peer was forgotten by this endpoint"),
-        Ending::Faulty => (ErrorKind::Protocol, "the peer has broken the endpoint protocol"),
-    };
-    Error::new(kind, message)
 }

@@ -2,7 +2,7 @@
 
 use super::{
     super::address::RailAddress,
-    peers::{Destination, PeerState, Peers},
+    peers::{Destination, PeerState, Peers, Work},
 };
 use crate::{
     Error, Result,
@@ -10,7 +10,10 @@ use crate::{
     buffers::{Buffer, Gathered, SharedBuffer},
     fabric::{GRH_LEN, QueueSpec, Route, RouteTarget, Verb},
     poller::{Io, OwnerId, PendingRoute, Target},
-    proto::endpoint::transport::PeerIndex,
+    proto::endpoint::{
+        Payload,
+        transport::{PeerIndex, Sender, Tail, wire::DATA_HEADER_LEN},
+    },
     qp::{Chain, Keeper, QueuePair, QueueSettings, Refusal, Staged},
 };
 use std::{collections::VecDeque, ptr::NonNull, sync::Arc};
@@ -67,6 +70,10 @@ unsafe impl Staged for Packet<'_> {
 pub struct Rails {
     pub all: Vec<Rail>,
     pub addresses: Vec<RailAddress>,
+    owner: OwnerId,
+    /// The bytes and the buffers that each takes in a packet.
+    least_mtu: usize,
+    segments: usize,
     /// Bytes that the device does not know are copied into these, in turn. One is free if it is unique.
     bounce_buffers: VecDeque<SharedBuffer>,
     current: usize,
@@ -92,8 +99,16 @@ impl Rails {
         self.bounce_buffers.extend(bounce_buffers.into_iter().map(Buffer::freeze));
         let qp = QueuePair::new(io, settings, Target { owner, token: self.all.len() as u32 })?;
         self.addresses.push(RailAddress::of(qp.address()));
+        self.least_mtu = self.addresses.iter().map(|it| it.mtu).fold(Mtu::MAX, Ord::min).bytes();
+        (self.owner, self.segments) = (owner, settings.spec.send_segments);
         self.all.push(Rail { qp, spec: settings.spec.clone(), heads, next_head: 0 });
         Ok(())
+    }
+
+    /// The bytes and the buffers that a packet for this peer has room for, beside its header.
+    #[inline]
+    pub fn room(&self, peer: &PeerState) -> (usize, usize) {
+        (peer.mtu().bytes().min(self.least_mtu) - DATA_HEADER_LEN, self.segments - 1)
     }
 
     /// Whether all packets have left. One that went unsignalled was acknowledged, or given up.
@@ -119,52 +134,6 @@ impl Rails {
         false
     }
 
-    /// Sends a packet on the rail that [`Self::has_room`] picked: at once if it is `LONE`, or else
-    /// with the next doorbell. Without a route it is dropped.
-    #[inline]
-    pub fn transmit<const LONE: bool>(
-        &mut self,
-        io: &mut Io,
-        (index, peer): (PeerIndex, &mut PeerState),
-        write_head: impl FnOnce(&mut Buffer),
-        tail: &[SharedBuffer],
-    ) {
-        #[cfg(test)]
-        if self.loses.as_mut().is_some_and(|loses| loses()) {
-            return;
-        }
-        if peer.destination(self.current).route.is_none() {
-            self.resolve(io, index, peer);
-        }
-        let Destination { address, route: Some(route) } = peer.destination(self.current) else {
-            return;
-        };
-        let rail = &mut self.all[self.current];
-        let place = rail.next_head;
-        let head = &mut rail.heads[place];
-        head.clear();
-        write_head(head);
-        let tail = if LONE {
-            tail
-        } else if head.len() + tail.iter().map(|part| part.len()).sum::<usize>() <= HEAD_SIZE {
-            tail.iter().for_each(|part| head.extend_from_slice(part));
-            &[]
-        } else if tail.iter().all(|part| part.is_of(io.allocator.domain())) {
-            tail
-        } else {
-            let Some(copy) = bounce(&mut self.bounce_buffers, tail) else { return };
-            std::slice::from_ref(copy)
-        };
-        let packet = Packet { head, tail, route, to: address, qkey: rail.spec.qkey };
-        // A refusal is a loss like any other. A rail that has failed stops the endpoint.
-        let sent = if LONE { rail.qp.send_now(io, packet) } else { rail.qp.stage(io, packet) };
-        if sent.is_ok() {
-            rail.next_head = if place + 1 == rail.heads.len() { 0 } else { place + 1 };
-        }
-        self.stripe_left -= 1;
-        self.staged += usize::from(!LONE);
-    }
-
     #[inline]
     pub fn ring_doorbell(&mut self, io: &mut Io) {
         if std::mem::take(&mut self.staged) > 0 {
@@ -183,7 +152,10 @@ impl Rails {
                 let pending = io.start_route(wanted);
                 match io.take_route(&pending) {
                     Some(route) => destination.route = route.inspect_err(note_no_route).ok(),
-                    None => self.resolving.push((index, place, pending)),
+                    None => {
+                        self.resolving.push((index, place, pending));
+                        io.run_on_wakeup(self.owner);
+                    }
                 }
             }
         }
@@ -197,14 +169,17 @@ impl Rails {
     /// Takes the routes that are ready, and has their peers greeted.
     pub fn finish_resolving(&mut self, io: &mut Io, peers: &mut Peers) {
         self.resolving.retain(|(index, place, pending)| {
-            let Some(route) = io.take_route(pending) else { return true };
+            let Some(route) = io.take_route(pending) else {
+                io.run_on_wakeup(self.owner);
+                return true;
+            };
             let destination = peers[*index].destination(*place);
             let wanted = self.all[*place].route_to(&destination.address);
             // The peer may have moved meanwhile.
             destination.route =
                 route.inspect_err(note_no_route).ok().filter(|it| it.target == wanted);
             if destination.route.is_some() {
-                peers.touched.push((*index, true));
+                peers.ack_now(*index);
             }
             false
         });
@@ -222,6 +197,81 @@ impl Rails {
             self.bounce_buffers.clear();
         }
         self.all.is_empty()
+    }
+}
+
+/// The transport's way out. A `LONE` packet fits into its head and leaves at once,
+/// and any other with the next doorbell.
+pub struct Output<'a, const LONE: bool> {
+    pub rails: &'a mut Rails,
+    pub io: &'a mut Io,
+    /// A pack that is not full stays for more messages.
+    pub keeps_pack: bool,
+}
+
+impl<const LONE: bool> Sender<PeerState> for Output<'_, LONE> {
+    #[inline]
+    fn has_room(&mut self) -> bool {
+        self.rails.has_room()
+    }
+
+    #[inline]
+    fn next_payload(
+        &mut self,
+        peer: &mut PeerState,
+        work: &mut Work,
+        paused: bool,
+    ) -> Option<Payload> {
+        work.outbox.next_payload(self.rails.room(peer), paused, !self.keeps_pack)
+    }
+
+    /// It takes the rail that `has_room` picked. Without a route the packet is dropped.
+    #[inline]
+    fn transmit(
+        &mut self,
+        to: PeerIndex,
+        peer: &mut PeerState,
+        header: &[u8],
+        tail: Tail<'_, Payload>,
+    ) {
+        let Self { rails, io, .. } = self;
+        #[cfg(test)]
+        if rails.loses.as_mut().is_some_and(|loses| loses()) {
+            return;
+        }
+        if peer.destination(rails.current).route.is_none() {
+            rails.resolve(io, to, peer);
+        }
+        let Destination { address, route: Some(route) } = peer.destination(rails.current) else {
+            return;
+        };
+        let rail = &mut rails.all[rails.current];
+        let (place, mut parts) = (rail.next_head, &[][..]);
+        let head = &mut rail.heads[place];
+        head.clear();
+        head.extend_from_slice(header);
+        match tail {
+            Tail::Nothing => {}
+            Tail::Address => head.extend_from_slice(&RailAddress::to_wire(&rails.addresses)),
+            Tail::Payload(payload) => {
+                payload.record.iter().for_each(|record| record.write(head));
+                parts = &payload.parts;
+            }
+        }
+        if LONE || head.len() + parts.iter().map(|part| part.len()).sum::<usize>() <= HEAD_SIZE {
+            std::mem::take(&mut parts).iter().for_each(|part| head.extend_from_slice(part));
+        } else if !parts.iter().all(|part| part.is_of(io.allocator.domain())) {
+            let Some(copy) = bounce(&mut rails.bounce_buffers, parts) else { return };
+            parts = std::slice::from_ref(copy);
+        }
+        let packet = Packet { head, tail: parts, route, to: address, qkey: rail.spec.qkey };
+        // A refusal is a loss like any other. A rail that has failed stops the endpoint.
+        let sent = if LONE { rail.qp.send_now(io, packet) } else { rail.qp.stage(io, packet) };
+        if sent.is_ok() {
+            rail.next_head = if place + 1 == rail.heads.len() { 0 } else { place + 1 };
+        }
+        rails.stripe_left -= 1;
+        rails.staged += usize::from(!LONE);
     }
 }
 

@@ -1,252 +1,228 @@
-//! What the calls that receive do under the lock.
+//! A receive's life under the lock: it is posted, given a message, and collected or cancelled.
+//!
+//! A receive from any peer may be given a large message whose sender is stopped or dead. That shows
+//! as an unanswered probe, long before the peer counts as lost. The receive then trades the message
+//! for another peer's as soon as there is one.
 
 use super::{
     super::Filter,
+    channels::Direction,
     inbox::{Body, Receive, Run},
-    incoming::Stage,
-    peers::Health,
+    peers::REVIEW_INTERVAL,
     state::Shell,
+    transfer::Stage,
 };
 use crate::{
     Result,
-    buffers::{Buffer, BufferList, Gathered},
+    buffers::{BufferList, Gathered},
     poller::{Io, WaitList},
-    proto::endpoint::transport::{Ending, PeerIndex},
+    proto::endpoint::transport::PeerIndex,
 };
-
-use std::ops::ControlFlow;
 
 impl Shell {
     /// Up to `most` waiting messages, if the oldest that `filter` takes can be had at once.
     #[inline]
-    pub fn take_ready(&mut self, io: &mut Io, filter: &Filter, most: usize) -> Option<Run> {
-        let state = &mut self.state;
-        state.aborted.is_none().then_some(())?;
-        let key = state.inbox.find(&state.peers, &filter.pattern())?;
-        let is_valid = filter.source.is_none_or(|peer| state.peers.get(peer).is_some());
-        (is_valid && !state.inbox.is_large(key)).then_some(())?;
-        let run = state.inbox.take(&mut state.peers, key, most);
-        if !state.peers.touched.is_empty() {
-            io.run_soon(state.id);
-        }
-        run.into_ready()
+    pub fn take_ready(&mut self, filter: &Filter, most: usize) -> Option<Run> {
+        (!self.closing.is_aborted).then_some(())?;
+        let key = self.inbox.find(&self.peers, &filter.pattern())?;
+        let is_valid = filter.source.is_none_or(|peer| self.peers.get(peer).is_some());
+        let is_ready = is_valid && self.inbox.unexpected.all[key].transfer().is_none();
+        is_ready.then(|| self.inbox.take(&mut self.peers, key, most))
     }
 
-    /// Posts a receive, perhaps with the key of the caller's `own` buffers, and gives its key.
+    /// Posts a receive, perhaps with the caller's `own` buffers, and gives its key.
     #[inline]
-    pub fn post(&mut self, io: &mut Io, filter: &Filter, own: Option<u32>) -> usize {
-        let state = &mut self.state;
-        let is_sound = |peer| state.peers.get(peer).is_some_and(|peer| !peer.gone);
-        if state.refusal.is_some()
-            || !filter.source.is_none_or(is_sound)
-            || (!state.inbox.is_empty()
-                && state.inbox.find(&state.peers, &filter.pattern()).is_some())
-        {
-            return self.post_settled(io, filter, own);
-        }
-        if let Some(peer) = filter.source {
-            state.peers[peer.index].awaited += 1;
-            self.transport.watch(peer.index);
-            if self.transport.needs_flush() {
-                // The peer's time-out starts now.
-                state.clock.read();
-                io.run_soon(state.id);
-            }
-        }
+    pub fn post(&mut self, io: &mut Io, filter: &Filter, own: Option<BufferList>) -> usize {
         let receive = Receive { outcome: None, own, waiters: WaitList::default() };
-        state.inbox.posted.post(filter.pattern(), receive)
-    }
-
-    /// Posts a receive for which there is a message already, or an error.
-    fn post_settled(&mut self, io: &mut Io, filter: &Filter, own: Option<u32>) -> usize {
-        let state = &mut self.state;
-        if state.aborted.is_some() {
-            // `collect` does not look at the key then.
-            return 0;
+        let key = self.inbox.posted.insert(filter.pattern(), receive);
+        let checked = filter.source.map_or(Ok(()), |peer| self.peers.history(peer).map(drop));
+        match self.check_intact().and(checked) {
+            Ok(()) => self.serve(io, key),
+            Err(error) => self.inbox.posted.all[key].state.outcome = Some(Err(error)),
         }
-        let ending = filter.source.map(|peer| state.peers.check(peer).map(|peer| peer.ending));
-        let outcome = ending.transpose().and_then(|ending| {
-            let Some(key) = state.inbox.find(&state.peers, &filter.pattern()) else {
-                state.check_running()?;
-                return Err(state.error_of(ending.unwrap_or(Ending::Dismissed)));
-            };
-            Ok(state.inbox.take(&mut state.peers, key, 1))
-        });
-        let receive = Receive { outcome: Some(outcome), own, waiters: WaitList::default() };
-        let key = state.inbox.posted.post(filter.pattern(), receive);
-        state.inbox.posted.retire(key);
-        state.inbox.to_fetch.push(key);
-        self.fetch_matched(io);
         key
     }
 
-    /// Starts on the large messages that receives were given, whether or not those are polled.
-    pub fn fetch_matched(&mut self, io: &mut Io) {
-        let mut keys = std::mem::take(&mut self.state.inbox.to_fetch);
-        // A failure shows again when the receive is collected.
-        keys.drain(..).for_each(|key| _ = self.fetch(io, key));
-        self.state.inbox.to_fetch = keys;
-        if self.has_packets_due() {
-            io.run_soon(self.state.id);
-        }
-    }
-
-    /// If the receive has a large message that is not on its way, sees to that.
-    fn fetch(&mut self, io: &mut Io, key: usize) -> Result<()> {
-        let state = &mut self.state;
-        let Some((pattern, receive)) = state.inbox.posted.get(key) else { return Ok(()) };
-        let (Some(transfer_key), own) = (receive.transfer(), receive.own) else { return Ok(()) };
-        let transfer = &mut state.incoming.transfers[transfer_key];
-        if transfer.has_landed() && transfer.is_truncated() && !transfer.lent {
-            // A cancelled receive's buffers were too short for it.
-            transfer.stage = Stage::Announced;
-        }
-        if transfer.has_landed() && transfer.buffers.len() > 1 && !transfer.lent {
-            // A cancelled receive had several buffers.
-            let mut whole = io.allocator.take_spare_or_overflow(transfer.len as usize)?;
-            transfer.buffers.copy_to(whole.grow(transfer.len as usize));
-            transfer.buffers = BufferList::from_iter([whole]);
-        }
-        if transfer.has_landed() || transfer.ending.is_some() {
-            return Ok(());
-        }
-        let (len, is_announced) = (transfer.len as usize, transfer.is_announced());
-        if is_announced {
-            let buffers = std::mem::take(&mut transfer.buffers);
-            if let (true, Some(own)) = (std::mem::take(&mut transfer.lent), own) {
-                state.inbox.own[own as usize] = buffers;
-            }
-        }
-        let now = state.clock.follow(io);
-        if pattern.source.is_none() {
-            if state.peers[transfer.peer].health == Health::Stalled {
-                if !state.held_up.contains(&key) {
-                    state.held_up.push(key);
-                    io.run_soon(state.id);
+    /// Gives a receive the oldest message that it takes, or has it wait for one if any can come.
+    #[inline]
+    fn serve(&mut self, io: &mut Io, key: usize) {
+        let pattern = self.inbox.posted.all[key].pattern;
+        let source = pattern.source.map(PeerIndex);
+        let outcome = if let Some(found) = self.inbox.find(&self.peers, &pattern) {
+            Ok(self.inbox.take(&mut self.peers, found, 1))
+        } else if let Some(cause) = &self.closing.refusal {
+            Err(cause.clone())
+        } else if let Some(gone) = source.filter(|&index| self.peers[index].history.is_gone) {
+            Err(self.error_of(self.peers[gone].history.ending))
+        } else {
+            if let Some(index) = source {
+                if self.peers.active(index).is_none() {
+                    // The peer's time-out starts now.
+                    self.read_clock();
                 }
-                return Ok(());
+                self.peers.work(index).awaited += 1;
             }
-            state.schedule_review(io);
-        }
-        let buffers = match own {
-            _ if !is_announced => return Ok(()),
-            Some(own) => std::mem::take(&mut state.inbox.own[own as usize]),
-            None => BufferList::from_iter([io.allocator.take_spare_or_overflow(len)?]),
+            return self.inbox.posted.post(key);
         };
-        state.incoming.transfers[transfer_key].lent = own.is_some();
-        state.incoming.fetch(io, &mut state.peers, transfer_key, buffers, now);
-        io.run_soon(state.id);
-        Ok(())
+        self.inbox.settle(io, &mut self.peers, key, outcome);
     }
 
-    /// [`Self::collect`] for the usual receive, which has one message or still
-    /// waits for one. It gives `Break` for any other.
-    #[inline(always)]
-    pub fn collect_ready(&mut self, io: &mut Io, key: usize) -> ControlFlow<(), Option<Run>> {
-        if self.state.aborted.is_some() {
-            return ControlFlow::Break(());
-        }
-        let posted = &mut self.state.inbox.posted;
-        let receive = posted.state(key);
-        match &receive.outcome {
-            None => io.waiters.register(&mut receive.waiters),
-            Some(Ok(run)) if run.transfer().is_none() => {
-                let run = receive.outcome.take().and_then(|run| run.ok()?.into_ready());
-                posted.remove(key);
-                return ControlFlow::Continue(run);
-            }
-            Some(_) => return ControlFlow::Break(()),
-        }
-        ControlFlow::Continue(None)
-    }
-
-    /// The outcome of the receive under `key`, which is then gone. It has no body if the message lies
-    /// in the caller's buffers. A receive from any peer whose large message has vanished with its
-    /// sender gets a new key.
+    /// The outcome of a receive, which is then gone, with the caller's buffers going to `give_back`.
+    /// A message that is still [`Body::Large`] has landed in them.
     #[inline]
     pub fn collect(
         &mut self,
         io: &mut Io,
-        key: &mut usize,
-        filter: &Filter,
-    ) -> Option<Result<Run<Option<Buffer>>>> {
-        if let Some(cause) = &self.state.aborted {
-            return Some(Err(cause.clone()));
-        }
-        if let ControlFlow::Continue(run) = self.collect_ready(io, *key) {
-            return run?.filter_map(|bytes| Some(Some(bytes))).map(Ok);
-        }
-        let posted = &mut self.state.inbox.posted;
-        if let Some(Err(_)) = posted.state(*key).outcome {
-            return posted.remove(*key).outcome?.err().map(Err);
-        }
-        self.collect_slowly(io, key, filter)
-    }
-
-    /// [`Self::collect`], for a message that is large.
-    #[inline(never)]
-    fn collect_slowly(
-        &mut self,
-        io: &mut Io,
-        key: &mut usize,
-        filter: &Filter,
-    ) -> Option<Result<Run<Option<Buffer>>>> {
-        if let Err(error) = self.fetch(io, *key) {
-            self.cancel(io, *key);
-            return Some(Err(error));
-        }
-        let state = &mut self.state;
-        let receive = state.inbox.posted.state(*key);
-        let (transfer_key, own) = (receive.transfer()?, receive.own);
-        let transfer = &mut state.incoming.transfers[transfer_key];
-        let vanished = transfer.ending.filter(|_| transfer.is_announced());
-        if !transfer.has_landed() && vanished.is_none() {
-            io.waiters.register(&mut transfer.waiters);
+        key: usize,
+        give_back: impl FnOnce(BufferList),
+    ) -> Option<Result<Run>> {
+        let receive = &mut self.inbox.posted.all[key].state;
+        let large = receive.transfer();
+        let has_landed =
+            |key: usize| self.transfers[key].is_lent && self.transfers[key].stage == Stage::Landed;
+        if receive.outcome.is_none() || !large.is_none_or(has_landed) {
             io.waiters.register(&mut receive.waiters);
             return None;
         }
-        let mut transfer = state.incoming.remove(&mut state.peers, transfer_key);
-        io.run_soon(state.id);
-        let Some(Ok(run)) = &mut receive.outcome else { return None };
-        if vanished.is_none() && !transfer.lent {
-            run.body = Body::Bytes(transfer.buffers.pop()?);
-            return self.collect(io, key, filter);
+        let (outcome, own) = (receive.outcome.take(), receive.own.take());
+        self.inbox.posted.all.remove(key);
+        if let Some(own) = own.or_else(|| Some(self.remove_transfer(large?))) {
+            give_back(own);
         }
-        let run = state.inbox.posted.remove(*key).outcome?.ok()?;
-        if let (true, Some(own)) = (transfer.lent, own) {
-            state.inbox.own[own as usize] = transfer.buffers;
-        }
-        match vanished {
-            None => run.filter_map(|_| Some(None)).map(Ok),
-            Some(ending) if filter.source.is_some() => Some(Err(state.error_of(ending))),
-            Some(_) => {
-                *key = self.post(io, filter, own);
-                self.collect(io, key, filter)
-            }
-        }
+        outcome
     }
 
     /// Withdraws a receive. A message that it was given goes to the next, and its transfer goes on.
     pub fn cancel(&mut self, io: &mut Io, key: usize) {
-        let state = &mut self.state;
-        let source = state.inbox.posted.retire(key).0.source;
-        match (state.inbox.posted.remove(key).outcome, source) {
-            (Some(Ok(run)), _) => self.restore(io, run),
-            (None, Some(source)) => state.peers[PeerIndex(source)].awaited -= 1,
-            _ => {}
+        self.inbox.retire(&mut self.peers, key);
+        if let Some(Ok(run)) = self.inbox.posted.all.remove(key).state.outcome {
+            self.restore(io, run);
         }
     }
 
-    /// Takes back messages that a dropped receive or stream has not handed out.
-    pub fn put_back(&mut self, io: &mut Io, run: Run) {
-        let run = run.filter_map(|buffer| Some(Body::Bytes(buffer)));
-        run.into_iter().for_each(|run| self.restore(io, run));
+    /// Takes back messages that a receive has not handed out.
+    pub fn restore(&mut self, io: &mut Io, run: Run) {
+        run.transfer().into_iter().for_each(|key| self.transfers[key].is_lent = false);
+        self.inbox.restore(io, &mut self.peers, run);
     }
 
-    pub fn restore(&mut self, io: &mut Io, run: Run<Body>) {
-        let state = &mut self.state;
-        run.transfer().into_iter().for_each(|key| state.incoming.transfers[key].lent = false);
-        state.inbox.restore(io, &mut state.peers, run);
-        self.fetch_matched(io);
+    /// Moves on the large messages that receives were given, whether or not those are polled.
+    #[inline(never)]
+    pub fn advance_receives(&mut self, io: &mut Io) {
+        self.inbox.to_advance.extend(self.inbox.held_up.drain(..));
+        while let Some(key) = self.inbox.to_advance.pop_front() {
+            let receive = self.inbox.posted.all.get(key);
+            if let Some(transfer) = receive.and_then(|it| it.state.transfer())
+                && let Err(error) = self.advance(io, key, transfer)
+            {
+                self.replace_outcome(io, key, Err(error));
+            }
+        }
+    }
+
+    /// Takes the next step with the large message of the receive under `key`.
+    fn advance(&mut self, io: &mut Io, key: usize, large: usize) -> Result<()> {
+        let (pattern, transfer) = (self.inbox.posted.all[key].pattern, &mut self.transfers[large]);
+        let is_at_risk = pattern.source.is_none() && transfer.is_pending();
+        let is_held_up = is_at_risk && self.peers.is_stalled(transfer.peer);
+        let other =
+            is_held_up.then(|| self.inbox.find_of_responsive(&self.peers, &pattern)).flatten();
+        if other.is_some() {
+            if transfer.stage == Stage::Posted {
+                let channel = self.channels.find(transfer.peer, Direction::In);
+                channel.into_iter().for_each(|(_, channel)| channel.fail(io));
+            }
+            transfer.withdraw();
+        } else if transfer.stage == Stage::Landed
+            && transfer.wanted < transfer.len
+            && !transfer.is_lent
+        {
+            // A cancelled receive's buffers were too short for it.
+            transfer.stage = Stage::Announced;
+        }
+        let receive = &mut self.inbox.posted.all[key].state;
+        transfer.receive = key;
+        if transfer.stage == Stage::Announced {
+            let buffers = std::mem::take(&mut transfer.landing.buffers);
+            if std::mem::take(&mut transfer.is_lent) {
+                receive.own = Some(buffers);
+            }
+        }
+        match (transfer.stage, transfer.ending, other) {
+            (Stage::Landed, ..) if transfer.is_lent => io.waiters.notify(&mut receive.waiters),
+            (Stage::Landed, ..) => {
+                let buffers = &mut transfer.landing.buffers;
+                if buffers.len() > 1 {
+                    // A cancelled receive had several buffers.
+                    let mut whole = io.allocator.take_spare_or_overflow(transfer.len as usize)?;
+                    buffers.copy_to(whole.grow(transfer.len as usize));
+                    *buffers = BufferList::from_iter([whole]);
+                }
+                if let (Some(Ok(run)), Some(bytes)) = (&mut receive.outcome, buffers.pop()) {
+                    run.body = Body::Bytes(bytes);
+                }
+                io.waiters.notify(&mut receive.waiters);
+                self.remove_transfer(large);
+            }
+            // It has vanished with its sender, which fails only a receive that names that.
+            (Stage::Announced, Some(ending), _) => {
+                receive.outcome = None;
+                self.remove_transfer(large);
+                match pattern.source {
+                    Some(_) => return Err(self.error_of(ending)),
+                    None => self.serve(io, key),
+                }
+            }
+            // The caller's own buffers must first be back from the device.
+            (.., Some(other)) if !transfer.is_lent => {
+                let other = self.inbox.take(&mut self.peers, other, 1);
+                self.replace_outcome(io, key, Ok(other));
+            }
+            _ if is_held_up && self.inbox.held_up.contains(&key) => {}
+            _ if is_held_up => self.inbox.held_up.push(key),
+            (Stage::Announced, ..) => {
+                transfer.is_lent = receive.own.is_some();
+                let buffers = match receive.own.take() {
+                    Some(own) => own,
+                    None => BufferList::from_iter([io
+                        .allocator
+                        .take_spare_or_overflow(transfer.len as usize)?]),
+                };
+                self.fetch(io, large, buffers);
+            }
+            _ => {}
+        }
+        if is_at_risk && !is_held_up {
+            self.schedule_review(io);
+        }
+        Ok(())
+    }
+
+    /// The message that the receive had stays for the next.
+    fn replace_outcome(&mut self, io: &mut Io, key: usize, outcome: Result<Run>) {
+        let before = self.inbox.posted.all[key].state.outcome.take();
+        self.inbox.settle(io, &mut self.peers, key, outcome);
+        before.into_iter().flatten().for_each(|run| self.restore(io, run));
+    }
+
+    /// Probes the senders of large messages, if a receive from any peer has waited long for one.
+    #[cold]
+    pub fn review_senders(&mut self) {
+        let mut is_overdue = false;
+        for (key, receive) in &self.inbox.posted.all {
+            if let Some(transfer) = receive.state.transfer().map(|key| &self.transfers[key])
+                && receive.pattern.source.is_none()
+                && transfer.is_pending()
+            {
+                is_overdue |= self.peers.now() >= transfer.started_at + REVIEW_INTERVAL;
+                self.inbox.to_advance.push_back(key);
+            }
+        }
+        // All are probed together, so that many dead ones take no longer than one.
+        for (_, transfer) in self.transfers.iter().filter(|_| is_overdue) {
+            if transfer.is_pending() && self.peers.ping_age(transfer.peer).is_none() {
+                self.peers.ping(transfer.peer);
+            }
+        }
     }
 }

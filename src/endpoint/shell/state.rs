@@ -1,37 +1,31 @@
 //! All that an endpoint keeps under the poller's lock.
 
 use super::{
-    super::{EndpointAddress, EndpointCounters, PeerEvent, address::RailAddress},
-    channels::{Channels, INCOMING, OUTGOING},
+    super::{EndpointCounters, PeerEvent, address::RailAddress},
+    channels::Channels,
     inbox::Inbox,
-    incoming::Incoming,
-    peers::{Peers, error_of},
+    peers::{Peers, REVIEW_INTERVAL},
     rails::Rails,
+    transfer::Transfer,
 };
 use crate::{
     Error, Result,
-    buffers::Buffer,
     poller::{EventLog, Io, Linger, OwnerId, WaitList},
-    proto::endpoint::{
-        Payload,
-        transport::{self, Ending, Name, PeerIndex, Time, Transport, wire::DATA_HEADER_LEN},
-    },
+    proto::endpoint::transport::{self, Name, Time},
     qp::QueueSettings,
 };
 use slab::Slab;
 use std::{
-    collections::BTreeMap,
     hash::{DefaultHasher, Hash, Hasher},
     time::{Duration, Instant, SystemTime},
 };
 
 const EVENTS_KEPT: usize = 4096;
-/// How often stalled and clogged peers, and sends that were woken in vain, are looked for while there may be any.
-pub const REVIEW_INTERVAL: Time = 10_000_000;
 
 /// An endpoint to make, already checked against the device.
 pub struct Settings {
     pub rails: Vec<QueueSettings>,
+    /// `None` if the device cannot connect RC queue pairs by address.
     pub channel: Option<QueueSettings>,
     pub channel_limit: usize,
     pub identity: Option<u64>,
@@ -51,186 +45,104 @@ impl Settings {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Phase {
+    #[default]
     Running,
     /// It waits until its messages are acknowledged.
     Flushing,
-    /// It waits until its goodbyes are.
-    Leaving,
-    /// It says goodbye, once, to the peers from `next` on, and lets the last packets out.
-    Draining {
-        next: u32,
-        deadline: Time,
-    },
+    /// It has been saying goodbye since this time.
+    Leaving(Time),
     Stopped,
 }
 
-/// The transport's time. Reading the system's clock would cost as much as a small message, so the
-/// steady path goes by the poller's last reading.
-pub struct Clock {
-    pub began: Instant,
-    poller_time: Instant,
-    pub now: Time,
-}
-
-impl Clock {
-    #[inline]
-    pub fn follow(&mut self, io: &Io) -> Time {
-        if io.now() != self.poller_time {
-            self.poller_time = io.now();
-            self.advance(io.now());
-        }
-        self.now
-    }
-
-    pub fn read(&mut self) -> Time {
-        self.advance(Instant::now());
-        self.now
-    }
-
-    fn advance(&mut self, to: Instant) {
-        self.now = self.now.max(to.saturating_duration_since(self.began).as_nanos() as Time);
-    }
-}
-
-/// A message of which some fragments have come. The capacity of `bytes` is its length.
-pub struct Assembly {
-    pub tag: u64,
-    pub bytes: Buffer,
-}
-
+/// How far an endpoint has come in ending.
 #[derive(Default)]
-pub struct Ping {
-    pub outcome: Option<Result<Duration>>,
-    pub waiters: WaitList,
-}
-
-pub struct Shell {
-    pub transport: Transport<Payload, Buffer>,
-    pub state: State,
-}
-
-/// All but the transport, which calls into it.
-pub struct State {
-    pub id: OwnerId,
-    pub settings: Settings,
-    pub name: Name,
-    pub clock: Clock,
-    /// The poller runs it by this time.
-    pub timer: Time,
-    /// When the next [review](REVIEW_INTERVAL) is due.
-    pub review_at: Option<Time>,
-    pub rails: Rails,
-    pub peers: Peers,
-    pub events: EventLog<PeerEvent>,
-    pub pings: BTreeMap<(PeerIndex, u64), Ping>,
-    /// Numbers large messages and pings.
-    pub last_id: u64,
-
-    /// The channels for sending.
-    pub outgoing: Channels,
-    /// A message has left in this turn of the poller, so the next ones wait to share a packet.
-    pub corked_in: Option<u32>,
-    /// The backlog entries that were added since it last ran.
-    pub burst: usize,
-    pub messages_sent: u64,
-
-    pub inbox: Inbox,
-    pub assemblies: Slab<Assembly>,
-    pub incoming: Incoming,
-    /// Receives from any peer that were given a large message of a stalled one.
-    pub held_up: Vec<usize>,
-
-    /// The pool had nothing to spare when it was last looked at.
-    pub is_short: bool,
-    /// The bytes that may pass before it is looked at again.
-    pub unchecked_room: usize,
-
+pub struct Closing {
     pub phase: Phase,
     /// Why it takes no more calls.
     pub refusal: Option<Error>,
     /// The first loss of messages since it began to close.
     pub loss: Option<Error>,
-    /// The poller has failed as a whole, and the rest of this state cannot be relied on.
-    pub aborted: Option<Error>,
+    /// The poller has failed as a whole, and the rest of the shell cannot be relied on.
+    pub is_aborted: bool,
     /// No handle is left.
-    pub abandoned: bool,
+    pub is_abandoned: bool,
     /// Bounds closing when nobody awaits it.
     pub linger: Option<Linger>,
-    pub stop_waiters: WaitList,
+    pub waiters: WaitList,
+}
+
+pub struct Shell {
+    pub id: OwnerId,
+    pub settings: Settings,
+    /// The transport's time counts from here.
+    pub began: Instant,
+    poller_time: Instant,
+    /// When the next [review](REVIEW_INTERVAL) is due.
+    pub review_at: Option<Time>,
+    pub rails: Rails,
+    pub channels: Channels,
+    pub peers: Peers,
+    pub events: EventLog<PeerEvent>,
+    pub ping_waiters: WaitList,
+    /// Those that the transport and the inbox do not keep.
+    pub counters: EndpointCounters,
+    /// A message has left in this turn of the poller, so the next ones wait to share a packet.
+    pub corked_in: Option<u32>,
+    /// The backlog entries that were added since it last ran.
+    pub burst: usize,
+    pub inbox: Inbox,
+    /// The large messages that peers have announced.
+    pub transfers: Slab<Transfer>,
+    /// The pool had nothing to spare when it was last looked at.
+    pub is_short: bool,
+    /// The bytes that may pass before it is looked at again.
+    pub unchecked_room: usize,
+    pub closing: Closing,
 }
 
 impl Shell {
     /// If a rail cannot be made, the shell has a `refusal` and is only fit to be abandoned.
-    pub fn new(io: &mut Io, id: OwnerId, settings: Settings) -> Result<Self> {
-        let peers = Peers::new(u32::from_ne_bytes(crate::random::bytes()?));
+    pub fn new(io: &mut Io, id: OwnerId, settings: Settings) -> Self {
         let mut rails = Rails::default();
         let refusal = settings.rails.iter().try_for_each(|rail| rails.add(io, rail, id)).err();
         let name = Name {
             identity: settings.identity.unwrap_or_else(|| digest(rails.addresses.first())),
             incarnation: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64,
         };
-        let ring_depth = settings.rails[0].spec.receive_depth;
-        let Settings { max_peers, unexpected_limit, channel_limit, .. } = settings;
-        let peer_timeout = settings.peer_timeout.as_nanos().min(1 << 62) as Time;
-        let channels =
-            |token| Channels::new(io, settings.channel.clone(), channel_limit, id, token);
-        let state = State {
-            id,
+        let peers = Peers::new(transport::Settings {
             name,
-            clock: Clock { began: Instant::now(), poller_time: io.now(), now: 0 },
-            timer: Time::MAX,
+            peer_timeout: settings.peer_timeout.as_nanos().min(1 << 62) as Time,
+            max_peers: settings.max_peers,
+            ring_depth: settings.rails[0].spec.receive_depth,
+        });
+        Self {
+            id,
+            began: Instant::now(),
+            poller_time: io.now(),
             review_at: None,
             rails,
+            channels: Channels::new(settings.channel.clone(), settings.channel_limit, id),
             peers,
             events: EventLog::new(EVENTS_KEPT),
-            pings: BTreeMap::new(),
-            last_id: 0,
-            outgoing: channels(OUTGOING),
+            ping_waiters: WaitList::default(),
+            counters: EndpointCounters::default(),
             corked_in: None,
             burst: 0,
-            messages_sent: 0,
-            inbox: Inbox::new(unexpected_limit, io.allocator.limit() / 8),
-            assemblies: Slab::new(),
-            incoming: Incoming::new(channels(INCOMING)),
-            held_up: Vec::new(),
+            inbox: Inbox::new(settings.unexpected_limit, io.allocator.limit() / 8),
+            transfers: Slab::new(),
             is_short: false,
             unchecked_room: 0,
-            phase: Phase::Running,
-            refusal,
-            loss: None,
-            aborted: None,
-            abandoned: false,
-            linger: None,
-            stop_waiters: WaitList::default(),
+            closing: Closing { refusal, ..Closing::default() },
             settings,
-        };
-        let settings = transport::Settings { name, peer_timeout, max_peers, ring_depth };
-        Ok(Self { transport: Transport::new(settings), state })
-    }
-
-    pub fn address(&self, io: &Io) -> Result<EndpointAddress> {
-        self.state.check_running()?;
-        let (fabric, rails) =
-            (io.allocator.fabric().info().fabric, self.state.rails.addresses.clone());
-        Ok(EndpointAddress { fabric, name: self.state.name, rails })
-    }
-
-    /// The next event, or the end of them.
-    pub fn next_event(&mut self, io: &mut Io, cursor: &mut u64) -> Option<Option<PeerEvent>> {
-        io.waiters.register(&mut self.state.events.waiters);
-        let event = self.state.events.next(cursor, PeerEvent::Missed);
-        (event.is_some() || self.state.phase == Phase::Stopped).then_some(event)
+        }
     }
 
     pub fn counters(&self) -> EndpointCounters {
-        let (packets, state) = (self.transport.counters(), &self.state);
+        let packets = self.peers.common.counters;
         EndpointCounters {
-            messages_sent: state.messages_sent,
-            messages_received: state.inbox.arrived,
-            large_direct: state.incoming.direct,
-            large_in_pieces: state.incoming.in_fragments,
+            messages_received: self.inbox.arrived,
             packets_sent: packets.sent,
             data_packets_sent: packets.data_sent,
             packets_resent: packets.resent,
@@ -239,55 +151,60 @@ impl Shell {
             repeated_packets: packets.repeated,
             foreign_packets: packets.foreign,
             refused_packets: packets.refused,
-            peers: state.peers.indices().len(),
-            unexpected_bytes: state.inbox.charged,
+            peers: self.peers.indices().len(),
+            unexpected_bytes: self.inbox.charged,
+            ..self.counters
         }
     }
-}
 
-impl State {
     #[inline]
     pub fn check_running(&self) -> Result<()> {
-        self.refusal.as_ref().map_or(Ok(()), |cause| Err(cause.clone()))
+        self.closing.refusal.as_ref().map_or(Ok(()), |cause| Err(cause.clone()))
     }
 
-    /// The bytes and the buffers that a packet for this peer has room for, beside its header.
+    /// Fails only if it was aborted.
     #[inline]
-    pub fn packet_room(&self, index: PeerIndex) -> (usize, usize) {
-        let parts = self.settings.rails[0].spec.send_segments - 1;
-        (self.peers[index].mtu().bytes() - DATA_HEADER_LEN, parts)
+    pub fn check_intact(&self) -> Result<()> {
+        if self.closing.is_aborted { self.check_running() } else { Ok(()) }
     }
 
-    /// The error of what a session's end cut short. An endpoint that has stopped gives its cause.
-    #[cold]
-    pub fn error_of(&self, ending: Ending) -> Error {
-        let own = self.refusal.clone().filter(|_| ending == Ending::Dismissed);
-        own.unwrap_or_else(|| error_of(ending))
+    /// Gives the transport the poller's last reading of the clock. Reading it anew would cost as
+    /// much as a small message.
+    #[inline]
+    pub fn follow_clock(&mut self, io: &Io) {
+        if io.now() != self.poller_time {
+            self.poller_time = io.now();
+            self.advance_clock(io.now());
+        }
+    }
+
+    pub fn read_clock(&mut self) {
+        self.advance_clock(Instant::now());
+    }
+
+    fn advance_clock(&mut self, to: Instant) {
+        let now = to.saturating_duration_since(self.began).as_nanos() as Time;
+        self.peers.common.now = self.peers.now().max(now);
+    }
+
+    /// When it must next run, for the transport or for a review.
+    #[inline]
+    pub fn deadline(&self) -> Time {
+        self.peers.deadline().unwrap_or(Time::MAX).min(self.review_at.unwrap_or(Time::MAX))
     }
 
     /// Has the poller run it no later than `at`.
     #[inline]
-    pub fn run_by(&mut self, io: &mut Io, at: Option<Time>) {
-        if let Some(at) = at.filter(|&at| at < self.timer) {
-            self.timer = at;
-            io.run_by(self.id, self.clock.began + Duration::from_nanos(at));
+    pub fn run_by(&self, io: &mut Io, at: Time) {
+        if at != Time::MAX {
+            io.run_by(self.id, self.began + Duration::from_nanos(at));
         }
     }
 
     pub fn schedule_review(&mut self, io: &mut Io) {
-        let at = *self.review_at.get_or_insert(self.clock.now + REVIEW_INTERVAL);
-        self.run_by(io, Some(at));
-    }
-
-    /// Wakes one send that waits for the backlog, if that has room. Once accepted, it wakes the next.
-    pub fn wake_sender(&mut self, io: &mut Io, index: PeerIndex, large: bool) {
-        let Some(send) = &mut self.peers[index].send else { return };
-        let has_room = send.outbox.backlog.charged() < self.settings.backlog_limit(send.is_clogged);
-        let woke = (has_room && io.waiters.notify_one(&mut send.senders))
-            | (large && io.waiters.notify_one(&mut send.large_senders));
-        if woke && send.woken_at.is_none() {
-            send.woken_at = Some(self.clock.now);
-            self.schedule_review(io);
+        if self.review_at.is_none() {
+            self.review_at = Some(self.peers.now() + REVIEW_INTERVAL);
+            self.run_by(io, self.deadline());
         }
     }
 }

@@ -25,9 +25,8 @@ fn messages_of_every_kind_survive_the_loss_of_a_fifth_of_the_packets() -> Result
         let (near, to_far, far, _) = pair(data_queue_pairs)?;
         for (seed, endpoint) in [(1, &near), (2, &far)] {
             let mut random = fastrand::Rng::with_seed(seed);
-            endpoint.with(|shell, _| {
-                shell.state.rails.loses = Some(Box::new(move || random.u8(..5) == 0))
-            });
+            endpoint
+                .with(|shell, _| shell.rails.loses = Some(Box::new(move || random.u8(..5) == 0)));
         }
         let lengths = [0, 64, 64, 700, 9000, 64, 40_000, 3].repeat(12);
         let bytes = |serial: usize| {
@@ -66,12 +65,11 @@ fn a_peer_that_sends_impossible_records_is_dropped_and_harms_no_other() -> Resul
     ] {
         let (near, to_far, far, to_near) = pair(1)?;
         let receive = far.recv(Filter::any().source(to_near));
-        near.with(|shell, io| {
-            records.iter().for_each(|record| shell.state.peers.send_control(to_far.index, *record));
-            io.run_soon(shell.state.id);
+        near.with(|shell, _| {
+            records.iter().for_each(|it| shell.peers.send_control(to_far.index, *it))
         });
         assert_eq!(block_on(receive).unwrap_err().kind(), ErrorKind::Protocol, "{records:?}");
-        assert!(far.with(|shell, _| shell.state.assemblies.is_empty()));
+        assert!(far.with(|shell, _| shell.peers.work(to_near.index).assembly.is_none()));
         block_on(far.ping(far.peer(far.address())?))?;
     }
     Ok(())
@@ -91,7 +89,7 @@ fn records_about_transfers_that_do_not_exist_are_ignored() -> Result<()> {
             Record::Fin { id: 1, declined: false },
             Record::Pause { tag: 1, paused: false },
         ] {
-            shell.state.peers.send_control(to_far.index, record);
+            shell.peers.send_control(to_far.index, record);
         }
     });
     block_on(near.send(to_far, 0, ()))?;
@@ -110,8 +108,8 @@ fn nothing_more_is_kept_of_a_peer_that_ignores_a_pause_however_often_it_returns(
     endpoint.with(|shell, io| {
         let mut deliver = || {
             let packet = io.allocator.copy_out(&packet).unwrap();
-            let in_order = shell.state.deliver(io, peer.index, packet).is_some();
-            (in_order, shell.state.inbox.charged)
+            let in_order = shell.deliver(io, peer.index, packet).is_some();
+            (in_order, shell.inbox.charged)
         };
         let first_fault = (0..5000).map(|_| deliver()).find(|(in_order, _)| !in_order);
         assert_eq!(Some(deliver()), first_fault);
@@ -126,13 +124,12 @@ fn requests_that_come_with_no_receive_do_not_pile_up_sends() -> Result<()> {
     let (address, len) = (deaf.address(), 50_000);
     block_on(near.send_copy(to_far, 0, &vec![0; len as usize]))?;
     let queued = near.with(|shell, io| {
-        let state = &mut shell.state;
-        let request = Request { id: state.last_id, transfer: 0, attempt: 1 };
-        state.on_connect(io, to_far.index, 1, address);
+        let request = Request { id: shell.counters.messages_sent, transfer: 0, attempt: 1 };
+        shell.on_connect(io, to_far.index, 1, address);
         for _ in 0..1000 {
-            state.on_cts(io, to_far.index, request, len, 1);
+            shell.on_cts(io, to_far.index, request, len, 1);
         }
-        state.outgoing.all[0].qp.sends.queued()
+        shell.channels.all[0].qp.sends.queued()
     });
     near.forget(to_far);
     assert_eq!(queued, 4 * CHANNEL_DEPTH as u64);
@@ -148,9 +145,7 @@ fn a_failed_datagram_queue_pair_ends_all_with_its_cause_and_keeps_what_had_arriv
         near.send_copy(to_far, 0, &[0; 50_000]).await?;
         let waiting = near.recv(2);
         near.with(|shell, io| {
-            shell.state.rails.all[0]
-                .qp
-                .fail(io, crate::Error::new(ErrorKind::PortDown, "the port fell"));
+            shell.rails.all[0].qp.fail(io, crate::Error::new(ErrorKind::PortDown, "the port fell"));
         });
         assert_eq!(waiting.await.unwrap_err().kind(), ErrorKind::PortDown);
         assert_eq!(near.flush(to_far).await.unwrap_err().kind(), ErrorKind::PortDown);

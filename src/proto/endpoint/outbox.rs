@@ -41,7 +41,6 @@ pub struct Outbox {
     fragments: VecDeque<(Request, Remainder)>,
     /// The large messages that are not received yet, oldest first.
     large: VecDeque<Large>,
-    unacknowledged: usize,
 }
 
 impl Outbox {
@@ -56,10 +55,6 @@ impl Outbox {
         } else {
             Want::Nothing
         }
-    }
-
-    pub fn is_finished(&self) -> bool {
-        self.unacknowledged == 0 && self.want() == Want::Nothing
     }
 
     /// Whether another large message may be announced, within limits on their bytes and on their
@@ -92,7 +87,6 @@ impl Outbox {
     #[inline]
     pub fn count_lone(&mut self, tag: u64, len: u16, message: impl Gather) -> Payload {
         self.backlog.count_sent(LEAST_CHARGE);
-        self.unacknowledged += 1;
         let (record, mut parts) = (Some(Record::Run { count: 1, len, tag }), Parts::new());
         message.into_each(&mut |part| parts.push(part));
         Payload { record, parts, charge: Some(LEAST_CHARGE as u32) }
@@ -115,13 +109,13 @@ impl Outbox {
         parts.for_each(|part| pool.move_out(part));
     }
 
-    /// Frees a large message.
-    pub fn finish_large(&mut self, id: u64) {
+    /// Frees a large message, and says whether it was there.
+    pub fn finish_large(&mut self, id: u64) -> bool {
         if let Ok(place) = self.large.binary_search_by_key(&id, |it| it.id) {
             self.large.remove(place);
-            self.backlog.large.finish(id);
-            self.fragments.retain(|(request, _)| request.id != id);
         }
+        self.fragments.retain(|(request, _)| request.id != id);
+        self.backlog.large.finish(id)
     }
 
     /// The next packet's worth, of up to `bytes` in up to `parts`. The open pack leaves only with
@@ -130,45 +124,42 @@ impl Outbox {
     pub fn next_payload(
         &mut self,
         (bytes, parts): (usize, usize),
-        (paused, flush): (bool, bool),
+        paused: bool,
+        flush: bool,
     ) -> Option<Payload> {
-        let payload = if let Some(record) = self.control.pop_front() {
-            Payload { record: Some(record), parts: Parts::new(), charge: None }
+        if let Some(record) = self.control.pop_front() {
+            return Some(Payload { record: Some(record), parts: Parts::new(), charge: None });
         } else if let Some((request, rest)) = self.fragments.front_mut() {
             let record = Some(Record::Fragment { request: *request });
             let parts = rest.take(bytes - Record::FRAGMENT_LEN, parts);
             if rest.is_empty() {
                 self.fragments.pop_front();
             }
-            Payload { record, parts, charge: None }
+            return Some(Payload { record, parts, charge: None });
         } else if paused {
             return None;
-        } else {
-            let (first, next) = (bytes - Record::FIRST_LEN, bytes - Record::NEXT_LEN);
-            let room = Room { whole: bytes - RUN_LEN, first, next, parts };
-            let (outgoing, parts, charge) = self.backlog.next(room, flush)?;
-            let record = match outgoing {
-                Outgoing::Pack => None,
-                Outgoing::Whole { label: Tag(tag), len } => {
-                    Some(Record::Run { count: 1, len: len as u16, tag })
-                }
-                Outgoing::First { label: Tag(tag), len } => Some(Record::First { len, tag }),
-                Outgoing::Next => Some(Record::Next),
-                Outgoing::Rts { label: Tag(tag), len, id, .. } => {
-                    let place = self.large.binary_search_by_key(&id, |it| it.id);
-                    let direct = place.is_ok_and(|place| self.large[place].direct);
-                    Some(Record::Rts { len, tag, id, direct })
-                }
-            };
-            Payload { record, parts, charge }
+        }
+        let (first, next) = (bytes - Record::FIRST_LEN, bytes - Record::NEXT_LEN);
+        let room = Room { whole: bytes - RUN_LEN, first, next, parts };
+        let (outgoing, parts, charge) = self.backlog.next(room, flush)?;
+        let record = match outgoing {
+            Outgoing::Pack => None,
+            Outgoing::Whole { label: Tag(tag), len } => {
+                Some(Record::Run { count: 1, len: len as u16, tag })
+            }
+            Outgoing::First { label: Tag(tag), len } => Some(Record::First { len, tag }),
+            Outgoing::Next => Some(Record::Next),
+            Outgoing::Rts { label: Tag(tag), len, id, .. } => {
+                let place = self.large.binary_search_by_key(&id, |it| it.id);
+                let direct = place.is_ok_and(|place| self.large[place].direct);
+                Some(Record::Rts { len, tag, id, direct })
+            }
         };
-        self.unacknowledged += 1;
-        Some(payload)
+        Some(Payload { record, parts, charge })
     }
 
     #[inline]
     pub fn acknowledge(&mut self, payload: &Payload) {
-        self.unacknowledged -= 1;
         payload.charge.into_iter().for_each(|charge| self.backlog.release(charge));
     }
 }

@@ -25,7 +25,7 @@ impl Label for Tag {
 }
 
 /// One attempt of a receiver to get a large message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Request {
     /// The sender's number for the message.
     pub id: u64,
@@ -72,6 +72,7 @@ impl Record {
         matches!(self, Self::Run { .. } | Self::First { .. } | Self::Next | Self::Rts { .. })
     }
 
+    #[inline(always)]
     pub fn write(&self, to: &mut impl BufMut) {
         let mut put = |fields: &[&[u8]]| fields.iter().for_each(|field| to.put_slice(field));
         let (word, long) = (u32::to_le_bytes, u64::to_le_bytes);

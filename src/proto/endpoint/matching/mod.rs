@@ -13,4 +13,4 @@ mod unexpected;
 
 pub use pattern::{Label, Pattern};
 pub use posted::Posted;
-pub use unexpected::Unexpected;
+pub use unexpected::{Message, Unexpected};

@@ -1,7 +1,7 @@
 //! What a message is matched by, and what a receive asks for.
 
 /// Who sent a message, and under which tag.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Label {
     pub source: u32,
     pub tag: u64,

@@ -1,7 +1,4 @@
-use super::{
-    Label, Pattern,
-    chain::{Chain, Chains, Node},
-};
+use super::{Label, Pattern, chain::Chains};
 use slab::Slab;
 
 /// Up to so many receives are searched one by one, which is quicker than hashing.
@@ -11,112 +8,87 @@ const FEW: usize = 4;
 enum Place {
     Searched,
     Indexed,
-    /// It takes no message any more.
+    /// It takes no message now.
     Retired,
 }
 
-struct Receive<R> {
-    state: R,
-    pattern: Pattern,
+pub struct Receive<R> {
+    pub state: R,
+    pub pattern: Pattern,
     order: u64,
     place: Place,
 }
 
-/// Receives, each with its state `R`, under a key that holds until it is removed.
+/// Receives, each with its state `R`.
 pub struct Posted<R> {
-    nodes: Slab<Node<Receive<R>, 1>>,
+    /// Only one that is retired may be removed.
+    pub all: Slab<Receive<R>>,
     /// Those with a mask, and the first few others.
-    searched: Chain<0>,
+    searched: Chains<()>,
     searched_len: usize,
-    indexed: Chains<(u64, Option<u32>), 0>,
+    indexed: Chains<(u64, Option<u32>)>,
     next_order: u64,
 }
 
 impl<R> Default for Posted<R> {
     fn default() -> Self {
-        let (nodes, searched, indexed) = Default::default();
-        Self { nodes, searched, searched_len: 0, indexed, next_order: 0 }
+        let (all, searched, indexed) = Default::default();
+        Self { all, searched, searched_len: 0, indexed, next_order: 0 }
     }
 }
 
 impl<R> Posted<R> {
+    /// Adds a receive that takes no message until it is posted, and gives its key.
     #[inline]
-    pub fn post(&mut self, pattern: Pattern, state: R) -> usize {
-        let indexed = pattern.is_exact() && self.searched_len >= FEW;
-        let place = if indexed { Place::Indexed } else { Place::Searched };
+    pub fn insert(&mut self, pattern: Pattern, state: R) -> usize {
+        self.all.insert(Receive { state, pattern, order: 0, place: Place::Retired })
+    }
+
+    /// Has a retired receive wait for a message, behind all that do.
+    #[inline]
+    pub fn post(&mut self, key: usize) {
+        let Receive { pattern, order, place, .. } = &mut self.all[key];
         self.next_order += 1;
-        let key =
-            self.nodes.insert(Node::new(Receive { state, pattern, order: self.next_order, place }));
-        let chain = if indexed {
-            self.indexed.of((pattern.tag, pattern.source))
+        *order = self.next_order;
+        if pattern.is_exact() && self.searched_len >= FEW {
+            *place = Place::Indexed;
+            self.indexed.insert((pattern.tag, pattern.source), key, None);
         } else {
-            self.searched_len += 1;
-            &mut self.searched
-        };
-        chain.insert(&mut self.nodes, key, None);
-        key
+            (*place, self.searched_len) = (Place::Searched, self.searched_len + 1);
+            self.searched.insert((), key, None);
+        }
     }
 
     /// The receive that was posted first among those that take such a message.
     #[inline]
     pub fn find(&self, label: Label) -> Option<usize> {
-        let searched = self.searched.find(&self.nodes, |receive| receive.pattern.matches(label));
-        if self.indexed.is_empty() { searched } else { self.find_indexed(label, searched) }
+        let searched = self.searched.iter(()).find(|&key| self.all[key].pattern.matches(label));
+        if self.all.len() == self.searched_len {
+            return searched;
+        }
+        let indexed = |source| self.indexed.first((label.tag, source));
+        let found = [searched, indexed(None), indexed(Some(label.source))];
+        found.into_iter().flatten().min_by_key(|&key| self.all[key].order)
     }
 
-    fn find_indexed(&self, label: Label, searched: Option<usize>) -> Option<usize> {
-        let indexed = |source| self.indexed.first(&(label.tag, source));
-        [searched, indexed(None), indexed(Some(label.source))]
-            .into_iter()
-            .flatten()
-            .min_by_key(|&key| self.nodes[key].value.order)
-    }
-
-    /// Has a receive take no further message. It stays until it is removed.
+    /// Has a receive take no further message, and says whether it was waiting for one.
     #[inline(always)]
-    pub fn retire(&mut self, key: usize) -> (Pattern, &mut R) {
-        let receive = &mut self.nodes[key].value;
-        let pattern = receive.pattern;
-        match std::mem::replace(&mut receive.place, Place::Retired) {
+    pub fn retire(&mut self, key: usize) -> bool {
+        let Receive { pattern, place, .. } = &mut self.all[key];
+        match std::mem::replace(place, Place::Retired) {
             Place::Searched => {
-                self.searched.remove(&mut self.nodes, key);
+                self.searched.remove((), key);
                 self.searched_len -= 1;
             }
-            Place::Indexed => {
-                self.indexed.remove((pattern.tag, pattern.source), &mut self.nodes, key)
-            }
-            Place::Retired => {}
+            Place::Indexed => self.indexed.remove((pattern.tag, pattern.source), key),
+            Place::Retired => return false,
         }
-        (pattern, &mut self.nodes[key].value.state)
-    }
-
-    #[inline]
-    pub fn state(&mut self, key: usize) -> &mut R {
-        &mut self.nodes[key].value.state
-    }
-
-    /// The pattern and the state of a receive, unless it was removed.
-    pub fn get(&mut self, key: usize) -> Option<(Pattern, &mut R)> {
-        self.nodes.get_mut(key).map(|node| (node.value.pattern, &mut node.value.state))
-    }
-
-    /// Visits all, with their keys.
-    pub fn each(&self, mut visit: impl FnMut(usize, &Pattern, &R)) {
-        self.nodes
-            .iter()
-            .for_each(|(key, node)| visit(key, &node.value.pattern, &node.value.state));
-    }
-
-    #[inline]
-    pub fn remove(&mut self, key: usize) -> R {
-        self.retire(key);
-        self.nodes.remove(key).value.state
+        true
     }
 
     /// The keys of the receives that still wait, and whose pattern is `wanted`.
     pub fn waiting(&self, wanted: impl Fn(&Pattern) -> bool) -> Vec<usize> {
-        let waits =
-            |receive: &Receive<R>| receive.place != Place::Retired && wanted(&receive.pattern);
-        self.nodes.iter().filter(|(_, node)| waits(&node.value)).map(|(key, _)| key).collect()
+        let waits = |it: &Receive<R>| it.place != Place::Retired && wanted(&it.pattern);
+        self.all.iter().filter(|(_, receive)| waits(receive)).map(|(key, _)| key).collect()
     }
 }

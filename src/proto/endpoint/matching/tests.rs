@@ -1,6 +1,16 @@
 use super::*;
 use fastrand::Rng;
 
+impl Message for (u64, Label) {
+    fn label(&self) -> Label {
+        self.1
+    }
+
+    fn order(&self) -> u64 {
+        self.0
+    }
+}
+
 fn any_label(random: &mut Rng) -> Label {
     Label { source: random.u32(..3), tag: random.u64(..6) }
 }
@@ -19,20 +29,20 @@ fn the_unexpected_queue_agrees_with_a_plain_list() {
         match random.u8(..10) {
             0..=3 => {
                 let label = any_label(&mut random);
-                queue.push(label, order, order);
+                queue.push((order, label));
                 list.push((order, label));
             }
             4 if !taken.is_empty() => {
                 let (order, label) = taken.swap_remove(random.usize(..taken.len()));
-                queue.restore(label, order, order);
+                queue.restore((order, label));
                 list.insert(list.partition_point(|(other, _)| *other < order), (order, label));
             }
             _ => {
                 let pattern = any_pattern(&mut random);
                 let expected = list.iter().position(|(_, label)| pattern.matches(*label));
                 let expected = expected.map(|place| list.remove(place));
-                let found = queue.find(&pattern).map(|key| queue.remove(key));
-                assert_eq!(found, expected.map(|(order, _)| order));
+                let found = queue.find(&pattern, |_| true).map(|key| queue.remove(key));
+                assert_eq!(found, expected);
                 taken.extend(expected);
             }
         }
@@ -47,9 +57,15 @@ fn posted_receives_agree_with_a_plain_list() {
         match random.u8(..10) {
             0..=3 => {
                 let pattern = any_pattern(&mut random);
-                list.push((posted.post(pattern, ()), pattern));
+                let key = posted.insert(pattern, ());
+                posted.post(key);
+                list.push((key, pattern));
             }
-            4 if !list.is_empty() => posted.remove(list.remove(random.usize(..list.len())).0),
+            4 if !list.is_empty() => {
+                let (key, _) = list.remove(random.usize(..list.len()));
+                assert!(posted.retire(key));
+                posted.all.remove(key);
+            }
             _ => {
                 let label = any_label(&mut random);
                 let expected = list.iter().position(|(_, pattern)| pattern.matches(label));

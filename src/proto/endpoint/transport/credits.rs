@@ -10,6 +10,7 @@ pub const CREDIT_LIFE: Time = 20_000_000;
 const LONGEST_ROUND: Time = 1_000_000_000;
 
 /// Counts the distinct senders in each round, which is long enough for each to have had a turn.
+#[derive(Default)]
 pub struct Credits {
     /// The packets that may be on their way here, from all peers together.
     budget: usize,
@@ -27,9 +28,7 @@ impl Credits {
     /// A quarter of the ring is left for acks, probes and buffers that wait to be posted again.
     pub fn new(ring_depth: usize) -> Self {
         let budget = (ring_depth - ring_depth / 4).max(1);
-        let (held, packets, senders, senders_before) = Default::default();
-        let share = budget;
-        Self { budget, held, round: 1, round_began: 0, packets, senders, senders_before, share }
+        Self { budget, share: budget, round: 1, ..Self::default() }
     }
 
     /// Counts a packet from the peer that last sent in `round`.

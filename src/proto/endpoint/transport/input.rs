@@ -1,131 +1,156 @@
 //! What an arriving packet does.
 
 use super::{
-    Change, Ending, Host, MAX_WINDOW, PeerIndex, Time, Transport, Want,
-    output::STAMP_UNIT,
-    peer::{Owed, Phase},
+    Change, Ending, Link, MAX_WINDOW, PeerIndex, Time, Transport, Want,
+    peer::{Active, Owed, Phase},
     wire::{self, ACK_NOW, ACK_SOON, Body, Header, PAUSE, REPEAT_SEEN},
 };
 
-impl<P, K: AsRef<[u8]>> Transport<P, K> {
-    /// Takes any bytes from anybody. Answers wait for [`Self::flush`].
+impl<L: Link> Transport<L> {
+    /// Takes any bytes from anybody. A data packet comes back if it is in its turn, and then others
+    /// may follow from [`Self::next_held`]. Answers wait for [`Self::flush`].
     #[inline]
-    pub fn receive(&mut self, packet: K, now: Time, host: &mut impl Host<P, K>) {
-        self.counters.received += 1;
-        self.read_acks(host);
-        if let Some((header, sequence)) = wire::parse_data(packet.as_ref())
-            && let index = PeerIndex(header.index.get())
-            && let Some(peer) = self.peers.get_mut(index.get())
-            && (peer.phase, peer.token, peer.expected)
-                == (Phase::Open, header.token.get(), sequence)
-            && (header.flags, peer.owed, self.credits.held) == (ACK_SOON, Owed::Nothing, 0)
-        {
-            (peer.heard_at, peer.echo, peer.owed) = (now, header.stamp.get(), Owed::Soon);
-            peer.expected = sequence.wrapping_add(1);
-            self.unread_acks = Some((index, header, now));
-            self.deferred.push(index);
-            if !host.deliver(index, packet) {
-                self.counters.junk += 1;
-                self.end(index, Ending::Faulty, host);
-            }
-            return;
+    pub fn receive(&mut self, packet: L::Packet) -> Option<(PeerIndex, L::Packet)> {
+        self.common.counters.received += 1;
+        self.read_acks();
+        let Some((header, Body::Data { sequence }, _)) = wire::parse(packet.as_ref()) else {
+            self.receive_control(packet.as_ref());
+            return None;
+        };
+        let index = self.session_of(&header)?;
+        self.unread_acks = Some((index, header, self.now()));
+        let (peer, _) = &mut self.table[index.get()];
+        peer.echo = header.stamp.get();
+        if sequence != peer.expected {
+            self.hold(index, sequence, packet);
+            return None;
         }
-        self.receive_any(packet, now, host);
+        peer.expected = sequence.wrapping_add(1);
+        if header.flags & ACK_NOW != 0 {
+            self.ack_now(index);
+        } else if header.flags & ACK_SOON != 0 && peer.owed == Owed::Nothing {
+            peer.owed = Owed::Soon;
+            self.deferred.push(index);
+        }
+        Some((index, packet))
     }
 
-    /// Reads the acks that were put off. All that judges a peer calls this first.
+    /// The packet that came early, and whose turn it is after the one that was just delivered.
     #[inline]
-    pub fn read_acks(&mut self, host: &mut impl Host<P, K>) {
-        if let Some((index, header, arrived)) = self.unread_acks.take() {
-            self.credits.note_packet(&mut self.peers[index.get()].round, arrived);
-            if self.note_acks(index, &header, 0, arrived, host) {
-                self.touch(index);
+    pub fn next_held(&mut self, index: PeerIndex) -> Option<(PeerIndex, L::Packet)> {
+        let packet = self.active(index)?.reorder.advance()?;
+        let it = self.listed(index);
+        it.common.credits.held -= 1;
+        (it.peer.expected, it.peer.owed) = (it.peer.expected.wrapping_add(1), Owed::Now);
+        Some((index, packet))
+    }
+
+    #[cold]
+    fn hold(&mut self, index: PeerIndex, sequence: u32, packet: L::Packet) {
+        let it = self.listed(index);
+        it.peer.owed = Owed::Now;
+        match usize::try_from(sequence.wrapping_sub(it.peer.expected) as i32) {
+            Ok(MAX_WINDOW..) => it.common.counters.junk += 1,
+            Ok(place) if !it.active.reorder.has(place) => {
+                it.active.reorder.insert(place, packet);
+                it.common.credits.held += 1;
+            }
+            _ => {
+                it.common.counters.repeated += 1;
+                it.peer.repeat_seen = true;
+            }
+        }
+    }
+
+    /// The peer whose session a header names, which is then open.
+    #[inline]
+    fn session_of(&mut self, header: &Header) -> Option<PeerIndex> {
+        let index = PeerIndex(header.index.get());
+        match self.table.get_mut(index.get()) {
+            Some((peer, _)) if header.token == peer.token && peer.phase != Phase::Unpaired => {
+                peer.heard_at = self.common.now;
+                if peer.phase == Phase::Paired {
+                    self.open(index);
+                }
+                Some(index)
+            }
+            _ => {
+                self.common.counters.foreign += 1;
+                None
             }
         }
     }
 
     #[inline(never)]
-    fn receive_any(&mut self, packet: K, now: Time, host: &mut impl Host<P, K>) {
-        let (header, body) = match wire::parse(packet.as_ref()) {
-            None => return self.counters.junk += 1,
-            Some((header, Body::Hello(names), address)) => {
-                return self.receive_hello((header, names, address), now, host);
-            }
-            Some((header, Body::Reset(names), _)) => {
-                return self.receive_reset(header, names, host);
-            }
+    fn receive_control(&mut self, packet: &[u8]) {
+        let (header, body) = match wire::parse(packet) {
+            None => return self.common.counters.junk += 1,
+            Some((header, Body::Hello(names), at)) => return self.receive_hello(header, names, at),
+            Some((header, Body::Reset(names), _)) => return self.receive_reset(header, names),
             Some((header, body, _)) => (header, body),
         };
-        let index = PeerIndex(header.index.get());
-        let peer = self.peers.get_mut(index.get());
-        let Some(peer) = peer.filter(|peer| header.token == peer.token) else {
-            return self.counters.foreign += 1;
-        };
-        match peer.phase {
-            Phase::Open => {}
-            Phase::Paired => self.open(index, now, host),
-            Phase::Unpaired => return self.counters.foreign += 1,
-        }
-        self.peers[index.get()].heard_at = now;
+        let Some(index) = self.session_of(&header) else { return };
         let held = if let Body::Ack { held } = body { held } else { 0 };
-        // A reply or an ack follows data, and the peer is looked at then.
-        let is_data = matches!(body, Body::Data { .. });
-        if self.note_acks(index, &header, held, now, host) || !is_data {
-            self.touch(index);
-        }
+        self.note_acks(index, &header, held, self.now());
+        let peer = self.listed(index).peer;
         match body {
-            Body::Data { sequence } => {
-                self.receive_data(index, (&header, sequence), packet, now, host)
-            }
-            Body::Goodbye => self.end_with(index, Body::GoodbyeAck, Ending::Goodbye, host),
-            Body::GoodbyeAck => self.end(index, Ending::Dismissed, host),
+            Body::Goodbye => self.end_with(index, Body::GoodbyeAck, Ending::Goodbye),
+            Body::GoodbyeAck => self.end(index, Ending::Dismissed),
             _ if header.flags & ACK_NOW != 0 => {
-                self.peers[index.get()].echo = header.stamp.get();
-                self.ack_now(index);
+                (peer.echo, peer.owed) = (header.stamp.get(), Owed::Now)
             }
             _ => {}
         }
     }
 
-    /// When the packet left whose stamp a header echoes.
+    /// Reads the acks that were put off, and has the next flush send those that found no data to
+    /// ride on.
     #[inline]
-    pub(super) fn echoed(last_stamp: Time, header: &Header) -> Option<Time> {
-        let age = ((last_stamp / STAMP_UNIT) as u32).wrapping_sub(header.echo.get());
-        last_stamp.checked_sub(Time::from(age) * STAMP_UNIT).filter(|_| header.echo != 0)
+    pub fn release_acks(&mut self) {
+        self.read_acks();
+        while let Some(index) = self.deferred.pop() {
+            if self.peer(index).owed == Owed::Soon {
+                self.ack_now(index);
+            }
+        }
     }
 
-    /// Says whether there may be something to send now, or a timer to bring forward.
+    /// Reads the acks that were put off. All that judges a peer calls this first.
     #[inline]
-    fn note_acks(
-        &mut self,
-        index: PeerIndex,
-        header: &Header,
-        held: u128,
-        now: Time,
-        host: &mut impl Host<P, K>,
-    ) -> bool {
-        let peer = &mut self.peers[index.get()];
-        let in_flight = peer.active.map_or(0, |key| self.actives[key].flight.len());
+    pub fn read_acks(&mut self) {
+        if let Some((index, header, arrived)) = self.unread_acks.take() {
+            self.common.credits.note_packet(&mut self.table[index.get()].0.round, arrived);
+            self.note_acks(index, &header, 0, arrived);
+        }
+    }
+
+    fn note_acks(&mut self, index: PeerIndex, header: &Header, held: u128, now: Time) {
+        let (peer, link) = &mut self.table[index.get()];
+        let active = peer.active.map(|key| &mut self.actives[key as usize]);
+        let in_flight = active.as_ref().map_or(0, |active| active.flight.packets.len());
         let unacknowledged = peer.next_sequence.wrapping_sub(header.ack.get()) as usize;
         // An overtaken header knows less than this end does.
-        let Some(acknowledged) = in_flight.checked_sub(unacknowledged) else { return false };
-        peer.credit = header.credit.max(1);
-        peer.paused = header.flags & PAUSE != 0;
+        let Some(acknowledged) = in_flight.checked_sub(unacknowledged) else { return };
+        (peer.credit, peer.paused) = (header.credit.max(1), header.flags & PAUSE != 0);
         if header.flags & REPEAT_SEEN != 0 {
             peer.path.note_reordering();
         }
-        let Some(key) = peer.active else { return false };
-        let active = &mut self.actives[key];
-        active.flight.acknowledge(acknowledged, |payload| host.acknowledged(index, payload));
+        let Some(Active { flight, watch, work, .. }) = active else { return };
+        let mut is_reported = false;
+        flight.acknowledge(acknowledged, |payload| is_reported |= link.acknowledge(work, payload));
+        if is_reported {
+            self.changes.push_back((index, Change::Acknowledged));
+        }
+        self.common.counters.acknowledged += acknowledged as u64;
         peer.path.note_arrived(acknowledged);
-        let arrived = Self::echoed(self.last_stamp, header);
-        let learnt = active.flight.review(held, arrived.unwrap_or(0), &mut peer.path);
-        let watch = &mut active.watch;
+        let arrived = self.common.echoed(header);
+        let learnt = flight.review(held, arrived.unwrap_or(0), &mut peer.path);
         if let Some(sent) = arrived {
             let round_trip = now.saturating_sub(sent);
             peer.path.sample(round_trip);
             if watch.ping.take_if(|began| sent >= *began).is_some() {
-                host.changed(index, Change::Answered(round_trip));
+                self.common.pings -= 1;
+                self.changes.push_back((index, Change::Answered(round_trip)));
             }
         }
         let was_probing = watch.probes > 0;
@@ -135,68 +160,9 @@ impl<P, K: AsRef<[u8]>> Transport<P, K> {
             // A long pause is probed less and less often.
             watch.probes = 0;
         }
-        was_probing || active.flight.has_lost() || host.want(index) >= Want::Send
-    }
-
-    #[inline]
-    fn receive_data(
-        &mut self,
-        index: PeerIndex,
-        (header, sequence): (&Header, u32),
-        mut packet: K,
-        now: Time,
-        host: &mut impl Host<P, K>,
-    ) {
-        let peer = &mut self.peers[index.get()];
-        peer.echo = header.stamp.get();
-        self.credits.note_packet(&mut peer.round, now);
-        if sequence != peer.expected {
-            return self.receive_out_of_turn(index, sequence, packet, now, host);
+        // There may be something to send now, or a timer to bring forward.
+        if was_probing || flight.has_lost() || link.want(work) >= Want::Send {
+            self.touch(index);
         }
-        let mut at_once = header.flags & ACK_NOW != 0;
-        loop {
-            peer.expected = peer.expected.wrapping_add(1);
-            if !host.deliver(index, packet) {
-                self.counters.junk += 1;
-                return self.end(index, Ending::Faulty, host);
-            }
-            let Some(next) = peer.active.and_then(|key| self.actives[key].reorder.advance()) else {
-                break;
-            };
-            self.credits.held -= 1;
-            (packet, at_once) = (next, true);
-        }
-        if at_once {
-            self.ack_now(index);
-        } else if header.flags & ACK_SOON != 0 && peer.owed == Owed::Nothing {
-            peer.owed = Owed::Soon;
-            self.deferred.push(index);
-        }
-    }
-
-    #[cold]
-    fn receive_out_of_turn(
-        &mut self,
-        index: PeerIndex,
-        sequence: u32,
-        packet: K,
-        now: Time,
-        host: &mut impl Host<P, K>,
-    ) {
-        self.ack_now(index);
-        let place = sequence.wrapping_sub(self.peers[index.get()].expected) as i32;
-        if place >= MAX_WINDOW as i32 {
-            return self.counters.junk += 1;
-        }
-        if let Ok(place) = usize::try_from(place) {
-            let key = self.activate(index, now);
-            let reorder = &mut self.actives[key].reorder;
-            if !reorder.has(place) {
-                reorder.insert(place, host.hold(packet, self.credits.held));
-                return self.credits.held += 1;
-            }
-        }
-        self.counters.repeated += 1;
-        self.peers[index.get()].repeat_seen = true;
     }
 }

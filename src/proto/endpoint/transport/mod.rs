@@ -1,5 +1,8 @@
 //! Reliable, ordered packets between many peers, as a state machine with no I/O and no clock.
 //!
+//! Its user feeds it the time and the packets that arrive, takes the [changes](Change) that follow,
+//! and then has it [flush](Transport::flush) what is due.
+//!
 //! It knows nothing of the crate around it, so that benchmarks and fuzz targets can include it.
 //!
 //! Nothing is sent again on a time-out. Each transmission has a stamp, which acks echo, and a packet
@@ -8,8 +11,10 @@
 
 mod credits;
 mod flight;
-mod host;
 mod input;
+mod link;
+#[cfg(any(test, fuzzing))]
+pub mod model;
 mod output;
 mod path;
 mod peer;
@@ -23,6 +28,6 @@ mod tests;
 mod timers;
 pub mod wire;
 
-pub use host::{Change, Ending, Host, Name, PeerIndex, Tail, Time, Want};
+pub use link::{Change, Ending, Link, Name, PeerIndex, Sender, Tail, Time, Want};
 pub use state::{Settings, Transport};
 pub use wire::MAX_WINDOW;

@@ -1,264 +1,209 @@
 //! What is sent to a peer, and when.
 
 use super::{
-    Host, MAX_WINDOW, PeerIndex, Tail, Time, Transport, Want,
+    Link, MAX_WINDOW, PeerIndex, Sender, Tail, Transport, Want,
     credits::FIRST_CREDIT,
-    peer::{Active, ActiveKey, Owed, Phase},
-    wire::{ACK_NOW, ACK_SOON, Body, DATA_HEADER_LEN, Head, Header, PAUSE, REPEAT_SEEN, data_head},
+    peer::{Active, Owed, Phase},
+    state::{ActivePeer, STAMP_UNIT},
+    wire::{ACK_NOW, ACK_SOON, Body, Head, Header, PAUSE, REPEAT_SEEN},
 };
 
-/// Stamps count in this many nanoseconds.
-pub const STAMP_UNIT: Time = 16;
 /// From this many probes on, a hello goes with each: a restarted peer can answer nothing else.
 const PROBES_BEFORE_HELLO: u8 = 3;
 
-impl<P, K: AsRef<[u8]>> Transport<P, K> {
-    /// Sends what is due, to each peer in turn, while the host has room.
+impl<L: Link> Transport<L> {
+    /// Sends what is due, to each peer in turn, while there is room. A peer with nothing left under
+    /// way becomes idle, and any other gets its timer.
     #[inline]
-    pub fn flush(&mut self, now: Time, host: &mut impl Host<P, K>) {
-        self.read_acks(host);
-        while let Some(index) = self.due.pop_front() {
-            let finished = self.serve(index, now, host).is_some();
-            self.settle(index, now, host);
-            if !finished {
-                return self.due.push_back(index);
-            }
-            self.peers[index.get()].listed = false;
-        }
-    }
-
-    /// The head of a data packet that may leave at once, outside [`Self::flush`]. The host, which
-    /// has nothing else to send to this peer, transmits it and then calls [`Self::end_lone`].
-    #[inline]
-    pub fn begin_lone(
-        &mut self,
-        index: PeerIndex,
-        now: Time,
-        host: &impl Host<P, K>,
-    ) -> Option<[u8; DATA_HEADER_LEN]> {
-        let peer = &self.peers[index.get()];
-        if peer.phase != Phase::Open || peer.paused {
-            return None;
-        }
-        let mut answers = true;
-        if let Some(key) = peer.active {
-            let Active { flight, reorder, watch, .. } = &self.actives[key];
-            let window = usize::from(peer.credit).min(peer.path.window());
-            if flight.len() >= window || flight.has_lost() || watch.leaving {
-                return None;
-            }
-            answers = reorder.held() == 0;
-        }
-        self.counters.data_sent += 1;
-        let (header, _) = self.header(index, ACK_SOON, answers, now, host);
-        Some(data_head(header, self.peers[index.get()].next_sequence))
-    }
-
-    /// Keeps the payload of the packet that [`Self::begin_lone`] began.
-    #[inline]
-    pub fn end_lone(
-        &mut self,
-        index: PeerIndex,
-        payload: P,
-        now: Time,
-        host: &mut impl Host<P, K>,
-    ) {
-        self.read_acks(host);
-        let key = self.activate(index, now);
-        let (peer, active) = (&mut self.peers[index.get()], &mut self.actives[key]);
-        peer.next_sequence = peer.next_sequence.wrapping_add(1);
-        if active.flight.is_empty() {
-            active.watch.since = now;
-            peer.expire_credit(now);
-        }
-        active.watch.unasked = 0;
-        active.flight.push(payload, self.last_stamp);
-        // An urgent watch has a timer that is soon enough.
-        if !active.watch.urgent {
-            self.settle(index, now, host);
-        }
-    }
-
-    /// `None` if the host ran out of room.
-    #[inline]
-    fn serve(&mut self, index: PeerIndex, now: Time, host: &mut impl Host<P, K>) -> Option<()> {
-        let want = host.want(index);
-        let peer = &mut self.peers[index.get()];
-        if want != Want::Nothing && peer.active.is_none() {
-            let key = self.actives.insert(index, now);
-            self.actives[key].watch.probe_due = peer.phase != Phase::Open;
-            peer.active = Some(key);
-        }
-        let (phase, active) = (peer.phase, peer.active);
-        if let (Phase::Open, Some(key)) = (phase, active)
-            && !self.actives[key].watch.leaving
+    pub fn flush(&mut self, sender: &mut impl Sender<L>) {
+        while !self.last_packets.is_empty()
+            && sender.has_room()
+            && let Some((index, head)) = self.last_packets.pop_front()
         {
-            self.resend(index, key, now, host)?;
-            if want >= Want::Send {
-                self.send_new(index, key, now, host)?;
+            self.common.counters.sent += 1;
+            sender.transmit(index, &mut self[index], head.bytes(), Tail::Nothing);
+        }
+        for _ in 0..self.due.len() {
+            let Some(index) = self.due.pop_front() else { break };
+            let mut it = self.activate(index);
+            it.active.listed = it.serve(sender).is_none();
+            if it.active.listed {
+                self.due.push_back(index);
+                self.set_timer(index);
+                if !sender.has_room() {
+                    break;
+                }
+            } else if it.is_idle() {
+                it.link.on_idle(&mut it.active.work);
+                let key = it.active.peer.take().and(it.peer.active.take());
+                self.spare.extend(key);
+                self.shrink();
+            } else {
+                self.set_timer(index);
             }
         }
-        let probing = active.is_some_and(|key| self.actives[key].watch.probe_due);
-        if probing || self.peers[index.get()].owed == Owed::Now {
-            host.has_room().then(|| self.send_control(index, probing, now, host))?;
-        }
-        Some(())
     }
 
+    /// Sends the payload that `make` gives without a flush, if the peer can take it at once. There
+    /// is room for a packet, and `make` has seen that no other payload waits.
     #[inline]
-    fn resend(
+    pub fn send_now<S: Sender<L>>(
         &mut self,
         index: PeerIndex,
-        key: ActiveKey,
-        now: Time,
-        host: &mut impl Host<P, K>,
+        sender: &mut S,
+        make: impl FnOnce(&mut L::Work) -> Option<L::Payload>,
     ) -> Option<()> {
-        while self.actives[key].flight.has_lost() && self.has_window(index, key) {
-            host.has_room().then_some(())?;
-            let (header, stamp) = self.data_header(index, key, ACK_NOW, now, host);
-            let flight = &mut self.actives[key].flight;
-            let oldest = self.peers[index.get()].next_sequence.wrapping_sub(flight.len() as u32);
-            let (place, payload) = flight.resend(stamp)?;
-            let body = Body::Data { sequence: oldest.wrapping_add(place as u32) };
-            host.transmit(index, Head::new(header, body).bytes(), Tail::Payload(payload));
-            self.counters.resent += 1;
+        (self.peer(index).phase == Phase::Open).then_some(())?;
+        let mut it = self.activate(index);
+        let is_clear = it.may_send() && !it.peer.paused && !it.active.flight.has_lost();
+        (is_clear && it.has_credit()).then_some(())?;
+        let payload = make(&mut it.active.work)?;
+        it.send_data(sender, payload, ACK_SOON);
+        // The packet is on its way, and the rest adds nothing to its latency.
+        if it.active.timer.is_none_or(|at| at > it.common.now + it.peer.path.probe_delay()) {
+            self.touch(index);
+        }
+        self.read_acks();
+        Some(())
+    }
+}
+
+impl<L: Link> ActivePeer<'_, L> {
+    /// `None` if the sender ran out of room, or held a payload back.
+    #[inline]
+    fn serve(&mut self, sender: &mut impl Sender<L>) -> Option<()> {
+        if self.may_send() {
+            self.resend(sender)?;
+            self.send_new(sender)?;
+        }
+        if self.is_idle() {
+            // An idle peer is not greeted, though its own greeting is answered.
+            self.active.watch.probe_due = false;
+            if self.peer.phase == Phase::Unpaired {
+                self.peer.owed = Owed::Nothing;
+            }
+        }
+        if self.active.watch.probe_due || self.peer.owed == Owed::Now {
+            sender.has_room().then(|| self.send_control(sender))?;
         }
         Some(())
     }
 
     #[inline]
-    fn has_window(&self, index: PeerIndex, key: ActiveKey) -> bool {
-        self.actives[key].flight.in_flight() < self.peers[index.get()].path.window()
+    fn may_send(&self) -> bool {
+        self.peer.phase == Phase::Open && !self.active.watch.leaving
     }
 
     #[inline]
-    fn send_new(
-        &mut self,
-        index: PeerIndex,
-        key: ActiveKey,
-        now: Time,
-        host: &mut impl Host<P, K>,
-    ) -> Option<()> {
-        let peer = &mut self.peers[index.get()];
-        if self.actives[key].flight.is_empty() {
-            peer.expire_credit(now);
-        }
-        let (paused, credit) = (peer.paused, usize::from(peer.credit).min(MAX_WINDOW));
-        let ask_interval = credit.min(peer.path.window()) / 4;
-        let least = if paused { Want::SendUrgently } else { Want::Send };
-        while self.actives[key].flight.len() < credit && self.has_window(index, key) {
-            host.has_room().then_some(())?;
-            let Some(payload) = host.next_payload(index, paused) else { break };
-            let is_last = host.want(index) < least;
-            let active = &mut self.actives[key];
-            if active.flight.is_empty() {
-                active.watch.since = now;
-            }
-            active.watch.unasked += 1;
-            let flags = match usize::from(active.watch.unasked) >= ask_interval {
-                _ if is_last => ACK_SOON,
-                true => ACK_NOW,
-                false => 0,
-            };
-            if flags != 0 {
-                active.watch.unasked = 0;
-            }
-            let (header, stamp) = self.data_header(index, key, flags, now, host);
-            let next = &mut self.peers[index.get()].next_sequence;
-            let body = Body::Data { sequence: std::mem::replace(next, next.wrapping_add(1)) };
-            host.transmit(index, Head::new(header, body).bytes(), Tail::Payload(&payload));
-            self.actives[key].flight.push(payload, stamp);
-            if is_last {
-                break;
-            }
+    fn has_window(&self) -> bool {
+        self.active.flight.in_flight() < self.peer.path.window()
+    }
+
+    /// Whether both the receiver and the network have room for a new packet.
+    #[inline]
+    fn has_credit(&self) -> bool {
+        let credit = usize::from(self.peer.credit).min(MAX_WINDOW);
+        self.active.flight.packets.len() < credit && self.has_window()
+    }
+
+    #[inline]
+    fn resend(&mut self, sender: &mut impl Sender<L>) -> Option<()> {
+        while self.active.flight.has_lost() && self.has_window() {
+            sender.has_room().then_some(())?;
+            let (header, flight) = (self.data_header(ACK_NOW), &mut self.active.flight);
+            let oldest = self.peer.next_sequence.wrapping_sub(flight.packets.len() as u32);
+            let (place, payload) = flight.resend(self.common.last_stamp)?;
+            let head =
+                Head::new(header, Body::Data { sequence: oldest.wrapping_add(place as u32) });
+            sender.transmit(self.index, self.link, head.bytes(), Tail::Payload(payload));
+            self.common.counters.resent += 1;
         }
         Some(())
     }
 
     #[inline]
-    fn data_header(
-        &mut self,
-        index: PeerIndex,
-        key: ActiveKey,
-        flags: u8,
-        now: Time,
-        host: &impl Host<P, K>,
-    ) -> (Header, Time) {
-        self.counters.data_sent += 1;
+    fn send_new(&mut self, sender: &mut impl Sender<L>) -> Option<()> {
+        let least = if self.peer.paused { Want::SendUrgently } else { Want::Send };
+        let mut has_more = self.want() >= least;
+        while has_more && self.has_credit() {
+            sender.has_room().then_some(())?;
+            let payload =
+                sender.next_payload(self.link, &mut self.active.work, self.peer.paused)?;
+            has_more = self.want() >= least;
+            let ask_interval = usize::from(self.peer.credit).min(self.peer.path.window()) / 4;
+            let asks = usize::from(self.active.watch.unasked) + 1 >= ask_interval;
+            let flags = if has_more { ACK_NOW * u8::from(asks) } else { ACK_SOON };
+            self.send_data(sender, payload, flags);
+        }
+        Some(())
+    }
+
+    #[inline(always)]
+    fn send_data(&mut self, sender: &mut impl Sender<L>, payload: L::Payload, flags: u8) {
+        let sequence = self.peer.next_sequence;
+        let head = Head::new(self.data_header(flags), Body::Data { sequence });
+        sender.transmit(self.index, self.link, head.bytes(), Tail::Payload(&payload));
+        self.peer.next_sequence = sequence.wrapping_add(1);
+        let Active { flight, watch, .. } = self.active;
+        if flight.packets.is_empty() {
+            watch.since = self.common.now;
+            self.peer.expire_credit(self.common.now);
+        }
+        watch.unasked = if flags == 0 { watch.unasked + 1 } else { 0 };
+        flight.push(payload, self.common.last_stamp);
+    }
+
+    #[inline]
+    fn data_header(&mut self, flags: u8) -> Header {
+        self.common.counters.data_sent += 1;
         // An echo without the list of held packets would make them look lost.
-        let tells_all = self.actives[key].reorder.held() == 0;
-        self.header(index, flags, tells_all, now, host)
+        self.header(flags, self.active.reorder.held() == 0)
     }
 
-    /// The header of a packet that is about to leave, and its stamp.
+    /// The header of a packet that is about to leave, with a new stamp.
     #[inline]
-    fn header(
-        &mut self,
-        index: PeerIndex,
-        flags: u8,
-        answers: bool,
-        now: Time,
-        host: &impl Host<P, K>,
-    ) -> (Header, Time) {
-        self.counters.sent += 1;
-        self.last_stamp = (self.last_stamp + STAMP_UNIT).max(now.next_multiple_of(STAMP_UNIT));
-        let peer = &mut self.peers[index.get()];
+    fn header(&mut self, flags: u8, answers: bool) -> Header {
+        let Self { peer, link, active, common, .. } = self;
+        common.counters.sent += 1;
+        common.last_stamp =
+            (common.last_stamp + STAMP_UNIT).max(common.now.next_multiple_of(STAMP_UNIT));
         let mut header = Header::addressed(peer.remote_index, peer.remote_token);
-        header.flags = flags | if host.is_pausing(index) { PAUSE } else { 0 };
-        header.credit = self.credits.grant(0);
+        header.flags = flags | if link.is_pausing() { PAUSE } else { 0 };
+        let held = if active.reorder.held() == 0 { 0 } else { active.reorder.len() };
+        header.credit = common.credits.grant(held);
         header.ack = peer.expected.into();
-        header.stamp = ((self.last_stamp / STAMP_UNIT) as u32).into();
+        header.stamp = ((common.last_stamp / STAMP_UNIT) as u32).into();
         if answers {
             header.echo = std::mem::take(&mut peer.echo).into();
             header.flags |= if std::mem::take(&mut peer.repeat_seen) { REPEAT_SEEN } else { 0 };
             peer.owed = Owed::Nothing;
         }
-        if let Some(key) = peer.active
-            && self.credits.held > 0
-        {
-            header.credit = self.credits.grant(self.actives[key].reorder.len());
-        }
-        (header, self.last_stamp)
+        header
     }
 
     /// Sends an ack, a probe, a hello or a goodbye.
-    fn send_control(
-        &mut self,
-        index: PeerIndex,
-        probing: bool,
-        now: Time,
-        host: &mut impl Host<P, K>,
-    ) {
-        let (mut held, mut leaving, mut doubtful) = (0, false, false);
-        if let Some(key) = self.peers[index.get()].active {
-            let active = &mut self.actives[key];
-            (held, leaving) = (active.reorder.held(), active.watch.leaving);
-            if probing {
-                doubtful = active.watch.probes >= PROBES_BEFORE_HELLO;
-                (active.watch.probe_due, active.watch.since) = (false, now);
-            }
+    fn send_control(&mut self, sender: &mut impl Sender<L>) {
+        let (held, watch) = (self.active.reorder.held(), &mut self.active.watch);
+        let probing = std::mem::take(&mut watch.probe_due);
+        let doubtful = probing && watch.probes >= PROBES_BEFORE_HELLO;
+        let body = if probing && watch.leaving { Body::Goodbye } else { Body::Ack { held } };
+        if probing {
+            watch.since = self.common.now;
         }
-        let peer = &mut self.peers[index.get()];
-        if peer.phase == Phase::Unpaired && peer.active.is_none() {
-            return peer.owed = Owed::Nothing;
-        }
-        let open = peer.phase == Phase::Open;
+        let open = self.peer.phase == Phase::Open;
         if open {
-            let (header, _) =
-                self.header(index, if probing { ACK_NOW } else { 0 }, true, now, host);
-            let body = if leaving && probing { Body::Goodbye } else { Body::Ack { held } };
-            host.transmit(index, Head::new(header, body).bytes(), Tail::Nothing);
+            let head = Head::new(self.header(if probing { ACK_NOW } else { 0 }, true), body);
+            sender.transmit(self.index, self.link, head.bytes(), Tail::Nothing);
         }
-        if !open || (doubtful && host.has_room()) {
-            let (mut header, _) = self.header(index, 0, true, now, host);
-            let peer = &self.peers[index.get()];
-            (header.index, header.ack) = (index.0.into(), peer.token.into());
+        if !open || (doubtful && sender.has_room()) {
+            let mut header = self.header(0, true);
+            (header.index, header.ack) = (self.index.0.into(), self.peer.token.into());
             header.credit = header.credit.min(FIRST_CREDIT);
-            if peer.phase == Phase::Unpaired {
+            if self.peer.phase == Phase::Unpaired {
                 header.token = 0.into();
             }
-            let head = Head::new(header, Body::Hello(self.names_for(index)));
-            host.transmit(index, head.bytes(), Tail::Address);
+            let head = Head::new(header, Body::Hello(self.common.names_for(self.peer)));
+            sender.transmit(self.index, self.link, head.bytes(), Tail::Address);
         }
     }
 }

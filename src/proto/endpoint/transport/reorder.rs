@@ -31,9 +31,7 @@ impl<K> Reorder<K> {
     }
 
     pub fn insert(&mut self, place: usize, packet: K) {
-        if self.places.len() <= place {
-            self.places.resize_with(place + 1, || None);
-        }
+        self.places.resize_with(self.places.len().max(place + 1), || None);
         self.places[place] = Some(packet);
         self.held |= 1 << place;
     }
@@ -44,10 +42,5 @@ impl<K> Reorder<K> {
         self.places.pop_front()?;
         self.held = self.held >> 1 & !1;
         self.places.front_mut()?.take()
-    }
-
-    pub fn clear(&mut self) {
-        self.places.clear();
-        self.held = 0;
     }
 }

@@ -1,8 +1,8 @@
 use super::{
+    model::Node,
     simulation::{Impairments, MILLISECOND, Network, SETTINGS},
     *,
 };
-use std::collections::HashMap;
 
 const SECOND: Time = 1_000 * MILLISECOND;
 const STORM: Impairments =
@@ -12,25 +12,22 @@ fn pair(impairments: Impairments) -> Network {
     Network::new(2, SETTINGS, impairments, 1)
 }
 
-/// Checks that each session's messages came once and in order, as far as they came, and that all
-/// came which were acknowledged. A session that has not ended must have delivered everything.
+fn endings(node: &Node) -> Vec<Ending> {
+    let ending = |(_, change): &_| if let &Change::Ended(how) = change { Some(how) } else { None };
+    node.changes.iter().filter_map(ending).collect()
+}
+
+/// Checks that each session which has not ended has delivered everything. The nodes themselves check
+/// that messages come once and in order, and before their acks.
 #[track_caller]
 fn check_deliveries(network: &Network, seed: u64) {
-    let mut arrived = HashMap::<u64, u64>::new();
-    for &(session, serial) in network.nodes.iter().flat_map(|node| &node.world.delivered) {
-        let next = arrived.entry(session).or_default();
-        assert_eq!(serial, std::mem::replace(next, *next + 1), "seed {seed}");
-    }
-    let arrived = |session| arrived.get(&session).copied().unwrap_or(0);
-    for node in &network.nodes {
-        for &(session, acknowledged) in &node.world.ended {
-            assert!(arrived(session) >= acknowledged, "seed {seed}");
-        }
-        for link in &node.world.links {
+    let arrived = |session| network.ledger.borrow().delivered.get(&session).copied().unwrap_or(0);
+    for Node { transport, .. } in &network.nodes {
+        for link in transport.indices().map(|index| &transport[index]) {
             let counts = (link.queued, link.acknowledged, arrived(link.session));
             assert_eq!(counts, (0, link.sent, link.sent), "seed {seed}");
         }
-        assert_eq!((node.transport.actives.len(), node.transport.credits.held), (0, 0));
+        assert!(transport.is_idle() && transport.common.credits.held == 0, "seed {seed}");
     }
 }
 
@@ -49,31 +46,26 @@ fn loss_duplication_and_reordering_lose_no_message_and_no_peer() {
         }
         assert!(network.run_for(60 * SECOND), "seed {seed}: it comes to rest");
         check_deliveries(&network, seed);
-        assert!(network.nodes.iter().all(|node| node.endings().is_empty()), "seed {seed}");
-        assert_eq!(
-            network.nodes.iter().map(|node| node.world.delivered.len()).sum::<usize>(),
-            sent
-        );
+        assert!(network.nodes.iter().all(|node| endings(node).is_empty()), "seed {seed}");
+        assert_eq!(network.nodes.iter().map(|node| node.delivered).sum::<usize>(), sent);
     }
 }
 
 #[test]
 fn with_partitions_and_restarts_each_message_comes_once_in_order_or_its_peer_is_reported() {
-    let mut endings = Vec::new();
+    let mut seen = Vec::new();
     for seed in 0..150 {
         let settings = Settings { peer_timeout: 300 * MILLISECOND, ring_depth: 64, ..SETTINGS };
         let mut network =
             Network::new(3, settings, Impairments { stragglers: 0.05, ..STORM }, seed);
         for _ in 0..60 {
             let (one, other) = (network.random.usize(..3), network.random.usize(..3));
-            let node = &mut network.nodes[one];
             match network.random.u8(..20) {
-                0 => network.restart(one),
-                1 => node.cut_off = true,
-                2..=4 => node.cut_off = false,
+                0 => network.nodes[one].restart(network.now),
+                1 => network.hosts[one].cut_off = true,
+                2..=4 => network.hosts[one].cut_off = false,
                 5 => {
-                    let index = node.index_of(other);
-                    node.transport.leave(index, network.now, &mut node.world);
+                    network.nodes[one].with_peer(other, network.now, Transport::leave);
                     network.wake(one, 0);
                 }
                 count => network.send(one, other, count.into()),
@@ -81,25 +73,25 @@ fn with_partitions_and_restarts_each_message_comes_once_in_order_or_its_peer_is_
             let duration = 1 << network.random.u8(12..29);
             network.run_for(duration);
         }
-        network.nodes.iter_mut().for_each(|node| node.cut_off = false);
+        network.hosts.iter_mut().for_each(|host| host.cut_off = false);
         assert!(network.run_for(60 * SECOND), "seed {seed}: it comes to rest");
         check_deliveries(&network, seed);
-        endings.extend(network.nodes.iter().flat_map(|node| node.endings()));
+        seen.extend(network.nodes.iter().flat_map(endings));
 
         // Whatever each believes now, a second try gets through.
         network.impairments = Impairments::NONE;
         for (from, to) in (0..3).flat_map(|from| (0..3).map(move |to| (from, to))) {
-            let before = network.nodes[to].world.delivered.len();
+            let before = network.nodes[to].delivered;
             for _ in 0..2 {
                 network.send(from, to, 1);
                 assert!(network.run_for(SECOND));
             }
-            assert!(network.nodes[to].world.delivered.len() > before, "seed {seed}");
+            assert!(network.nodes[to].delivered > before, "seed {seed}");
         }
         check_deliveries(&network, seed);
     }
     for ending in [Ending::Silent, Ending::Reset, Ending::Goodbye, Ending::Restarted] {
-        assert!(endings.contains(&ending), "{ending:?} was never tried");
+        assert!(seen.contains(&ending), "{ending:?} was never tried");
     }
 }
 
@@ -107,19 +99,18 @@ fn with_partitions_and_restarts_each_message_comes_once_in_order_or_its_peer_is_
 fn sequence_numbers_tokens_and_stamps_wrap() {
     let mut network = pair(STORM);
     network.nodes.iter_mut().for_each(|node| node.transport.last_token = u32::MAX - 100);
-    network.now = (output::STAMP_UNIT << 32) - MILLISECOND;
+    network.now = (state::STAMP_UNIT << 32) - MILLISECOND;
     network.send(0, 1, 1000);
     network.send(1, 0, 1000);
     assert!(network.run_for(60 * SECOND));
     check_deliveries(&network, 1);
-    assert!(network.nodes[0].transport.peers[0].next_sequence < 1000);
+    assert!(network.nodes[0].transport.table[0].0.next_sequence < 1000);
 
     network.nodes[0].transport.last_token = u32::MAX;
-    let node = &mut network.nodes[0];
-    node.transport.end(PeerIndex(0), Ending::Silent, &mut node.world);
+    network.nodes[0].with_peer(1, network.now, |it, index| it.end(index, Ending::Silent));
     network.send(0, 1, 5);
     assert!(network.run_for(60 * SECOND));
-    assert_eq!(network.nodes[1].world.delivered.len(), 1005);
+    assert_eq!(network.nodes[1].delivered, 1005);
 }
 
 #[test]
@@ -128,15 +119,15 @@ fn a_dead_peer_is_lost_at_the_deadline_whether_it_owes_an_ack_or_a_message() {
         let mut network = pair(Impairments::NONE);
         network.send(0, 1, 1);
         network.run_for(SECOND);
-        network.nodes[1].cut_off = true;
+        network.hosts[1].cut_off = true;
         network.now += 10 * SECOND;
         network.with_link(0, 1, |link| (link.queued, link.awaited) = (sending.into(), !sending));
         network.run_for(SETTINGS.peer_timeout - MILLISECOND);
-        assert_eq!(network.nodes[0].endings(), []);
+        assert_eq!(endings(&network.nodes[0]), []);
         // Silence counts from the first probe.
         assert!(network.run_for(3 * MILLISECOND));
-        assert_eq!(network.nodes[0].endings(), [Ending::Silent]);
-        assert!(network.nodes[0].transport.counters().sent < 70, "the probes back off");
+        assert_eq!(endings(&network.nodes[0]), [Ending::Silent]);
+        assert!(network.nodes[0].transport.common.counters.sent < 70, "the probes back off");
     }
 }
 
@@ -146,23 +137,23 @@ fn a_peer_that_computes_for_a_minute_is_not_lost_and_does_not_lose_its_own_peers
         Network::new(2, Settings { peer_timeout: 90 * SECOND, ..SETTINGS }, Impairments::NONE, 1);
     network.with_link(1, 0, |link| link.awaited = true);
     network.run_for(MILLISECOND);
-    network.nodes[1].stopped = true;
+    network.hosts[1].stopped = true;
     network.send(0, 1, 500);
     network.run_for(60 * SECOND);
-    network.nodes[1].stopped = false;
+    network.hosts[1].stopped = false;
     network.wake(1, 0);
     network.run_for(SECOND);
-    assert_eq!(network.nodes[1].world.delivered.len(), 500);
-    assert_eq!(network.nodes[0].transport.counters().resent, 0);
+    assert_eq!(network.nodes[1].delivered, 500);
+    assert_eq!(network.nodes[0].transport.common.counters.resent, 0);
 
     // Its own absence, however long, is not the other's silence.
-    network.nodes[1].stopped = true;
+    network.hosts[1].stopped = true;
     network.run_for(SECOND);
     network.now += 1000 * SECOND;
-    network.nodes[1].stopped = false;
+    network.hosts[1].stopped = false;
     network.with_link(1, 0, |_| {});
     network.run_for(200 * SECOND);
-    assert!(network.nodes.iter().all(|node| node.endings().is_empty()));
+    assert!(network.nodes.iter().all(|node| endings(node).is_empty()));
 }
 
 #[test]
@@ -170,11 +161,11 @@ fn a_restart_is_noticed_long_before_the_time_out() {
     let mut network = pair(Impairments::NONE);
     network.send(0, 1, 1);
     network.run_for(SECOND);
-    network.restart(1);
+    network.nodes[1].restart(network.now);
     network.send(0, 1, 1);
     network.run_for(20 * MILLISECOND);
-    assert_eq!(network.nodes[0].endings(), [Ending::Restarted]);
-    assert_eq!(network.nodes[1].world.delivered.len(), 1);
+    assert_eq!(endings(&network.nodes[0]), [Ending::Restarted]);
+    assert_eq!(network.nodes[1].delivered, 1);
 }
 
 #[test]
@@ -185,10 +176,10 @@ fn a_pause_holds_the_sender_and_a_lost_end_of_it_is_found_by_a_probe() {
     network.with_link(1, 0, |link| link.pausing = true);
     network.send(0, 1, 1000);
     network.run_for(10 * SECOND);
-    assert!(network.nodes[1].world.delivered.len() <= 1 + MAX_WINDOW);
+    assert!(network.nodes[1].delivered <= 1 + MAX_WINDOW);
     network.with_link(1, 0, |link| link.pausing = false);
     assert!(network.run_for(SECOND));
-    assert_eq!(network.nodes[1].world.delivered.len(), 1001);
+    assert_eq!(network.nodes[1].delivered, 1001);
 }
 
 #[test]
@@ -199,18 +190,17 @@ fn acks_ride_on_replies() {
     let [one, other] = &mut network.nodes[..] else { unreachable!() };
     let (mut from, mut to) = (one, other);
     for _ in 0..100 {
-        from.world.links[0].queued = 1;
+        from.transport[PeerIndex(0)].queued = 1;
         from.transport.touch(PeerIndex(0));
-        from.transport.flush(network.now, &mut from.world);
+        let mut packets = from.flush(network.now, usize::MAX);
         from.transport.release_acks();
-        from.transport.flush(network.now, &mut from.world);
-        let [(_, packet)] =
-            std::mem::take(&mut from.world.outgoing).try_into().expect("one packet");
-        to.transport.receive(packet, network.now, &mut to.world);
-        to.transport.flush(network.now, &mut to.world);
+        packets.extend(from.flush(network.now, usize::MAX));
+        let [(_, packet)] = packets.try_into().expect("one packet");
+        to.receive(packet, network.now);
+        assert_eq!(to.flush(network.now, usize::MAX), []);
         (from, to) = (to, from);
     }
-    assert_eq!(from.world.links[0].acknowledged, 51);
+    assert_eq!(from.transport[PeerIndex(0)].acknowledged, 51);
 }
 
 #[test]
@@ -227,7 +217,7 @@ fn a_loss_in_a_hundred_costs_little_time_and_few_packets() {
     let time_with = |loss| {
         let mut network = pair(Impairments { loss, ..Impairments::NONE });
         network.send(0, 1, 20_000);
-        while network.nodes[1].world.delivered.len() < 20_000 {
+        while network.nodes[1].delivered < 20_000 {
             network.run_for(MILLISECOND / 10);
         }
         assert!(network.resent_share() <= 1.5 * loss);
@@ -239,11 +229,10 @@ fn a_loss_in_a_hundred_costs_little_time_and_few_packets() {
 #[test]
 fn a_ping_gives_the_round_trip() {
     let mut network = pair(Impairments { delay: 300_000, ..Impairments::NONE });
-    let index = network.nodes[0].index_of(1);
-    network.nodes[0].transport.ping(index, 0);
+    network.nodes[0].with_peer(1, 0, Transport::ping);
     network.wake(0, 0);
     assert!(network.run_for(SECOND));
-    let answer = network.nodes[0].world.changes.last();
+    let answer = network.nodes[0].changes.last();
     assert!(matches!(answer, Some((1, Change::Answered(599_000..602_000)))), "{answer:?}");
 }
 
@@ -261,26 +250,25 @@ fn mangled_packets_never_panic_and_the_protocol_comes_to_rest() {
     for seed in 0..60 {
         let settings = Settings { max_peers: 4, ..SETTINGS };
         let mut network = Network::new(2, settings, Impairments::NONE, seed);
+        network.ledger.borrow_mut().forged = true;
         network.send(0, 1, 100);
         network.send(1, 0, 100);
         for step in 0..200 {
             let [one, other] = network.nodes.get_disjoint_mut([step % 2, 1 - step % 2]).unwrap();
             network.now += network.random.u64(..MILLISECOND);
             one.transport.release_acks();
-            one.transport.expire(network.now, &mut one.world);
-            one.transport.flush(network.now, &mut one.world);
-            for (_, packet) in one.world.outgoing.drain(..) {
+            for (_, packet) in one.flush(network.now, usize::MAX) {
                 let (mut mangled, random) = (packet.clone(), &mut network.random);
                 match random.u8(..8) {
                     0 => mangled.truncate(random.usize(..packet.len())),
                     _ => mangled[random.usize(..packet.len())] ^= 1 << random.u8(..8),
                 }
-                other.transport.receive(mangled, network.now, &mut other.world);
-                other.transport.receive(packet, network.now, &mut other.world);
+                other.receive(mangled, network.now);
+                other.receive(packet, network.now);
             }
         }
         (0..2).for_each(|node| network.wake(node, 0));
         assert!(network.run_for(60 * SECOND), "seed {seed}");
-        assert!(network.nodes.iter().all(|node| node.transport.peers.len() <= 4));
+        assert!(network.nodes.iter().all(|node| node.transport.table.len() <= 4));
     }
 }

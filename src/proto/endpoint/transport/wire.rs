@@ -115,26 +115,8 @@ impl Head {
     }
 }
 
-/// What [`Head::new`] makes of a data packet, in an array of its length.
-#[inline]
-pub fn data_head(header: Header, sequence: u32) -> [u8; DATA_HEADER_LEN] {
-    let mut bytes = [0; DATA_HEADER_LEN];
-    let (front, back) = bytes.split_at_mut(size_of::<Header>());
-    front.copy_from_slice(Header { version: VERSION, kind: 1, ..header }.as_bytes());
-    back.copy_from_slice(&sequence.to_le_bytes());
-    bytes
-}
-
-/// The header and the sequence number of a data packet.
-#[inline]
-pub fn parse_data(packet: &[u8]) -> Option<(Header, u32)> {
-    let (header, rest) = Header::read_from_prefix(packet).ok()?;
-    let sequence = u32::from_le_bytes(*rest.first_chunk()?);
-    ((header.version, header.kind) == (VERSION, 1)).then_some((header, sequence))
-}
-
 /// Splits a packet into its header, its body and what follows, unless it is junk.
-#[inline]
+#[inline(always)]
 pub fn parse(packet: &[u8]) -> Option<(Header, Body, &[u8])> {
     #[inline]
     fn take<T: FromBytes>(bytes: &mut &[u8]) -> Option<T> {
