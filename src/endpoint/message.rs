@@ -1,10 +1,10 @@
 //! The small values of the interface: peers, filters and messages.
 
 use crate::{
-    buffers::{Buffer, Gathered, SharedBuffer, Span},
+    buffers::Buffer,
     proto::endpoint::{matching::Pattern, transport::PeerIndex},
+    queue::stands_for_buffers,
 };
-use std::ops::{Deref, DerefMut};
 
 /// Another endpoint, as one [`Endpoint`](super::Endpoint) knows it: from
 /// [`peer`](super::Endpoint::peer), a [`Received`] or an [event](super::PeerEvent).
@@ -127,48 +127,4 @@ impl<B> Received<B> {
     }
 }
 
-impl<B: Gathered> Gathered for Received<B> {
-    const SINGLE: bool = B::SINGLE;
-
-    #[inline]
-    fn each_span(&self, visit: &mut impl FnMut(&Span)) {
-        self.buffers.each_span(visit);
-    }
-
-    fn each_span_mut(&mut self, visit: &mut impl FnMut(&mut Span)) {
-        self.buffers.each_span_mut(visit);
-    }
-
-    #[inline]
-    fn into_each(self, take: &mut impl FnMut(SharedBuffer)) {
-        self.buffers.into_each(take);
-    }
-
-    #[inline]
-    fn only_span(&self) -> Option<&Span> {
-        self.buffers.only_span()
-    }
-}
-
-impl<B: AsRef<[u8]>> AsRef<[u8]> for Received<B> {
-    #[inline]
-    fn as_ref(&self) -> &[u8] {
-        self.buffers.as_ref()
-    }
-}
-
-impl<B> Deref for Received<B> {
-    type Target = B;
-
-    #[inline]
-    fn deref(&self) -> &B {
-        &self.buffers
-    }
-}
-
-impl<B> DerefMut for Received<B> {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut B {
-        &mut self.buffers
-    }
-}
+stands_for_buffers!(Received<B>, buffers);

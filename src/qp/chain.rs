@@ -4,19 +4,26 @@ use super::kept::Keeper;
 use crate::{
     Error, ErrorKind,
     address::RemoteAddress,
-    buffers::{Buffer, Domain, Gather, Scatter, SharedBuffer, Span},
+    buffers::{Domain, Gather, Scatter, Span},
     error::ByteSize,
     fabric::{SendRequest, Sge, Verb},
 };
 use std::mem::MaybeUninit;
 
-/// One request of a send queue, which owns all that it names.
+/// One request of a send queue, or a batch of them, which owns all that it names.
 ///
 /// # Safety
 /// What `stage` puts on the chain stays valid while the value lives, wherever it is moved, or
 /// while what `keep` hands over does. Memory that the device writes has no other owner.
 pub(crate) unsafe trait Staged: Sized {
-    /// Adds exactly one request to the chain, unless it refuses.
+    const IS_BATCH: bool = false;
+
+    #[inline]
+    fn count(&self) -> usize {
+        1
+    }
+
+    /// Adds exactly so many requests to the chain, unless it refuses.
     fn stage(&self, chain: &mut Chain) -> Result<(), Refusal>;
 
     /// Hands over all that it names, as nobody waits for its end.
@@ -37,6 +44,25 @@ unsafe impl<B: Gather> Staged for B {
     #[inline]
     fn keep(self, keeper: &mut Keeper<'_>) {
         keeper.buffers(self);
+    }
+}
+
+// SAFETY: as for each of them.
+unsafe impl<R: Staged> Staged for Vec<R> {
+    const IS_BATCH: bool = true;
+
+    #[inline]
+    fn count(&self) -> usize {
+        self.len()
+    }
+
+    #[inline]
+    fn stage(&self, chain: &mut Chain) -> Result<(), Refusal> {
+        self.iter().try_for_each(|request| request.stage(chain))
+    }
+
+    fn keep(self, keeper: &mut Keeper<'_>) {
+        self.into_iter().for_each(|request| request.keep(keeper));
     }
 }
 
@@ -66,26 +92,29 @@ pub(super) struct Limits {
 }
 
 /// Checked requests that are not posted yet, with their SGEs in one flat list.
-#[derive(Debug)]
-pub(crate) struct Staging {
-    pub(super) requests: Vec<SendRequest>,
-    pub(super) sges: Vec<Sge>,
-    pub(super) limits: Limits,
+pub(super) struct Staging {
+    requests: Vec<SendRequest>,
+    pub sges: Vec<Sge>,
+    /// The fronts of the two lists up to here are posted already.
+    next_request: usize,
+    next_sge: usize,
+    pub limits: Limits,
 }
 
 impl Staging {
-    pub(super) fn new(limits: Limits) -> Self {
+    pub fn new(limits: Limits) -> Self {
         // Left to grow they would start with four, and most queues stage one at a time.
-        Self { requests: Vec::with_capacity(1), sges: Vec::with_capacity(limits.segments), limits }
+        let (requests, sges) = (Vec::with_capacity(1), Vec::with_capacity(limits.segments));
+        Self { requests, sges, next_request: 0, next_sge: 0, limits }
     }
 
-    /// Adds the `count` requests that `stage` makes, or none if it refuses.
+    /// Adds all of the requests, or none.
     #[inline(always)]
-    pub(crate) fn add(&mut self, count: usize, stage: impl Stage) -> Result<(), Refusal> {
-        self.requests.reserve(count);
-        self.sges.reserve(count * self.limits.segments);
-        let requests = &mut self.requests.spare_capacity_mut()[..count];
-        let (requests, sges) = Chain::fill(requests, &mut self.sges, &self.limits, stage)?;
+    pub fn add(&mut self, staged: &impl Staged) -> Result<(), Refusal> {
+        self.requests.reserve(staged.count());
+        self.sges.reserve(staged.count() * self.limits.segments);
+        let requests = &mut self.requests.spare_capacity_mut()[..staged.count()];
+        let (requests, sges) = Chain::fill(requests, &mut self.sges, &self.limits, staged)?;
         let (requests, sges) = (requests.len(), sges.len());
         // SAFETY: so many have been written, at the start of the spare capacity.
         unsafe {
@@ -95,27 +124,47 @@ impl Staging {
         Ok(())
     }
 
-    /// Moves the requests of another with the same limits to its end.
-    pub(super) fn append(&mut self, other: &mut Self) {
-        self.requests.append(&mut other.requests);
-        self.sges.append(&mut other.sges);
+    /// The first `count` requests, and the SGEs from theirs on.
+    #[inline]
+    pub fn front(&mut self, count: usize) -> (&mut [SendRequest], &[Sge]) {
+        (&mut self.requests[self.next_request..][..count], &self.sges[self.next_sge..])
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.requests.len()
+    /// Moves past those, once they are posted.
+    #[inline]
+    pub fn advance(&mut self, count: usize) {
+        if self.next_request + count == self.requests.len() {
+            return self.clear();
+        }
+        self.next_sge += self.sges_of(count);
+        self.next_request += count;
+        if 2 * self.next_request > self.requests.len() {
+            self.requests.drain(..std::mem::take(&mut self.next_request));
+            self.sges.drain(..std::mem::take(&mut self.next_sge));
+        }
+    }
+
+    /// Takes out `count` requests that have `ahead` others before them.
+    pub fn remove(&mut self, ahead: usize, count: usize) {
+        self.sges.drain(
+            self.next_sge + self.sges_of(ahead)..self.next_sge + self.sges_of(ahead + count),
+        );
+        self.requests.drain(self.next_request + ahead..self.next_request + ahead + count);
+        self.advance(0);
+    }
+
+    /// How many SGEs the first `count` requests have.
+    fn sges_of(&self, count: usize) -> usize {
+        self.requests[self.next_request..][..count].iter().map(|it| usize::from(it.segments)).sum()
     }
 
     #[inline]
-    pub(crate) fn clear(&mut self) {
+    pub fn clear(&mut self) {
         self.requests.clear();
         self.sges.clear();
+        (self.next_request, self.next_sge) = (0, 0);
     }
 }
-
-/// Puts requests on a chain.
-pub(crate) trait Stage: FnOnce(&mut Chain<'_>) -> Result<(), Refusal> {}
-
-impl<F: FnOnce(&mut Chain<'_>) -> Result<(), Refusal>> Stage for F {}
 
 /// The room into which requests are written. It is a local, so its counts stay in registers.
 pub(crate) struct Chain<'a> {
@@ -123,41 +172,28 @@ pub(crate) struct Chain<'a> {
     sges: &'a mut [MaybeUninit<Sge>],
     request_count: usize,
     sge_count: usize,
+    /// Of the request that is being written: its bytes, its SGEs, and whether any is of another device.
+    open: (usize, usize, bool),
     limits: Limits,
 }
 
 impl<'a> Chain<'a> {
-    /// Has `stage` write to `requests` and to the spare capacity of `sges`, which is enough for as
+    /// Writes `staged` to `requests` and to the spare capacity of `sges`, which is enough for as
     /// many requests. Gives what it wrote.
     #[inline(always)]
     pub(super) fn fill(
         requests: &'a mut [MaybeUninit<SendRequest>],
         sges: &'a mut Vec<Sge>,
         limits: &Limits,
-        stage: impl Stage,
+        staged: &impl Staged,
     ) -> Result<(&'a mut [SendRequest], &'a [Sge]), Refusal> {
-        let sges = sges.spare_capacity_mut();
-        let mut chain = Self { requests, sges, request_count: 0, sge_count: 0, limits: *limits };
-        stage(&mut chain)?;
+        let (sges, open, limits) = (sges.spare_capacity_mut(), (0, 0, false), *limits);
+        let mut chain = Self { requests, sges, request_count: 0, sge_count: 0, open, limits };
+        staged.stage(&mut chain)?;
         let (requests, sges) =
             (&mut chain.requests[..chain.request_count], &chain.sges[..chain.sge_count]);
         // SAFETY: each place below its count has been written.
         Ok(unsafe { (&mut *(&raw mut *requests as *mut _), &*(&raw const *sges as *const _)) })
-    }
-
-    #[inline]
-    fn push_request(&mut self, request: SendRequest) {
-        self.requests[self.request_count].write(request);
-        self.request_count += 1;
-    }
-
-    /// One that finds no room is of a request with too many, which is then refused.
-    #[inline]
-    fn push_sge(&mut self, sge: Sge) {
-        if let Some(place) = self.sges.get_mut(self.sge_count) {
-            place.write(sge);
-        }
-        self.sge_count += 1;
     }
 
     #[inline]
@@ -170,6 +206,12 @@ impl<'a> Chain<'a> {
         self.limits.atomics
     }
 
+    /// Has the next [`Self::gather`] take the bytes of `buffers` ahead of its own.
+    #[inline]
+    pub(crate) fn include(&mut self, buffers: &impl Gather) {
+        buffers.each_span(&mut |span| self.add_sge(span, span.filled()));
+    }
+
     /// Adds a request that takes the bytes of `buffers`.
     #[inline]
     pub(crate) fn gather(
@@ -179,35 +221,9 @@ impl<'a> Chain<'a> {
         flags: u8,
         immediate: u32,
     ) -> Result<(), Refusal> {
-        let (len, segments) = self.add_sges(buffers, self.limits.segments, Span::filled)?;
-        let inline = if len as usize <= self.limits.inline { SendRequest::INLINE } else { 0 };
-        self.push_request(SendRequest { len, segments, flags: flags | inline, immediate, verb });
-        Ok(())
-    }
-
-    /// Adds a request that takes the bytes of `head`, which is not empty, and then those of `tail`.
-    #[inline]
-    pub(crate) fn gather_behind(
-        &mut self,
-        head: &Buffer,
-        tail: &[SharedBuffer],
-        verb: Verb,
-    ) -> Result<(), Refusal> {
-        let (mut len, mut count) = (head.len(), 1);
-        self.push_sge(head.span().filled());
-        for part in tail {
-            let (part_len, sges) = self.add_sges(part, 1, Span::filled)?;
-            (len, count) = (len + part_len as usize, count + usize::from(sges));
-        }
-        if count > 1 && count > self.limits.segments {
-            return Err(Refusal::TooManySegments { count, limit: self.limits.segments });
-        } else if len > self.limits.len {
-            return Err(Refusal::TooLarge { len });
-        }
-        let flags = if len <= self.limits.inline { SendRequest::INLINE } else { 0 };
-        let (len, segments) = (len as u32, count as u8);
-        self.push_request(SendRequest { len, segments, flags, immediate: 0, verb });
-        Ok(())
+        self.include(buffers);
+        let inline = if self.open.0 <= self.limits.inline { SendRequest::INLINE } else { 0 };
+        self.add_request(self.limits.segments, verb, flags | inline, immediate)
     }
 
     /// Adds a request that fills the first `len` bytes of the capacity of `buffers`.
@@ -219,47 +235,56 @@ impl<'a> Chain<'a> {
         verb: Verb,
         flags: u8,
     ) -> Result<(), Refusal> {
-        let mut left = len;
-        let limit = self.limits.read_segments;
-        let (taken, segments) = self.add_sges(buffers, limit, |span| {
-            let len = left.min(span.capacity() as u64);
-            left -= len;
-            Sge { len: len as u32, ..span.room() }
-        })?;
-        if left > 0 {
-            return Err(Refusal::TooSmall { capacity: taken as usize, len });
-        }
-        self.push_request(SendRequest { len: taken, segments, flags, immediate: 0, verb });
-        Ok(())
+        buffers.each_span(&mut |span| {
+            let part = (len - self.open.0 as u64).min(span.capacity() as u64);
+            self.add_sge(span, Sge { len: part as u32, ..span.room() });
+        });
+        let capacity = self.open.0;
+        self.add_request(self.limits.read_segments, verb, flags, 0)?;
+        if (capacity as u64) < len { Err(Refusal::TooSmall { capacity, len }) } else { Ok(()) }
     }
 
     #[inline]
-    fn add_sges(
-        &mut self,
-        buffers: &impl Gather,
-        limit: usize,
-        mut part: impl FnMut(&Span) -> Sge,
-    ) -> Result<(u32, u8), Refusal> {
-        let (mut len, mut count, mut foreign) = (0, 0, false);
-        buffers.each_span(&mut |span| {
-            foreign |= span.domain() != self.limits.domain;
-            let sge = part(span);
-            // Some cards read a length of 0 as 2 GiB.
-            if sge.len > 0 {
-                len += sge.len as usize;
-                count += 1;
-                self.push_sge(sge);
+    fn add_sge(&mut self, span: &Span, sge: Sge) {
+        let (len, count, is_foreign) = &mut self.open;
+        *is_foreign |= span.domain() != self.limits.domain;
+        // Some cards read a length of 0 as 2 GiB.
+        if sge.len > 0 {
+            // One that finds no room is of a request with too many, which is then refused.
+            if let Some(place) = self.sges.get_mut(self.sge_count) {
+                place.write(sge);
             }
-        });
-        if foreign {
-            Err(Refusal::ForeignBuffer)
-        } else if count > 1 && count > limit {
-            Err(Refusal::TooManySegments { count, limit })
-        } else if len > self.limits.len {
-            Err(Refusal::TooLarge { len })
-        } else {
-            Ok((len as u32, count as u8))
+            (*len, *count, self.sge_count) =
+                (*len + sge.len as usize, *count + 1, self.sge_count + 1);
         }
+    }
+
+    #[inline]
+    fn add_request(
+        &mut self,
+        limit: usize,
+        verb: Verb,
+        flags: u8,
+        immediate: u32,
+    ) -> Result<(), Refusal> {
+        let (len, count, is_foreign) = std::mem::take(&mut self.open);
+        if is_foreign {
+            return Err(Refusal::ForeignBuffer);
+        } else if count > 1 && count > limit {
+            return Err(Refusal::TooManySegments { count, limit });
+        } else if len > self.limits.len {
+            return Err(Refusal::TooLarge { len });
+        }
+        let (len, segments) = (len as u32, count as u8);
+        self.requests[self.request_count].write(SendRequest {
+            len,
+            segments,
+            flags,
+            immediate,
+            verb,
+        });
+        self.request_count += 1;
+        Ok(())
     }
 }
 

@@ -1,17 +1,16 @@
 //! The memory of requests in flight that no future holds.
 
-use super::fifo::Fifo;
 use crate::{
     buffers::{Allocator, Gather, SharedBuffer},
     fabric::Route,
 };
-use std::sync::Arc;
+use std::{collections::VecDeque, sync::Arc};
 
 /// What requests in flight name, each with the number of requests that must end before it is freed.
 #[derive(Default)]
 pub(super) struct Kept {
-    buffers: Fifo<(u64, SharedBuffer)>,
-    routes: Fifo<(u64, Arc<Route>)>,
+    buffers: VecDeque<(u64, SharedBuffer)>,
+    routes: VecDeque<(u64, Arc<Route>)>,
 }
 
 impl Kept {
@@ -25,29 +24,22 @@ impl Kept {
     #[inline(never)]
     fn release_some(&mut self, ended: u64, allocator: &Allocator) {
         let count = self.buffers.partition_point(|entry| entry.0 <= ended);
-        self.buffers.take_front(count, |run| allocator.free_many(run.map(|(_, buffer)| buffer.0)));
+        allocator.free_many(self.buffers.drain(..count).map(|(_, buffer)| buffer.0));
         // The last route stays, so that a stream of datagrams to one peer does not count its users.
         let count = self.routes.partition_point(|entry| entry.0 <= ended);
-        self.routes.take_front(count.min(self.routes.len().saturating_sub(1)), |run| {
-            run.map(drop).for_each(drop)
-        });
+        self.routes.drain(..count.min(self.routes.len().saturating_sub(1)));
     }
 }
 
 /// Takes what one request names.
 pub(crate) struct Keeper<'a> {
-    kept: &'a mut Kept,
-    end: u64,
+    pub(super) kept: &'a mut Kept,
+    pub(super) end: u64,
     /// The device has copied the payload, so its buffers are not needed.
-    is_copied: bool,
+    pub(super) is_copied: bool,
 }
 
-impl<'a> Keeper<'a> {
-    #[inline]
-    pub(super) fn new(kept: &'a mut Kept, end: u64, is_copied: bool) -> Self {
-        Self { kept, end, is_copied }
-    }
-
+impl Keeper<'_> {
     #[inline(always)]
     pub fn buffers(&mut self, buffers: impl Gather) {
         if !self.is_copied {
@@ -74,12 +66,12 @@ impl<'a> Keeper<'a> {
 
 /// Only a cancelled request comes out of order.
 #[inline(always)]
-fn insert<T>(ring: &mut Fifo<(u64, T)>, end: u64, value: T) {
+fn insert<T>(ring: &mut VecDeque<(u64, T)>, end: u64, value: T) {
     #[cold]
-    fn insert_in_order<T>(ring: &mut Fifo<(u64, T)>, end: u64, value: T) {
+    fn insert_in_order<T>(ring: &mut VecDeque<(u64, T)>, end: u64, value: T) {
         ring.insert(ring.partition_point(|entry| entry.0 <= end), (end, value));
     }
-    if ring.back_mut().is_none_or(|last| last.0 <= end) {
+    if ring.back().is_none_or(|last| last.0 <= end) {
         ring.push_back((end, value));
     } else {
         insert_in_order(ring, end, value);

@@ -3,7 +3,6 @@
 
 mod chain;
 mod envelope;
-mod fifo;
 mod kept;
 mod lists;
 mod pair;
@@ -11,7 +10,7 @@ mod ring;
 mod send_queue;
 mod shared_ring;
 
-pub(crate) use chain::{Chain, Refusal, Stage, Staged, Staging};
+pub(crate) use chain::{Chain, Refusal, Staged};
 pub(crate) use envelope::{Arrival, Envelope};
 pub(crate) use kept::Keeper;
 pub(crate) use lists::{Landed, ReceiveId};

@@ -1,9 +1,6 @@
 //! Receives from the pool: a ring of posted buffers that is refilled in chains.
 
-use super::{
-    envelope::{Arrival, Envelope},
-    fifo::Fifo,
-};
+use super::envelope::{Arrival, Envelope};
 use crate::{
     Error, ErrorKind, Result,
     buffers::Buffer,
@@ -11,7 +8,7 @@ use crate::{
     fabric::{Completion, QueueId, ReceiveRequest, ReceiveTarget, Sge, Status},
     poller::{Io, QueueKind, Tag},
 };
-use std::mem::ManuallyDrop;
+use std::collections::VecDeque;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RingSettings {
@@ -112,17 +109,11 @@ pub(super) fn post_in_chains(
     Ok(posted)
 }
 
-/// Why a chain of receives was not posted.
-pub(super) enum NotPosted {
-    Pool(Error),
-    Device(Error),
-}
-
 /// A queue pair's messages in pool buffers.
 #[derive(Default)]
 pub(super) struct Inbox {
     /// First the messages that have arrived, then the buffers that the device still has.
-    entries: Fifo<Arrival>,
+    entries: VecDeque<Arrival>,
     arrived: usize,
 }
 
@@ -160,60 +151,38 @@ impl Inbox {
         &mut self,
         limit: usize,
         to: &mut Vec<T>,
-        mut convert: impl FnMut(Arrival) -> T,
+        convert: impl FnMut(Arrival) -> T,
     ) -> usize {
         let count = self.arrived.min(limit);
         self.arrived -= count;
-        self.entries.take_front(count, |run| to.extend(run.map(&mut convert)));
+        to.extend(self.entries.drain(..count).map(convert));
         count
     }
 
-    /// Posts `count` buffers, or none if the pool lacks them, and says how many.
-    pub fn post_chain(
+    /// Takes `buffers`, and puts their requests into `requests` for the [`Self::post`] that must follow.
+    #[inline]
+    pub fn stage(
         &mut self,
-        io: &mut Io,
-        (queue, tag): (QueueId, Tag),
-        size: usize,
-        count: usize,
-    ) -> Result<usize, NotPosted> {
-        let (id, requests) = (tag.work_id(QueueKind::Receive, 0), &mut io.receive_requests);
-        if requests.len() < count {
-            requests.resize(count, ReceiveRequest { id, sge: Sge::EMPTY });
-        }
-        let requests = &mut requests[..count];
-        self.entries.reserve(count);
-        let Some(reserved) = io.allocator.reserve(size, count).map_err(NotPosted::Pool)? else {
-            return Ok(0);
-        };
-        self.entries.fill_from(requests.iter_mut().zip(reserved.buffers()).map(
-            move |(request, buffer)| {
-                *request = ReceiveRequest { id, sge: buffer.span().room() };
-                Arrival { buffer, envelope: Envelope::default() }
-            },
-        ));
+        requests: &mut Vec<ReceiveRequest>,
+        tag: Tag,
+        buffers: impl ExactSizeIterator<Item = Buffer>,
+    ) {
+        let id = tag.work_id(QueueKind::Receive, 0);
+        requests.resize(buffers.len(), ReceiveRequest { id, sge: Sge::EMPTY });
+        self.entries.extend(requests.iter_mut().zip(buffers).map(move |(request, buffer)| {
+            *request = ReceiveRequest { id, sge: buffer.span().room() };
+            Arrival { buffer, envelope: Envelope::default() }
+        }));
+    }
+
+    /// Posts what was staged, and frees those that the device refuses.
+    pub fn post(&mut self, io: &mut Io, queue: QueueId) -> Result<()> {
+        let requests = &io.receive_requests;
         io.counters.receive_doorbells += 1;
         // SAFETY: the inbox holds each buffer until it completes or the device has let go.
         let posted = unsafe { io.driver.post_receives(ReceiveTarget::Queue(queue), requests) };
-        posted.map(|()| count).map_err(|(posted, error)| {
-            self.entries.truncate(self.entries.len() - (count - posted));
-            NotPosted::Device(error)
-        })
-    }
-
-    pub fn post_one(
-        &mut self,
-        io: &mut Io,
-        (queue, tag): (QueueId, Tag),
-        buffer: Buffer,
-    ) -> Result<()> {
-        let request =
-            ReceiveRequest { id: tag.work_id(QueueKind::Receive, 0), sge: buffer.span().room() };
-        self.entries.push_back(Arrival { buffer, envelope: Envelope::default() });
-        io.counters.receive_doorbells += 1;
-        // SAFETY: as in `post_chain`.
-        let posted = unsafe { io.driver.post_receives(ReceiveTarget::Queue(queue), &[request]) };
-        posted.map_err(|(_, error)| {
-            self.entries.truncate(self.entries.len() - 1);
+        posted.map_err(|(posted, error)| {
+            self.entries.truncate(self.entries.len() - (requests.len() - posted));
             error
         })
     }
@@ -221,10 +190,16 @@ impl Inbox {
     /// Takes the successes of this queue from the front of `completions`, and counts them.
     #[inline]
     pub fn complete(&mut self, completions: &[Completion], datagrams: bool) -> usize {
-        let count = match (completions, datagrams) {
-            ([_], false) => land::<false>(self.entries.only(self.arrived), completions),
-            (_, false) => land::<false>(self.entries.from(self.arrived), completions),
-            (_, true) => land::<true>(self.entries.from(self.arrived), completions),
+        // Those beyond the ring's wrap are left for the next call.
+        let (front, back) = self.entries.as_mut_slices();
+        let posted = match self.arrived.checked_sub(front.len()) {
+            None => &mut front[self.arrived..],
+            Some(place) => &mut back[place..],
+        };
+        let count = if datagrams {
+            land::<true>(posted, completions)
+        } else {
+            land::<false>(posted, completions)
         };
         self.arrived += count;
         count
@@ -242,16 +217,12 @@ impl Inbox {
 }
 
 #[inline(always)]
-fn land<const DATAGRAMS: bool>(
-    entries: &mut [ManuallyDrop<Arrival>],
-    completions: &[Completion],
-) -> usize {
+fn land<const DATAGRAMS: bool>(entries: &mut [Arrival], completions: &[Completion]) -> usize {
     let (id, most) = (completions[0].id, entries.len().min(completions.len()));
     let stranger = entries.iter_mut().zip(completions).position(|(entry, completion)| {
         if completion.id != id || completion.status != Status::SUCCESS {
             return true;
         }
-        let entry = &mut **entry;
         let plain = !DATAGRAMS && completion.flags & Completion::HAS_IMMEDIATE == 0;
         if plain && completion.len as usize <= entry.buffer.capacity() {
             // The empty envelope that it was posted with says all there is to say.

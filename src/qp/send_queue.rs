@@ -1,7 +1,7 @@
 //! A send queue. Requests are numbered in order, staged, posted in chains, and complete in order.
 
 use super::{
-    chain::{Chain, Limits, Refusal, Stage, Staging},
+    chain::{Chain, Limits, Refusal, Staged, Staging},
     kept::{Keeper, Kept},
 };
 use crate::{
@@ -9,14 +9,14 @@ use crate::{
     fabric::{Completion, PartlyPosted, Posted, QueueId, SendRequest, Status},
     poller::{Io, QueueKind, Tag},
 };
-use std::mem::MaybeUninit;
+use std::{collections::VecDeque, mem::MaybeUninit, ops::Range};
 
 /// Each count is of the requests since the queue was made, and so also the next one's number.
 pub(crate) struct SendQueue {
     chain: Staging,
-    /// The front of the chain up to here is posted already.
-    next_request: usize,
-    next_sge: usize,
+    /// The numbers of requests that were withdrawn from the chain. They count as succeeded when all
+    /// before them have, and those after them are posted only then.
+    gaps: VecDeque<Range<u64>>,
     kept: Kept,
     queued: u64,
     posted: u64,
@@ -44,8 +44,7 @@ impl SendQueue {
             if limits.copies_inline { signal_interval.min(depth / 2) } else { 0 };
         Self {
             chain: Staging::new(limits),
-            next_request: 0,
-            next_sge: 0,
+            gaps: VecDeque::new(),
             kept: Kept::default(),
             queued: 0,
             posted: 0,
@@ -97,11 +96,6 @@ impl SendQueue {
         self.chain.limits.inline
     }
 
-    /// Room for requests that are to be appended later.
-    pub fn new_staging(&self) -> Staging {
-        Staging::new(self.chain.limits)
-    }
-
     #[inline]
     pub(super) fn limits(&self) -> &Limits {
         &self.chain.limits
@@ -117,15 +111,30 @@ impl SendQueue {
         self.staged() >= self.doorbell_batch
     }
 
-    /// Stages the `count` requests that `stage` makes: all of them, or none.
+    /// Stages all of the requests, or none.
     #[inline(always)]
-    pub(super) fn push(&mut self, count: usize, stage: impl Stage) -> Result<(), Refusal> {
-        self.chain.add(count, stage).map(|()| self.queued += count as u64)
+    pub(super) fn push(&mut self, staged: &impl Staged) -> Result<(), Refusal> {
+        self.chain.add(staged).map(|()| self.queued += staged.count() as u64)
     }
 
-    pub(super) fn append(&mut self, requests: &mut Staging) {
-        self.queued += requests.requests.len() as u64;
-        self.chain.append(requests);
+    /// Takes staged requests back if they still wait for room, and says whether it did.
+    pub(super) fn withdraw(&mut self, Range { mut start, mut end }: Range<u64>) -> bool {
+        let mut place = self.gaps.partition_point(|gap| gap.start < start);
+        let skipped: u64 = self.gaps.range(..place).map(|gap| gap.end - gap.start).sum();
+        if start == end || start < self.succeeded + skipped + self.depth {
+            return false;
+        }
+        self.chain.remove((start - skipped - self.posted) as usize, (end - start) as usize);
+        // Neighbours are merged, so that the gaps are no more than the requests between them.
+        if self.gaps.get(place).is_some_and(|next| next.start == end) {
+            end = self.gaps.remove(place).map_or(end, |next| next.end);
+        }
+        if place > 0 && self.gaps[place - 1].end == start {
+            place -= 1;
+            start = self.gaps.remove(place).map_or(start, |previous| previous.start);
+        }
+        self.gaps.insert(place, start..end);
+        true
     }
 
     /// Whether a request would go to the device at once.
@@ -134,7 +143,7 @@ impl SendQueue {
         self.queued == self.posted && self.outstanding() < self.depth
     }
 
-    /// Posts the one request that `stage` makes, on a queue that [is clear](Self::is_clear). With
+    /// Posts one request, on a queue that [is clear](Self::is_clear). With
     /// `may_skip_signal` an inline one goes unsignalled, and then this says that it was copied.
     ///
     /// # Safety
@@ -145,10 +154,10 @@ impl SendQueue {
         io: &mut Io,
         (id, tag): (QueueId, Tag),
         may_skip_signal: bool,
-        stage: impl Stage,
+        request: &impl Staged,
     ) -> Result<Result<bool, Error>, Refusal> {
         let (mut room, Staging { sges, limits, .. }) = ([MaybeUninit::uninit()], &mut self.chain);
-        let (requests, sges) = Chain::fill(&mut room, sges, limits, stage)?;
+        let (requests, sges) = Chain::fill(&mut room, sges, limits, request)?;
         self.queued += 1;
         let is_copied = may_skip_signal
             && requests[0].flags & SendRequest::INLINE != 0
@@ -194,16 +203,11 @@ impl SendQueue {
         error
     }
 
-    /// Holds on to what `hand_over` gives until the first `end` requests have ended.
+    /// Holds on to what `staged` names until the first `end` requests have ended.
     #[inline]
-    pub(super) fn keep(
-        &mut self,
-        end: u64,
-        is_copied: bool,
-        hand_over: impl FnOnce(&mut Keeper<'_>),
-    ) {
+    pub(super) fn keep(&mut self, end: u64, is_copied: bool, staged: impl Staged) {
         if end > self.succeeded {
-            hand_over(&mut Keeper::new(&mut self.kept, end, is_copied));
+            staged.keep(&mut Keeper { kept: &mut self.kept, end, is_copied });
         }
     }
 
@@ -217,43 +221,32 @@ impl SendQueue {
         (id, tag): (QueueId, Tag),
     ) -> Result<(), Error> {
         loop {
-            let room = (self.depth - (self.posted - self.succeeded)) as usize;
-            let count = self.staged().min(room).min(self.doorbell_batch);
+            if let Some(gap) = self.gaps.front().filter(|gap| gap.start == self.succeeded) {
+                (self.posted, self.signalled, self.succeeded) = (gap.end, gap.end, gap.end);
+                self.gaps.pop_front();
+            }
+            let ready = self.gaps.front().map_or(self.queued, |gap| gap.start) - self.posted;
+            let room = self.depth - (self.posted - self.succeeded);
+            let count = (ready.min(room) as usize).min(self.doorbell_batch);
             if count == 0 {
                 return Ok(());
             }
-            let requests = &mut self.chain.requests[self.next_request..][..count];
+            let (requests, sges) = self.chain.front(count);
             let signalled = requests.iter_mut().rev().step_by(self.signal_interval);
             signalled.for_each(|request| request.flags |= SendRequest::SIGNALLED);
             self.signalled = self.posted + count as u64;
             let first = tag.work_id(QueueKind::Send, self.posted as u32);
-            let sges = &self.chain.sges[self.next_sge..];
             // SAFETY: the caller's promise.
             let outcome = unsafe { io.driver.post_sends(id, first, requests, sges) };
             self.on_doorbell(io, count, outcome)?;
-            if self.staged() == 0 {
-                self.drop_staged();
-                return Ok(());
-            }
-            self.advance(count);
-        }
-    }
-
-    fn advance(&mut self, count: usize) {
-        let requests = &self.chain.requests[self.next_request..][..count];
-        self.next_sge +=
-            requests.iter().map(|request| usize::from(request.segments)).sum::<usize>();
-        self.next_request += count;
-        if self.next_request > self.staged() {
-            self.chain.requests.drain(..std::mem::take(&mut self.next_request));
-            self.chain.sges.drain(..std::mem::take(&mut self.next_sge));
+            self.chain.advance(count);
         }
     }
 
     #[inline]
     pub(super) fn drop_staged(&mut self) {
         self.chain.clear();
-        (self.next_request, self.next_sge) = (0, 0);
+        self.gaps.clear();
     }
 
     /// Takes a completion, and says whether it reports a failure.

@@ -82,47 +82,44 @@ impl SharedRing {
             self.posted() + count <= self.refill.settings.depth,
             "a ring keeps within its depth"
         );
-        ring::post_in_chains(count, |count| self.post_chain(io, count))
-    }
-
-    fn post_chain(&mut self, io: &mut Io, count: usize) -> Result<usize> {
-        let requests = &mut io.receive_requests;
-        requests.clear();
-        requests.reserve(count);
-        self.posted.reserve(count);
-        let Some(reserved) = io.allocator.reserve(self.refill.settings.size, count)? else {
-            return Ok(0);
-        };
-        requests.extend(reserved.buffers().map(|buffer| {
-            let sge = buffer.span().room();
-            let id = self.tag.work_id(QueueKind::Receive, self.posted.insert(buffer) as u32);
-            ReceiveRequest { id, sge }
-        }));
-        io.counters.receive_doorbells += 1;
-        // SAFETY: the slab holds each buffer until it completes or the device has let go.
-        let posted = unsafe { io.driver.post_receives(ReceiveTarget::Shared(self.id), requests) };
-        posted.map(|()| count).or_else(|(posted, error): (usize, Error)| {
-            for request in &requests[posted..] {
-                self.posted.remove(request.id.place() as usize);
-            }
-            if posted > 0 { Ok(posted) } else { Err(error) }
+        ring::post_in_chains(count, |count| {
+            let Some(reserved) = io.allocator.reserve(self.refill.settings.size, count)? else {
+                return Ok(0);
+            };
+            self.stage(&mut io.receive_requests, reserved.buffers());
+            self.post_staged(io)
         })
     }
 
     /// Posts the buffer of a completion again, without giving the pool a chance to lose it.
     pub fn repost(&mut self, io: &mut Io, buffer: Buffer) {
-        if self.posted() + self.unread >= self.refill.settings.depth {
-            return;
+        if self.posted() + self.unread < self.refill.settings.depth {
+            self.stage(&mut io.receive_requests, [buffer].into_iter());
+            _ = self.post_staged(io);
         }
-        let sge = buffer.span().room();
-        let place = self.posted.insert(buffer);
-        let request =
-            ReceiveRequest { id: self.tag.work_id(QueueKind::Receive, place as u32), sge };
+    }
+
+    fn stage(&mut self, requests: &mut Vec<ReceiveRequest>, buffers: impl Iterator<Item = Buffer>) {
+        requests.clear();
+        requests.extend(buffers.map(|buffer| {
+            let sge = buffer.span().room();
+            let id = self.tag.work_id(QueueKind::Receive, self.posted.insert(buffer) as u32);
+            ReceiveRequest { id, sge }
+        }));
+    }
+
+    /// Says how many the device took, and frees the others.
+    fn post_staged(&mut self, io: &mut Io) -> Result<usize> {
+        let requests = &io.receive_requests;
         io.counters.receive_doorbells += 1;
-        // SAFETY: as in `post_chain`.
-        if unsafe { io.driver.post_receives(ReceiveTarget::Shared(self.id), &[request]) }.is_err() {
-            self.posted.remove(place);
-        }
+        // SAFETY: the slab holds each buffer until it completes or the device has let go.
+        let posted = unsafe { io.driver.post_receives(ReceiveTarget::Shared(self.id), requests) };
+        posted.map(|()| requests.len()).or_else(|(posted, error): (usize, Error)| {
+            for request in &requests[posted..] {
+                self.posted.remove(request.id.place() as usize);
+            }
+            if posted > 0 { Ok(posted) } else { Err(error) }
+        })
     }
 
     /// The member that a completion is of, and its message. Without one, the member's receive has

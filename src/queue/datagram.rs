@@ -24,7 +24,6 @@ pub struct AddressHandle {
 }
 
 impl AddressHandle {
-    /// `route` is of the device with this `domain`, and leads to `peer`'s port.
     /// The way from a queue pair of `device` to `peer`.
     pub(crate) async fn resolve(
         device: &Device,

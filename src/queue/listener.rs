@@ -14,23 +14,7 @@ pub(crate) const BACKLOG: usize = 1024;
 /// Listens by IP address for connections ([`Rc`]) or for look-ups ([`Ud`]), through rdma_cm on a
 /// card. Dropping it rejects the requests that were not taken.
 ///
-/// ```
-/// # futures::executor::block_on(async {
-/// use verbline::{Device, queue::*};
-/// let device = Device::open_default()?;
-/// let listener = CmListener::<Rc>::bind(&device, "127.0.0.1:0").await?;
-/// let client = device.queue_pair::<Rc>().build()?;
-/// let server = device.queue_pair::<Rc>().receive_ring(4096).build()?;
-/// let options = ConnectOptions::new().private_data("hello");
-/// let (reply, ()) = futures::try_join!(client.connect_to(listener.local_addr(), &options), async {
-///     let request = listener.accept().await?;
-///     assert!(request.private_data().starts_with(b"hello"));
-///     request.accept(&server, b"welcome").await
-/// })?;
-/// assert!(reply.starts_with(b"welcome"));
-/// client.close().await?;
-/// # Ok::<(), verbline::Error>(()) }).unwrap();
-/// ```
+/// [`CmRequest::accept`] and [`QueuePair::look_up`] have examples of the two.
 #[derive(Debug)]
 #[must_use = "dropping it stops the listening"]
 pub struct CmListener<T: Managed> {
@@ -143,7 +127,12 @@ impl CmRequest<Rc> {
     ///
     /// ```
     #[doc = include_str!("example_listener.txt")]
-    /// let accept = async { listener.accept().await?.accept(&server, b"").await };
+    /// let options = options.private_data("hello");
+    /// let accept = async {
+    ///     let request = listener.accept().await?;
+    ///     assert!(request.private_data().starts_with(b"hello"));
+    ///     request.accept(&server, b"").await
+    /// };
     /// futures::try_join!(accept, client.connect_to(listener.local_addr(), &options))?;
     /// assert!(server.peer_address().is_some());
     /// # Ok::<(), verbline::Error>(()) }).unwrap();

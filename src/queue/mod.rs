@@ -66,5 +66,5 @@ pub use transport::{Connected, Managed, Rc, Transport, Uc, Ud};
 
 pub(crate) use cm::{OwnedId, deadline_after, timed_out};
 pub(crate) use pair::Local;
-pub(crate) use received::unwrap_arrival;
+pub(crate) use received::{stands_for_buffers, unwrap_arrival};
 pub(crate) use settings::check_range;

@@ -1,12 +1,12 @@
 //! Posting to the send queue, and the futures of what was posted.
 
-use super::{Connected, QueuePair, Request, RequestOn, Transport, pair::Handle, sends::Place};
+use super::{Connected, QueuePair, Request, RequestOn, Transport, pair::Handle};
 use crate::{
     Error, Failed, Result,
     buffers::Gather,
     fabric::Completion,
     poller::{Core, Ticket},
-    qp::{Chain, Keeper, Refusal, Staged},
+    qp::Staged,
 };
 use std::{
     fmt,
@@ -45,7 +45,7 @@ impl<T: Transport> QueuePair<T> {
     /// send without keeping futures, use a [`sink`](Self::sink).
     #[inline(always)]
     pub fn post<R: RequestOn<T>>(&self, request: R) -> Post<'_, R> {
-        Post(Submitted::new(&self.handle, One(request)))
+        Post(Submitted::new(&self.handle, request))
     }
 
     /// Queues all of `batch`, in order, under one lock and with one wake-up. The future gives the
@@ -113,17 +113,13 @@ impl<T: Transport> QueuePair<T> {
     /// # Cancel safety
     /// Cancelling may leave it open.
     pub async fn close(&self) -> Result<()> {
-        let (stopped, end) = self.handle.inspect(|pair, _| {
-            (pair.qp.failure().is_some(), pair.qp.sends.queued() + pair.sends.backlogged() as u64)
-        });
+        let (stopped, end) =
+            self.handle.inspect(|pair, _| (pair.qp.failure().is_some(), pair.qp.sends.queued()));
         let flushed = if stopped { Ok(()) } else { self.flush().await };
         self.abort().await;
         // A flush also fails with nothing to wait for: if the peer has just left, or there is none.
-        flushed.or_else(|error| {
-            self.handle.inspect(
-                |pair, _| if pair.qp.sends.succeeded() >= end { Ok(()) } else { Err(error) },
-            )
-        })
+        let has_sent_all = self.handle.inspect(|pair, _| pair.qp.sends.succeeded() >= end);
+        if has_sent_all { Ok(()) } else { flushed }
     }
 }
 
@@ -153,7 +149,7 @@ impl<T: Connected> QueuePair<T> {
 
 /// The future of one request; see [`QueuePair::post`].
 #[must_use = "dropping it withdraws a request that still waits for room, and loses the outcome"]
-pub struct Post<'a, R: Request>(Submitted<'a, One<R>>);
+pub struct Post<'a, R: Request>(Submitted<'a, R>);
 
 /// The future of a batch; see [`QueuePair::post_batch`].
 #[must_use = "dropping it withdraws a batch that still waits for room, and loses the outcome"]
@@ -165,11 +161,11 @@ impl<R: Request> Future for Post<'_, R> {
     #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         Poll::Ready(match ready!(self.0.poll(cx)) {
-            Ok(One(mut request)) => {
+            Ok(mut request) => {
                 request.finish();
                 Ok(request.into_buffers())
             }
-            Err(failed) => Err(failed.map(|One(request)| request.into_buffers())),
+            Err(failed) => Err(failed.map(R::into_buffers)),
         })
     }
 }
@@ -205,58 +201,9 @@ impl<R: Request> fmt::Debug for PostBatch<'_, R> {
     }
 }
 
-/// What one future posts.
-trait Requests: Sized {
-    const IS_BATCH: bool;
-
-    fn count(&self) -> usize;
-
-    fn stage(&self, chain: &mut Chain) -> Result<(), Refusal>;
-
-    fn keep(self, keeper: &mut Keeper<'_>);
-}
-
-struct One<R>(R);
-
-impl<R: Staged> Requests for One<R> {
-    const IS_BATCH: bool = false;
-
-    #[inline]
-    fn count(&self) -> usize {
-        1
-    }
-
-    #[inline]
-    fn stage(&self, chain: &mut Chain) -> Result<(), Refusal> {
-        self.0.stage(chain)
-    }
-
-    fn keep(self, keeper: &mut Keeper<'_>) {
-        self.0.keep(keeper);
-    }
-}
-
-impl<R: Staged> Requests for Vec<R> {
-    const IS_BATCH: bool = true;
-
-    #[inline]
-    fn count(&self) -> usize {
-        self.len()
-    }
-
-    #[inline]
-    fn stage(&self, chain: &mut Chain) -> Result<(), Refusal> {
-        self.iter().try_for_each(|request| request.stage(chain))
-    }
-
-    fn keep(self, keeper: &mut Keeper<'_>) {
-        self.into_iter().for_each(|request| request.keep(keeper));
-    }
-}
-
 /// Holds requests while the device uses their buffers. Dropped early, it hands them to the queue
 /// pair; forgotten, it leaks them.
-struct Submitted<'a, V: Requests> {
+struct Submitted<'a, V: Staged> {
     pair: &'a Handle,
     /// `None` once they are given back. These two are dropped by hand, off the usual path.
     requests: ManuallyDrop<Option<V>>,
@@ -265,20 +212,21 @@ struct Submitted<'a, V: Requests> {
 }
 
 // The requests are never pinned.
-impl<V: Requests> Unpin for Submitted<'_, V> {}
+impl<V: Staged> Unpin for Submitted<'_, V> {}
 
 enum State {
     /// The outcome has been given, and nothing is left to drop.
     Done,
     Succeeded,
     /// Other tasks are to run first, so that what they send shares its doorbell.
-    Yielding(Place),
-    Pending(Place),
+    Yielding(u64),
+    /// The requests have ended when this many of the queue's have.
+    Pending(u64),
     /// With the number of requests that succeeded first.
     Failed(Error, usize),
 }
 
-impl<'a, V: Requests> Submitted<'a, V> {
+impl<'a, V: Staged> Submitted<'a, V> {
     #[inline(always)]
     fn new(handle: &'a Handle, requests: V) -> Self {
         // If this unwinds, the driver is destroyed before the requests are dropped.
@@ -290,29 +238,26 @@ impl<'a, V: Requests> Submitted<'a, V> {
     #[inline(always)]
     fn submit(core: &mut Core, handle: &Handle, requests: &V) -> State {
         let (pair, io) = handle.key.pair(core);
-        let (batch, stage) =
-            (V::IS_BATCH.then(|| requests.count()), |chain: &mut Chain| requests.stage(chain));
         // SAFETY: the future holds the requests until they end, or else hands them over.
-        let place = match unsafe { pair.sends.post((&mut pair.qp, io), batch, stage) } {
-            Ok(place @ Place::Queued(_)) => place,
-            Ok(place) => return State::Pending(place),
-            Err(error) => return State::Failed(error, 0),
-        };
+        if let Err(error) = unsafe { pair.sends.post(&mut pair.qp, io, requests) } {
+            return State::Failed(error, 0);
+        }
+        let end = pair.qp.sends.queued();
         if pair.qp.sends.outstanding() > 0 {
             if !V::IS_BATCH && pair.sends.is_crowded() {
-                return State::Yielding(place);
+                return State::Yielding(end);
             }
             // Looking once costs less than taking the lock again, unless it is a system call.
             let mut completion = Completion::default();
             if io.wants_poll || !io.poll_one(&mut completion) {
-                return State::Pending(place);
+                return State::Pending(end);
             } else if !pair.qp.complete_last_send(io, &completion) {
                 core.dispatch(&completion);
-                return State::Pending(place);
+                return State::Pending(end);
             }
         }
         pair.update(io);
-        if core.spend_budget() { State::Succeeded } else { State::Yielding(place) }
+        if core.spend_budget() { State::Succeeded } else { State::Yielding(end) }
     }
 
     #[inline(always)]
@@ -330,24 +275,16 @@ impl<'a, V: Requests> Submitted<'a, V> {
     #[inline(never)]
     fn poll_pending(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         let Self { pair: handle, requests, state, ticket } = self;
-        if let State::Yielding(place) = **state {
-            **state = State::Pending(place);
+        if let State::Yielding(end) = **state {
+            **state = State::Pending(end);
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }
-        let State::Pending(place) = &mut **state else { return Poll::Ready(()) };
+        let State::Pending(end) = **state else { return Poll::Ready(()) };
         let count = requests.as_ref().map_or(0, V::count);
         let outcome = ready!(handle.poller().poll_until(cx, ticket, |core| {
             let (pair, io) = handle.key.pair(core);
-            let end = match *place {
-                Place::Queued(end) => end,
-                Place::Backlog(index) => match pair.sends.take_admitted(io, index)? {
-                    Ok(end) => end,
-                    Err(error) => return Some(Err((error, 0))),
-                },
-            };
-            *place = Place::Queued(end);
-            pair.sends.outcome((&pair.qp, io), end, count)
+            pair.sends.outcome(&pair.qp, io, end, count)
         }));
         **state = outcome
             .map_or_else(|(error, count)| State::Failed(error, count), |()| State::Succeeded);
@@ -356,37 +293,26 @@ impl<'a, V: Requests> Submitted<'a, V> {
 
     #[cold]
     fn cancel(&mut self) {
-        if let State::Yielding(place) | State::Pending(place) =
-            std::mem::replace(&mut *self.state, State::Done)
-        {
-            self.abandon(place);
-        }
-        *self.requests = None;
-    }
-
-    fn abandon(&mut self, place: Place) {
-        let handle = self.pair;
+        let (handle, requests) = (self.pair, self.requests.take());
+        let state = std::mem::replace(&mut *self.state, State::Done);
+        let (State::Yielding(end) | State::Pending(end), Some(requests)) = (state, requests) else {
+            return;
+        };
         handle.poller().abandon(&mut self.ticket);
         handle.poller().clean_up(|core| {
-            if let Place::Backlog(_) = place {
+            if handle.key.pair(core).0.qp.sends.room() == 0 {
                 // The queue may only look full.
                 core.poll_backlog();
             }
             let (pair, io) = handle.key.pair(core);
-            let end = match place {
-                Place::Queued(end) => Some(end),
-                Place::Backlog(index) => pair.sends.withdraw(index),
-            };
-            if let Some((end, requests)) = end.zip(self.requests.take()) {
-                pair.qp.keep(end, |keeper| requests.keep(keeper));
-            }
+            pair.qp.abandon(end, requests);
             pair.qp.ring_doorbell(io);
             pair.update(io);
         });
     }
 }
 
-impl<V: Requests> Drop for Submitted<'_, V> {
+impl<V: Staged> Drop for Submitted<'_, V> {
     #[inline(always)]
     fn drop(&mut self) {
         if !matches!(*self.state, State::Done) {

@@ -4,11 +4,10 @@ use super::{
 };
 use crate::{
     address::QueuePairAddress,
-    buffers::{Buffer, Gathered, SharedBuffer, Span},
+    buffers::Buffer,
     fabric::GRH_LEN,
     qp::{Arrival, Envelope},
 };
-use std::ops::{Deref, DerefMut};
 
 /// A message: the buffers that the device wrote into, which it derefs to, and what came with them.
 ///
@@ -72,48 +71,58 @@ pub(crate) fn unwrap_arrival<T: Transport>(
     Received::new(buffer, envelope, source)
 }
 
-impl<B: Gathered, S: Copy + Send + 'static> Gathered for Received<B, S> {
-    const SINGLE: bool = B::SINGLE;
+/// Lets a received message stand for its buffers `B`, which are in this field.
+macro_rules! stands_for_buffers {
+    ($name:ident<B $(, $other:ident)?>, $($field:ident).+) => {
+        impl<B: crate::buffers::Gathered $(, $other: Copy + Send + 'static)?> crate::buffers::Gathered
+            for $name<B $(, $other)?>
+        {
+            const SINGLE: bool = B::SINGLE;
 
-    #[inline]
-    fn each_span(&self, visit: &mut impl FnMut(&Span)) {
-        self.arrival.buffer.each_span(visit);
-    }
+            #[inline]
+            fn each_span(&self, visit: &mut impl FnMut(&crate::buffers::Span)) {
+                self.$($field).+.each_span(visit);
+            }
 
-    fn each_span_mut(&mut self, visit: &mut impl FnMut(&mut Span)) {
-        self.arrival.buffer.each_span_mut(visit);
-    }
+            fn each_span_mut(&mut self, visit: &mut impl FnMut(&mut crate::buffers::Span)) {
+                self.$($field).+.each_span_mut(visit);
+            }
 
-    #[inline]
-    fn into_each(self, take: &mut impl FnMut(SharedBuffer)) {
-        self.arrival.buffer.into_each(take);
-    }
+            #[inline]
+            fn into_each(self, take: &mut impl FnMut(crate::buffers::SharedBuffer)) {
+                self.$($field).+.into_each(take);
+            }
 
-    #[inline]
-    fn only_span(&self) -> Option<&Span> {
-        self.arrival.buffer.only_span()
-    }
+            #[inline]
+            fn only_span(&self) -> Option<&crate::buffers::Span> {
+                self.$($field).+.only_span()
+            }
+        }
+
+        impl<B: AsRef<[u8]> $(, $other)?> AsRef<[u8]> for $name<B $(, $other)?> {
+            #[inline]
+            fn as_ref(&self) -> &[u8] {
+                self.$($field).+.as_ref()
+            }
+        }
+
+        impl<B $(, $other)?> std::ops::Deref for $name<B $(, $other)?> {
+            type Target = B;
+
+            #[inline]
+            fn deref(&self) -> &B {
+                &self.$($field).+
+            }
+        }
+
+        impl<B $(, $other)?> std::ops::DerefMut for $name<B $(, $other)?> {
+            #[inline]
+            fn deref_mut(&mut self) -> &mut B {
+                &mut self.$($field).+
+            }
+        }
+    };
 }
+pub(crate) use stands_for_buffers;
 
-impl<B: AsRef<[u8]>, S> AsRef<[u8]> for Received<B, S> {
-    #[inline]
-    fn as_ref(&self) -> &[u8] {
-        self.arrival.buffer.as_ref()
-    }
-}
-
-impl<B, S> Deref for Received<B, S> {
-    type Target = B;
-
-    #[inline]
-    fn deref(&self) -> &B {
-        &self.arrival.buffer
-    }
-}
-
-impl<B, S> DerefMut for Received<B, S> {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut B {
-        &mut self.arrival.buffer
-    }
-}
+stands_for_buffers!(Received<B, S>, arrival.buffer);

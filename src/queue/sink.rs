@@ -66,10 +66,9 @@ impl<T: Transport, R: RequestOn<T>> Sink<R> for SendSink<T, R> {
             let key = self.pair.handle.key;
             self.room = ready!(self.waiting.poll(cx, |core| {
                 let (pair, io) = key.pair(core);
-                match pair.qp.failure() {
-                    Some(cause) => Some(Err(cause.clone())),
-                    None => Some(pair.sends.room(&pair.qp, io)).filter(|&room| room > 0).map(Ok),
-                }
+                io.waiters.register(&mut pair.sends.room_waiters);
+                let room = pair.qp.live_id().map(|_| pair.qp.sends.room());
+                Some(room).filter(|room| !matches!(room, Ok(0)))
             }))?;
         }
         Poll::Ready(Ok(()))
@@ -79,10 +78,6 @@ impl<T: Transport, R: RequestOn<T>> Sink<R> for SendSink<T, R> {
     fn start_send(mut self: Pin<&mut Self>, request: R) -> Result<()> {
         self.room = self.room.saturating_sub(1);
         let end = self.pair.handle.with(|pair, io| {
-            if pair.sends.has_backlog() {
-                // Those were posted first.
-                pair.sends.admit(&mut pair.qp, io, true);
-            }
             pair.qp.send(io, request)?;
             pair.update(io);
             Ok::<_, crate::Failed<R>>(pair.qp.sends.queued())
@@ -96,7 +91,7 @@ impl<T: Transport, R: RequestOn<T>> Sink<R> for SendSink<T, R> {
         let (key, Some(end)) = (pair.handle.key, *unflushed) else { return Poll::Ready(Ok(())) };
         let outcome = ready!(waiting.poll(cx, |core| {
             let (pair, io) = key.pair(core);
-            pair.sends.outcome((&pair.qp, io), end, 0)
+            pair.sends.outcome(&pair.qp, io, end, 0)
         }));
         *unflushed = None;
         Poll::Ready(outcome.map_err(|(error, _)| error))

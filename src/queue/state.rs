@@ -39,14 +39,14 @@ impl Pair {
     /// Passes on what has become of the queue pair. It follows whatever may have changed that.
     #[inline]
     pub fn update(&mut self, io: &mut Io) {
-        if io.waiters.any_parked() || self.sends.has_backlog() {
+        if io.waiters.any_parked() {
             self.notify(io);
         }
     }
 
     #[inline(never)]
     fn notify(&mut self, io: &mut Io) {
-        self.sends.update(&mut self.qp, io);
+        self.sends.update(&self.qp, io);
         io.waiters.notify_up_to(&mut self.receivers, self.qp.lists.ended());
         if self.qp.arrivals() > 0 || self.qp.no_arrival_can_come() {
             io.waiters.notify(&mut self.readers);
@@ -54,11 +54,6 @@ impl Pair {
         if self.qp.failure().is_some() {
             io.waiters.notify(&mut self.watchers);
         }
-    }
-
-    #[inline]
-    fn needs_care(&self) -> bool {
-        self.dropped || self.linger.is_some() || !self.qp.is_ready()
     }
 
     pub fn fail(&mut self, io: &mut Io, cause: Error) {
@@ -219,7 +214,7 @@ impl Queues {
     fn update(&mut self, io: &mut Io, index: u32) {
         let pair = &mut self.pairs[index as usize];
         pair.update(io);
-        if pair.needs_care() {
+        if pair.dropped || pair.linger.is_some() || !pair.qp.is_ready() {
             self.wind_down(io, index);
         }
     }
@@ -288,10 +283,7 @@ impl Owner for Queues {
             return 1;
         };
         let count = pair.qp.complete(io, completions);
-        pair.update(io);
-        if pair.needs_care() {
-            self.wind_down(io, token);
-        }
+        self.update(io, token);
         count
     }
 
@@ -332,7 +324,6 @@ impl Owner for Queues {
         for (_, pair) in &mut self.pairs {
             // SAFETY: the caller's promise.
             unsafe { pair.qp.abort(cause) };
-            pair.sends.abort(cause);
         }
         for (_, shared) in &mut self.shared {
             // SAFETY: the caller's promise.

@@ -55,7 +55,9 @@ unsafe impl Staged for Packet<'_> {
     fn stage(&self, chain: &mut Chain) -> Result<(), Refusal> {
         let route = NonNull::from(&**self.route);
         let verb = Verb::SendTo { route, number: self.to.number, qkey: self.qkey };
-        chain.gather_behind(self.head, self.tail, verb)
+        chain.include(self.head);
+        self.tail.iter().for_each(|part| chain.include(part));
+        chain.gather(&(), verb, 0, 0)
     }
 
     #[inline]

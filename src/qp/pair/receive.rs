@@ -5,10 +5,7 @@ use crate::{
     Error, Failed, Result,
     buffers::{Buffer, BufferList, Gathered},
     poller::Io,
-    qp::{
-        Arrival, ReceiveId, Refusal,
-        ring::{self, NotPosted},
-    },
+    qp::{Arrival, ReceiveId, Refusal, ring},
 };
 
 impl QueuePair {
@@ -97,15 +94,15 @@ impl QueuePair {
         let ring = self.refill.as_ref().expect("a queue pair with a ring").settings;
         assert!(self.inbox.posted() + count <= ring.depth, "a ring keeps within its depth");
         ring::post_in_chains(count, |count| {
-            match self.inbox.post_chain(io, (self.live_id()?, self.tag), ring.size, count) {
-                Ok(count) => Ok(count),
-                Err(NotPosted::Pool(error)) => Err(error),
-                Err(NotPosted::Device(error)) => {
-                    self.fail(io, error.clone());
-                    Err(error)
-                }
-            }
+            self.live_id()?;
+            let Some(reserved) = io.allocator.reserve(ring.size, count)? else { return Ok(0) };
+            self.inbox.stage(&mut io.receive_requests, self.tag, reserved.buffers());
+            self.post_staged_receives(io).map(|()| count)
         })
+    }
+
+    fn post_staged_receives(&mut self, io: &mut Io) -> Result<()> {
+        self.inbox.post(io, self.id).inspect_err(|error| self.fail(io, error.clone()))
     }
 
     pub(super) fn post_first_receives(&mut self, io: &mut Io, count: usize) -> Result<usize> {
@@ -116,20 +113,19 @@ impl QueuePair {
         };
         for _ in posted.unwrap_or(0)..count {
             let buffer = io.allocator.take_vital(ring.size)?;
-            self.inbox.post_one(io, (self.id, self.tag), buffer)?;
+            self.repost(io, buffer);
         }
-        Ok(count)
+        self.live_id().map(|_| count)
     }
 
     /// Posts a buffer of its ring's size again, without giving the pool a chance to lose it.
     pub(crate) fn repost(&mut self, io: &mut Io, buffer: Buffer) {
         let has_room =
             self.refill.as_ref().is_some_and(|it| self.inbox.posted() < it.settings.depth);
-        if has_room
-            && self.failure().is_none()
-            && let Err(error) = self.inbox.post_one(io, (self.id, self.tag), buffer)
-        {
-            self.fail(io, error);
+        if has_room && self.failure().is_none() {
+            self.inbox.stage(&mut io.receive_requests, self.tag, [buffer].into_iter());
+            // A refusal stops the queue pair, which its owner hears of.
+            _ = self.post_staged_receives(io);
         }
     }
 

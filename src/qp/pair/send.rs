@@ -5,28 +5,20 @@ use crate::{
     Error, ErrorKind, Failed, Result,
     fabric::{Completion, Status},
     poller::{Io, QueueKind},
-    qp::{Chain, Keeper, Refusal, Stage, Staged, Staging},
+    qp::{Refusal, Staged},
 };
 
 impl QueuePair {
-    /// Stages the `count` requests that `stage` makes, or none. A full queue holds them, in order,
+    /// Stages all of the requests, or none. A full queue holds them, in order,
     /// until there is room.
     ///
     /// # Safety
     /// The caller holds all that they name until they have succeeded or the queue pair has stopped,
-    /// or else passes that to [`Self::keep`].
+    /// or else passes that to [`Self::abandon`].
     #[inline(always)]
-    pub(crate) unsafe fn push(&mut self, io: &Io, count: usize, stage: impl Stage) -> Result<()> {
+    pub(crate) unsafe fn push(&mut self, io: &Io, staged: &impl Staged) -> Result<()> {
         self.check_open()?;
-        self.sends.push(count, stage).map_err(|refusal| self.explain(io, refusal))
-    }
-
-    /// Like [`Self::push`], for requests that were checked earlier.
-    ///
-    /// # Safety
-    /// As for [`Self::push`].
-    pub(crate) unsafe fn append(&mut self, requests: &mut Staging) -> Result<()> {
-        self.check_open().map(|()| self.sends.append(requests))
+        self.sends.push(staged).map_err(|refusal| self.explain(io, refusal))
     }
 
     /// Like [`Self::push`] for one request, with the doorbell now. With `may_skip_signal` a small one
@@ -39,14 +31,14 @@ impl QueuePair {
         &mut self,
         io: &mut Io,
         may_skip_signal: bool,
-        stage: impl Stage,
+        request: &impl Staged,
     ) -> Result<bool> {
         if !(self.is_ready() && self.sends.is_clear()) {
             // SAFETY: the caller's promise is the same.
-            return unsafe { self.post_behind_others(io, stage) }.map(|()| false);
+            return unsafe { self.post_behind_others(io, request) }.map(|()| false);
         }
         // SAFETY: the caller's promise is the same.
-        match unsafe { self.sends.post_one(io, (self.id, self.tag), may_skip_signal, stage) } {
+        match unsafe { self.sends.post_one(io, (self.id, self.tag), may_skip_signal, request) } {
             Ok(Ok(is_copied)) => return Ok(is_copied),
             Ok(Err(error)) => self.fail(io, error),
             Err(refusal) => return Err(self.explain(io, refusal)),
@@ -57,9 +49,9 @@ impl QueuePair {
     /// # Safety
     /// As for [`Self::push`].
     #[inline(never)]
-    unsafe fn post_behind_others(&mut self, io: &mut Io, stage: impl Stage) -> Result<()> {
+    unsafe fn post_behind_others(&mut self, io: &mut Io, request: &impl Staged) -> Result<()> {
         // SAFETY: the caller's promise is the same.
-        unsafe { self.push(io, 1, stage) }.map(|()| self.ring_doorbell(io))
+        unsafe { self.push(io, request) }.map(|()| self.ring_doorbell(io))
     }
 
     /// Takes `completion` if it says that the last request has succeeded.
@@ -75,10 +67,13 @@ impl QueuePair {
         is_it
     }
 
-    /// Takes what `hand_over` gives it, until the first `end` requests have ended.
-    pub(crate) fn keep(&mut self, end: u64, hand_over: impl FnOnce(&mut Keeper<'_>)) {
-        if self.stopped().is_none() {
-            self.sends.keep(end, false, hand_over);
+    /// Takes over requests that end at `end`, for whose outcome nobody waits any more. Those that
+    /// still wait for room are withdrawn.
+    pub(crate) fn abandon(&mut self, end: u64, staged: impl Staged) {
+        let is_withdrawn =
+            self.failure().is_none() && self.sends.withdraw(end - staged.count() as u64..end);
+        if !is_withdrawn && self.stopped().is_none() {
+            self.sends.keep(end, false, staged);
         }
     }
 
@@ -86,10 +81,10 @@ impl QueuePair {
     #[inline]
     pub(crate) fn stage<R: Staged>(&mut self, io: &mut Io, request: R) -> Result<(), Failed<R>> {
         // SAFETY: it is kept at once.
-        if let Err(error) = unsafe { self.push(io, 1, |chain: &mut Chain| request.stage(chain)) } {
+        if let Err(error) = unsafe { self.push(io, &request) } {
             return Err(Failed::new(error, request));
         }
-        self.sends.keep(self.sends.queued(), false, |keeper| request.keep(keeper));
+        self.sends.keep(self.sends.queued(), false, request);
         Ok(())
     }
 
@@ -106,11 +101,11 @@ impl QueuePair {
         // A panic in the driver must not free it.
         let request = std::mem::ManuallyDrop::new(request);
         // SAFETY: it is kept below, unless the device is done with it by then.
-        let posted = unsafe { self.post_one(io, true, |chain: &mut Chain| request.stage(chain)) };
+        let posted = unsafe { self.post_one(io, true, &*request) };
         let request = std::mem::ManuallyDrop::into_inner(request);
         match posted {
             Ok(is_copied) if self.sends.outstanding() > 0 && self.stopped().is_none() => {
-                self.sends.keep(self.sends.queued(), is_copied, |keeper| request.keep(keeper));
+                self.sends.keep(self.sends.queued(), is_copied, request);
             }
             Ok(_) => {}
             Err(error) => return Err(Failed::new(error, request)),
