@@ -29,34 +29,30 @@ const USUAL_BACKLOG: usize = 1 << 20;
 #[must_use]
 pub struct EndpointBuilder {
     device: Device,
-    identity: Option<u64>,
-    peer_timeout: Duration,
-    max_peers: usize,
     ports: Vec<u8>,
     queue_pairs: Option<usize>,
-    data_queue_pairs: usize,
     receive_depth: Option<usize>,
-    eager_limit: usize,
-    send_backlog: Option<usize>,
-    unexpected_limit: usize,
+    /// Its queue pairs are added by `build`.
+    settings: Settings,
 }
 
 impl Device {
     /// Starts building an [`Endpoint`].
     pub fn endpoint(&self) -> EndpointBuilder {
-        EndpointBuilder {
-            device: self.clone(),
+        let settings = Settings {
+            rails: Vec::new(),
+            channel: None,
+            channel_limit: 4,
             identity: None,
             peer_timeout: Duration::from_secs(90),
             max_peers: 1 << 16,
-            ports: vec![self.port()],
-            queue_pairs: None,
-            data_queue_pairs: 4,
-            receive_depth: None,
             eager_limit: 32 << 10,
-            send_backlog: None,
+            send_backlog: (self.pool().allocator.limit() / 16).min(USUAL_BACKLOG),
+            clogged_backlog: USUAL_BACKLOG,
             unexpected_limit: 16 << 20,
-        }
+        };
+        let (device, ports) = (self.clone(), vec![self.port()]);
+        EndpointBuilder { device, ports, queue_pairs: None, receive_depth: None, settings }
     }
 }
 
@@ -65,19 +61,19 @@ impl EndpointBuilder {
     /// that is built later with the same identity is that peer, restarted, wherever it is. By
     /// default it is made from the address of its queue pair.
     pub fn identity(self, identity: u64) -> Self {
-        Self { identity: Some(identity), ..self }
+        Self { settings: Settings { identity: Some(identity), ..self.settings }, ..self }
     }
 
     /// How long a peer that something is awaited from may stay silent before it is lost, from 1 ms
     /// on. By default 90 s, so that one which does not turn its poller for a minute survives.
     pub fn peer_timeout(self, peer_timeout: Duration) -> Self {
-        Self { peer_timeout, ..self }
+        Self { settings: Settings { peer_timeout, ..self.settings }, ..self }
     }
 
     /// The most peers. Beyond that, new ones take the places of those that are gone, or are not
     /// answered. By default 65,536.
     pub fn max_peers(self, peers: usize) -> Self {
-        Self { max_peers: peers, ..self }
+        Self { settings: Settings { max_peers: peers, ..self.settings }, ..self }
     }
 
     /// The ports to stripe packets over, each of which must reach every port of every peer. By
@@ -95,7 +91,7 @@ impl EndpointBuilder {
     /// The most RC queue pairs for sending large messages, and as many again for receiving them, up
     /// to 64. They are made when needed. With 0, large messages go as datagrams. By default 4.
     pub fn data_queue_pairs(self, count: usize) -> Self {
-        Self { data_queue_pairs: count, ..self }
+        Self { settings: Settings { channel_limit: count, ..self.settings }, ..self }
     }
 
     /// The packets that each datagram queue pair has room for, which senders share. By default 512,
@@ -107,7 +103,7 @@ impl EndpointBuilder {
     /// Messages above this size are large: they leave only when the peer receives them. From 512
     /// bytes to 1 MiB; by default 32 KiB.
     pub fn eager_limit(self, bytes: usize) -> Self {
-        Self { eager_limit: bytes, ..self }
+        Self { settings: Settings { eager_limit: bytes, ..self.settings }, ..self }
     }
 
     /// A send waits while this much is unacknowledged by its peer; a large message counts as 4 KiB.
@@ -115,13 +111,16 @@ impl EndpointBuilder {
     /// message also waits while the peer has yet to receive a quarter of the pool's worth of them,
     /// and at least 4 MiB if it has stopped taking them.
     pub fn send_backlog(self, bytes: usize) -> Self {
-        Self { send_backlog: Some(bytes), ..self }
+        Self {
+            settings: Settings { send_backlog: bytes, clogged_backlog: bytes, ..self.settings },
+            ..self
+        }
     }
 
     /// While more than this waits for a receive, a peer that adds over 16 KiB under a tag has
     /// that tag paused. Up to 2 GiB; by default 16 MiB.
     pub fn unexpected_limit(self, bytes: usize) -> Self {
-        Self { unexpected_limit: bytes, ..self }
+        Self { settings: Settings { unexpected_limit: bytes, ..self.settings }, ..self }
     }
 
     /// Makes the endpoint, which answers peers from now on.
@@ -132,7 +131,7 @@ impl EndpointBuilder {
     /// has no room for a `receive_depth` that was set.
     pub fn build(&self) -> Result<Endpoint> {
         let (device, capabilities) = (&self.device, self.device.capabilities());
-        if self.peer_timeout < Duration::from_millis(1) {
+        if self.settings.peer_timeout < Duration::from_millis(1) {
             return Err(Error::invalid("a peer timeout is at least 1 ms"));
         }
         device.pool().allocator.check_room_for("endpoints")?;
@@ -145,27 +144,16 @@ impl EndpointBuilder {
         let channel = channel.send_depth(depth).receive_depth(depth);
         let channel = channel.send_segments(segments).receive_segments(segments);
         let has_channels = capabilities.reliable_connected && capabilities.connect_by_address;
-        let send_backlog = (device.pool().allocator.limit() / 16).min(USUAL_BACKLOG);
-        let send_backlog = self.send_backlog.unwrap_or(send_backlog);
-        let checked = |name, value, range| check_range(device, name, value, range);
-        let settings = Settings {
-            rails: (0..rails)
-                .map(|rail| self.rail(self.ports[rail % ports], rails))
-                .collect::<Result<_>>()?,
-            channel: has_channels.then(|| channel.settings()).transpose()?,
-            channel_limit: checked(
-                "the number of data queue pairs",
-                self.data_queue_pairs,
-                0..=64,
-            )?,
-            identity: self.identity,
-            peer_timeout: self.peer_timeout,
-            max_peers: checked("the limit on peers", self.max_peers, 1..=1 << 24)?,
-            eager_limit: checked("the eager limit", self.eager_limit, PACK_LIMIT..=MAX_EAGER_LEN)?,
-            send_backlog: checked("the send backlog", send_backlog, 1..=256 << 20)?,
-            clogged_backlog: self.send_backlog.unwrap_or(USUAL_BACKLOG),
-            unexpected_limit: checked("the unexpected limit", self.unexpected_limit, 0..=1 << 31)?,
-        };
+        let mut settings = self.settings.clone();
+        settings.channel = has_channels.then(|| channel.settings()).transpose()?;
+        for rail in 0..rails {
+            settings.rails.push(self.rail(self.ports[rail % ports], rails)?);
+        }
+        check_range(device, "the number of data queue pairs", settings.channel_limit, 0..=64)?;
+        check_range(device, "the limit on peers", settings.max_peers, 1..=1 << 24)?;
+        check_range(device, "the eager limit", settings.eager_limit, PACK_LIMIT..=MAX_EAGER_LEN)?;
+        check_range(device, "the send backlog", settings.send_backlog, 1..=256 << 20)?;
+        check_range(device, "the unexpected limit", settings.unexpected_limit, 0..=1 << 31)?;
         Endpoint::open(device.clone(), settings)
     }
 

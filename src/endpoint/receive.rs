@@ -78,12 +78,11 @@ impl Endpoint {
                     true => Some(stage.attempt(filter, limit, shell, io)?),
                     false => shell.take_ready(filter, room).map(Ok),
                 };
-                let last = match next {
-                    Some(Ok(run)) => run.into_last(messages),
+                match next {
+                    Some(Ok(run)) => run.append_to(messages),
                     Some(Err(error)) => return Some(Err(error)),
                     None => break,
-                };
-                messages.extend(last);
+                }
             }
             Some(Ok(messages.len() - before))
         };
@@ -149,15 +148,16 @@ enum Stage {
 
 impl Stage {
     /// Takes up to `most` messages, or else posts a receive for one.
-    #[inline]
+    #[inline(always)]
     fn start(shell: &mut Shell, io: &mut Io, filter: &Filter, most: usize) -> Self {
-        shell
-            .take_ready(filter, most)
-            .map_or_else(|| Self::Posted(shell.post(io, filter, None)), Self::Has)
+        match shell.take_ready(filter, most) {
+            Some(run) => Self::Has(run),
+            None => Self::Posted(shell.post(io, filter, None)),
+        }
     }
 
-    /// Starts if need be, and gives the messages once there are any.
-    #[inline]
+    /// Starts one that is idle, and gives the messages once there are any.
+    #[inline(always)]
     fn attempt(
         &mut self,
         filter: &Filter,
@@ -165,23 +165,25 @@ impl Stage {
         shell: &mut Shell,
         io: &mut Io,
     ) -> Option<Result<Run>> {
-        if let Self::Idle = self {
-            *self = Self::start(shell, io, filter, most);
+        if !matches!(self, Self::Posted(_)) {
+            self.restart(shell, io, filter, most);
         }
         match *self {
             Self::Posted(key) => shell.collect(io, key, drop).inspect(|_| *self = Self::Idle),
-            _ => self.take(usize::MAX).map(Ok),
+            _ => self.take().map(Ok),
         }
     }
 
-    /// Up to `most` of the messages that it has.
+    #[inline(never)]
+    fn restart(&mut self, shell: &mut Shell, io: &mut Io, filter: &Filter, most: usize) {
+        *self = Self::start(shell, io, filter, most);
+    }
+
+    /// The messages that it has.
     #[inline]
-    fn take(&mut self, most: usize) -> Option<Run> {
-        let Self::Has(run) = self else { return None };
-        run.split_front(most).or_else(|| match std::mem::replace(self, Self::Idle) {
-            Self::Has(run) => Some(run),
-            _ => None,
-        })
+    fn take(&mut self) -> Option<Run> {
+        matches!(self, Self::Has(_)).then_some(())?;
+        if let Self::Has(run) = std::mem::replace(self, Self::Idle) { Some(run) } else { None }
     }
 }
 
@@ -216,26 +218,32 @@ impl<E: Borrow<Endpoint>> Receive<E> {
     #[inline]
     fn poll_next(&mut self, cx: &mut Context<'_>, most: usize) -> Poll<Result<Received>> {
         loop {
-            if let Some(message) = self.stage.take(1).and_then(|run| run.into_last(&mut Vec::new()))
-            {
+            let mut run = match self.stage.take() {
+                Some(run) => run,
+                None => ready!(self.poll(cx, |stage, filter, shell, io| {
+                    stage.attempt(filter, most, shell, io)
+                }))?,
+            };
+            if let Some(first) = run.split_front(1) {
+                self.stage = Stage::Has(std::mem::replace(&mut run, first));
+            }
+            if let Some(message) = run.into_message() {
                 return Poll::Ready(Ok(message));
             }
-            let polled =
-                self.poll(cx, |stage, filter, shell, io| stage.attempt(filter, most, shell, io));
-            self.stage = Stage::Has(ready!(polled)?);
         }
     }
 }
 
 impl<E: Borrow<Endpoint>> Drop for Receive<E> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         let endpoint = self.endpoint.borrow();
         endpoint.poller().abandon(&mut self.ticket);
-        match std::mem::replace(&mut self.stage, Stage::Idle) {
-            Stage::Idle => {}
-            Stage::Posted(key) => endpoint.clean_up(|shell, io| shell.cancel(io, key)),
-            Stage::Has(run) => endpoint.clean_up(|shell, io| shell.restore(io, run)),
+        if !matches!(self.stage, Stage::Idle) {
+            endpoint.clean_up(|shell, io| match self.stage {
+                Stage::Posted(key) => shell.cancel(io, key),
+                _ => self.stage.take().into_iter().for_each(|run| shell.restore(io, run)),
+            });
         }
     }
 }

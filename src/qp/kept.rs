@@ -1,16 +1,17 @@
 //! The memory of requests in flight that no future holds.
 
+use super::fifo::Fifo;
 use crate::{
     buffers::{Allocator, Gather, SharedBuffer},
     fabric::Route,
 };
-use std::{collections::VecDeque, sync::Arc};
+use std::sync::Arc;
 
 /// What requests in flight name, each with the number of requests that must end before it is freed.
 #[derive(Default)]
 pub(super) struct Kept {
-    buffers: VecDeque<(u64, SharedBuffer)>,
-    routes: VecDeque<(u64, Arc<Route>)>,
+    buffers: Fifo<(u64, SharedBuffer)>,
+    routes: Fifo<(u64, Arc<Route>)>,
 }
 
 impl Kept {
@@ -24,10 +25,11 @@ impl Kept {
     #[inline(never)]
     fn release_some(&mut self, ended: u64, allocator: &Allocator) {
         let count = self.buffers.partition_point(|entry| entry.0 <= ended);
-        allocator.free_many(self.buffers.drain(..count).map(|(_, buffer)| buffer.0));
+        self.buffers.take_front(count, |run| allocator.free_many(run.map(|(_, buffer)| buffer.0)));
         // The last route stays, so that a stream of datagrams to one peer does not count its users.
         let count = self.routes.partition_point(|entry| entry.0 <= ended);
-        self.routes.drain(..count.min(self.routes.len().saturating_sub(1)));
+        let count = count.min(self.routes.len().saturating_sub(1));
+        self.routes.take_front(count, |run| run.map(drop).for_each(drop));
     }
 }
 
@@ -66,9 +68,9 @@ impl Keeper<'_> {
 
 /// Only a cancelled request comes out of order.
 #[inline(always)]
-fn insert<T>(ring: &mut VecDeque<(u64, T)>, end: u64, value: T) {
+fn insert<T>(ring: &mut Fifo<(u64, T)>, end: u64, value: T) {
     #[cold]
-    fn insert_in_order<T>(ring: &mut VecDeque<(u64, T)>, end: u64, value: T) {
+    fn insert_in_order<T>(ring: &mut Fifo<(u64, T)>, end: u64, value: T) {
         ring.insert(ring.partition_point(|entry| entry.0 <= end), (end, value));
     }
     if ring.back().is_none_or(|last| last.0 <= end) {

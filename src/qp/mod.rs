@@ -3,6 +3,7 @@
 
 mod chain;
 mod envelope;
+mod fifo;
 mod kept;
 mod lists;
 mod pair;

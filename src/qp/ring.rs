@@ -1,6 +1,9 @@
 //! Receives from the pool: a ring of posted buffers that is refilled in chains.
 
-use super::envelope::{Arrival, Envelope};
+use super::{
+    envelope::{Arrival, Envelope},
+    fifo::Fifo,
+};
 use crate::{
     Error, ErrorKind, Result,
     buffers::Buffer,
@@ -8,7 +11,7 @@ use crate::{
     fabric::{Completion, QueueId, ReceiveRequest, ReceiveTarget, Sge, Status},
     poller::{Io, QueueKind, Tag},
 };
-use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RingSettings {
@@ -113,7 +116,7 @@ pub(super) fn post_in_chains(
 #[derive(Default)]
 pub(super) struct Inbox {
     /// First the messages that have arrived, then the buffers that the device still has.
-    entries: VecDeque<Arrival>,
+    entries: Fifo<Arrival>,
     arrived: usize,
 }
 
@@ -151,11 +154,11 @@ impl Inbox {
         &mut self,
         limit: usize,
         to: &mut Vec<T>,
-        convert: impl FnMut(Arrival) -> T,
+        mut convert: impl FnMut(Arrival) -> T,
     ) -> usize {
         let count = self.arrived.min(limit);
         self.arrived -= count;
-        to.extend(self.entries.drain(..count).map(convert));
+        self.entries.take_front(count, |run| to.extend(run.map(&mut convert)));
         count
     }
 
@@ -169,7 +172,7 @@ impl Inbox {
     ) {
         let id = tag.work_id(QueueKind::Receive, 0);
         requests.resize(buffers.len(), ReceiveRequest { id, sge: Sge::EMPTY });
-        self.entries.extend(requests.iter_mut().zip(buffers).map(move |(request, buffer)| {
+        self.entries.fill_from(requests.iter_mut().zip(buffers).map(move |(request, buffer)| {
             *request = ReceiveRequest { id, sge: buffer.span().room() };
             Arrival { buffer, envelope: Envelope::default() }
         }));
@@ -190,16 +193,10 @@ impl Inbox {
     /// Takes the successes of this queue from the front of `completions`, and counts them.
     #[inline]
     pub fn complete(&mut self, completions: &[Completion], datagrams: bool) -> usize {
-        // Those beyond the ring's wrap are left for the next call.
-        let (front, back) = self.entries.as_mut_slices();
-        let posted = match self.arrived.checked_sub(front.len()) {
-            None => &mut front[self.arrived..],
-            Some(place) => &mut back[place..],
-        };
-        let count = if datagrams {
-            land::<true>(posted, completions)
-        } else {
-            land::<false>(posted, completions)
+        let count = match (completions, datagrams) {
+            ([_], false) => land::<false>(self.entries.only(self.arrived), completions),
+            (_, false) => land::<false>(self.entries.from(self.arrived), completions),
+            (_, true) => land::<true>(self.entries.from(self.arrived), completions),
         };
         self.arrived += count;
         count
@@ -217,12 +214,16 @@ impl Inbox {
 }
 
 #[inline(always)]
-fn land<const DATAGRAMS: bool>(entries: &mut [Arrival], completions: &[Completion]) -> usize {
+fn land<const DATAGRAMS: bool>(
+    entries: &mut [ManuallyDrop<Arrival>],
+    completions: &[Completion],
+) -> usize {
     let (id, most) = (completions[0].id, entries.len().min(completions.len()));
     let stranger = entries.iter_mut().zip(completions).position(|(entry, completion)| {
         if completion.id != id || completion.status != Status::SUCCESS {
             return true;
         }
+        let entry = &mut **entry;
         let plain = !DATAGRAMS && completion.flags & Completion::HAS_IMMEDIATE == 0;
         if plain && completion.len as usize <= entry.buffer.capacity() {
             // The empty envelope that it was posted with says all there is to say.

@@ -101,11 +101,8 @@ impl QueuePair<Ud> {
     /// where that can block; later ones come from a cache. Keep it rather than ask for each message.
     ///
     /// ```
-    /// # futures::executor::block_on(async {
-    /// # let device = verbline::Device::open_default()?;
-    /// # use verbline::queue::*;
+    #[doc = include_str!("example_group.txt")]
     /// # let peer = device.queue_pair::<Ud>().receive_ring(4096).build()?;
-    /// let ud = device.queue_pair::<Ud>().build()?;
     /// let to_peer = ud.address_handle(&peer.address()).await?;
     /// ud.send_to((), &to_peer).await?;
     /// # Ok::<(), verbline::Error>(()) }).unwrap();

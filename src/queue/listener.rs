@@ -37,9 +37,7 @@ impl<T: Managed> CmListener<T> {
     /// Listens on `address`. Port 0 picks a free one.
     ///
     /// ```
-    /// # futures::executor::block_on(async {
-    /// # let device = verbline::Device::open_default()?;
-    /// # use verbline::queue::*;
+    #[doc = include_str!("example_listener.txt")]
     /// let listener = CmListener::<Rc>::bind(&device, "127.0.0.1:0").await?;
     /// assert_ne!(listener.local_addr().port(), 0);
     /// # Ok::<(), verbline::Error>(()) }).unwrap();

@@ -226,9 +226,7 @@ impl<T: Connected> QueuePair<T> {
     /// earlier is retried for half a second on [`Rc`](super::Rc), and lost on [`Uc`](super::Uc).
     ///
     /// ```
-    /// # futures::executor::block_on(async {
-    /// # let device = verbline::Device::open_default()?;
-    /// # use verbline::queue::*;
+    #[doc = include_str!("example_pair.txt")]
     /// let (left, right) = (device.queue_pair::<Rc>().build()?, device.queue_pair::<Rc>().build()?);
     /// left.connect(&right.address()).await?;
     /// right.connect(&left.address()).await?;

@@ -1,6 +1,7 @@
 //! The records of a packet that has come in its turn.
 
 use super::{
+    super::Peer,
     inbox::{Body, Run},
     state::Shell,
     transfer::Transfer,
@@ -19,15 +20,16 @@ const MAX_CONTROL_RECORDS: usize = 1 << 18;
 
 impl Shell {
     /// `None` if the packet breaks the protocol, or the system has no memory for its message.
-    #[inline]
+    #[inline(always)]
     pub fn deliver(&mut self, io: &mut Io, index: PeerIndex, mut packet: Buffer) -> Option<()> {
         packet.skip(DATA_HEADER_LEN);
-        if let Some(overflow) = &mut self.peers[index].overflow
+        let (source, peer) = (self.peers.handle(index), &mut self.peers[index]);
+        if let Some(overflow) = &mut peer.overflow
             && Record::read(&packet)?.0.obeys_pause()
         {
             overflow.admits_packet().then_some(())?;
         }
-        let is_assembling = self.peers.active(index).is_some_and(|it| it.work.assembly.is_some());
+        let is_assembling = peer.is_assembling;
         while let Some((count, len, tag)) = Record::read_run(&packet) {
             packet.skip(RUN_LEN);
             let total = usize::from(count) * usize::from(len);
@@ -40,7 +42,7 @@ impl Shell {
                 bytes.limit(total);
                 io.allocator.move_out(&mut bytes);
             }
-            self.arrive(io, (index, tag), (len.into(), count.into()), Body::Bytes(bytes));
+            self.arrive(io, (source, tag), (len.into(), count.into()), Body::Bytes(bytes));
             let Some(rest) = rest else { return Some(()) };
             packet = rest;
         }
@@ -51,12 +53,12 @@ impl Shell {
     fn arrive(
         &mut self,
         io: &mut Io,
-        (index, tag): (PeerIndex, u64),
+        (source, tag): (Peer, u64),
         (len, count): (u32, u16),
         body: Body,
     ) {
         if self.closing.refusal.is_none() {
-            let (source, order) = (self.peers.handle(index), self.inbox.arrived);
+            let order = self.inbox.arrived;
             self.inbox.arrive(io, &mut self.peers, Run { source, tag, order, len, count, body });
         } else if let Body::Large(key) = body {
             self.remove_transfer(key);
@@ -82,7 +84,7 @@ impl Shell {
                 work.awaited += 1;
                 let key = self.transfers.vacant_key();
                 self.transfers.insert(Transfer::new(index, (id, key), len, direct));
-                self.arrive(io, (index, tag), (len, 1), Body::Large(key));
+                self.arrive(io, (self.peers.handle(index), tag), (len, 1), Body::Large(key));
             }
             Record::Run { .. } | Record::First { .. } | Record::Rts { .. } => return None,
             Record::Cts { request, len, channel } => self.on_cts(io, index, request, len, channel),
@@ -113,8 +115,15 @@ impl Shell {
         let (_, bytes) = assembly.as_mut()?;
         let missing = (bytes.capacity() - bytes.len()).checked_sub(fragment.len())?;
         bytes.extend_from_slice(fragment);
-        if let Some((tag, bytes)) = assembly.take_if(|_| missing == 0) {
-            self.arrive(io, (index, tag), (bytes.len() as u32, 1), Body::Bytes(bytes));
+        let whole = assembly.take_if(|_| missing == 0);
+        self.peers[index].is_assembling = whole.is_none();
+        if let Some((tag, bytes)) = whole {
+            self.arrive(
+                io,
+                (self.peers.handle(index), tag),
+                (bytes.len() as u32, 1),
+                Body::Bytes(bytes),
+            );
         }
         Some(())
     }

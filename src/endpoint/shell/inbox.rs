@@ -15,6 +15,7 @@ use crate::{
         transport::PeerIndex,
     },
 };
+use slab::Slab;
 use std::collections::VecDeque;
 
 /// What an entry of the queue counts for, beside its bytes.
@@ -62,19 +63,26 @@ impl Run {
         Some(front)
     }
 
-    /// Gives the last of its messages, after it has appended the others to `earlier`.
+    /// Its one message.
     #[inline]
-    pub fn into_last(self, earlier: &mut Vec<Received>) -> Option<Received> {
-        let Self { source, tag, len, count, body: Body::Bytes(mut bytes), .. } = self else {
+    pub fn into_message(self) -> Option<Received> {
+        let Self { source, tag, len, body: Body::Bytes(mut buffers), .. } = self else {
             return None;
         };
-        let wrap =
-            move |buffers| Received { buffers, source, tag, sent_len: len, truncated: false };
-        if count > 1 {
-            earlier.extend(bytes.split_run(len as usize, count - 1).map(wrap));
+        buffers.limit(len as usize);
+        Some(Received { buffers, source, tag, sent_len: len, truncated: false })
+    }
+
+    #[inline]
+    pub fn append_to(mut self, messages: &mut Vec<Received>) {
+        if let Self {
+            source, tag, len, count: count @ 2.., body: Body::Bytes(ref mut bytes), ..
+        } = self
+        {
+            let wrap = |buffers| Received { buffers, source, tag, sent_len: len, truncated: false };
+            messages.extend(bytes.split_run(len as usize, count - 1).map(wrap));
         }
-        bytes.limit(len as usize);
-        Some(wrap(bytes))
+        messages.extend(self.into_message());
     }
 }
 
@@ -92,8 +100,8 @@ impl Message for Run {
 /// A receive that was not served at once.
 pub struct Receive {
     pub outcome: Option<Result<Run>>,
-    /// The caller's buffers, if it was called with any, unless a transfer has them.
-    pub own: Option<BufferList>,
+    /// The key of the caller's buffers, if it was called with any, unless a transfer has them.
+    pub own: Option<u32>,
     pub waiters: WaitList,
 }
 
@@ -108,6 +116,8 @@ impl Receive {
 #[derive(Default)]
 pub struct Inbox {
     pub posted: Posted<Receive>,
+    /// The buffers that receives were called with, which would make each receive large.
+    pub own: Slab<BufferList>,
     pub unexpected: Unexpected<Run>,
     /// How much of the pool they may keep.
     pool_share: usize,

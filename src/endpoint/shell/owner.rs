@@ -36,7 +36,7 @@ impl Shell {
     }
 
     /// Hands the packets that a rail has received to the transport.
-    #[inline]
+    #[inline(always)]
     fn read_packets(&mut self, io: &mut Io, rail: usize) {
         // The user is told a ping's time, which must be exact.
         if self.peers.common.pings == 0 {
@@ -103,7 +103,7 @@ impl Shell {
     pub fn stage_packets(&mut self, io: &mut Io, keeps_pack: bool) {
         self.peers.read_acks();
         self.take_changes(io);
-        self.peers.flush(&mut Output::<false> { rails: &mut self.rails, io, keeps_pack });
+        self.peers.flush(&mut Output { rails: &mut self.rails, io, keeps_pack });
         self.run_by(io, self.deadline());
     }
 
@@ -139,11 +139,13 @@ impl Shell {
         self.channels.reap(io, key);
     }
 
+    #[inline(always)]
     fn update_rail(&mut self, io: &mut Io, rail: usize) {
         self.read_packets(io, rail);
-        if let Some(cause) = self.rails.all[rail].qp.failure().cloned()
+        if let Some(cause) = self.rails.all[rail].qp.failure()
             && self.closing.phase != Phase::Stopped
         {
+            let cause = cause.clone();
             self.closing.loss = Some(cause.clone());
             self.stop(io, cause);
         }

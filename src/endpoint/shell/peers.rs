@@ -40,6 +40,8 @@ pub struct PeerState {
     pub overflow: Option<Box<Overflow>>,
     /// What its unexpected messages count for.
     pub unexpected: u32,
+    /// Its `Work` has an `assembly`. Each packet asks this, so it is kept at hand.
+    pub is_assembling: bool,
     pub history: History,
 }
 
@@ -114,7 +116,14 @@ impl PeerState {
         let address = |rail: usize| RailAddress { mtu, ..rails[rail % rails.len()] };
         let to = |rail| Destination { address: address(rail), route: None };
         let further = (rails.len() > 1).then(|| Box::new(std::array::from_fn(|rail| to(rail + 1))));
-        Self { first: to(0), further, overflow: None, unexpected: 0, history: History::default() }
+        Self {
+            first: to(0),
+            further,
+            overflow: None,
+            unexpected: 0,
+            is_assembling: false,
+            history: History::default(),
+        }
     }
 
     #[inline]
@@ -145,7 +154,7 @@ impl Link for PeerState {
 
     #[inline]
     fn want(&self, work: &Work) -> Want {
-        let awaits = work.awaited > 0 || work.assembly.is_some() || !work.paused_tags.is_empty();
+        let awaits = work.awaited > 0 || self.is_assembling || !work.paused_tags.is_empty();
         // A send that was woken must still find those that wait behind it.
         work.outbox.want().max(if awaits || work.woken_at.is_some() {
             Want::Answer

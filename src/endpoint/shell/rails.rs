@@ -51,7 +51,7 @@ struct Packet<'a> {
 // SAFETY: `keep` shares the tail and the route. The rail keeps the head, unchanged, until the
 // request has ended or the queue pair has stopped.
 unsafe impl Staged for Packet<'_> {
-    #[inline]
+    #[inline(always)]
     fn stage(&self, chain: &mut Chain) -> Result<(), Refusal> {
         let route = NonNull::from(&**self.route);
         let verb = Verb::SendTo { route, number: self.to.number, qkey: self.qkey };
@@ -136,6 +136,52 @@ impl Rails {
         false
     }
 
+    /// Sends a packet on the rail that [`Self::has_room`] picked: at once if it is `LONE`, or else
+    /// with the next doorbell. Without a route it is dropped.
+    #[inline]
+    pub fn transmit<const LONE: bool>(
+        &mut self,
+        io: &mut Io,
+        (index, peer): (PeerIndex, &mut PeerState),
+        write_head: impl FnOnce(&mut Buffer),
+        tail: &[SharedBuffer],
+    ) {
+        #[cfg(test)]
+        if self.loses.as_mut().is_some_and(|loses| loses()) {
+            return;
+        }
+        if peer.destination(self.current).route.is_none() {
+            self.resolve(io, index, peer);
+        }
+        let Destination { address, route: Some(route) } = peer.destination(self.current) else {
+            return;
+        };
+        let rail = &mut self.all[self.current];
+        let place = rail.next_head;
+        let head = &mut rail.heads[place];
+        head.clear();
+        write_head(head);
+        let tail = if LONE {
+            tail
+        } else if head.len() + tail.iter().map(|part| part.len()).sum::<usize>() <= HEAD_SIZE {
+            tail.iter().for_each(|part| head.extend_from_slice(part));
+            &[]
+        } else if tail.iter().all(|part| part.is_of(io.allocator.domain())) {
+            tail
+        } else {
+            let Some(copy) = bounce(&mut self.bounce_buffers, tail) else { return };
+            std::slice::from_ref(copy)
+        };
+        let packet = Packet { head, tail, route, to: address, qkey: rail.spec.qkey };
+        // A refusal is a loss like any other. A rail that has failed stops the endpoint.
+        let sent = if LONE { rail.qp.send_now(io, packet) } else { rail.qp.stage(io, packet) };
+        if sent.is_ok() {
+            rail.next_head = if place + 1 == rail.heads.len() { 0 } else { place + 1 };
+        }
+        self.stripe_left -= 1;
+        self.staged += usize::from(!LONE);
+    }
+
     #[inline]
     pub fn ring_doorbell(&mut self, io: &mut Io) {
         if std::mem::take(&mut self.staged) > 0 {
@@ -202,16 +248,15 @@ impl Rails {
     }
 }
 
-/// The transport's way out. A `LONE` packet fits into its head and leaves at once,
-/// and any other with the next doorbell.
-pub struct Output<'a, const LONE: bool> {
+/// The transport's way out.
+pub struct Output<'a> {
     pub rails: &'a mut Rails,
     pub io: &'a mut Io,
     /// A pack that is not full stays for more messages.
     pub keeps_pack: bool,
 }
 
-impl<const LONE: bool> Sender<PeerState> for Output<'_, LONE> {
+impl Sender<PeerState> for Output<'_> {
     #[inline]
     fn has_room(&mut self) -> bool {
         self.rails.has_room()
@@ -227,53 +272,24 @@ impl<const LONE: bool> Sender<PeerState> for Output<'_, LONE> {
         work.outbox.next_payload(self.rails.room(peer), paused, !self.keeps_pack)
     }
 
-    /// It takes the rail that `has_room` picked. Without a route the packet is dropped.
-    #[inline]
     fn transmit(
         &mut self,
         to: PeerIndex,
         peer: &mut PeerState,
-        header: &[u8],
+        head: &[u8],
         tail: Tail<'_, Payload>,
     ) {
-        let Self { rails, io, .. } = self;
-        #[cfg(test)]
-        if rails.loses.as_mut().is_some_and(|loses| loses()) {
-            return;
-        }
-        if peer.destination(rails.current).route.is_none() {
-            rails.resolve(io, to, peer);
-        }
-        let Destination { address, route: Some(route) } = peer.destination(rails.current) else {
-            return;
+        let (address, record, parts) = match tail {
+            Tail::Nothing => (None, &None, &[][..]),
+            Tail::Address => (Some(RailAddress::to_wire(&self.rails.addresses)), &None, &[][..]),
+            Tail::Payload(payload) => (None, &payload.record, &payload.parts[..]),
         };
-        let rail = &mut rails.all[rails.current];
-        let (place, mut parts) = (rail.next_head, &[][..]);
-        let head = &mut rail.heads[place];
-        head.clear();
-        head.extend_from_slice(header);
-        match tail {
-            Tail::Nothing => {}
-            Tail::Address => head.extend_from_slice(&RailAddress::to_wire(&rails.addresses)),
-            Tail::Payload(payload) => {
-                payload.record.iter().for_each(|record| record.write(head));
-                parts = &payload.parts;
-            }
-        }
-        if LONE || head.len() + parts.iter().map(|part| part.len()).sum::<usize>() <= HEAD_SIZE {
-            std::mem::take(&mut parts).iter().for_each(|part| head.extend_from_slice(part));
-        } else if !parts.iter().all(|part| part.is_of(io.allocator.domain())) {
-            let Some(copy) = bounce(&mut rails.bounce_buffers, parts) else { return };
-            parts = std::slice::from_ref(copy);
-        }
-        let packet = Packet { head, tail: parts, route, to: address, qkey: rail.spec.qkey };
-        // A refusal is a loss like any other. A rail that has failed stops the endpoint.
-        let sent = if LONE { rail.qp.send_now(io, packet) } else { rail.qp.stage(io, packet) };
-        if sent.is_ok() {
-            rail.next_head = if place + 1 == rail.heads.len() { 0 } else { place + 1 };
-        }
-        rails.stripe_left -= 1;
-        rails.staged += usize::from(!LONE);
+        let write = |to: &mut Buffer| {
+            to.extend_from_slice(head);
+            address.iter().for_each(|address| to.extend_from_slice(address));
+            record.iter().for_each(|record| record.write(to));
+        };
+        self.rails.transmit::<false>(self.io, (to, peer), write, parts);
     }
 }
 

@@ -21,9 +21,9 @@ use crate::{
 
 impl Shell {
     /// Up to `most` waiting messages, if the oldest that `filter` takes can be had at once.
-    #[inline]
+    #[inline(always)]
     pub fn take_ready(&mut self, filter: &Filter, most: usize) -> Option<Run> {
-        (!self.closing.is_aborted).then_some(())?;
+        (!self.inbox.unexpected.all.is_empty() && !self.closing.is_aborted).then_some(())?;
         let key = self.inbox.find(&self.peers, &filter.pattern())?;
         let is_valid = filter.source.is_none_or(|peer| self.peers.get(peer).is_some());
         let is_ready = is_valid && self.inbox.unexpected.all[key].transfer().is_none();
@@ -31,45 +31,54 @@ impl Shell {
     }
 
     /// Posts a receive, perhaps with the caller's `own` buffers, and gives its key.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, io: &mut Io, filter: &Filter, own: Option<BufferList>) -> usize {
+        let own = own.map(|own| self.inbox.own.insert(own) as u32);
         let receive = Receive { outcome: None, own, waiters: WaitList::default() };
         let key = self.inbox.posted.insert(filter.pattern(), receive);
-        let checked = filter.source.map_or(Ok(()), |peer| self.peers.history(peer).map(drop));
-        match self.check_intact().and(checked) {
-            Ok(()) => self.serve(io, key),
-            Err(error) => self.inbox.posted.all[key].state.outcome = Some(Err(error)),
+        match filter.source.map(|peer| self.peers.history(peer).map(|it| it.is_gone)) {
+            Some(Err(error)) => self.inbox.posted.all[key].state.outcome = Some(Err(error)),
+            Some(Ok(true)) => self.serve(io, key),
+            _ if self.closing.refusal.is_some() || !self.inbox.unexpected.all.is_empty() => {
+                self.serve(io, key)
+            }
+            _ => self.wait_for_message(key, filter.source.map(|peer| peer.index)),
         }
         key
     }
 
     /// Gives a receive the oldest message that it takes, or has it wait for one if any can come.
-    #[inline]
     fn serve(&mut self, io: &mut Io, key: usize) {
         let pattern = self.inbox.posted.all[key].pattern;
         let source = pattern.source.map(PeerIndex);
-        let outcome = if let Some(found) = self.inbox.find(&self.peers, &pattern) {
+        let found = (!self.closing.is_aborted).then(|| self.inbox.find(&self.peers, &pattern));
+        let outcome = if let Some(Some(found)) = found {
             Ok(self.inbox.take(&mut self.peers, found, 1))
         } else if let Some(cause) = &self.closing.refusal {
             Err(cause.clone())
         } else if let Some(gone) = source.filter(|&index| self.peers[index].history.is_gone) {
             Err(self.error_of(self.peers[gone].history.ending))
         } else {
-            if let Some(index) = source {
-                if self.peers.active(index).is_none() {
-                    // The peer's time-out starts now.
-                    self.read_clock();
-                }
-                self.peers.work(index).awaited += 1;
-            }
-            return self.inbox.posted.post(key);
+            return self.wait_for_message(key, source);
         };
         self.inbox.settle(io, &mut self.peers, key, outcome);
     }
 
+    #[inline(always)]
+    fn wait_for_message(&mut self, key: usize, source: Option<PeerIndex>) {
+        self.inbox.posted.post(key);
+        let Some(index) = source else { return };
+        if let Some(active) = self.peers.active(index) {
+            return active.work.awaited += 1;
+        }
+        // The peer's time-out starts now.
+        self.read_clock();
+        self.peers.work(index).awaited += 1;
+    }
+
     /// The outcome of a receive, which is then gone, with the caller's buffers going to `give_back`.
     /// A message that is still [`Body::Large`] has landed in them.
-    #[inline]
+    #[inline(always)]
     pub fn collect(
         &mut self,
         io: &mut Io,
@@ -84,10 +93,11 @@ impl Shell {
             io.waiters.register(&mut receive.waiters);
             return None;
         }
-        let (outcome, own) = (receive.outcome.take(), receive.own.take());
-        self.inbox.posted.all.remove(key);
-        if let Some(own) = own.or_else(|| Some(self.remove_transfer(large?))) {
-            give_back(own);
+        let Receive { outcome, own, .. } = self.inbox.posted.all.remove(key).state;
+        if let Some(own) = own {
+            give_back(self.inbox.own.remove(own as usize));
+        } else if let Some(large) = large {
+            give_back(self.remove_transfer(large));
         }
         outcome
     }
@@ -95,9 +105,9 @@ impl Shell {
     /// Withdraws a receive. A message that it was given goes to the next, and its transfer goes on.
     pub fn cancel(&mut self, io: &mut Io, key: usize) {
         self.inbox.retire(&mut self.peers, key);
-        if let Some(Ok(run)) = self.inbox.posted.all.remove(key).state.outcome {
-            self.restore(io, run);
-        }
+        let Receive { outcome, own, .. } = self.inbox.posted.all.remove(key).state;
+        own.into_iter().for_each(|own| drop(self.inbox.own.remove(own as usize)));
+        outcome.into_iter().flatten().for_each(|run| self.restore(io, run));
     }
 
     /// Takes back messages that a receive has not handed out.
@@ -145,7 +155,7 @@ impl Shell {
         if transfer.stage == Stage::Announced {
             let buffers = std::mem::take(&mut transfer.landing.buffers);
             if std::mem::take(&mut transfer.is_lent) {
-                receive.own = Some(buffers);
+                receive.own = Some(self.inbox.own.insert(buffers) as u32);
             }
         }
         match (transfer.stage, transfer.ending, other) {
@@ -183,7 +193,7 @@ impl Shell {
             (Stage::Announced, ..) => {
                 transfer.is_lent = receive.own.is_some();
                 let buffers = match receive.own.take() {
-                    Some(own) => own,
+                    Some(own) => self.inbox.own.remove(own as usize),
                     None => BufferList::from_iter([io
                         .allocator
                         .take_spare_or_overflow(transfer.len as usize)?]),

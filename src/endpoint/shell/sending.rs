@@ -2,17 +2,17 @@
 
 use super::{
     super::Peer,
-    peers::History,
-    rails::{HEAD_SIZE, Output},
+    peers::{History, Work},
+    rails::HEAD_SIZE,
     state::Shell,
 };
 use crate::{
     Error, ErrorKind, Failed, Result,
-    buffers::Gather,
+    buffers::{Buffer, Gather},
     error::ByteSize,
     poller::Io,
     proto::{
-        Mark, Packer, SOCKET_BUFFER,
+        Label, Mark, Packer, SOCKET_BUFFER,
         endpoint::{
             MAX_MESSAGE_LEN, PACK_LIMIT, RUN_LEN, Tag,
             transport::{PeerIndex, Want, wire::DATA_HEADER_LEN},
@@ -69,14 +69,22 @@ impl Shell {
         let len = message.byte_len();
         (len <= MAX_INLINE && is_usual && self.rails.has_room()).then_some(())?;
         self.follow_clock(io);
-        let mut output = Output::<true> { rails: &mut self.rails, io, keeps_pack: false };
-        self.peers.send_now(to.index, &mut output, |work| {
-            let is_clear = work.outbox.want() < Want::Send
+        let is_clear = |work: &Work| {
+            work.outbox.want() < Want::Send
                 && work.paused_tags.is_empty()
                 && work.outbox.backlog.charged() < self.settings.send_backlog
-                && work.woken_at.is_none();
-            let message = slot.take_if(|_| is_clear)?;
-            Some(work.outbox.count_lone(tag, len as u16, message))
+                && work.woken_at.is_none()
+        };
+        self.peers.send_now(to.index, is_clear, |peer, work, head| {
+            let write = |to: &mut Buffer| {
+                let (front, rest) =
+                    to.grow(DATA_HEADER_LEN + RUN_LEN + len).split_at_mut(DATA_HEADER_LEN);
+                front.copy_from_slice(head);
+                Tag(tag).write_header(len as u16, 1, rest);
+                slot.iter().for_each(|message| message.copy_to(&mut rest[RUN_LEN..]));
+            };
+            self.rails.transmit::<true>(io, (to.index, peer), write, &[]);
+            work.outbox.count_lone(tag, len as u16, slot.take())
         })?;
         self.take_changes(io);
         self.corked_in = Some(io.turns());

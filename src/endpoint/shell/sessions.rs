@@ -117,7 +117,8 @@ impl Shell {
 
     /// Fails all that depends on a peer. What has arrived from it can still be received.
     fn end_session(&mut self, io: &mut Io, index: PeerIndex, ending: Ending) {
-        let PeerState { overflow, history, .. } = &mut self.peers[index];
+        let PeerState { overflow, history, is_assembling, .. } = &mut self.peers[index];
+        *is_assembling = false;
         (history.ending, history.is_gone) = (ending, ending != Ending::Restarted);
         history.endings = history.endings.wrapping_add(1);
         io.waiters.notify(&mut self.ping_waiters);

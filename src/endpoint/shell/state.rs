@@ -22,7 +22,8 @@ use std::{
 
 const EVENTS_KEPT: usize = 4096;
 
-/// An endpoint to make, already checked against the device.
+/// An endpoint to make.
+#[derive(Clone, Debug)]
 pub struct Settings {
     pub rails: Vec<QueueSettings>,
     /// `None` if the device cannot connect RC queue pairs by address.
@@ -79,6 +80,8 @@ pub struct Shell {
     /// The transport's time counts from here.
     pub began: Instant,
     poller_time: Instant,
+    /// The last time that the poller was asked for, on both clocks.
+    timer: (Time, Instant),
     /// When the next [review](REVIEW_INTERVAL) is due.
     pub review_at: Option<Time>,
     pub rails: Rails,
@@ -121,6 +124,7 @@ impl Shell {
             id,
             began: Instant::now(),
             poller_time: io.now(),
+            timer: (Time::MAX, io.now()),
             review_at: None,
             rails,
             channels: Channels::new(settings.channel.clone(), settings.channel_limit, id),
@@ -195,9 +199,12 @@ impl Shell {
 
     /// Has the poller run it no later than `at`.
     #[inline]
-    pub fn run_by(&self, io: &mut Io, at: Time) {
+    pub fn run_by(&mut self, io: &mut Io, at: Time) {
         if at != Time::MAX {
-            io.run_by(self.id, self.began + Duration::from_nanos(at));
+            if at != self.timer.0 {
+                self.timer = (at, self.began + Duration::from_nanos(at));
+            }
+            io.run_by(self.id, self.timer.1);
         }
     }
 

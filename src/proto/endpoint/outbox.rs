@@ -85,10 +85,10 @@ impl Outbox {
 
     /// The payload of a small message that has left without waiting here.
     #[inline]
-    pub fn count_lone(&mut self, tag: u64, len: u16, message: impl Gather) -> Payload {
+    pub fn count_lone(&mut self, tag: u64, len: u16, message: Option<impl Gather>) -> Payload {
         self.backlog.count_sent(LEAST_CHARGE);
         let (record, mut parts) = (Some(Record::Run { count: 1, len, tag }), Parts::new());
-        message.into_each(&mut |part| parts.push(part));
+        message.into_iter().for_each(|it| it.into_each(&mut |part| parts.push(part)));
         Payload { record, parts, charge: Some(LEAST_CHARGE as u32) }
     }
 

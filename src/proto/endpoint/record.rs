@@ -72,7 +72,6 @@ impl Record {
         matches!(self, Self::Run { .. } | Self::First { .. } | Self::Next | Self::Rts { .. })
     }
 
-    #[inline(always)]
     pub fn write(&self, to: &mut impl BufMut) {
         let mut put = |fields: &[&[u8]]| fields.iter().for_each(|field| to.put_slice(field));
         let (word, long) = (u32::to_le_bytes, u64::to_le_bytes);

@@ -37,7 +37,7 @@ impl<K: Copy + Hash + Eq> Chains<K> {
     }
 
     /// Puts `entry` ahead of `before`, or at the end.
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, list: K, entry: usize, before: Option<usize>) {
         if self.links.len() <= entry {
             self.links.resize(entry + 1, Links::default());

@@ -45,7 +45,7 @@ impl<R> Posted<R> {
     }
 
     /// Has a retired receive wait for a message, behind all that do.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, key: usize) {
         let Receive { pattern, order, place, .. } = &mut self.all[key];
         self.next_order += 1;
@@ -60,12 +60,17 @@ impl<R> Posted<R> {
     }
 
     /// The receive that was posted first among those that take such a message.
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, label: Label) -> Option<usize> {
         let searched = self.searched.iter(()).find(|&key| self.all[key].pattern.matches(label));
         if self.all.len() == self.searched_len {
-            return searched;
+            searched
+        } else {
+            self.find_indexed(label, searched)
         }
+    }
+
+    fn find_indexed(&self, label: Label, searched: Option<usize>) -> Option<usize> {
         let indexed = |source| self.indexed.first((label.tag, source));
         let found = [searched, indexed(None), indexed(Some(label.source))];
         found.into_iter().flatten().min_by_key(|&key| self.all[key].order)

@@ -39,7 +39,7 @@ impl<P> Flight<P> {
         self.lost != 0
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, payload: P, stamp: Time) {
         self.packets.push_back(Sent { payload, stamp, resent: false });
     }
@@ -54,12 +54,16 @@ impl<P> Flight<P> {
     }
 
     /// Takes the oldest `count` off.
-    #[inline]
+    #[inline(always)]
     pub fn acknowledge(&mut self, count: usize, mut each: impl FnMut(&P)) {
         for _ in 0..count {
-            self.packets.front().into_iter().for_each(|sent| each(&sent.payload));
+            let Some(sent) = self.packets.front() else { break };
+            each(&sent.payload);
             self.packets.pop_front();
-            (self.held, self.lost) = (self.held >> 1, self.lost >> 1);
+        }
+        if self.held | self.lost != 0 {
+            self.held = self.held.unbounded_shr(count as u32);
+            self.lost = self.lost.unbounded_shr(count as u32);
         }
     }
 

@@ -9,7 +9,7 @@ use super::{
 impl<L: Link> Transport<L> {
     /// Takes any bytes from anybody. A data packet comes back if it is in its turn, and then others
     /// may follow from [`Self::next_held`]. Answers wait for [`Self::flush`].
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self, packet: L::Packet) -> Option<(PeerIndex, L::Packet)> {
         self.common.counters.received += 1;
         self.read_acks();
@@ -17,8 +17,8 @@ impl<L: Link> Transport<L> {
             self.receive_control(packet.as_ref());
             return None;
         };
-        let index = self.session_of(&header)?;
-        self.unread_acks = Some((index, header, self.now()));
+        let (index, now) = (self.session_of(&header)?, self.now());
+        self.unread_acks = Some((index, header, now));
         let (peer, _) = &mut self.table[index.get()];
         peer.echo = header.stamp.get();
         if sequence != peer.expected {
@@ -36,8 +36,9 @@ impl<L: Link> Transport<L> {
     }
 
     /// The packet that came early, and whose turn it is after the one that was just delivered.
-    #[inline]
+    #[inline(always)]
     pub fn next_held(&mut self, index: PeerIndex) -> Option<(PeerIndex, L::Packet)> {
+        (self.common.credits.held > 0).then_some(())?;
         let packet = self.active(index)?.reorder.advance()?;
         let it = self.listed(index);
         it.common.credits.held -= 1;
@@ -63,7 +64,7 @@ impl<L: Link> Transport<L> {
     }
 
     /// The peer whose session a header names, which is then open.
-    #[inline]
+    #[inline(always)]
     fn session_of(&mut self, header: &Header) -> Option<PeerIndex> {
         let index = PeerIndex(header.index.get());
         match self.table.get_mut(index.get()) {
@@ -116,14 +117,21 @@ impl<L: Link> Transport<L> {
     }
 
     /// Reads the acks that were put off. All that judges a peer calls this first.
-    #[inline]
+    #[inline(always)]
     pub fn read_acks(&mut self) {
-        if let Some((index, header, arrived)) = self.unread_acks.take() {
-            self.common.credits.note_packet(&mut self.table[index.get()].0.round, arrived);
-            self.note_acks(index, &header, 0, arrived);
+        if self.unread_acks.is_some() {
+            self.read_unread_acks();
         }
     }
 
+    #[inline(never)]
+    fn read_unread_acks(&mut self) {
+        let Some((index, header, arrived)) = self.unread_acks.take() else { return };
+        self.common.credits.note_packet(&mut self.table[index.get()].0.round, arrived);
+        self.note_acks(index, &header, 0, arrived);
+    }
+
+    #[inline(always)]
     fn note_acks(&mut self, index: PeerIndex, header: &Header, held: u128, now: Time) {
         let (peer, link) = &mut self.table[index.get()];
         let active = peer.active.map(|key| &mut self.actives[key as usize]);

@@ -44,23 +44,23 @@ impl<L: Link> Transport<L> {
         }
     }
 
-    /// Sends the payload that `make` gives without a flush, if the peer can take it at once. There
-    /// is room for a packet, and `make` has seen that no other payload waits.
-    #[inline]
-    pub fn send_now<S: Sender<L>>(
+    /// Has `send` transmit a data packet behind the head that it is given, without a flush, if the peer
+    /// can take it at once and the user's state `is_clear`. There is room for a packet.
+    #[inline(always)]
+    pub fn send_now(
         &mut self,
         index: PeerIndex,
-        sender: &mut S,
-        make: impl FnOnce(&mut L::Work) -> Option<L::Payload>,
+        is_clear: impl FnOnce(&L::Work) -> bool,
+        send: impl FnOnce(&mut L, &mut L::Work, &[u8]) -> L::Payload,
     ) -> Option<()> {
         (self.peer(index).phase == Phase::Open).then_some(())?;
         let mut it = self.activate(index);
-        let is_clear = it.may_send() && !it.peer.paused && !it.active.flight.has_lost();
-        (is_clear && it.has_credit()).then_some(())?;
-        let payload = make(&mut it.active.work)?;
-        it.send_data(sender, payload, ACK_SOON);
-        // The packet is on its way, and the rest adds nothing to its latency.
-        if it.active.timer.is_none_or(|at| at > it.common.now + it.peer.path.probe_delay()) {
+        let is_usual = it.may_send() && !it.peer.paused && !it.active.flight.has_lost();
+        (is_usual && it.has_credit() && is_clear(&it.active.work)).then_some(())?;
+        it.send_data(ACK_SOON, send);
+        // The packet is on its way, and the rest adds nothing to its latency. A timer that is nearly
+        // soon enough stays, as the delay varies with each round trip.
+        if it.active.timer.is_none_or(|at| at > it.common.now + 2 * it.peer.path.probe_delay()) {
             self.touch(index);
         }
         self.read_acks();
@@ -133,27 +133,34 @@ impl<L: Link> ActivePeer<'_, L> {
             let ask_interval = usize::from(self.peer.credit).min(self.peer.path.window()) / 4;
             let asks = usize::from(self.active.watch.unasked) + 1 >= ask_interval;
             let flags = if has_more { ACK_NOW * u8::from(asks) } else { ACK_SOON };
-            self.send_data(sender, payload, flags);
+            let index = self.index;
+            self.send_data(flags, |link, _, head| {
+                sender.transmit(index, link, head, Tail::Payload(&payload));
+                payload
+            });
         }
         Some(())
     }
 
     #[inline(always)]
-    fn send_data(&mut self, sender: &mut impl Sender<L>, payload: L::Payload, flags: u8) {
+    fn send_data(
+        &mut self,
+        flags: u8,
+        send: impl FnOnce(&mut L, &mut L::Work, &[u8]) -> L::Payload,
+    ) {
         let sequence = self.peer.next_sequence;
         let head = Head::new(self.data_header(flags), Body::Data { sequence });
-        sender.transmit(self.index, self.link, head.bytes(), Tail::Payload(&payload));
         self.peer.next_sequence = sequence.wrapping_add(1);
-        let Active { flight, watch, .. } = self.active;
+        let Active { flight, watch, work, .. } = self.active;
         if flight.packets.is_empty() {
             watch.since = self.common.now;
             self.peer.expire_credit(self.common.now);
         }
         watch.unasked = if flags == 0 { watch.unasked + 1 } else { 0 };
-        flight.push(payload, self.common.last_stamp);
+        flight.push(send(self.link, work, head.bytes()), self.common.last_stamp);
     }
 
-    #[inline]
+    #[inline(always)]
     fn data_header(&mut self, flags: u8) -> Header {
         self.common.counters.data_sent += 1;
         // An echo without the list of held packets would make them look lost.
@@ -161,7 +168,7 @@ impl<L: Link> ActivePeer<'_, L> {
     }
 
     /// The header of a packet that is about to leave, with a new stamp.
-    #[inline]
+    #[inline(always)]
     fn header(&mut self, flags: u8, answers: bool) -> Header {
         let Self { peer, link, active, common, .. } = self;
         common.counters.sent += 1;
