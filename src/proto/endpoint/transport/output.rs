@@ -16,10 +16,11 @@ impl<L: Link> Transport<L> {
     /// way becomes idle, and any other gets its timer.
     #[inline]
     pub fn flush(&mut self, sender: &mut impl Sender<L>) {
-        while !self.last_packets.is_empty()
-            && sender.has_room()
-            && let Some((index, head)) = self.last_packets.pop_front()
-        {
+        while let Some(&(index, head)) = self.last_packets.front() {
+            if !sender.has_room() {
+                return;
+            }
+            self.last_packets.pop_front();
             self.common.counters.sent += 1;
             sender.transmit(index, &mut self[index], head.bytes(), Tail::Nothing);
         }

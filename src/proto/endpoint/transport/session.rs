@@ -207,6 +207,7 @@ impl<L: Link> Transport<L> {
     fn send_last(&mut self, index: PeerIndex, head: Head) {
         if self.last_packets.len() <= self.table.len() {
             self.last_packets.push_back((index, head));
+            self.touch(index);
         }
     }
 }

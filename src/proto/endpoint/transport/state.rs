@@ -87,7 +87,7 @@ pub struct Transport<L: Link> {
     /// The header of the last data packet, with its time of arrival. Its acks are read only after
     /// the user has had the message, and perhaps sent a reply.
     pub(super) unread_acks: Option<(PeerIndex, Header, Time)>,
-    /// Goodbyes and resets, which belong to no session any more.
+    /// Goodbyes and resets, which belong to no session any more. Their peers are `due` till they leave.
     pub(super) last_packets: VecDeque<(PeerIndex, Head)>,
     pub(super) changes: VecDeque<(PeerIndex, Change)>,
     pub(super) last_token: u32,
@@ -166,7 +166,7 @@ impl<L: Link> Transport<L> {
     /// Whether [`Self::flush`] has anything to do.
     #[inline]
     pub fn needs_flush(&self) -> bool {
-        !(self.due.is_empty() && self.last_packets.is_empty())
+        !self.due.is_empty()
     }
 
     /// Has the next flush tell a peer how things stand: its pause is over, or there is now a route.

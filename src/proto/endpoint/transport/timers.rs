@@ -22,9 +22,9 @@ impl<L: Link> Transport<L> {
         self.timers.peek().map(|Reverse((at, _))| *at)
     }
 
-    /// Whether no peer is active, and nothing is left to send.
+    /// Whether no peer is active, and so nothing is left to send.
     pub fn is_idle(&self) -> bool {
-        self.spare.len() == self.actives.len() && !self.needs_flush()
+        self.spare.len() == self.actives.len()
     }
 
     /// Handles the timers that are due. Probes wait for [`Self::flush`].
@@ -37,9 +37,16 @@ impl<L: Link> Transport<L> {
             let active = &mut self.actives[key as usize];
             let is_current = active.timer.take_if(|timer| *timer == at).is_some();
             let Some(index) = active.peer.filter(|_| is_current) else { continue };
-            match self.listed(index).check_silence() {
-                Some(ending) => self.end(index, ending),
-                None => self.set_timer(index),
+            let mut it = self.activate(index);
+            if it.is_idle() {
+                self.touch(index);
+            } else if it.probe_time() > it.common.now {
+                self.set_timer(index);
+            } else if let Some(ending) = it.count_silence() {
+                self.end(index, ending);
+            } else {
+                self.touch(index);
+                self.set_timer(index);
             }
         }
         self.shrink();
@@ -60,7 +67,7 @@ impl<L: Link> Transport<L> {
     pub(super) fn set_timer(&mut self, index: PeerIndex) {
         let it = self.activate(index);
         let at = it.probe_time().max(it.common.now + 1);
-        let is_sooner = it.active.timer.is_none_or(|timer| at < timer) && !it.is_idle();
+        let is_sooner = it.active.timer.is_none_or(|timer| at < timer);
         if let Some(key) = it.peer.active.filter(|_| is_sooner) {
             it.active.timer = Some(at);
             if self.timers.len() == self.timers.capacity() {
@@ -111,11 +118,10 @@ impl<L: Link> ActivePeer<'_, L> {
         }
     }
 
-    /// Has it probed if that is due, or says why its session is over.
+    /// Has it probed, or says why its session is over.
     #[cold]
-    fn check_silence(&mut self) -> Option<Ending> {
+    fn count_silence(&mut self) -> Option<Ending> {
         let (now, timeout) = (self.common.now, self.common.settings.peer_timeout);
-        (!self.is_idle() && self.probe_time() <= now).then_some(())?;
         let (is_urgent, is_open) = (self.is_urgent(), self.peer.phase == Phase::Open);
         let watch = &mut self.active.watch;
         if is_open && self.peer.heard_at >= watch.counted_at {
