@@ -179,6 +179,14 @@ impl Stage {
         *self = Self::start(shell, io, filter, most);
     }
 
+    #[cold]
+    fn give_back(&mut self, endpoint: &Endpoint) {
+        endpoint.clean_up(|shell, io| match *self {
+            Self::Posted(key) => shell.cancel(io, key),
+            _ => self.take().into_iter().for_each(|run| shell.restore(io, run)),
+        });
+    }
+
     /// The messages that it has.
     #[inline]
     fn take(&mut self) -> Option<Run> {
@@ -240,10 +248,7 @@ impl<E: Borrow<Endpoint>> Drop for Receive<E> {
         let endpoint = self.endpoint.borrow();
         endpoint.poller().abandon(&mut self.ticket);
         if !matches!(self.stage, Stage::Idle) {
-            endpoint.clean_up(|shell, io| match self.stage {
-                Stage::Posted(key) => shell.cancel(io, key),
-                _ => self.stage.take().into_iter().for_each(|run| shell.restore(io, run)),
-            });
+            self.stage.give_back(endpoint);
         }
     }
 }

@@ -251,11 +251,10 @@ impl<'a> Chain<'a> {
         // Some cards read a length of 0 as 2 GiB.
         if sge.len > 0 {
             // One that finds no room is of a request with too many, which is then refused.
-            if let Some(place) = self.sges.get_mut(self.sge_count) {
+            if let Some(place) = self.sges.get_mut(self.sge_count + *count) {
                 place.write(sge);
             }
-            (*len, *count, self.sge_count) =
-                (*len + sge.len as usize, *count + 1, self.sge_count + 1);
+            (*len, *count) = (*len + sge.len as usize, *count + 1);
         }
     }
 
@@ -284,6 +283,7 @@ impl<'a> Chain<'a> {
             verb,
         });
         self.request_count += 1;
+        self.sge_count += count;
         Ok(())
     }
 }

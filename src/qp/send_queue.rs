@@ -220,7 +220,7 @@ impl SendQueue {
         io: &mut Io,
         (id, tag): (QueueId, Tag),
     ) -> Result<(), Error> {
-        loop {
+        while self.staged() > 0 {
             if let Some(gap) = self.gaps.front().filter(|gap| gap.start == self.succeeded) {
                 (self.posted, self.signalled, self.succeeded) = (gap.end, gap.end, gap.end);
                 self.gaps.pop_front();
@@ -229,7 +229,7 @@ impl SendQueue {
             let room = self.depth - (self.posted - self.succeeded);
             let count = (ready.min(room) as usize).min(self.doorbell_batch);
             if count == 0 {
-                return Ok(());
+                break;
             }
             let (requests, sges) = self.chain.front(count);
             let signalled = requests.iter_mut().rev().step_by(self.signal_interval);
@@ -241,6 +241,7 @@ impl SendQueue {
             self.on_doorbell(io, count, outcome)?;
             self.chain.advance(count);
         }
+        Ok(())
     }
 
     #[inline]

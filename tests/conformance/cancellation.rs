@@ -110,6 +110,34 @@ fn a_send_that_still_waits_for_room_is_withdrawn_whole() {
 }
 
 #[test]
+fn waiting_sends_withdrawn_in_any_order_leave_the_others_whole_and_in_order() {
+    run(async {
+        let (near, far) = Ends::open().link::<Rc>(|near| near.send_depth(2), |far| far).await?;
+        let (pool, mut random) = (near.pool(), fastrand::Rng::with_seed(1));
+        for _ in 0..10 {
+            let mut sends = Vec::new();
+            for serial in 0..40 {
+                let mut parts = verbline::memory::BufferList::new();
+                for _ in 0..random.usize(1..=3) {
+                    parts.push(numbered(pool, serial).await?);
+                }
+                sends.push((serial, parts.total_len(), near.send(parts)));
+                while sends.len() > 2 && random.u8(..5) < 2 {
+                    drop(sends.remove(random.usize(2..sends.len())));
+                }
+            }
+            for &(serial, len, _) in &sends {
+                let message = far.recv_into(far.pool().alloc(64).await?).await?;
+                assert_eq!((serial_of(&message[len - 8..]), message.len()), (serial, len));
+            }
+            futures::future::try_join_all(sends.into_iter().map(|(.., send)| send)).await?;
+            near.flush().await?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_lone_send_counts_against_the_depth_and_comes_before_those_behind_it() {
     run(async {
         let (near, far) = Ends::open().link::<Rc>(|near| near.send_depth(2), |far| far).await?;

@@ -42,23 +42,17 @@ impl Shell {
                 bytes.limit(total);
                 io.allocator.move_out(&mut bytes);
             }
-            self.arrive(io, (source, tag), (len.into(), count.into()), Body::Bytes(bytes));
+            self.arrive(io, source, tag, len.into(), count, Body::Bytes(bytes));
             let Some(rest) = rest else { return Some(()) };
             packet = rest;
         }
-        self.deliver_other(io, index, &packet)
+        self.deliver_other(io, source, &packet)
     }
 
     #[inline(always)]
-    fn arrive(
-        &mut self,
-        io: &mut Io,
-        (source, tag): (Peer, u64),
-        (len, count): (u32, u16),
-        body: Body,
-    ) {
+    fn arrive(&mut self, io: &mut Io, source: Peer, tag: u64, len: u32, count: u8, body: Body) {
         if self.closing.refusal.is_none() {
-            let order = self.inbox.arrived;
+            let (order, count) = (self.inbox.arrived, count.into());
             self.inbox.arrive(io, &mut self.peers, Run { source, tag, order, len, count, body });
         } else if let Body::Large(key) = body {
             self.remove_transfer(key);
@@ -67,24 +61,24 @@ impl Shell {
 
     /// Handles a record that ends its packet.
     #[inline(never)]
-    fn deliver_other(&mut self, io: &mut Io, index: PeerIndex, packet: &[u8]) -> Option<()> {
+    fn deliver_other(&mut self, io: &mut Io, source: Peer, packet: &[u8]) -> Option<()> {
         let (record, rest) = Record::read(packet).map(|(record, len)| (record, &packet[len..]))?;
-        let work = self.peers.work(index);
+        let (index, work) = (source.index, self.peers.work(source.index));
         let is_assembling = work.assembly.is_some();
         (work.outbox.control.len() <= MAX_CONTROL_RECORDS).then_some(())?;
         match record {
             Record::First { len, tag } if !is_assembling && len as usize <= MAX_EAGER_LEN => {
                 work.assembly = Some((tag, io.allocator.take_for_copy(len as usize).ok()?));
-                self.assemble(io, index, rest)?;
+                self.assemble(io, source, rest)?;
             }
-            Record::Next => self.assemble(io, index, rest)?,
+            Record::Next => self.assemble(io, source, rest)?,
             Record::Rts { len, tag, id, direct }
                 if !is_assembling && (1..=MAX_MESSAGE_LEN).contains(&(len as usize)) =>
             {
-                work.awaited += 1;
+                self.peers[index].awaited += 1;
                 let key = self.transfers.vacant_key();
                 self.transfers.insert(Transfer::new(index, (id, key), len, direct));
-                self.arrive(io, (self.peers.handle(index), tag), (len, 1), Body::Large(key));
+                self.arrive(io, source, tag, len, 1, Body::Large(key));
             }
             Record::Run { .. } | Record::First { .. } | Record::Rts { .. } => return None,
             Record::Cts { request, len, channel } => self.on_cts(io, index, request, len, channel),
@@ -110,20 +104,15 @@ impl Shell {
         Some(())
     }
 
-    fn assemble(&mut self, io: &mut Io, index: PeerIndex, fragment: &[u8]) -> Option<()> {
-        let assembly = &mut self.peers.work(index).assembly;
+    fn assemble(&mut self, io: &mut Io, source: Peer, fragment: &[u8]) -> Option<()> {
+        let assembly = &mut self.peers.work(source.index).assembly;
         let (_, bytes) = assembly.as_mut()?;
         let missing = (bytes.capacity() - bytes.len()).checked_sub(fragment.len())?;
         bytes.extend_from_slice(fragment);
         let whole = assembly.take_if(|_| missing == 0);
-        self.peers[index].is_assembling = whole.is_none();
+        self.peers[source.index].is_assembling = whole.is_none();
         if let Some((tag, bytes)) = whole {
-            self.arrive(
-                io,
-                (self.peers.handle(index), tag),
-                (bytes.len() as u32, 1),
-                Body::Bytes(bytes),
-            );
+            self.arrive(io, source, tag, bytes.len() as u32, 1, Body::Bytes(bytes));
         }
         Some(())
     }

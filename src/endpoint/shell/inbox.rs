@@ -181,7 +181,7 @@ impl Inbox {
     pub fn retire(&mut self, peers: &mut Peers, key: usize) -> &mut Receive {
         let (was_waiting, receive) = (self.posted.retire(key), &mut self.posted.all[key]);
         if let Some(source) = receive.pattern.source.filter(|_| was_waiting) {
-            peers.work(PeerIndex(source)).awaited -= 1;
+            peers[PeerIndex(source)].awaited -= 1;
         }
         &mut receive.state
     }

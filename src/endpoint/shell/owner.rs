@@ -64,16 +64,18 @@ impl Shell {
                 packet.limit(packet.len());
                 io.allocator.move_out(&mut packet);
             }
-            let mut next = self.peers.receive(packet);
+            self.note_pool_use(io, PACKET_SIZE);
+            let in_turn = self.peers.receive(packet);
             self.take_changes(io);
-            while let Some((index, packet)) = next {
+            let Some((index, mut packet)) = in_turn else { continue };
+            loop {
                 if self.deliver(io, index, packet).is_none() {
                     self.peers.end(index, Ending::Faulty);
                     self.take_changes(io);
                 }
-                next = self.peers.next_held(index);
+                let Some(next) = self.peers.next_held(index) else { break };
+                packet = next;
             }
-            self.note_pool_use(io, PACKET_SIZE);
         }
     }
 

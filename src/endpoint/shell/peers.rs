@@ -40,6 +40,8 @@ pub struct PeerState {
     pub overflow: Option<Box<Overflow>>,
     /// What its unexpected messages count for.
     pub unexpected: u32,
+    /// Named receives and large messages that depend on it. It must be active while there are any.
+    pub awaited: u32,
     /// Its `Work` has an `assembly`. Each packet asks this, so it is kept at hand.
     pub is_assembling: bool,
     pub history: History,
@@ -71,8 +73,6 @@ pub struct Work {
     pub outbox: Outbox,
     /// The size of the packs in the outbox.
     pub pack_len: usize,
-    /// Named receives and large messages that depend on the peer.
-    pub awaited: u32,
     /// The tag of a message of which some fragments have come, and a buffer with room for just all.
     pub assembly: Option<(u64, Buffer)>,
     /// Sends that wait for room in the backlog, and for a large message to be received.
@@ -116,14 +116,8 @@ impl PeerState {
         let address = |rail: usize| RailAddress { mtu, ..rails[rail % rails.len()] };
         let to = |rail| Destination { address: address(rail), route: None };
         let further = (rails.len() > 1).then(|| Box::new(std::array::from_fn(|rail| to(rail + 1))));
-        Self {
-            first: to(0),
-            further,
-            overflow: None,
-            unexpected: 0,
-            is_assembling: false,
-            history: History::default(),
-        }
+        let (overflow, unexpected, awaited, is_assembling, history) = Default::default();
+        Self { first: to(0), further, overflow, unexpected, awaited, is_assembling, history }
     }
 
     #[inline]
@@ -154,7 +148,7 @@ impl Link for PeerState {
 
     #[inline]
     fn want(&self, work: &Work) -> Want {
-        let awaits = work.awaited > 0 || self.is_assembling || !work.paused_tags.is_empty();
+        let awaits = self.awaited > 0 || self.is_assembling || !work.paused_tags.is_empty();
         // A send that was woken must still find those that wait behind it.
         work.outbox.want().max(if awaits || work.woken_at.is_some() {
             Want::Answer

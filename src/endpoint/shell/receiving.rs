@@ -68,12 +68,12 @@ impl Shell {
     fn wait_for_message(&mut self, key: usize, source: Option<PeerIndex>) {
         self.inbox.posted.post(key);
         let Some(index) = source else { return };
-        if let Some(active) = self.peers.active(index) {
-            return active.work.awaited += 1;
+        self.peers[index].awaited += 1;
+        if !self.peers.is_active(index) {
+            // The peer's time-out starts now.
+            self.read_clock();
+            self.peers.touch(index);
         }
-        // The peer's time-out starts now.
-        self.read_clock();
-        self.peers.work(index).awaited += 1;
     }
 
     /// The outcome of a receive, which is then gone, with the caller's buffers going to `give_back`.

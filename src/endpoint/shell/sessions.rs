@@ -127,7 +127,7 @@ impl Shell {
         self.channels.retire(io, |channel| channel.peer == Some(index));
         let Some(active) = self.peers.active(index) else { return };
         active.work.assembly = None;
-        if active.work.awaited > 0 {
+        if self.peers[index].awaited > 0 {
             self.end_transfers(ending, |peer| peer == index);
             let error = self.error_of(ending);
             for key in self.inbox.posted.waiting(|pattern| pattern.source == Some(index.0)) {

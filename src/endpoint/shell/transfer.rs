@@ -92,7 +92,7 @@ impl Transfer {
     /// Lets the sender free it. One that has not landed is declined.
     pub fn send_fin(&mut self, peers: &mut Peers) {
         if !std::mem::replace(&mut self.has_sent_fin, true) {
-            peers.work(self.peer).awaited -= 1;
+            peers[self.peer].awaited -= 1;
             let (id, declined) = (self.request.id, self.stage != Stage::Landed);
             peers.send_control(self.peer, Record::Fin { id, declined });
         }

@@ -103,6 +103,29 @@ fn a_lone_message_leaves_within_the_call_and_those_after_it_share_packets() {
 }
 
 #[test]
+fn messages_for_several_peers_all_leave_in_the_next_turn() {
+    run(async {
+        let (device, far) = (near_builder().hosted().open()?, far_builder().open()?);
+        let (near, mut peers) = (device.endpoint().build()?, Vec::new());
+        for _ in 0..4 {
+            let other = far.endpoint().receive_depth(16).build()?;
+            let peer = near.peer(other.address())?;
+            turning(&device, near.ping(peer)).await?;
+            peers.push((peer, other));
+        }
+        device.poller().turn(64);
+        for (peer, _) in &peers {
+            near.send(*peer, 1, ()).await?;
+        }
+        device.poller().turn(1);
+        let counters = near.counters();
+        assert_eq!(counters.data_packets_sent - counters.packets_resent, 4);
+        turning(&device, near.close()).await?;
+        Ok(())
+    });
+}
+
+#[test]
 fn batches_arrive_in_order_and_a_batch_receive_keeps_to_its_limit() {
     run(async {
         let (pair, count) = (Pair::with(|builder| builder.send_backlog(8192))?, scaled(5000));

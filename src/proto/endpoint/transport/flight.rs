@@ -57,9 +57,8 @@ impl<P> Flight<P> {
     #[inline(always)]
     pub fn acknowledge(&mut self, count: usize, mut each: impl FnMut(&P)) {
         for _ in 0..count {
-            let Some(sent) = self.packets.front() else { break };
+            let Some(sent) = self.packets.pop_front() else { break };
             each(&sent.payload);
-            self.packets.pop_front();
         }
         if self.held | self.lost != 0 {
             self.held = self.held.unbounded_shr(count as u32);

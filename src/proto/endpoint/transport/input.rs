@@ -37,13 +37,13 @@ impl<L: Link> Transport<L> {
 
     /// The packet that came early, and whose turn it is after the one that was just delivered.
     #[inline(always)]
-    pub fn next_held(&mut self, index: PeerIndex) -> Option<(PeerIndex, L::Packet)> {
+    pub fn next_held(&mut self, index: PeerIndex) -> Option<L::Packet> {
         (self.common.credits.held > 0).then_some(())?;
         let packet = self.active(index)?.reorder.advance()?;
         let it = self.listed(index);
         it.common.credits.held -= 1;
         (it.peer.expected, it.peer.owed) = (it.peer.expected.wrapping_add(1), Owed::Now);
-        Some((index, packet))
+        Some(packet)
     }
 
     #[cold]

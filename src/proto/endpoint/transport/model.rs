@@ -170,7 +170,7 @@ impl Node {
                 "messages come once, in order"
             );
             (*count, self.delivered) = (*count + 1, self.delivered + 1);
-            next = self.transport.next_held(index);
+            next = self.transport.next_held(index).map(|packet| (index, packet));
         }
         self.take_changes();
         assert!(self.transport.common.credits.held <= MAX_WINDOW * self.transport.indices().len());

@@ -1,8 +1,9 @@
 //! What is sent to a peer, and when.
 
 use super::{
-    Link, MAX_WINDOW, PeerIndex, Sender, Tail, Transport, Want,
+    Link, MAX_WINDOW, PeerIndex, Sender, Tail, Time, Transport, Want,
     credits::FIRST_CREDIT,
+    path::LEAST_PROBE_DELAY,
     peer::{Active, Owed, Phase},
     state::{ActivePeer, STAMP_UNIT},
     wire::{ACK_NOW, ACK_SOON, Body, Head, Header, PAUSE, REPEAT_SEEN},
@@ -56,12 +57,13 @@ impl<L: Link> Transport<L> {
     ) -> Option<()> {
         (self.peer(index).phase == Phase::Open).then_some(())?;
         let mut it = self.activate(index);
-        let is_usual = it.may_send() && !it.peer.paused && !it.active.flight.has_lost();
+        let is_usual = !(it.active.watch.leaving || it.peer.paused || it.active.flight.has_lost());
         (is_usual && it.has_credit() && is_clear(&it.active.work)).then_some(())?;
         it.send_data(ACK_SOON, send);
         // The packet is on its way, and the rest adds nothing to its latency. A timer that is nearly
         // soon enough stays, as the delay varies with each round trip.
-        if it.active.timer.is_none_or(|at| at > it.common.now + 2 * it.peer.path.probe_delay()) {
+        let wait = it.active.timer.unwrap_or(Time::MAX).saturating_sub(it.common.now);
+        if wait > LEAST_PROBE_DELAY && wait > 2 * it.peer.path.probe_delay() {
             self.touch(index);
         }
         self.read_acks();

@@ -4,7 +4,7 @@ use super::{MAX_WINDOW, Time};
 
 const FIRST_PROBE_DELAY: Time = 10_000_000;
 /// A probe is an empty packet, so an early one costs little.
-const LEAST_PROBE_DELAY: Time = 1_000_000;
+pub const LEAST_PROBE_DELAY: Time = 1_000_000;
 /// The window is counted in these parts of a packet.
 const PACKET: u32 = 1 << 16;
 const FIRST_WINDOW: u32 = 16 * PACKET;

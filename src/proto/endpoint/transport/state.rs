@@ -145,6 +145,11 @@ impl<L: Link> Transport<L> {
         self.changes.pop_front()
     }
 
+    #[inline]
+    pub fn is_active(&self, index: PeerIndex) -> bool {
+        self.table[index.get()].0.active.is_some()
+    }
+
     /// The state of a peer, if it is active.
     #[inline]
     pub fn active(&mut self, index: PeerIndex) -> Option<&mut Active<L>> {

@@ -13,7 +13,7 @@ const LONGEST_PROBE_DELAY: Time = 1_000_000_000;
 /// An unanswered goodbye is repeated so often.
 const GOODBYE_REPEATS: u8 = 4;
 /// The memory for so many active peers stays while they are idle.
-const KEPT: usize = 64;
+const KEPT: usize = 128;
 
 impl<L: Link> Transport<L> {
     /// When [`Self::expire`] is next due.
