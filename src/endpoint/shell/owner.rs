@@ -39,10 +39,9 @@ impl Shell {
     #[inline(always)]
     fn read_packets(&mut self, io: &mut Io, rail: usize) {
         // The user is told a ping's time, which must be exact.
-        if self.peers.common.pings == 0 {
-            self.follow_clock(io)
-        } else {
-            self.read_clock()
+        match self.peers.common.pings {
+            0 => self.follow_clock(io),
+            _ => self.read_clock(),
         }
         while let Some(arrival) = self.rails.all[rail].qp.next_arrival(io) {
             let (qp, mut packet) = (&mut self.rails.all[rail].qp, arrival.buffer);

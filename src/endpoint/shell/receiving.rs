@@ -87,17 +87,22 @@ impl Shell {
     ) -> Option<Result<Run>> {
         let receive = &mut self.inbox.posted.all[key].state;
         let large = receive.transfer();
-        let has_landed =
-            |key: usize| self.transfers[key].is_lent && self.transfers[key].stage == Stage::Landed;
-        if receive.outcome.is_none() || !large.is_none_or(has_landed) {
+        if receive.outcome.is_none() || large.is_some_and(|key| !self.transfers[key].is_ready()) {
             io.waiters.register(&mut receive.waiters);
             return None;
         }
-        let Receive { outcome, own, .. } = self.inbox.posted.all.remove(key).state;
+        let Receive { mut outcome, own, .. } = self.inbox.posted.all.remove(key).state;
+        if let (Some(large), Some(Ok(run))) = (large, &mut outcome) {
+            let (is_lent, mut buffers) =
+                (self.transfers[large].is_lent, self.remove_transfer(large));
+            if is_lent {
+                give_back(buffers);
+                return outcome;
+            }
+            run.body = Body::Bytes(buffers.pop()?);
+        }
         if let Some(own) = own {
             give_back(self.inbox.own.remove(own as usize));
-        } else if let Some(large) = large {
-            give_back(self.remove_transfer(large));
         }
         outcome
     }
@@ -158,21 +163,17 @@ impl Shell {
                 receive.own = Some(self.inbox.own.insert(buffers) as u32);
             }
         }
+        let len = transfer.len as usize;
+        let allocate = || io.allocator.take_spare_or_overflow(len);
         match (transfer.stage, transfer.ending, other) {
-            (Stage::Landed, ..) if transfer.is_lent => io.waiters.notify(&mut receive.waiters),
             (Stage::Landed, ..) => {
-                let buffers = &mut transfer.landing.buffers;
-                if buffers.len() > 1 {
+                if !transfer.is_ready() {
                     // A cancelled receive had several buffers.
-                    let mut whole = io.allocator.take_spare_or_overflow(transfer.len as usize)?;
-                    buffers.copy_to(whole.grow(transfer.len as usize));
-                    *buffers = BufferList::from_iter([whole]);
-                }
-                if let (Some(Ok(run)), Some(bytes)) = (&mut receive.outcome, buffers.pop()) {
-                    run.body = Body::Bytes(bytes);
+                    let mut whole = allocate()?;
+                    transfer.landing.buffers.copy_to(whole.grow(len));
+                    transfer.landing.buffers = BufferList::from_iter([whole]);
                 }
                 io.waiters.notify(&mut receive.waiters);
-                self.remove_transfer(large);
             }
             // It has vanished with its sender, which fails only a receive that names that.
             (Stage::Announced, Some(ending), _) => {
@@ -194,9 +195,7 @@ impl Shell {
                 transfer.is_lent = receive.own.is_some();
                 let buffers = match receive.own.take() {
                     Some(own) => self.inbox.own.remove(own as usize),
-                    None => BufferList::from_iter([io
-                        .allocator
-                        .take_spare_or_overflow(transfer.len as usize)?]),
+                    None => BufferList::from_iter([allocate()?]),
                 };
                 self.fetch(io, large, buffers);
             }

@@ -59,6 +59,12 @@ impl Transfer {
         self.stage != Stage::Landed && self.ending.is_none()
     }
 
+    /// Whether a receive can take it as it lies: in that one's own buffers, or whole in a single one.
+    pub fn is_ready(&self) -> bool {
+        let is_whole = self.wanted == self.len && self.landing.buffers.len() == 1;
+        self.stage == Stage::Landed && (self.is_lent || is_whole)
+    }
+
     /// Asks for it on a channel, or with 0 in fragments.
     pub fn send_cts(&mut self, peers: &mut Peers, channel: u32) {
         self.request.attempt = self.request.attempt.wrapping_add(1);

@@ -76,6 +76,19 @@ fn a_cancelled_receive_passes_on_a_large_message_whole() {
 }
 
 #[test]
+fn a_large_message_that_a_cancelled_receive_leaves_does_not_fill_the_queue() {
+    run(async {
+        let pair = Pair::open()?;
+        let receive = pair.far.recv(1);
+        pair.send(1, LARGE).await?;
+        pair.flush().await?;
+        drop(receive);
+        assert!(pair.far.counters().unexpected_bytes < 1000);
+        pair.expect(1, LARGE).await
+    });
+}
+
+#[test]
 fn waiting_messages_are_received_in_any_order_from_a_spent_pool() {
     run(async {
         const LEN: usize = 30 << 10;
