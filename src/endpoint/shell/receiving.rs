@@ -86,25 +86,34 @@ impl Shell {
         give_back: impl FnOnce(BufferList),
     ) -> Option<Result<Run>> {
         let receive = &mut self.inbox.posted.all[key].state;
-        let large = receive.transfer();
-        if receive.outcome.is_none() || large.is_some_and(|key| !self.transfers[key].is_ready()) {
+        if receive.outcome.is_none() {
             io.waiters.register(&mut receive.waiters);
             return None;
+        } else if let Some(large) = receive.transfer() {
+            self.unwrap_large(io, key, large)?;
         }
-        let Receive { mut outcome, own, .. } = self.inbox.posted.all.remove(key).state;
-        if let (Some(large), Some(Ok(run))) = (large, &mut outcome) {
-            let (is_lent, mut buffers) =
-                (self.transfers[large].is_lent, self.remove_transfer(large));
-            if is_lent {
-                give_back(buffers);
-                return outcome;
-            }
-            run.body = Body::Bytes(buffers.pop()?);
-        }
+        let Receive { outcome, own, .. } = self.inbox.posted.all.remove(key).state;
         if let Some(own) = own {
             give_back(self.inbox.own.remove(own as usize));
         }
         outcome
+    }
+
+    /// Ends the transfer of a receive's large message, whose bytes go to the receive, or else waits.
+    #[inline(never)]
+    fn unwrap_large(&mut self, io: &mut Io, key: usize, large: usize) -> Option<()> {
+        if !self.transfers[large].is_ready() {
+            io.waiters.register(&mut self.inbox.posted.all[key].state.waiters);
+            return None;
+        }
+        let (is_lent, mut buffers) = (self.transfers[large].is_lent, self.remove_transfer(large));
+        let receive = &mut self.inbox.posted.all[key].state;
+        if is_lent {
+            receive.own = Some(self.inbox.own.insert(buffers) as u32);
+        } else if let Some(Ok(run)) = &mut receive.outcome {
+            run.body = Body::Bytes(buffers.pop()?);
+        }
+        Some(())
     }
 
     /// Withdraws a receive. A message that it was given goes to the next, and its transfer goes on.
