@@ -67,6 +67,7 @@ impl Endpoint {
     /// batch.iter_mut().for_each(|buffer| buffer.extend_from_slice(b"tick"));
     /// client.send_batch(to_server, 7, &mut batch).await?;
     /// assert!(batch.is_empty());
+    /// client.flush(to_server).await?;
     /// # Ok::<(), verbline::Error>(()) }).unwrap();
     /// ```
     ///
