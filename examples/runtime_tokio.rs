@@ -1,16 +1,14 @@
-//! Tasks on tokio, with the poller waiting through tokio's own reactor.
+//! Tasks on tokio. The poller waits in that runtime's own reactor, with nothing to set.
 //!
-//! `cargo run --example runtime_tokio --features tokio`. Without the feature and the `reactor` line
-//! it works all the same, through async-io's thread.
+//! `cargo run --example runtime_tokio`
 
 mod support;
 
-use tokio::runtime::Handle;
-use verbline::{Device, reactor};
+use verbline::Device;
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let device = Device::builder().reactor(reactor::Tokio::new(Handle::current())).open()?;
+    let device = Device::open_default()?;
     let (client, server) = support::connected_pair(&device).await?;
 
     let server = tokio::spawn(support::echo(server));

@@ -28,6 +28,18 @@ pub(crate) fn copy_slice(from: &[u8], to: &mut [u8]) {
     unsafe { copy_raw(from.as_ptr(), to.as_mut_ptr(), from.len()) }
 }
 
+/// Asks for the cache line at any address, in order to write it soon.
+#[inline(always)]
+pub(crate) fn prefetch_for_write(address: *const u8) {
+    // SAFETY: a prefetch touches no memory, and never faults.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

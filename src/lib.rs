@@ -38,7 +38,7 @@
 //! | feature | adds |
 //! |---|---|
 //! | `verbs` (default) | InfiniBand and RoCE cards; needs cmake and libclang to build |
-//! | `tokio` | waiting through tokio's reactor, and tokio's I/O traits |
+//! | `tokio` (default) | waiting in the tokio runtime that polls a future, and tokio's I/O traits |
 //! | `serde` | `Serialize` and `Deserialize` for addresses and remote windows |
 //!
 //! # What stays stable

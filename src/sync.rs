@@ -41,6 +41,17 @@ impl<T> Mutex<T> {
         let guard = guard.unwrap_or_else(std::sync::PoisonError::into_inner);
         MutexGuard { guard, _section: Section::enter() }
     }
+
+    #[cfg(not(verbline_loom))]
+    #[inline]
+    pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        self.0.try_lock().map(|guard| MutexGuard { guard, _section: Section::enter() })
+    }
+
+    #[cfg(verbline_loom)]
+    pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        Some(self.lock())
+    }
 }
 
 impl<T> Deref for MutexGuard<'_, T> {

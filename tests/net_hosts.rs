@@ -128,9 +128,22 @@ fn a_datagram_from_loopback_to_another_host_names_the_remedy() {
     on_two_hosts(async |host| {
         let reachable = host.open(IPV4)?.queue_pair::<Ud>().build()?;
         let other: QueuePairAddress = host.swap(reachable.address()).await.parse()?;
-        let pair = Device::open("net")?.queue_pair::<Ud>().build()?;
+        let local = Device::builder().name("net").address([127, 0, 0, 1].into()).open()?;
+        let pair = local.queue_pair::<Ud>().build()?;
         assert_fails!(pair.address_handle(&other).await, InvalidAddress, "VERBLINE_ADDRESS");
         Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs network namespaces: run scripts/test-netns"]
+fn an_endpoint_with_no_address_given_advertises_one_that_its_peer_reaches() {
+    on_two_hosts(async |host| {
+        let endpoint = Device::open("net")?.endpoint().build()?;
+        let peer = endpoint.peer(&host.swap(endpoint.address()).await.parse()?)?;
+        endpoint.send_copy(peer, 1, b"hello").await?;
+        assert_eq!(*endpoint.recv(1).await?, *b"hello");
+        Ok(endpoint.close().await?)
     });
 }
 

@@ -17,7 +17,8 @@ use std::{
 use support::{Outcome, assert_fails, in_own_process, in_two_processes, pause, run};
 use verbline::{
     Device,
-    queue::{QueuePair, Rc},
+    info::FabricKind,
+    queue::{ConnectOptions, QueuePair, Rc},
 };
 
 /// Takes the name that the next user's process would have.
@@ -32,11 +33,51 @@ fn a_listener_of_another_user_is_named_as_that() {
         let device = Device::open("shm")?;
         // Below the ports that are picked at random.
         let port = fastrand::u16(20_000..30_000);
-        assert_fails!(device.connect(("127.0.0.1", port)).await, Rejected);
+        let connect = async || {
+            let pair = device.queue_pair::<Rc>().build()?;
+            pair.connect_to(("127.0.0.1", port), &ConnectOptions::new()).await
+        };
+        assert_fails!(connect().await, Rejected);
         let _theirs = listen_as_another_user(format!("rc/{port}"))?;
-        assert_fails!(device.connect(("127.0.0.1", port)).await, PermissionDenied);
+        assert_fails!(connect().await, PermissionDenied);
         Ok(())
     });
+}
+
+#[test]
+fn on_the_default_device_one_users_processes_meet_on_shm_and_others_do_not() {
+    if std::env::var_os("VERBLINE_DEVICE").is_some() {
+        let test = std::thread::current().name().unwrap().to_owned();
+        let mut again = std::process::Command::new("/proc/self/exe");
+        return assert!(again.args(["--exact", &test]).env_remove("VERBLINE_DEVICE").status().unwrap().success());
+    }
+    in_two_processes(
+        async |child| {
+            if !geteuid().is_root() {
+                support::skip("only root can be two users");
+            }
+            let listener = Device::open_default()?.listen("127.0.0.1:0").await?;
+            child.say(listener.local_addr())?;
+            for is_same_user in [true, false] {
+                let connection = listener.accept().await?;
+                assert_eq!(connection.recv().await?.ok_or("no message")?, b"hello");
+                assert_eq!(connection.path().fabric == FabricKind::Shm, is_same_user);
+            }
+            Ok(())
+        },
+        async |parent| {
+            let address: std::net::SocketAddr = parent.hear()?;
+            for user in [0, support::NOBODY] {
+                // SAFETY: it takes no pointer.
+                assert_eq!(unsafe { libc::setuid(user) }, 0);
+                let connection = Device::open_default()?.connect(address).await?;
+                assert_eq!(connection.path().to_string().contains("not shm"), user != 0);
+                connection.send_copy(b"hello").await?;
+                connection.close().await?;
+            }
+            Ok(())
+        },
+    );
 }
 
 #[test]

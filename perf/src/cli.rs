@@ -28,7 +28,10 @@ pub enum Command {
         json: bool,
     },
     /// Check this machine, pass a message on each device, and say how to mend each fault
-    Doctor,
+    Doctor {
+        /// Instead, connect to the verbline listener at HOST:PORT, and say which path that takes and why
+        host: Option<String>,
+    },
     /// Run random, checked traffic with cancellations and reconnects, and watch for leaks
     Soak(SoakFlags),
 }

@@ -69,6 +69,14 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
+/// Prints the path that a connection to `host` takes.
+pub fn trace(host: &str) -> Result<()> {
+    futures_executor::block_on(async {
+        let connection = Device::open_default()?.connect(host).await?;
+        print(format_args!("{}", connection.path()))
+    })
+}
+
 fn examine(device: &DeviceInfo) -> Vec<Finding> {
     let mut findings = vec![finding(Health::Ok, &device.name, &device.description)];
     let is_active = |port: &PortInfo| port.state == PortState::Active;

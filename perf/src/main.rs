@@ -35,7 +35,8 @@ fn main() -> ExitCode {
     };
     let outcome = match command {
         Command::Devices { json } => devices::list(json),
-        Command::Doctor => doctor::run(),
+        Command::Doctor { host: None } => doctor::run(),
+        Command::Doctor { host: Some(host) } => doctor::trace(&host),
         Command::Soak(flags) => soak::run(&flags),
         Command::Benchmark(benchmark) => match Settings::new(benchmark) {
             Ok(settings) => benchmark_here(settings),

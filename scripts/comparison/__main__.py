@@ -21,7 +21,7 @@ import charts
 import ucx
 from hosts import Failure, OneHost, TwoHosts, is_emulated, serve
 from rows import all_rows
-from tools import LATENCY, RELEASE, ROOT, UCX, UNITS, Example, Ucx
+from tools import COSTS, RELEASE, ROOT, UCX, UNITS, Example, Ucx
 
 # The version of results.json.
 FORMAT = 1
@@ -31,7 +31,7 @@ CHART_ROWS = {
     "chart-percentiles": (charts.sweep_percentiles, charts.draw_percentiles),
 }
 NAMES = [*all_rows(True), *NULL_ROWS, *CHART_ROWS]
-LINE = "{:22} {:>15} {:>15} {:>6}  {:14} {:9} {}"
+LINE = "{:38} {:>15} {:>15} {:>6}  {:14} {:9} {}"
 
 
 def parse_arguments():
@@ -127,7 +127,7 @@ def best_variant(row, host):
             scores[tool] = host.run(tool, row)[row.figure]
         except Failure as failure:
             print(f"{row.name}: left out `{tool.describe()}`: {failure}", file=sys.stderr)
-    best = min if row.figure == LATENCY else max
+    best = min if row.figure in COSTS else max
     return best(scores, key=scores.get, default=variants[0])
 
 
@@ -140,8 +140,8 @@ def compare(row, host, pairs):
     ours, theirs = values
     ratios = [one / other for one, other in zip(ours, theirs)]
     ratio = median(ratios)
-    is_met = ratio <= row.target if row.figure == LATENCY else ratio >= row.target
-    is_level = row.target == 1 and min(theirs) <= median(ours) <= max(theirs)
+    is_met = ratio <= row.target if row.figure in COSTS else ratio >= row.target
+    is_level = row.target == 1 and abs(ratio - 1) <= 0.05
     result = {
         "figure": row.figure,
         "ours": {"command": tools[0].describe(), "values": ours},
@@ -159,7 +159,7 @@ def show(name, result):
         value = median(result[which]["values"])
         return f"{value:,.0f} " if value >= 1000 else f"{value:.4g} "
 
-    unit, sign = UNITS[result["figure"]], "<=" if result["figure"] == LATENCY else ">="
+    unit, sign = UNITS[result["figure"]], "<=" if result["figure"] in COSTS else ">="
     spread = "{:.2f} to {:.2f}".format(*result["spread"])
     verdict = result["verdict"] + (" (emulated)" if result.get("emulated") else "")
     cells = [side("ours") + unit, side("theirs") + unit, f"{result['ratio']:.2f}", spread]
@@ -210,7 +210,7 @@ def run_row(name, host, options):
         sweep, draw = CHART_ROWS[name]
         result = sweep(host)
         draw(result, options.out)
-        print(f"{name:22} drawn in {options.out}", flush=True)
+        print(f"{name:38} drawn in {options.out}", flush=True)
         return result
     result = compare(all_rows(is_emulated(host.device))[name], host, options.pairs)
     show(name, result)
@@ -239,7 +239,7 @@ def run_rows(options):
             save(options.out, results)
             measured.update(results)
         except Failure as failure:
-            print(f"{name:22} FAILED: {failure}", flush=True)
+            print(f"{name:38} FAILED: {failure}", flush=True)
     return [name for name in options.names if name not in measured]
 
 

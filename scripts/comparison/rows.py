@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from tools import BANDWIDTH, LATENCY, RATE
-from tools import Example, Perftest, Sockperf, Tool, TunedPerftest, TunedUcx, Ucx, Verbline
+from tools import BANDWIDTH, CPU, LATENCY, RATE
+from tools import Example, Ordinary, Perftest, Sockperf, Tool, TunedPerftest, TunedUcx, Ucx, Verbline
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -12,7 +12,7 @@ KIB, MIB = 1 << 10, 1 << 20
 class Row:
     name: str
     figure: str
-    # For ours over theirs: the most for a latency, else the least. 1 means level or better.
+    # For ours over theirs: the most for a cost, else the least.
     target: float
     ours: Tool
     theirs: Tool
@@ -59,6 +59,27 @@ def software_rows():
     ]
 
 
+def ordinary_rows():
+    """The ordinary program on the default device, which takes shm here, and on net, each beside TCP."""
+    works = [
+        ("ping-pong", RATE, "ping-pong", 64), ("paced-cpu", CPU, "paced", 64), ("paced-latency", LATENCY, "paced", 64),
+        ("think", RATE, "think", 64), ("stream-64", RATE, "stream", 64), ("stream-16k", RATE, "stream", 16 * KIB),
+        ("stream-1m", RATE, "stream", MIB), ("mixed", RATE, "mixed", 64), ("pipeline", RATE, "pipeline", 64),
+        ("calls", RATE, "calls", 64), ("fan-in", RATE, "fan-in", 64),
+    ]
+    styles = {"tokio": "", "single": "--workers 0", "bytes": "--bytes", "smol": "--smol"}
+    rows = []
+    for style, flags in styles.items():
+        for over, least_rate, most_cost in [("default", 1.5, 1), ("net", 0.9, 1.3)]:
+            for name, figure, work, size in works:
+                ours, theirs = (Ordinary(work, size, 700, flags, link) for link in (over, "tcp"))
+                target = least_rate if figure == RATE else most_cost
+                rows.append(Row(f"ordinary-{style}-{over}-{name}", figure, target, ours, theirs))
+    connect = (Ordinary("connect", 64, 700, "", link) for link in ("default", "tcp"))
+    workers = (Ordinary("compute", 64, 700, f"--workers {count}", "default") for count in (2, 1))
+    return rows + [Row("ordinary-connect", LATENCY, 10, *connect), Row("ordinary-workers", RATE, 1.6, *workers)]
+
+
 def card_rows(is_emulated):
     """Each run lasts about half a second: an emulated card takes far longer for a message."""
     small, large, trips, packed = (
@@ -82,4 +103,4 @@ def card_rows(is_emulated):
 
 
 def all_rows(is_emulated):
-    return {row.name: row for row in software_rows() + card_rows(is_emulated)}
+    return {row.name: row for row in ordinary_rows() + software_rows() + card_rows(is_emulated)}

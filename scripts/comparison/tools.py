@@ -15,8 +15,10 @@ UCX = ucx.Installation(RELEASE.parent)
 LOOPBACK = "127.0.0.1"
 
 # The figures that a run can give, under verbline-perf's names.
-RATE, BANDWIDTH, LATENCY = "msg_rate_mpps", "bw_mib_s", "t_typical_us"
-UNITS = {RATE: "M/s", BANDWIDTH: "MiB/s", LATENCY: "us"}
+RATE, BANDWIDTH, LATENCY, CPU = "msg_rate_mpps", "bw_mib_s", "t_typical_us", "cpu_us"
+UNITS = {RATE: "M/s", BANDWIDTH: "MiB/s", LATENCY: "us", CPU: "us"}
+# Those of which less is better.
+COSTS = (LATENCY, CPU)
 
 
 @dataclass(frozen=True)
@@ -172,3 +174,11 @@ class Example(Tool):
         return [RELEASE / "examples" / self.test, self.size, self.count]
 
     figures = Verbline.figures
+
+
+class Ordinary(Example):
+    """The ordinary program. Its fabric is what it runs over, and its count is in milliseconds."""
+
+    def command(self, end):
+        words = [RELEASE / "examples" / "ordinary", self.test, "--over", self.fabric, "--size", self.size]
+        return words + ["--milliseconds", self.count, *self.flags.split()]

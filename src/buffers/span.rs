@@ -124,7 +124,7 @@ impl Span {
 
     /// Another view of the same bytes. The caller keeps writers from overlapping.
     #[inline]
-    pub(super) fn share(&self) -> Self {
+    pub(crate) fn share(&self) -> Self {
         self.count_up(1);
         Self { ..*self }
     }

@@ -1,17 +1,13 @@
-use super::{
-    Connection, Listener, key::SessionKey, owner::Connections, session::Session, settings::Settings,
-};
+use super::{Connection, Listener, dial::dial, settings::Settings};
 use crate::{
-    Device, Error, ErrorKind, HostPort, Poller, Result,
+    Device, Error, ErrorKind, HostPort, Result,
     device::resolve_host,
-    fabric::Service,
-    proto::connection::{Liveness, MAX_DEPTH, MAX_FETCHES, MAX_MESSAGE_SIZE, Refusal},
-    queue::{OwnedId, Rc, check_range, timed_out},
+    info::{DeviceInfo, FabricKind},
+    proto::connection::{Fabrics, Liveness, MAX_DEPTH, MAX_MESSAGE_SIZE},
+    queue::check_range,
+    reactor::runtime,
 };
-use std::{net::SocketAddr, sync::Arc, time::Duration};
-
-/// Requests that a queue pair has on the device at once. More wait in the poller.
-const SEND_DEPTH: usize = 32;
+use std::{sync::Arc, time::Duration};
 
 /// The settings of a [`Connection`], or of all that a [`Listener`] accepts.
 ///
@@ -34,6 +30,7 @@ pub struct ConnectionBuilder {
     peer_timeout: Duration,
     handshake_timeout: Duration,
     backlog: usize,
+    fabrics: Option<Fabrics>,
     pub(super) plain: bool,
 }
 
@@ -88,7 +85,8 @@ impl Device {
             peer_timeout: Duration::from_secs(10),
             handshake_timeout: Duration::from_secs(10),
             backlog: 1024,
-            plain: !self.capabilities().connect_by_address,
+            fabrics: None,
+            plain: false,
         }
     }
 }
@@ -101,13 +99,14 @@ impl ConnectionBuilder {
     }
 
     /// The most frames of 8 KiB that may be on their way to this end or unread, from 1 to 1,024.
-    /// By default 64. A connection takes more than one only while it is busy.
+    /// By default 64. A connection takes more than one only while it is busy. On TCP, where nothing is
+    /// set aside for them, it takes eight times as many, up to 1,024.
     pub fn receive_depth(self, frames: usize) -> Self {
         Self { depth: frames, ..self }
     }
 
     /// The time within which calls fail once the peer is dead or cut off, from 2 s to an hour. By
-    /// default 10 s. A shorter one also resends lost packets sooner.
+    /// default 10 s.
     pub fn peer_timeout(self, peer_timeout: Duration) -> Self {
         Self { peer_timeout, ..self }
     }
@@ -123,7 +122,22 @@ impl ConnectionBuilder {
         Self { backlog: connections, ..self }
     }
 
-    /// Connects to a [`Listener`].
+    /// The fabrics that may carry its messages, for a program that must not fall back to a slower
+    /// one. By default those in `VERBLINE_FABRICS`, such as `verbs,shm`, and else all of the device's.
+    ///
+    /// ```no_run
+    /// # futures::executor::block_on(async {
+    /// use verbline::{Device, info::FabricKind};
+    /// let rdma_only = Device::open_default()?.connection().fabrics([FabricKind::Verbs]);
+    /// let connection = rdma_only.connect("db1:7471").await?;
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    pub fn fabrics(self, fabrics: impl IntoIterator<Item = FabricKind>) -> Self {
+        Self { fabrics: Some(fabrics.into_iter().collect()), ..self }
+    }
+
+    /// Connects to a [`Listener`], at the first of the host's addresses that answers, and over the
+    /// best [path](Connection::path) that works.
     ///
     /// ```
     /// # futures::executor::block_on(async {
@@ -136,43 +150,18 @@ impl ConnectionBuilder {
     ///
     /// # Errors
     /// `Rejected` if nothing listens there, or the listener refuses and says why; `Protocol` if it
-    /// is not verbline's; `TimedOut`; `NotFound` or `InvalidAddress` if the host has no route from
-    /// this device; `InvalidInput` for a setting out of range; `Unsupported` without RC;
+    /// is not verbline's; `TimedOut`; `NotFound` or `PeerLost` if the host is unknown or out of reach;
+    /// if TCP may not carry it, what kept the other paths from working; `InvalidInput` for a setting
+    /// out of range; `Unsupported` if the device has none of the fabrics;
     /// `PoolExhausted` if the pool is below 1 MiB.
     ///
     /// # Cancel safety
     /// Cancelling gives up the attempt. The listener may accept a connection that has failed.
     pub async fn connect(&self, host: impl HostPort) -> Result<Connection> {
-        struct Unfinished<'a>(&'a Poller, SessionKey);
-        impl Drop for Unfinished<'_> {
-            fn drop(&mut self) {
-                self.1.close(self.0);
-            }
-        }
-
-        let (settings, poller) = (self.settings()?, self.device.poller());
-        let (id, address, deadline) =
-            OwnedId::resolve(poller, host, Service::Connected, settings.handshake_timeout).await?;
-        let key = poller.0.with(|core| {
-            let owner = core.singleton(Connections::new)?;
-            let (connections, io) = core.owner(owner);
-            connections.add(io, settings).map(|index| SessionKey { owner, index })
-        })?;
-        let unfinished = Unfinished(poller, key);
-        id.hand_over(|id| {
-            poller.0.with(|core| {
-                key.call(core, |session, env| {
-                    let hello = session.hello(env).encode();
-                    session.path.main.cm_connect(env.io, id, &hello)
-                })
-            })
-        })?;
-        let dialled = poller.0.until_deadline(deadline, |core| key.call(core, Session::dialled));
-        let dialled = dialled.await.ok_or_else(|| timed_out(format!("connect to {address}")))?;
-        dialled.map_err(|error| explain(address, error))?;
-        std::mem::forget(unfinished);
-        crate::log::debug!(peer = %address, "connected");
-        Ok(Connection::new(self.device.clone(), key))
+        let settings = self.settings()?;
+        let addresses = resolve_host(self.device.poller(), host).await?;
+        let device = self.device.next_shard(runtime::workers());
+        Ok(Connection::new(dial(&device, &settings, &addresses).await?))
     }
 
     /// Listens on `address`. Port 0 picks a free one.
@@ -186,8 +175,8 @@ impl ConnectionBuilder {
     /// ```
     ///
     /// # Errors
-    /// `AddressInUse`; `InvalidAddress` if the address is not this device's; `InvalidInput` for a
-    /// setting out of range; `Unsupported` without RC;
+    /// `AddressInUse`; `InvalidAddress` if the address is not this host's; `InvalidInput` for a
+    /// setting out of range; `Unsupported` if the device has none of the fabrics;
     /// `PoolExhausted` if the pool is below 1 MiB.
     ///
     /// # Cancel safety
@@ -199,8 +188,7 @@ impl ConnectionBuilder {
     }
 
     fn settings(&self) -> Result<Arc<Settings>> {
-        let (device, capabilities) = (&self.device, self.device.capabilities());
-        let hour = Duration::from_secs(3600);
+        let (device, hour) = (&self.device, Duration::from_secs(3600));
         if !(Duration::from_secs(2)..=hour).contains(&self.peer_timeout) {
             return Err(Error::invalid("a peer timeout is from 2 s to an hour"));
         }
@@ -208,23 +196,36 @@ impl ConnectionBuilder {
             return Err(Error::invalid("a handshake timeout is at most an hour"));
         }
         device.pool().allocator.check_room_for("connections")?;
-        let liveness = Liveness::within(self.peer_timeout);
-        let queue = device.queue_pair::<Rc>().send_depth(SEND_DEPTH).receive_segments(1);
-        let queue = queue.ack_timeout(liveness.ack_timeout).retries(Liveness::RETRIES);
-        let bulk = queue.clone().receive_depth(MAX_FETCHES).inline_limit(0);
-        let bulk = bulk.send_segments(capabilities.max_segments.min(16));
+        let allowed = self.fabrics.map_or_else(fabrics_from_environment, Ok)?;
+        let has_queues = |member: &DeviceInfo| {
+            member.fabric != FabricKind::Net && member.capabilities.reliable_connected
+        };
+        let members = device.seam().each_member().map(|(number, member)| (number, member.info()));
+        let mut members: Vec<_> = members.filter(|(_, member)| has_queues(member)).collect();
+        let has_tcp = device.seam().members().is_some() || device.fabric() == FabricKind::Net;
+        let present = members.iter().map(|(_, member)| member.fabric);
+        let present: Fabrics = present.chain(has_tcp.then_some(FabricKind::Net)).collect();
+        if present.is_empty() {
+            return Err(Error::unsupported(device.name(), "RC queue pairs"));
+        } else if present.and(allowed).is_empty() {
+            let message =
+                format!("connections may use only {allowed}, and this device has only {present}");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        members.retain(|(_, member)| allowed.has(member.fabric));
 
-        let device_message_size = capabilities.max_message_size.min(MAX_MESSAGE_SIZE);
+        // A message that is queued must fit whichever path it comes to leave on.
+        let all = || members.iter().map(|(_, member)| &member.capabilities);
+        let segments = all().map(|has| has.max_segments).fold(16, usize::min);
+        let device_message_size =
+            all().map(|has| has.max_message_size).fold(MAX_MESSAGE_SIZE, usize::min);
         let size = self.max_message_size.unwrap_or(device_message_size);
-        let mut main = queue.settings()?;
-        main.spec.managed = true;
         Ok(Arc::new(Settings {
-            main,
-            bulk: bulk.settings()?,
-            shared_depth: capabilities
-                .shared_receive_queues
-                .then_some(capabilities.max_shared_queue_depth),
-            plain: self.plain,
+            fabrics: present.and(allowed),
+            members: members.iter().map(|(number, member)| (*number, member.fabric)).collect(),
+            parts: segments.min(4),
+            bulk_parts: segments,
+            plain: self.plain || all().any(|has| !has.connect_by_address),
             depth: check_range(device, "a connection's depth", self.depth, 1..=MAX_DEPTH)?,
             max_message_size: check_range(
                 device,
@@ -233,7 +234,7 @@ impl ConnectionBuilder {
                 0..=device_message_size,
             )?,
             device_message_size,
-            tick_interval: liveness.interval,
+            liveness: Liveness::within(self.peer_timeout),
             peer_timeout: self.peer_timeout,
             handshake_timeout: self.handshake_timeout,
             backlog: check_range(device, "the backlog", self.backlog, 1..=1 << 20)?,
@@ -241,12 +242,20 @@ impl ConnectionBuilder {
     }
 }
 
-/// Puts a listener's refusal, or a hello that is not ours, into words.
-fn explain(address: SocketAddr, error: Error) -> Error {
-    let cause = match error.rejection_data().and_then(Refusal::decode) {
-        Some(refusal) => refusal.to_string(),
-        None if error.kind() == ErrorKind::Protocol => error.to_string(),
-        None => return error,
+fn fabrics_from_environment() -> Result<Fabrics> {
+    let text = std::env::var_os("VERBLINE_FABRICS").unwrap_or_default();
+    let text = text.to_string_lossy();
+    let names =
+        text.split(|it: char| it == ',' || it.is_whitespace()).filter(|name| !name.is_empty());
+    let fabric = |name: &str| {
+        let found =
+            FabricKind::ALL.into_iter().find(|fabric| fabric.name().eq_ignore_ascii_case(name));
+        found.ok_or_else(|| {
+            Error::invalid(format!(
+                "VERBLINE_FABRICS has {name:?}, but the fabrics are verbs, shm and net"
+            ))
+        })
     };
-    Error::new(error.kind(), format!("cannot connect to {address}: {cause}"))
+    let named: Fabrics = names.map(fabric).collect::<Result<_>>()?;
+    Ok(if named.is_empty() { FabricKind::ALL.into_iter().collect() } else { named })
 }

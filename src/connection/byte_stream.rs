@@ -9,8 +9,8 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-/// The most bytes of one write. They are copied under the poller's lock.
-const LONGEST_WRITE: usize = 128 << 10;
+/// The most bytes of one write, so that the reader can begin while the writer goes on.
+const LONGEST_WRITE: usize = 256 << 10;
 
 /// A [`Connection`] as a stream of bytes: `AsyncRead`, `AsyncBufRead` and `AsyncWrite` of
 /// futures-io, and with the feature `tokio` also tokio's.

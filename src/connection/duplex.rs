@@ -1,4 +1,4 @@
-use super::{ConnectionCounters, RecvHalf, SendHalf, key::SessionKey};
+use super::{ConnectionCounters, Path, RecvHalf, SendHalf, key::Unclaimed};
 use crate::{
     Device, Error, Failed, Result,
     fabric::CmAddresses,
@@ -30,11 +30,11 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub(super) fn new(device: Device, key: SessionKey) -> Self {
-        let receiver = RecvHalf::new(device.poller().clone(), key);
-        let sender = SendHalf::new(device, key);
-        let addresses = sender.with_session(|session, _| session.addresses);
-        Self { receiver, sender, addresses }
+    pub(super) fn new(session: Unclaimed) -> Self {
+        let (device, key) = session.claim();
+        let (addresses, max_send_size) = key.with(&device, |session, _| session.claim());
+        let receiver = RecvHalf::new(device.clone(), key);
+        Self { receiver, sender: SendHalf::new(device, key, max_send_size), addresses }
     }
 
     /// Sends one buffer, or a list of them, as one message.
@@ -46,7 +46,7 @@ impl Connection {
     /// [`SharedBuffer`](crate::memory::SharedBuffer).
     ///
     /// A lone message goes to the device within this call. Messages of up to 2 KiB that come in a
-    /// burst are copied into one work request, which leaves when it is full or the poller next turns.
+    /// burst are copied into one work request, which leaves when it is full or the task yields.
     ///
     /// ```
     #[doc = include_str!("example.txt")]
@@ -118,8 +118,8 @@ impl Connection {
     }
 
     /// Waits until the transport has completed every message that was queued before: on a card and
-    /// on `shm` the peer's memory holds them, while on `net` the last 64 KiB may still be in this
-    /// host's kernel. The peer's program need not have read them, unless they exceed what a
+    /// on `shm` the peer's memory holds them, while on TCP they may still be in this host's kernel,
+    /// as after a socket's write. The peer's program need not have read them, unless they exceed what a
     /// connection holds for its reader.
     ///
     /// ```
@@ -248,17 +248,30 @@ impl Connection {
         self.sender.max_send_size()
     }
 
-    /// This end's address, where the fabric tells it.
+    /// This end's address on the TCP connection over which the ends met.
     pub fn local_addr(&self) -> Option<SocketAddr> {
         self.addresses.local
     }
 
-    /// The peer's address, where the fabric tells it.
+    /// The peer's address on that connection.
     pub fn peer_addr(&self) -> Option<SocketAddr> {
         self.addresses.peer
     }
 
-    /// Its device, whose pool has the buffers to send.
+    /// What carries it now, and why nothing better does.
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// println!("{}", client.path());
+    /// assert_eq!(client.path().fabric, server.path().fabric);
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    pub fn path(&self) -> Path {
+        self.sender.with_session(|session, env| session.path(env))
+    }
+
+    /// Its device, whose pool has the buffers to send. That may be a sibling of the one that made it;
+    /// the buffers of either will do.
     pub fn device(&self) -> &Device {
         self.sender.device()
     }

@@ -1,7 +1,15 @@
-use super::{Connection, key::SessionKey, owner::Connections, settings::Settings};
+use super::{
+    Connection,
+    acceptor::Acceptor,
+    greeter::{Admit, Greeter},
+    key::Unclaimed,
+    settings::Settings,
+};
 use crate::{
     Device, Result,
+    fabric::tcp::Socket,
     poller::{Core, Key, PollerRef, Waiting},
+    reactor::runtime,
 };
 use futures_core::{FusedStream, Stream};
 use std::{
@@ -15,13 +23,13 @@ use std::{
 /// Accepts [`Connection`]s, also as a `Stream` that ends after an error. Get one from
 /// [`Device::listen`].
 ///
+/// It listens on a TCP port, whichever fabric comes to carry a connection.
 /// Handshakes go on side by side whether or not [`accept`](Self::accept) is being awaited, so a
 /// silent or foreign peer holds up nobody. Dropping it fails the connections that were not accepted.
 #[must_use = "dropping it stops the listening"]
 pub struct Listener {
-    device: Device,
-    owner: Key<Connections>,
-    index: u32,
+    acceptor: Arc<Acceptor>,
+    greeter: Key<Greeter>,
     local: SocketAddr,
     stream: Waiting<Arc<PollerRef>>,
     ended: bool,
@@ -29,18 +37,22 @@ pub struct Listener {
 
 impl Listener {
     pub(super) fn new(device: Device, at: SocketAddr, settings: Arc<Settings>) -> Result<Self> {
-        let poller = device.poller().0.clone();
-        let (owner, (index, local)) = poller.with(|core| {
-            let owner = core.singleton(Connections::new)?;
-            let (connections, io) = core.owner(owner);
-            connections.listen(io, at, settings).map(|listening| (owner, listening))
+        let (poller, patience) = (device.poller().0.clone(), settings.handshake_timeout);
+        poller.inspect(|core| core.check_any_member())?;
+        let (socket, local) = Socket::listen(at)?;
+        let acceptor = Arc::new(Acceptor::new(device, settings, runtime::workers()));
+        let weak = Arc::downgrade(&acceptor);
+        let admit: Admit =
+            Arc::new(move |socket, hello| _ = weak.upgrade().map(|it| it.admit(socket, hello)));
+        let greeter = poller.with(|core| {
+            core.add_owner_on_any_member(|io, id| Greeter::new(io, id, socket, patience, admit))
         })?;
-        Ok(Self { device, owner, index, local, stream: Waiting::new(poller), ended: false })
+        Ok(Self { acceptor, greeter, local, stream: Waiting::in_background(poller), ended: false })
     }
 
     /// The device that it is on.
     pub fn device(&self) -> &Device {
-        &self.device
+        &self.acceptor.device
     }
 
     /// The address that it listens on.
@@ -66,27 +78,29 @@ impl Listener {
     /// # Cancel safety
     /// Cancelling loses no connection.
     pub async fn accept(&self) -> Result<Connection> {
-        let key = self.stream.poller.until(|core| accept(core, self.owner, self.index)).await?;
-        Ok(Connection::new(self.device.clone(), key))
+        let mut waiting = Waiting::in_background(&*self.stream.poller);
+        let next = std::future::poll_fn(|cx| waiting.poll(cx, |core| accept(core, &self.acceptor)));
+        next.await.map(Connection::new)
     }
 }
 
-fn accept(core: &mut Core, owner: Key<Connections>, listener: u32) -> Option<Result<SessionKey>> {
-    let (connections, io) = core.owner(owner);
-    Some(connections.accept(io, listener)?.map(|index| SessionKey { owner, index }))
+fn accept(core: &mut Core, acceptor: &Acceptor) -> Option<Result<Unclaimed>> {
+    core.io.register_for_wakeup();
+    core.io.waiters.register(&mut core.device_events.waiters);
+    acceptor.next().map(Ok).or_else(|| core.check_any_member().err().map(Err))
 }
 
 impl Stream for Listener {
     type Item = Result<Connection>;
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Self { device, owner, index, stream, ended, .. } = self.get_mut();
+        let Self { acceptor, stream, ended, .. } = self.get_mut();
         if *ended {
             return Poll::Ready(None);
         }
-        let key = ready!(stream.poll(cx, |core| accept(core, *owner, *index)));
-        *ended = key.is_err();
-        Poll::Ready(Some(key.map(|key| Connection::new(device.clone(), key))))
+        let next = ready!(stream.poll(cx, |core| accept(core, acceptor)));
+        *ended = next.is_err();
+        Poll::Ready(Some(next.map(Connection::new)))
     }
 }
 
@@ -99,10 +113,8 @@ impl FusedStream for Listener {
 impl Drop for Listener {
     fn drop(&mut self) {
         self.stream.poller.clean_up(|core| {
-            let (connections, io) = core.owner(self.owner);
-            connections.stop_listening(io, self.index);
-            // Most devices flush at once, and then the buffers are back before this returns.
-            (0..2).for_each(|_| _ = core.turn());
+            let (greeter, io) = core.owner(self.greeter);
+            greeter.close(io);
         });
     }
 }

@@ -1,6 +1,6 @@
 use super::{Connection, key::SessionKey, session::Session};
 use crate::{
-    Result,
+    Device, Result,
     memory::Buffer,
     poller::{PollerRef, Waiting},
 };
@@ -15,6 +15,7 @@ use std::{
 #[must_use = "streams do nothing unless polled"]
 pub struct Messages<'a> {
     key: SessionKey,
+    device: &'a Device,
     waiting: Waiting<&'a PollerRef>,
     ended: bool,
 }
@@ -36,7 +37,7 @@ impl Connection {
     /// Cancelling `next`, or dropping the stream, loses no message.
     pub fn messages(&self) -> Messages<'_> {
         let waiting = Waiting::new(&*self.device().poller().0);
-        Messages { key: self.receiver.key, waiting, ended: false }
+        Messages { key: self.receiver.key, device: self.device(), waiting, ended: false }
     }
 }
 
@@ -45,11 +46,11 @@ impl Stream for Messages<'_> {
 
     #[inline]
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Self { key, waiting, ended } = self.get_mut();
+        let Self { key, device, waiting, ended } = self.get_mut();
         if *ended {
             return Poll::Ready(None);
         }
-        let next = ready!(waiting.poll(cx, |core| key.call(core, Session::recv))).transpose();
+        let next = ready!(key.poll((device, waiting), cx, Session::recv)).transpose();
         *ended = !matches!(next, Some(Ok(_)));
         Poll::Ready(next)
     }

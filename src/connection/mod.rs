@@ -20,22 +20,28 @@
 //!
 //! Handshakes, credits and heartbeats run inside the device's poller, so there is no task to spawn.
 
+mod acceptor;
 mod builder;
 mod byte_stream;
 mod counters;
+mod dial;
 mod duplex;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod greeter;
 mod key;
 mod listener;
 mod messages;
+mod offers;
 mod owner;
 mod path;
+mod queue_path;
 mod recv_half;
 mod resources;
 mod send_half;
 mod session;
 mod settings;
+mod stream;
 #[cfg(test)]
 mod tests;
 mod token;
@@ -46,5 +52,6 @@ pub use counters::ConnectionCounters;
 pub use duplex::Connection;
 pub use listener::Listener;
 pub use messages::Messages;
+pub use path::{PassedOver, Path};
 pub use recv_half::RecvHalf;
 pub use send_half::SendHalf;

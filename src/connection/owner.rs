@@ -1,46 +1,34 @@
-//! The owner of all connections and listeners of one poller. It passes each completion and event to
-//! its session, runs the listeners' handshakes side by side, and removes sessions that have ended.
+//! The owner of all connections of one poller. It passes each completion and event to its session,
+//! and removes sessions that have ended.
 
 use super::{
     resources::{Env, Resources},
     session::{Phase, Session},
     settings::Settings,
-    token::Token,
+    stream::SocketCall,
+    token::{PathId, Token},
 };
 use crate::{
     Error, Result,
-    fabric::{CmEvent, CmId, Completion, Service},
-    poller::{Flow, Io, Owner, OwnerId, QueueEvent, WaitList},
-    proto::connection::{Hello, Refusal},
+    fabric::{CmId, Completion, Interest, tcp::Socket},
+    poller::{Flow, Io, Owner, OwnerId, QueueEvent},
+    proto::connection::{Hello, Join},
 };
 use slab::Slab;
-use std::{collections::VecDeque, net::SocketAddr, sync::Arc, time::Instant};
-
-struct Listening {
-    id: CmId,
-    settings: Arc<Settings>,
-    /// The sessions whose handshakes are under way, oldest first, and those that wait for `accept`.
-    pending: VecDeque<u32>,
-    ready: VecDeque<u32>,
-    failure: Option<Error>,
-    waiters: WaitList,
-}
+use std::{net::SocketAddr, sync::Arc, time::Instant};
 
 pub(super) struct Connections {
     sessions: Slab<Box<Session>>,
-    listeners: Slab<Listening>,
     shared: Resources,
     next_tick: Option<Instant>,
     /// Swapped with the list of due sessions, so that neither allocates.
     running: Vec<u32>,
 }
 
-/// Sessions.
 impl Connections {
     pub fn new(io: &Io, id: OwnerId) -> Self {
-        let (sessions, listeners, next_tick, running) = Default::default();
-        let shared = Resources::new(id, io.allocator.limit());
-        Self { sessions, listeners, shared, next_tick, running }
+        let (sessions, next_tick, running) = Default::default();
+        Self { sessions, shared: Resources::new(id, &io.allocator), next_tick, running }
     }
 
     #[inline]
@@ -53,20 +41,52 @@ impl Connections {
         self.sessions.get_mut(index as usize).map(|session| &mut **session)
     }
 
-    pub fn add(&mut self, io: &mut Io, settings: Arc<Settings>) -> Result<u32> {
+    /// Adds a session on a socket that is connecting to `peer`.
+    pub fn dial(
+        &mut self,
+        io: &mut Io,
+        settings: Arc<Settings>,
+        socket: Socket,
+        peer: SocketAddr,
+    ) -> Result<u32> {
+        self.add(io, settings, &mut Some(socket), |session, env| session.call(env, peer))
+    }
+
+    /// Adds one for a caller that has said `hello`, and takes its socket unless that fails.
+    /// `on_settled` is told whether the handshake succeeds.
+    pub fn accept(
+        &mut self,
+        io: &mut Io,
+        settings: Arc<Settings>,
+        socket: &mut Option<Socket>,
+        hello: &Hello,
+        on_settled: Box<dyn FnOnce(bool) + Send>,
+    ) -> Result<u32> {
+        self.add(io, settings, socket, |session, env| session.answer(env, hello, on_settled))
+    }
+
+    fn add(
+        &mut self,
+        io: &mut Io,
+        settings: Arc<Settings>,
+        socket: &mut Option<Socket>,
+        begin: impl FnOnce(&mut Session, &mut Env<'_>),
+    ) -> Result<u32> {
         let index = self.sessions.vacant_key() as u32;
         let env = &mut Env { io, shared: &mut self.shared };
-        let mut session = Box::new(Session::new(env, index, settings)?);
+        let mut session = Box::new(Session::new(env, index, settings, socket)?);
+        begin(&mut session, env);
         let next_tick = session.tick(env);
         self.sessions.insert(session);
         self.tick_by(io, next_tick);
         Ok(index)
     }
 
-    /// Ends a session that has no handle. It is removed once the device has let go of it.
-    pub fn close(&mut self, io: &mut Io, index: u32) {
+    pub fn finish_call(&mut self, io: &mut Io, index: u32, call: SocketCall) {
         let (session, mut env) = self.session(io, index);
-        session.close(&mut env);
+        if session.finish_call(&mut env, call) {
+            self.progress(io, index, false);
+        }
     }
 
     #[inline]
@@ -88,13 +108,11 @@ impl Connections {
             return self.tick_by(io, deadline);
         }
         match session.phase {
-            Phase::Accepting { listener, deadline } => {
-                self.review_handshake(io, index, listener, deadline);
-            }
             Phase::Lingering => session.close(&mut env),
-            Phase::Closing if session.path.queue_pairs().all(|pair| pair.stopped().is_some()) => {
-                session.path.queue_pairs_mut().for_each(|pair| pair.destroy(env.io));
-                env.leave_shared_ring(index);
+            Phase::Closing => {
+                if !session.release_paths(&mut env) {
+                    return;
+                }
                 // It may have been the one to refill the shared queue when memory comes back.
                 if session.is_starved {
                     self.resume_starved(io);
@@ -125,8 +143,9 @@ impl Connections {
         self.next_tick = None;
         let env = &mut Env { io, shared: &mut self.shared };
         env.check_pool();
-        if let Some(next) = self.sessions.iter_mut().map(|(_, session)| session.tick(env)).min() {
-            self.tick_by(io, next);
+        match self.sessions.iter_mut().map(|(_, session)| session.tick(env)).min() {
+            Some(next) => self.tick_by(io, next),
+            None => self.shared.offers.withdraw(io),
         }
     }
 
@@ -142,109 +161,38 @@ impl Connections {
         }
         io.run_soon(self.shared.owner);
     }
-}
 
-/// Listeners.
-impl Connections {
-    /// Gives the listener's index and address.
-    pub fn listen(
-        &mut self,
-        io: &mut Io,
-        at: SocketAddr,
-        settings: Arc<Settings>,
-    ) -> Result<(u32, SocketAddr)> {
-        let id = io.cm().listen(at, Service::Connected, settings.backlog.max(1024))?;
-        let (pending, ready, failure, waiters) = Default::default();
-        let listening = Listening { id, settings, pending, ready, failure, waiters };
-        let index = self.listeners.insert(listening) as u32;
-        io.cm().set_listener(id, Token::Listener(index).target(self.shared.owner));
-        Ok((index, io.driver.cm_addresses(id).local.unwrap_or(at)))
-    }
-
-    /// The oldest session that is ready. If there is none, the future that is being polled waits.
-    pub fn accept(&mut self, io: &mut Io, listener: u32) -> Option<Result<u32>> {
-        let listener = &mut self.listeners[listener as usize];
-        let Some(index) = listener.ready.pop_front() else {
-            io.waiters.register(&mut listener.waiters);
-            return listener.failure.clone().map(Err);
-        };
-        self.sessions[index as usize].phase = Phase::Held;
-        Some(Ok(index))
-    }
-
-    pub fn stop_listening(&mut self, io: &mut Io, listener: u32) {
-        let Listening { id, pending, ready, .. } = self.listeners.remove(listener as usize);
-        io.cm().close(id);
-        pending.into_iter().chain(ready).for_each(|index| self.close(io, index));
-    }
-
-    fn admit(&mut self, io: &mut Io, listener: u32, id: CmId, hello: &[u8]) -> Result<(), Refusal> {
-        let hello = Hello::decode(hello)?;
-        let Listening { settings, pending, ready, .. } = &mut self.listeners[listener as usize];
-        let (settings, deadline) = (settings.clone(), Instant::now() + settings.handshake_timeout);
-        if pending.len() + ready.len() >= settings.backlog {
-            // Peers that stay silent must not keep others out: the oldest makes way.
-            let oldest = pending.pop_front().ok_or(Refusal::BacklogFull)?;
-            self.close(io, oldest);
-        }
-        let out_of_resources = |error: Error| {
-            crate::log::warn!(%error, "cannot accept a connection");
-            Refusal::OutOfResources
-        };
-        let index = self.add(io, settings).map_err(out_of_resources)?;
+    /// Gives a queue pair's request to the session whose secret it shows.
+    fn admit(&mut self, io: &mut Io, id: CmId, private_data: &[u8]) -> Result<()> {
+        let unknown = || Error::invalid("it names no connection");
+        let join = Join::decode(private_data).ok_or_else(unknown)?;
+        let index = Session::index_in(join.secret);
+        self.get(index).filter(|session| session.has_secret(join.secret)).ok_or_else(unknown)?;
         let (session, mut env) = self.session(io, index);
-        session.addresses = env.io.driver.cm_addresses(id);
-        session.on_hello(hello, false);
-        let answer = session.hello(&mut env).encode();
-        if let Err(error) = session.path.main.cm_accept(env.io, id, &answer) {
-            session.close(&mut env);
-            return Err(out_of_resources(error));
-        }
-        session.phase = Phase::Accepting { listener, deadline };
-        self.listeners[listener as usize].pending.push_back(index);
-        self.tick_by(io, deadline);
-        Ok(())
-    }
-
-    fn review_handshake(&mut self, io: &mut Io, index: u32, listener: u32, deadline: Instant) {
-        let session = &mut self.sessions[index as usize];
-        let is_muted = session.path.plain.as_ref().is_some_and(|plain| plain.muted);
-        let is_established = !is_muted && matches!(session.path.main.connected(), Some(Ok(())));
-        if !is_established && session.failure.is_none() && io.now() < deadline {
-            return;
-        }
-        let (listener, peer) = (&mut self.listeners[listener as usize], session.addresses.peer);
-        listener.pending.retain(|&other| other != index);
-        if is_established {
-            crate::log::debug!(?peer, "accepted a connection");
-            session.phase = Phase::Waiting;
-            listener.ready.push_back(index);
-            io.waiters.notify(&mut listener.waiters);
-        } else {
-            crate::log::debug!(?peer, cause = ?session.failure, "a handshake did not finish");
-            self.close(io, index);
-        }
+        session.on_join(&mut env, id, join.mtu)
     }
 }
 
 impl Owner for Connections {
     fn complete(&mut self, io: &mut Io, token: u32, completions: &[Completion]) -> usize {
         let (index, (count, leaves_work)) = match Token::decode(token) {
-            Token::SharedRing => {
-                let ring = self.shared.ring.as_mut();
+            Token::SharedRing(member) => {
+                let ring = self.shared.receives_of(member).ring.as_mut();
                 let found = ring.and_then(|ring| ring.complete(io, &completions[0]));
-                let Some((index, arrival)) = found else { return 1 };
+                let Some((token, arrival)) = found else { return 1 };
+                let PathId { session: index, slot } = Token::path(token);
                 let (session, mut env) = self.session(io, index);
                 let Some(arrival) = arrival else {
-                    session.path.main.fail_shared_receive(env.io, &completions[0]);
+                    let main = session.path_in(slot).map(|path| &mut path.main);
+                    main.into_iter().for_each(|it| it.fail_shared_receive(env.io, &completions[0]));
                     self.progress(io, index, false);
                     return 1;
                 };
-                (index, (1, session.on_arrival(&mut env, arrival)))
+                (index, (1, session.on_arrival(&mut env, slot, arrival)))
             }
-            Token::Main(index) => {
+            Token::Main(PathId { session: index, slot }) => {
                 let (session, mut env) = self.session(io, index);
-                let (count, leaves_work) = session.complete(&mut env, completions);
+                let (count, leaves_work) = session.complete(&mut env, slot, completions);
                 if self.shared.lacks_bounce_frame {
                     self.resume_starved(io);
                     self.shared.due.push(index);
@@ -252,11 +200,12 @@ impl Owner for Connections {
                 }
                 (index, (count, leaves_work))
             }
-            Token::Bulk(index) => {
-                let bulk = self.sessions[index as usize].path.bulk.as_mut();
+            Token::Bulk(PathId { session: index, slot }) => {
+                let bulk =
+                    self.sessions[index as usize].path_in(slot).and_then(|it| it.bulk.as_mut());
                 (index, (bulk.map_or(1, |bulk| bulk.queue_pair.complete(io, completions)), true))
             }
-            Token::Listener(_) => return 1,
+            Token::Session(_) | Token::Offers => return 1,
         };
         if leaves_work && count < completions.len() {
             // The rest may be its own too, and one CTS or doorbell then serves for all.
@@ -270,22 +219,19 @@ impl Owner for Connections {
 
     fn on_event(&mut self, io: &mut Io, token: u32, event: QueueEvent) {
         match (Token::decode(token), event) {
-            (Token::Main(index), event) => {
-                let (session, mut env) = self.session(io, index);
-                session.on_event(&mut env, event);
-                self.progress(io, index, false);
-            }
-            (Token::Bulk(index), event) => {
-                if let Some(bulk) = &mut self.sessions[index as usize].path.bulk {
-                    bulk.queue_pair.on_event(io, event);
+            (token @ (Token::Main(id) | Token::Bulk(id)), event) => {
+                if let Some(path) = self.sessions[id.session as usize].path_in(id.slot) {
+                    match (token, &mut path.bulk) {
+                        (Token::Bulk(_), Some(bulk)) => bulk.queue_pair.on_event(io, event),
+                        _ => path.main.on_event(io, event),
+                    }
                 }
-                self.progress(io, index, false);
+                self.progress(io, id.session, false);
             }
-            (Token::SharedRing, QueueEvent::Failed(cause)) => {
-                for (_, session) in &mut self.sessions {
-                    session.path.main.fail(io, cause.clone());
-                }
-                if let Some(ring) = &mut self.shared.ring {
+            (Token::SharedRing(member), QueueEvent::Failed(cause)) => {
+                let paths = self.sessions.iter_mut().flat_map(|(_, session)| session.queue_paths());
+                paths.filter(|path| path.member == member).for_each(|it| it.fail(io, &cause));
+                if let Some(ring) = &mut self.shared.receives_of(member).ring {
                     ring.on_event(io, QueueEvent::Failed(cause));
                 }
             }
@@ -294,27 +240,33 @@ impl Owner for Connections {
     }
 
     fn on_request(&mut self, io: &mut Io, token: u32) {
-        let Token::Listener(index) = Token::decode(token) else { return };
-        while let Some(listener) = self.listeners.get_mut(index as usize)
-            && let Some(event) = io.cm().next(listener.id)
-        {
-            match event {
-                Ok(CmEvent::Request { id, private_data }) => {
-                    if let Err(refusal) = self.admit(io, index, id, &private_data) {
-                        let peer = io.driver.cm_addresses(id).peer;
-                        crate::log::warn!(?peer, %refusal, "refused a connection");
-                        // Closing rejects it too, only without the reason.
-                        let _ = io.driver.cm_reject(id, &refusal.encode());
-                        io.cm().close(id);
-                    }
-                }
-                Ok(_) => {}
-                Err(error) => {
-                    listener.failure = Some(error);
-                    return io.waiters.notify(&mut listener.waiters);
-                }
+        if let Token::Session(index) = Token::decode(token) {
+            return self.progress(io, index, false);
+        }
+        while let Some((id, private_data)) = self.shared.offers.next_request(io) {
+            if let Err(error) = self.admit(io, id, &private_data) {
+                crate::log::info!(peer = ?io.driver.cm_addresses(id).peer, %error, "refused a queue pair");
+                io.cm().close(id);
             }
         }
+    }
+
+    fn on_ready(&mut self, io: &mut Io, token: u32, flags: Interest) {
+        let index = Token::path(token).session;
+        let Some(session) = self.sessions.get_mut(index as usize) else { return };
+        if session.on_ready(&mut Env { io, shared: &mut self.shared }, flags) {
+            self.progress(io, index, false);
+        }
+    }
+
+    fn poll_socket(&mut self, io: &mut Io, token: u32) -> bool {
+        let index = Token::path(token).session;
+        let (session, mut env) = self.session(io, index);
+        let (has_moved, leaves_work) = session.poll_socket(&mut env);
+        if leaves_work {
+            self.progress(io, index, false);
+        }
+        has_moved
     }
 
     fn run(&mut self, io: &mut Io) -> Flow {
@@ -323,6 +275,15 @@ impl Owner for Connections {
         }
         if self.next_tick.is_some_and(|at| io.now() >= at) {
             self.tick(io);
+        }
+        while let Some(index) = self.shared.pop_timer(io.now()) {
+            if let Some(session) = self.sessions.get_mut(index as usize) {
+                session.on_timer(&mut Env { io, shared: &mut self.shared });
+            }
+        }
+        // The poller keeps only the earliest time.
+        if let Some(at) = self.next_tick.into_iter().chain(self.shared.next_timer()).min() {
+            io.run_by(self.shared.owner, at);
         }
         std::mem::swap(&mut self.running, &mut self.shared.due);
         for at in 0..self.running.len() {
@@ -346,14 +307,11 @@ impl Owner for Connections {
     }
 
     unsafe fn abort(&mut self, cause: &Error) {
+        let rings = self.shared.receives.iter_mut().filter_map(|receives| receives.ring.as_mut());
         // SAFETY: the caller's promise is the same.
         unsafe {
             self.sessions.iter_mut().for_each(|(_, session)| session.abort(cause));
-            self.shared.ring.iter_mut().for_each(|ring| ring.abort(cause));
-        }
-        for (_, listener) in &mut self.listeners {
-            listener.ready.clear();
-            listener.failure = Some(cause.clone());
+            rings.for_each(|ring| ring.abort(cause));
         }
     }
 }

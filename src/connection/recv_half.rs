@@ -1,6 +1,6 @@
 use super::{key::SessionKey, session::Session};
 use crate::{
-    Poller, Result,
+    Device, Result,
     memory::Buffer,
     poller::{PollerRef, Waiting},
 };
@@ -18,14 +18,14 @@ use std::{
 /// Dropping it discards what is unread, and the peer's sends then fail with `Disconnected`.
 pub struct RecvHalf {
     pub(super) key: SessionKey,
-    poller: Poller,
+    device: Device,
     stream: Waiting<Arc<PollerRef>>,
     ended: bool,
 }
 
 impl RecvHalf {
-    pub(super) fn new(poller: Poller, key: SessionKey) -> Self {
-        Self { key, stream: Waiting::new(poller.0.clone()), poller, ended: false }
+    pub(super) fn new(device: Device, key: SessionKey) -> Self {
+        Self { key, stream: Waiting::new(device.poller().0.clone()), device, ended: false }
     }
 
     /// As [`Connection::recv`](super::Connection::recv).
@@ -45,7 +45,7 @@ impl RecvHalf {
     /// Cancelling loses no message.
     #[inline]
     pub fn recv(&self) -> impl Future<Output = Result<Option<Buffer>>> + Send + Unpin {
-        self.poller.0.until(|core| self.key.call(core, Session::recv))
+        self.key.until(&self.device, Session::recv)
     }
 
     /// As [`Connection::recv_batch`](super::Connection::recv_batch).
@@ -70,14 +70,12 @@ impl RecvHalf {
         messages: &mut Vec<Buffer>,
         limit: usize,
     ) -> impl Future<Output = Result<usize>> + Send + Unpin {
-        self.poller.0.until(move |core| {
-            self.key.call(core, |session, env| session.recv_batch(env, messages, limit))
-        })
+        self.key.until(&self.device, move |session, env| session.recv_batch(env, messages, limit))
     }
 
     #[inline]
     pub(super) fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Buffer>>> {
-        self.stream.poll(cx, |core| self.key.call(core, Session::recv))
+        self.key.poll((&self.device, &mut self.stream), cx, Session::recv)
     }
 }
 
@@ -103,7 +101,7 @@ impl FusedStream for RecvHalf {
 
 impl Drop for RecvHalf {
     fn drop(&mut self) {
-        self.key.release(&self.poller, Session::stop_reading);
+        self.key.release(self.device.poller(), Session::stop_reading);
     }
 }
 

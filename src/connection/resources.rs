@@ -1,13 +1,14 @@
 //! What the connections of one poller share. Each part has a bound that follows from the pool's.
 
-use super::token::Token;
+use super::{offers::Offers, token::Token};
 use crate::{
     Result,
-    buffers::{Buffer, Gather, SharedBuffer, Span},
+    buffers::{Allocator, Buffer, Gather, SharedBuffer, Span},
     poller::{Io, OwnerId},
     proto::connection::{Budget, FRAME_SIZE},
     qp::{RingSettings, SharedRing},
 };
+use std::{cmp::Reverse, collections::BinaryHeap, time::Instant};
 
 /// The frames that are kept for sending what the device does not know, for when the pool has none.
 const BOUNCE_RESERVE: usize = 4;
@@ -38,15 +39,26 @@ impl Allowance {
     }
 }
 
+/// Where the frames of one member of the device land.
+pub(super) struct Receives {
+    pub budget: Budget,
+    /// It exists while paths use it, on a device that has shared receive queues.
+    pub ring: Option<SharedRing>,
+}
+
+/// The place of TCP among the [`Receives`]. It posts none, so its budget has no limit.
+pub(super) const ON_STREAM: usize = 0;
+
 pub(super) struct Resources {
     pub owner: OwnerId,
-    pub budget: Budget,
+    pub receives: Vec<Receives>,
+    pub offers: Offers,
+    /// When sessions have asked to be called.
+    timers: BinaryHeap<Reverse<(Instant, u32)>>,
     /// Messages that wait to be sent.
     pub queued: Allowance,
     /// Large messages that were fetched before their reader asked.
     pub fetched: Allowance,
-    /// It exists while there are connections, on a device that has shared receive queues.
-    pub ring: Option<SharedRing>,
     /// Sessions to run in the next turn.
     pub due: Vec<u32>,
     /// Sessions to run when memory has come back.
@@ -66,14 +78,19 @@ pub(super) struct Resources {
 }
 
 impl Resources {
-    pub fn new(owner: OwnerId, pool_limit: usize) -> Self {
-        let pool_frames = pool_limit / FRAME_SIZE;
+    pub fn new(owner: OwnerId, allocator: &Allocator) -> Self {
+        let (pool_limit, pool_frames) = (allocator.limit(), allocator.limit() / FRAME_SIZE);
+        let members = allocator.fabric().each_member().map(|_| (pool_frames / 8).min(512));
+        let totals = std::iter::once(usize::MAX / 4).chain(members);
         Self {
             owner,
-            budget: Budget::new((pool_frames / 8).min(512)),
+            receives: totals
+                .map(|total| Receives { budget: Budget::new(total), ring: None })
+                .collect(),
+            offers: Offers::default(),
+            timers: BinaryHeap::new(),
             queued: Allowance::of(pool_limit),
             fetched: Allowance::of(pool_limit),
-            ring: None,
             due: Vec::new(),
             starved: Vec::new(),
             lacks_bounce_frame: false,
@@ -84,6 +101,22 @@ impl Resources {
             pool_frames,
             spans: Vec::new(),
         }
+    }
+
+    #[inline]
+    pub fn receives_of(&mut self, member: u8) -> &mut Receives {
+        &mut self.receives[1 + usize::from(member)]
+    }
+
+    pub fn next_timer(&self) -> Option<Instant> {
+        self.timers.peek().map(|Reverse((at, _))| *at)
+    }
+
+    /// A session whose time has come. It may be another by now, which then finds nothing due.
+    #[inline]
+    pub fn pop_timer(&mut self, now: Instant) -> Option<u32> {
+        self.next_timer().filter(|&at| at <= now)?;
+        self.timers.pop().map(|Reverse((_, session))| session)
     }
 
     /// A ring of frames, of `depth` or as many as the pool can spare.
@@ -111,22 +144,33 @@ pub(super) struct Env<'a> {
 }
 
 impl Env<'_> {
-    /// The shared receive queue, which is made for its first member.
-    pub fn shared_ring(&mut self, settings: RingSettings) -> Result<&mut SharedRing> {
-        let ring = match self.shared.ring.take() {
+    pub fn set_timer(&mut self, session: u32, at: Instant) {
+        self.shared.timers.push(Reverse((at, session)));
+        self.io.run_by(self.shared.owner, at);
+    }
+
+    #[inline]
+    pub fn budget(&mut self, place: usize) -> &mut Budget {
+        &mut self.shared.receives[place].budget
+    }
+
+    /// A member's shared receive queue, which is made for its first queue pair.
+    pub fn shared_ring(&mut self, member: u8, settings: RingSettings) -> Result<&mut SharedRing> {
+        let target = Token::SharedRing(member).target(self.shared.owner);
+        let place = &mut self.shared.receives_of(member).ring;
+        let ring = match place.take() {
             Some(ring) => ring,
-            None => {
-                SharedRing::new(self.io, settings, Token::SharedRing.target(self.shared.owner))?
-            }
+            None => self.io.with_member(member, |io| SharedRing::new(io, settings, target))?,
         };
-        let ring = self.shared.ring.insert(ring);
+        let ring = place.insert(ring);
         ring.failure().map_or(Ok(ring), Err)
     }
 
-    /// With the last member, all its frames go back to the pool.
-    pub fn leave_shared_ring(&mut self, session: u32) {
-        self.shared.ring.iter_mut().for_each(|ring| ring.leave(session));
-        if let Some(ring) = self.shared.ring.take_if(|ring| !ring.has_members()) {
+    /// With the last queue pair, all its frames go back to the pool.
+    pub fn leave_shared_ring(&mut self, member: u8, token: Token) {
+        let ring = &mut self.shared.receives_of(member).ring;
+        ring.iter_mut().for_each(|ring| ring.leave(token.encode()));
+        if let Some(ring) = ring.take_if(|ring| !ring.has_members()) {
             ring.destroy(self.io);
         }
     }

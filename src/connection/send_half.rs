@@ -2,7 +2,8 @@ use super::{
     ConnectionCounters,
     key::SessionKey,
     resources::Env,
-    session::{Copied, Flush, Session},
+    session::{Flush, LongCopy, Session},
+    stream::SocketCall,
 };
 use crate::{
     Device, Error, Failed, Result,
@@ -31,23 +32,21 @@ pub struct SendHalf {
 }
 
 impl SendHalf {
-    pub(super) fn new(device: Device, key: SessionKey) -> Self {
+    pub(super) fn new(device: Device, key: SessionKey, max_send_size: usize) -> Self {
         let sink = Waiting::new(device.poller().0.clone());
-        let max_send_size =
-            device.poller().0.with(|core| key.call(core, |session, _| session.max_send_size()));
         Self { device, key, max_send_size, sink, flush: None }
     }
 
     #[inline]
     fn until<T>(
         &self,
-        mut attempt: impl FnMut(&mut Session, &mut Env<'_>) -> Option<T> + Send,
+        attempt: impl FnMut(&mut Session, &mut Env<'_>) -> Option<T> + Send,
     ) -> impl Future<Output = T> + Send {
-        self.sink.poller.until(move |core| self.key.call(core, &mut attempt))
+        self.key.until(&self.device, attempt)
     }
 
     pub(super) fn with_session<T>(&self, work: impl FnOnce(&mut Session, &mut Env<'_>) -> T) -> T {
-        self.sink.poller.with(|core| self.key.call(core, work))
+        self.key.with(&self.device, work)
     }
 
     /// As [`Connection::send`](super::Connection::send).
@@ -92,15 +91,29 @@ impl SendHalf {
         if bytes.len() <= FRAME_SIZE {
             return self.until(|session, env| session.send_copy(env, bytes)).await;
         }
-        // A long copy is made outside the poller's lock.
-        if let Copied::NeedsBuffer =
-            self.until(|session, env| session.pack_copy(env, bytes)).await?
-        {
-            let mut copy = self.device.pool().allocator.take_spare_or_overflow(bytes.len())?;
+        self.copy_long(
+            self.until(|session, env| session.admit_copy(env, bytes.len())).await?,
+            bytes,
+        )
+    }
+
+    fn copy_long(&self, to: LongCopy, bytes: &[u8]) -> Result<()> {
+        let allocator = &self.device.pool().allocator;
+        let LongCopy::IntoSocket(mut writer) = to else {
+            let mut copy = allocator.take_spare_or_overflow(bytes.len())?;
             copy.extend_from_slice(bytes);
-            self.send(copy).await?;
-        }
+            return self.send_now(copy);
+        };
+        writer.write_from(bytes, allocator);
+        self.key.finish_call(&self.device, SocketCall::Write(writer));
         Ok(())
+    }
+
+    /// Sends a message for which there was room a moment ago.
+    #[inline]
+    fn send_now(&self, message: Buffer) -> Result<()> {
+        let sent = self.with_session(|session, env| session.send(env, &mut Some(message), true));
+        Ok(sent.expect("a forced send does not wait")?)
     }
 
     /// As [`Connection::send_batch`](super::Connection::send_batch).
@@ -188,12 +201,10 @@ impl SendHalf {
         cx: &mut Context<'_>,
         mut attempt: impl FnMut(&mut Session, &mut Env<'_>, &mut Option<Flush>) -> Option<T>,
     ) -> Poll<T> {
-        let Self { key, sink, flush, .. } = self;
-        let outcome = ready!(sink.poll(cx, |core| {
-            key.call(core, |session, env| {
-                session.renew(flush);
-                attempt(session, env, flush)
-            })
+        let Self { device, key, sink, flush, .. } = self;
+        let outcome = ready!(key.poll((device, sink), cx, |session, env| {
+            session.renew(flush);
+            attempt(session, env, flush)
         }));
         *flush = None;
         Poll::Ready(outcome)
@@ -204,7 +215,11 @@ impl SendHalf {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<Result<()>> {
-        self.poll(cx, |session, env, _| session.send_copy(env, bytes))
+        if bytes.len() <= FRAME_SIZE {
+            return self.poll(cx, |session, env, _| session.send_copy(env, bytes));
+        }
+        let to = ready!(self.poll(cx, |session, env, _| session.admit_copy(env, bytes.len())))?;
+        Poll::Ready(self.copy_long(to, bytes))
     }
 }
 
@@ -219,8 +234,7 @@ impl Sink<Buffer> for SendHalf {
 
     #[inline]
     fn start_send(self: Pin<&mut Self>, message: Buffer) -> Result<()> {
-        let sent = self.with_session(|session, env| session.send(env, &mut Some(message), true));
-        Ok(sent.expect("a forced send does not wait")?)
+        self.send_now(message)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {

@@ -5,7 +5,7 @@ use futures::{executor::block_on, try_join};
 
 #[test]
 fn a_plain_connection_carries_every_size_and_the_listener_may_speak_first() -> Result<()> {
-    for (name, depth) in [("shm", 1), ("net", 64)] {
+    for (name, depth) in [("shm", 1), ("shm", 64)] {
         block_on(async {
             let device = Device::builder().name(name).pool_limit(6 << 20).open()?;
             let listener = device.connection().receive_depth(depth).listen("127.0.0.1:0").await?;

@@ -1,10 +1,9 @@
-use super::Device;
+use super::handle::{Device, Shards};
 use crate::{
-    Error, Poller, Result, Wait,
+    Error, Result, Wait,
     fabric::{self, Fabric, OpenOptions},
-    memory::Pool,
     poller::{Driving, PollerSettings},
-    reactor::{AsyncIo, Reactor},
+    reactor::Reactor,
 };
 use std::{fmt, net::IpAddr, sync::Arc};
 
@@ -24,7 +23,7 @@ pub struct DeviceBuilder {
 
 impl Default for DeviceBuilder {
     fn default() -> Self {
-        let driving = Driving::Reactor(Box::new(AsyncIo::new()));
+        let driving = Driving::Default;
         let poller =
             PollerSettings { wait: Wait::default(), driving, poll_batch: 64, pool_limit: None };
         Self { options: OpenOptions::default(), poller }
@@ -32,8 +31,11 @@ impl Default for DeviceBuilder {
 }
 
 impl Device {
-    /// Opens the device that `VERBLINE_DEVICE` names, else a card with an active port, else a
-    /// software fabric. [`name`](Self::name) tells which.
+    /// Opens the device that `VERBLINE_DEVICE` names, else all that this host has.
+    ///
+    /// Each connection then takes the best [path](crate::Connection::path) to its peer: shared memory,
+    /// a card or TCP. All else is on the first card with an active port, or without one on `net`.
+    /// [`name`](Self::name) tells which.
     ///
     /// # Errors
     /// As for [`DeviceBuilder::open`].
@@ -41,7 +43,7 @@ impl Device {
         Self::builder().open()
     }
 
-    /// Opens a card such as `mlx5_0`, or the software fabric `shm` or `net`.
+    /// Opens a card such as `mlx5_0`, or the software fabric `shm` or `net`. Its connections stay on it.
     ///
     /// # Errors
     /// As for [`DeviceBuilder::open`].
@@ -99,14 +101,15 @@ impl DeviceBuilder {
         self
     }
 
-    /// What wakes the poller when no future spins on it. By default [`AsyncIo`].
+    /// What wakes the poller when no future spins on it. By default the tokio runtime that polls its
+    /// futures, and where there is none, [`AsyncIo`](crate::reactor::AsyncIo).
     pub fn reactor(mut self, reactor: impl Reactor) -> Self {
         self.poller.driving = Driving::Reactor(Box::new(reactor));
         self
     }
 
-    /// Starts no thread and uses no reactor: your loop drives the poller, with [`Poller::turn`] or
-    /// [`Poller::block_on`]. Resolving a host name or a RoCE neighbour then blocks its caller.
+    /// Starts no thread and uses no reactor: your loop drives the poller, with [`Poller::turn`](crate::Poller::turn) or
+    /// [`Poller::block_on`](crate::Poller::block_on). Resolving a host name or a RoCE neighbour then blocks its caller.
     ///
     /// Futures still spin as the [`wait`](Self::wait) policy says; [`Wait::Sleep`] leaves all
     /// spinning to your loop.
@@ -124,7 +127,7 @@ impl DeviceBuilder {
         let fabric = fabric::open(&self.options)?;
         let info = fabric.info();
         crate::log::info!(device = %info.name, fabric = %info.fabric, "opened a device");
-        self.start(fabric)
+        self.start(fabric, true)
     }
 
     /// Opens `device` again for another core: a new pool and a new poller, which share nothing with
@@ -142,15 +145,20 @@ impl DeviceBuilder {
     /// # Errors
     /// `InvalidInput` for a setting out of range, or `OutOfResources`.
     pub fn open_sibling(self, device: &Device) -> Result<Device> {
-        self.start(device.seam().clone())
+        self.start(device.seam().clone(), false)
     }
 
-    fn start(self, fabric: Arc<dyn Fabric>) -> Result<Device> {
+    fn start(self, fabric: Arc<dyn Fabric>, is_first: bool) -> Result<Device> {
         if !(1..=65536).contains(&self.poller.poll_batch) {
             return Err(Error::invalid("a poll batch is from 1 to 65,536 completions"));
         }
-        let (poller, allocator) = Poller::new(fabric, self.poller)?;
-        Ok(Device { pool: Pool::new(allocator, poller.0.clone()), poller })
+        let PollerSettings { wait, poll_batch, pool_limit, .. } = self.poller;
+        // A limit, a reactor or a loop of the user's is for one pool and one poller.
+        let may_spread =
+            is_first && pool_limit.is_none() && matches!(self.poller.driving, Driving::Default);
+        let device = Device::new(fabric, self.poller)?;
+        let shards = may_spread.then(|| Arc::new(Shards::new(wait, poll_batch)));
+        Ok(Device { shards, ..device })
     }
 }
 

@@ -33,7 +33,7 @@ pub struct DeviceEvents {
 impl DeviceEvents {
     pub(super) fn new(poller: &Poller) -> Self {
         let cursor = poller.0.inspect(|core| core.device_events.cursor());
-        Self { waiting: Waiting::new(poller.0.clone()), cursor, ended: false }
+        Self { waiting: Waiting::in_background(poller.0.clone()), cursor, ended: false }
     }
 }
 

@@ -1,16 +1,18 @@
 use super::events::DeviceEvents;
 use crate::{
-    Poller, Result,
+    Poller, Result, Wait,
     fabric::{self, Fabric},
     info::{Capabilities, DeviceInfo, DeviceList, FabricKind, PortInfo},
     memory::Pool,
+    poller::{Driving, PollerSettings},
+    sync::Mutex,
 };
 use std::{ffi::c_void, fmt, ptr::NonNull, sync::Arc};
 
 /// An open RDMA card or software fabric, with one [`Pool`] and one [`Poller`].
 ///
-/// Clones are cheap and share all three. To use several cores, give each a
-/// [sibling](crate::DeviceBuilder::open_sibling).
+/// Clones are cheap and share all three. In a tokio runtime with several workers, it spreads its
+/// connections over [siblings](crate::DeviceBuilder::open_sibling) by itself.
 ///
 /// ```
 /// let device = verbline::Device::open_default()?;
@@ -21,6 +23,25 @@ use std::{ffi::c_void, fmt, ptr::NonNull, sync::Arc};
 pub struct Device {
     pub(super) poller: Poller,
     pub(super) pool: Pool,
+    pub(super) shards: Option<Arc<Shards>>,
+}
+
+/// The siblings over which a device spreads its connections, so that workers seldom meet at a lock.
+pub(super) struct Shards {
+    wait: Wait,
+    poll_batch: usize,
+    /// Those made so far, and how many connections were placed.
+    state: Mutex<(Vec<Device>, usize)>,
+}
+
+impl Shards {
+    const MOST: usize = 32;
+    /// The least that each must have of a locked-memory limit that they share.
+    const LEAST_POOL: usize = 64 << 20;
+
+    pub fn new(wait: Wait, poll_batch: usize) -> Self {
+        Self { wait, poll_batch, state: Mutex::default() }
+    }
 }
 
 /// A device's libibverbs objects, for what this crate does not wrap.
@@ -115,6 +136,34 @@ impl Device {
     pub fn raw(&self) -> Option<RawDevice> {
         let [context, protection_domain] = self.seam().raw_handles()?;
         Some(RawDevice { context, protection_domain })
+    }
+
+    pub(super) fn new(fabric: Arc<dyn Fabric>, settings: PollerSettings) -> Result<Self> {
+        let (poller, allocator) = Poller::new(fabric, settings)?;
+        Ok(Self { pool: Pool::new(allocator, poller.0.clone()), poller, shards: None })
+    }
+
+    /// The device for a new connection of a runtime with so many `workers`: this one, or a sibling.
+    pub(crate) fn next_shard(&self, workers: usize) -> Self {
+        let count = workers.min(Shards::MOST).min(self.pool.allocator.limit() / Shards::LEAST_POOL);
+        let Some(shards) = self.shards.as_ref().filter(|_| count > 1) else { return self.clone() };
+        let turn = {
+            let (made, placed) = &mut *shards.state.lock();
+            let turn = std::mem::replace(placed, *placed + 1) % count;
+            match turn.checked_sub(1).map(|index| made.get(index)) {
+                None => return self.clone(),
+                Some(Some(shard)) => return shard.clone(),
+                Some(None) => turn,
+            }
+        };
+        let Shards { wait, poll_batch, .. } = **shards;
+        let settings =
+            PollerSettings { wait, driving: Driving::Default, poll_batch, pool_limit: None };
+        let Ok(shard) = Self::new(self.seam().clone(), settings) else { return self.clone() };
+        // Another thread may have made one meanwhile.
+        let made = &mut shards.state.lock().0;
+        made.extend((made.len() < turn).then(|| shard.clone()));
+        shard
     }
 
     #[inline]

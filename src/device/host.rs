@@ -41,18 +41,22 @@ impl<T: Sealed + ?Sized> Sealed for &T {
 
 /// The addresses of `host`, best first. There is at least one.
 pub(crate) async fn resolve_host(poller: &Poller, host: impl HostPort) -> Result<Vec<SocketAddr>> {
-    let text = host.to_text();
+    let text = host.to_text().trim().to_owned();
     if let Ok(address) = text.parse() {
         return Ok(vec![address]);
     }
-    if text.rsplit_once(':').is_none_or(|(_, port)| port.parse::<u16>().is_err()) {
+    let parts =
+        text.rsplit_once(':').and_then(|(host, port)| Some((host.into(), port.parse().ok()?)));
+    let Some((host, port)): Option<(String, u16)> = parts else {
         let message = format!("{text:?} is not an address: write it as `host:port`");
         return Err(Error::new(ErrorKind::InvalidAddress, message));
-    }
+    };
     let look_up = move || {
         let unknown =
             |why| Error::new(ErrorKind::NotFound, format!("cannot resolve {text}: {why}"));
-        let found = text.to_socket_addrs().map_err(|cause| unknown(cause.to_string()))?;
+        // The resolver reads an interface's name as a scope, but not in brackets.
+        let found = (host.trim_matches(['[', ']']), port).to_socket_addrs();
+        let found = found.map_err(|cause| unknown(cause.to_string()))?;
         let mut addresses: Vec<_> = found.collect();
         // RoCE ports have an IPv4 GID far more often than a routable IPv6 one.
         addresses.sort_by_key(SocketAddr::is_ipv6);

@@ -13,12 +13,22 @@ use crate::{
     address::RemoteKey,
     info::{DeviceInfo, PortInfo},
 };
-use std::{ffi::c_void, os::fd::BorrowedFd, ptr::NonNull, sync::Arc};
+use std::{ffi::c_void, net::SocketAddr, os::fd::BorrowedFd, ptr::NonNull, sync::Arc};
 
 /// An open device with one protection domain. Whatever it returns keeps it open.
 pub(crate) trait Fabric: Send + Sync + 'static {
     /// The device as it was at opening.
     fn info(&self) -> &DeviceInfo;
+
+    /// Of the default device: the fabrics among which connections choose. The first is this one.
+    fn members(&self) -> Option<&[Arc<dyn Fabric>]> {
+        None
+    }
+
+    /// The IP address that the user chose for it, from which its TCP connections come.
+    fn source(&self) -> Option<SocketAddr> {
+        None
+    }
 
     /// The port and GID that queues use unless told otherwise.
     fn default_port(&self) -> PortChoice;
@@ -77,5 +87,18 @@ pub(crate) trait Fabric: Send + Sync + 'static {
     /// The `ibv_context` and the `ibv_pd`.
     fn raw_handles(&self) -> Option<[NonNull<c_void>; 2]> {
         None
+    }
+}
+
+impl dyn Fabric {
+    /// Its members, or else itself.
+    pub fn each_member(&self) -> impl Iterator<Item = (u8, &dyn Fabric)> {
+        let count = self.members().map_or(1, <[_]>::len);
+        (0..count as u8).map(move |number| (number, self.member(number)))
+    }
+
+    #[inline]
+    pub fn member(&self, number: u8) -> &dyn Fabric {
+        self.members().map_or(self, |members| &*members[usize::from(number)])
     }
 }

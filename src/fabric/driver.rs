@@ -55,6 +55,13 @@ pub(crate) enum Posted {
 ///
 /// Dropping the driver destroys what is left, after which it touches no posted memory.
 pub(crate) trait Driver: ConnectionManager + Send {
+    /// On a composite device: makes queues and ids on this member from now on.
+    fn select_member(&mut self, _member: u8) {}
+
+    /// Gives `to` the port, GID, partition, service level, traffic class and MTU by which the
+    /// connection manager has connected `queue`.
+    fn copy_path(&self, _queue: QueueId, _to: &mut QueueSpec) {}
+
     /// Makes a queue pair that takes receives. A datagram one can also send at once.
     fn create_queue(&mut self, spec: &QueueSpec) -> Result<(QueueId, QueueGrant)>;
 
@@ -120,12 +127,6 @@ pub(crate) trait Driver: ConnectionManager + Send {
 
     /// When [`Self::service`] is next due although no descriptor is ready.
     fn deadline(&self) -> Option<Instant>;
-
-    /// Asks it to fail a connected queue pair within `deadline` of losing its peer, even while that
-    /// is idle, and to ride out a quarter of that. False means that only requests can tell.
-    fn watch_peer(&mut self, _queue: QueueId, _deadline: std::time::Duration) -> bool {
-        false
-    }
 
     /// Whether a send that has completed has yet to reach its peer's host, so that the end of the
     /// process could lose it.

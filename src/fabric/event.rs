@@ -8,6 +8,9 @@ pub(crate) enum Event {
     /// For the device's event streams. `DeviceFailed` also ends every queue of the poller.
     #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only a card uses it"))]
     Device(DeviceEvent),
+    /// What `DeviceFailed` and `PortDown` say of the primary, of another member of a composite.
+    MemberFailed(u8, Error),
+    MemberPortDown(u8, u8),
     /// The queue pair cannot go on, for this reason. The poller answers with `stop_queue`.
     /// Software fabrics report a closed (`Disconnected`) or dead (`PeerLost`) peer so, once what
     /// it had sent is delivered.

@@ -4,6 +4,7 @@
 //! a [`Driver`]: that poller's queues, always called under its lock and never blocking.
 
 mod completion;
+mod composite;
 mod dead;
 mod descriptor;
 mod device;
@@ -21,12 +22,13 @@ mod selector;
 mod shm;
 mod soft;
 mod spec;
+pub(crate) mod tcp;
 #[cfg(feature = "verbs")]
 mod verbs;
 
 pub(crate) use completion::{Completion, GRH_LEN, Status};
 pub(crate) use dead::DeadDriver;
-use descriptor::Descriptor;
+pub(crate) use descriptor::Descriptor;
 pub(crate) use device::Fabric;
 pub(crate) use driver::{
     ConnectionManager, Driver, Job, PartlyPosted, Polled, Posted, ReceiveTarget,

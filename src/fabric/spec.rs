@@ -1,4 +1,4 @@
-use super::{QueueId, SharedQueueId};
+use super::SharedQueueId;
 use crate::address::{Mtu, PKey, Psn, QKey, QueuePairAddress};
 use std::{
     fmt,
@@ -57,11 +57,9 @@ pub(crate) struct QueueSpec {
     /// A wish: the grant may be lower.
     pub inline_limit: usize,
     pub shared_receives: Option<SharedQueueId>,
-    /// A connected queue pair whose peer this one will also connect to, by address. A fabric may
-    /// carry both over the one path that is known to work.
-    pub beside: Option<QueueId>,
-    /// Only the connection manager connects it, so nobody need reach it by its address.
-    pub managed: bool,
+    /// The peer has agreed to `mtu`, which therefore caps that of the connection manager's path.
+    #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only a card uses it"))]
+    pub is_mtu_agreed: bool,
     #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only a card uses it"))]
     pub completion_queues: CompletionQueues,
     pub psn: Psn,

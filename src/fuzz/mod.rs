@@ -17,7 +17,9 @@ const FORMATS: &[Check] = &[
     queue::fuzz::route_header,
     mad::fuzz::mad,
     connection::fuzz::header,
-    connection::fuzz::handshake,
+    connection::fuzz::hello,
+    connection::fuzz::join,
+    connection::fuzz::resume,
     connection::fuzz::pack,
     connection::fuzz::credits,
     endpoint::fuzz::address_text,
@@ -33,7 +35,8 @@ const FORMATS: &[Check] = &[
 /// The endpoint's state machine, on a hostile network.
 const SESSIONS: &[Check] = &[proto::endpoint::fuzz::sessions];
 /// A running connection and a running endpoint, whose peer sends what it likes.
-const PROTOCOLS: &[Check] = &[connection::fuzz::frames, endpoint::fuzz::records];
+const PROTOCOLS: &[Check] =
+    &[connection::fuzz::frames, connection::fuzz::stream, endpoint::fuzz::records];
 /// A running shm driver, whose peer writes what it likes into shared memory.
 const SHM: &[Check] = &[fabric::fuzz::shm::link];
 

@@ -91,3 +91,10 @@ display! {
     LinkLayer: InfiniBand "infiniband", Ethernet "ethernet", Other "other";
     GidKind: InfiniBand "infiniband", RoceV1 "rocev1", RoceV2 "rocev2", Other "other";
 }
+
+impl GidEntry {
+    /// Whether the two differ in their index at most.
+    pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        (self.gid, self.kind, &self.interface) == (other.gid, other.kind, &other.interface)
+    }
+}

@@ -117,8 +117,9 @@ impl Exchange {
 
     pub fn take_response(&mut self, io: &mut Io, id: TransactionId) -> Option<Result<Mad>> {
         let transaction = &mut self.transactions[place_of(id)];
+        // It stays, so that a duplicate still counts as one.
         let outcome =
-            transaction.response.take().map(Ok).or_else(|| self.qp.failure().cloned().map(Err));
+            transaction.response.clone().map(Ok).or_else(|| self.qp.failure().cloned().map(Err));
         if outcome.is_none() {
             io.waiters.register(&mut transaction.waiters);
         }

@@ -7,7 +7,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Result,
     address::QueuePairAddress,
-    fabric::{CmAddresses, CmEvent, CmId, Driver, Service},
+    fabric::{CmEvent, CmId, Driver, Service},
 };
 use std::{
     collections::{HashMap, VecDeque},
@@ -21,14 +21,13 @@ pub(crate) struct Established {
     pub peer: QueuePairAddress,
     /// The accepting side's, on the connecting side. It may be padded with zeros.
     pub private_data: Vec<u8>,
-    pub addresses: CmAddresses,
 }
 
 #[derive(Default)]
 struct Entry {
     events: VecDeque<CmEvent>,
     waiters: WaitList,
-    listener: Option<Target>,
+    target: Option<Target>,
     /// The queue pair that this id connects, which gets its events.
     queue: Option<Tag>,
     /// Of a listener: the most requests that wait to be taken.
@@ -41,7 +40,7 @@ pub(super) struct CmIds(HashMap<CmId, Entry>);
 /// Who is to hear of an event.
 pub(super) enum Recipient {
     Queue(Tag, Result<Box<Established>>),
-    Listener(Target),
+    Owner(Target),
 }
 
 /// The connection manager, for the length of one call.
@@ -90,9 +89,9 @@ impl Cm<'_> {
         self.open(0, |driver| driver.cm_join(group, send_only, limit))
     }
 
-    /// From now on the owner is told of the listener's requests.
-    pub fn set_listener(&mut self, id: CmId, target: Target) {
-        self.ids.0.entry(id).or_default().listener = Some(target);
+    /// From now on the owner is told of the id's events, such as a listener's requests.
+    pub fn set_target(&mut self, id: CmId, target: Target) {
+        self.ids.0.entry(id).or_default().target = Some(target);
     }
 
     /// From now on the id's events go to a queue pair.
@@ -129,8 +128,8 @@ impl Cm<'_> {
         self.driver.cm_close(id);
     }
 
-    pub(super) fn all_ids(&self) -> Vec<CmId> {
-        self.ids.0.keys().copied().collect()
+    pub(super) fn ids_of(&self, member: u8) -> Vec<CmId> {
+        self.ids.0.keys().copied().filter(|id| id.member() == member).collect()
     }
 
     pub(super) fn handle(&mut self, id: CmId, event: CmEvent) -> Option<Recipient> {
@@ -138,8 +137,7 @@ impl Cm<'_> {
         if let Some(queue) = entry.and_then(|entry| entry.queue) {
             let outcome = match event {
                 CmEvent::Established { peer, private_data } => {
-                    let addresses = self.driver.cm_addresses(id);
-                    Ok(Box::new(Established { peer, private_data, addresses }))
+                    Ok(Box::new(Established { peer, private_data }))
                 }
                 other => Err(error_of(&other)?),
             };
@@ -156,6 +154,6 @@ impl Cm<'_> {
         let entry = self.ids.0.get_mut(&id)?;
         entry.events.push_back(event);
         self.waiters.notify(&mut entry.waiters);
-        entry.listener.map(Recipient::Listener)
+        entry.target.map(Recipient::Owner)
     }
 }

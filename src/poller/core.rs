@@ -6,9 +6,11 @@ use super::{
     io::Io,
     owner::{Flow, Key, Owner, Owners, QueueEvent},
     schedule::OwnerId,
-    spin::{SpinPolicy, Wait},
+    spin::{BURST, SpinPolicy, Wait},
     table::{Tag, Target},
+    task::Task,
     timers::{RETRY_PAUSE, Timer},
+    watch::Watched,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -21,6 +23,10 @@ use std::time::{Duration, Instant};
 const TURNS_A_TICK: u32 = 64;
 /// How often a spinning poller looks at its descriptors, for connection requests and the like.
 const SERVICE_INTERVAL: Duration = Duration::from_micros(500);
+/// Arming again as soon as a future has touched the poller spares a timer and a wake-up. It is given
+/// up after so many touches in a row that each follow the last within this time.
+const MOST_TOUCHES: u8 = 32;
+const TOUCH_GAP: Duration = Duration::from_micros(10);
 const EVENTS_KEPT: usize = 256;
 
 pub(crate) struct Core {
@@ -30,8 +36,6 @@ pub(crate) struct Core {
     completions: Box<[Completion]>,
     next_service: Instant,
     pub(super) spin: SpinPolicy,
-    /// Polls that may still be ready at once before one yields to other tasks.
-    pub(super) budget: u8,
     pub(super) backing: Backing,
     /// Loops that drive the poller by hand. While there is one, the reactor stands back.
     pub(super) hosts: usize,
@@ -39,8 +43,14 @@ pub(crate) struct Core {
     pub(super) host_asleep: bool,
     /// The driver is armed and was not touched since, so the descriptor announces what comes next.
     pub(super) armed: bool,
-    /// The reactor must be told what to wait for.
+    armed_at: Instant,
+    touches: u8,
+    /// The reactor is the default, which reports a descriptor that became readable while it was awake.
+    keeps_edges: bool,
+    pub(super) task: Task,
+    /// What the reactor waits for may have changed from what it was last told.
     pub(super) rewatch: bool,
+    pub(super) told: Option<(Watched, Option<Instant>)>,
     pub(super) is_aborted: bool,
 }
 
@@ -56,19 +66,29 @@ pub(super) enum Backing {
 }
 
 impl Core {
-    pub(super) fn new(io: Io, wait: Wait, backing: Backing, poll_batch: usize) -> Self {
+    pub(super) fn new(
+        io: Io,
+        wait: Wait,
+        backing: Backing,
+        is_default: bool,
+        poll_batch: usize,
+    ) -> Self {
         Self {
             device_events: EventLog::new(EVENTS_KEPT),
             owners: Owners::default(),
             completions: vec![Completion::default(); poll_batch].into(),
             next_service: io.now,
             spin: SpinPolicy::new(wait, io.now),
-            budget: u8::MAX,
             backing,
             hosts: usize::from(backing == Backing::Host),
             host_asleep: false,
             armed: true,
+            armed_at: io.now,
+            touches: 0,
+            keeps_edges: is_default,
+            task: Task::new(is_default),
             rewatch: false,
+            told: None,
             is_aborted: false,
             io,
         }
@@ -80,6 +100,15 @@ impl Core {
         make: impl FnOnce(&mut Io, OwnerId) -> Result<T>,
     ) -> Result<Key<T>> {
         self.io.check_device()?;
+        self.add_owner_on_any_member(make)
+    }
+
+    /// Likewise for one that can do without the primary of a composite device.
+    pub fn add_owner_on_any_member<T: Owner>(
+        &mut self,
+        make: impl FnOnce(&mut Io, OwnerId) -> Result<T>,
+    ) -> Result<Key<T>> {
+        self.check_any_member()?;
         let id = self.io.schedule.add();
         let owner = make(&mut self.io, id).inspect_err(|_| self.io.schedule.remove(id))?;
         Ok(self.owners.insert(id, owner))
@@ -88,7 +117,23 @@ impl Core {
     /// The poller's one owner of type `T`, which is made on first use and stays.
     pub fn singleton<T: Owner>(&mut self, make: fn(&Io, OwnerId) -> T) -> Result<Key<T>> {
         self.io.check_device()?;
-        self.owners.find().map_or_else(|| self.add_owner(|io, id| Ok(make(io, id))), Ok)
+        self.singleton_on_any_member(make)
+    }
+
+    pub fn singleton_on_any_member<T: Owner>(
+        &mut self,
+        make: fn(&Io, OwnerId) -> T,
+    ) -> Result<Key<T>> {
+        self.check_any_member()?;
+        self.owners
+            .find()
+            .map_or_else(|| self.add_owner_on_any_member(|io, id| Ok(make(io, id))), Ok)
+    }
+
+    /// Fails if the poller has, or its device and that has no other member.
+    pub fn check_any_member(&self) -> Result<()> {
+        let has_others = !self.is_aborted && self.io.allocator.fabric().members().is_some();
+        if has_others { Ok(()) } else { self.io.check_device() }
     }
 
     #[inline]
@@ -108,13 +153,55 @@ impl Core {
         if self.io.turns.is_multiple_of(TURNS_A_TICK) {
             self.tick();
         }
-        let progress = (self.has_due_work() && self.run_due()) | self.poll_up_to(completions);
+        let progress = (self.has_due_work() && self.run_due())
+            | (self.io.sockets.urgent > 0 && self.poll_sockets())
+            | self.poll_up_to(completions);
         self.spin.progressed |= progress;
         progress
     }
 
+    /// Asks for sockets that are ready, unless the reactor is about to.
+    #[inline(never)]
+    fn poll_sockets(&mut self) -> bool {
+        let (now, turns) = (self.io.now, self.io.turns);
+        let (mut progress, mut period) =
+            (false, if self.io.sockets.are_busy(now) { 1 } else { 16 });
+        if let Some((_, Target { owner, token })) = self.io.sockets.hot {
+            let owner = self.owners.any(owner).filter(|_| !self.is_aborted);
+            (progress, period) = (owner.is_some_and(|it| it.poll_socket(&mut self.io, token)), 8);
+        }
+        let is_spinning = self.may_spin() || !self.is_watched();
+        self.io.sockets.is_spinning = is_spinning;
+        if let Some(left) = self.io.sockets.unserved.checked_sub(1) {
+            self.io.sockets.unserved = left;
+            return progress;
+        }
+        progress
+            | (is_spinning && turns.is_multiple_of(period) && !self.host_asleep && self.service())
+    }
+
+    /// Turns it for a while, until something happens or `is_wanted` by another thread.
+    pub(super) fn burst(&mut self, is_wanted: impl Fn() -> bool) -> bool {
+        self.spin.has_spun = true;
+        // Turns that make no system call are far quicker than the clock.
+        let turns = if self.io.sockets.urgent > 0 { 4 } else { 32 };
+        let mut end = None;
+        while !is_wanted() {
+            if (0..turns).any(|_| self.turn()) {
+                return true;
+            }
+            let now = Instant::now();
+            if now >= *end.get_or_insert(now + BURST) {
+                self.spin.on_vain_burst();
+                break;
+            }
+        }
+        false
+    }
+
     /// A turn that does not count as a future's, and reads no clock.
     pub(super) fn work(&mut self) -> bool {
+        self.tell_of_sockets();
         let progress = (self.has_due_work() && self.run_due()) | self.poll();
         self.spin.progressed |= progress;
         progress
@@ -123,9 +210,9 @@ impl Core {
     /// Counts an operation that was ready at once. False means that its task is to yield.
     #[inline]
     pub fn spend_budget(&mut self) -> bool {
-        self.budget -= 1;
-        if self.budget == 0 {
-            self.budget = u8::MAX;
+        self.io.budget -= 1;
+        if self.io.budget == 0 {
+            self.io.budget = u8::MAX;
             return false;
         }
         true
@@ -138,7 +225,8 @@ impl Core {
 
     /// Whether a turn has work that no descriptor will announce.
     pub(super) fn has_work(&self) -> bool {
-        self.has_due_work() || self.io.wants_poll || !self.io.events.is_empty()
+        let Io { wants_poll, events, sockets, .. } = &self.io;
+        self.has_due_work() || *wants_poll || !events.is_empty() || !sockets.ready.is_empty()
     }
 
     #[inline(never)]
@@ -245,6 +333,8 @@ impl Core {
         for found in self.io.events.drain(..).map(find).collect::<Vec<_>>() {
             match found {
                 (_, Event::Device(event)) => self.handle_device_event(event),
+                (_, Event::MemberFailed(member, cause)) => self.fail_member(member, &cause),
+                (_, Event::MemberPortDown(member, port)) => self.fail_port(member, port),
                 (_, Event::Cm(id, event)) => self.handle_cm_event(id, event),
                 (Some(queue), Event::QueueFailed(_, why) | Event::SharedQueueFailed(_, why)) => {
                     self.notify(queue, QueueEvent::Failed(why));
@@ -263,7 +353,7 @@ impl Core {
                 let connected = |established| QueueEvent::Connected(Some(established));
                 self.notify(queue, outcome.map_or_else(QueueEvent::Failed, connected));
             }
-            Some(Recipient::Listener(Target { owner, token })) => {
+            Some(Recipient::Owner(Target { owner, token })) => {
                 self.owners
                     .any(owner)
                     .into_iter()
@@ -279,13 +369,9 @@ impl Core {
             DeviceEvent::DeviceFailed(_) if self.io.device_failure.is_some() => return,
             DeviceEvent::DeviceFailed(cause) => {
                 self.io.device_failure = Some(cause.clone());
-                self.fail_queues(None, cause);
-                for id in self.io.cm().all_ids() {
-                    self.handle_cm_event(id, CmEvent::Failed(cause.clone()));
-                }
+                self.fail_member(0, cause);
             }
-            // Left alone, a receive on a fallen port would wait for ever.
-            &DeviceEvent::PortDown(port) => self.fail_queues(Some(port), &self.io.port_down(port)),
+            &DeviceEvent::PortDown(port) => self.fail_port(0, port),
             // The port's addresses may have changed.
             DeviceEvent::PortActive(_) | DeviceEvent::PortChanged(_) => {
                 self.io.routes = Default::default();
@@ -296,8 +382,19 @@ impl Core {
         self.io.waiters.notify(&mut self.device_events.waiters);
     }
 
-    fn fail_queues(&mut self, port: Option<u8>, cause: &Error) {
-        for queue in self.io.queues.on_port(port) {
+    fn fail_member(&mut self, member: u8, cause: &Error) {
+        for queue in self.io.queues.on_port(member, None) {
+            self.notify(queue, QueueEvent::Failed(cause.clone()));
+        }
+        for id in self.io.cm().ids_of(member) {
+            self.handle_cm_event(id, CmEvent::Failed(cause.clone()));
+        }
+    }
+
+    /// Left alone, a receive on a fallen port would wait for ever.
+    fn fail_port(&mut self, member: u8, port: u8) {
+        let cause = self.io.with_member(member, |io| io.port_down(port));
+        for queue in self.io.queues.on_port(member, Some(port)) {
             self.notify(queue, QueueEvent::Failed(cause.clone()));
         }
     }
@@ -317,8 +414,34 @@ impl Core {
     pub(super) fn service(&mut self) -> bool {
         let any_ready = self.io.service_driver();
         self.next_service = self.io.now + SERVICE_INTERVAL;
+        self.tell_of_sockets();
+        if self.io.sockets.hot.is_some() && !self.io.sockets.are_busy(self.io.now) {
+            // One that cannot be watched stays hot, and is read all the same.
+            let _ = self.io.sockets.cool();
+        }
         self.fire_timers();
         any_ready
+    }
+
+    fn tell_of_sockets(&mut self) {
+        let mut told = 0;
+        while let Some(&(Target { owner, token }, flags)) = self.io.sockets.ready.get(told) {
+            if let Some(owner) = self.owners.any(owner).filter(|_| !self.is_aborted) {
+                owner.on_ready(&mut self.io, token, flags);
+            }
+            told += 1;
+        }
+        if told > 1 {
+            self.io.sockets.unserved = told;
+        }
+        self.io.sockets.ready.clear();
+    }
+
+    /// The descriptor has ended a sleep.
+    pub(super) fn wake_up(&mut self) {
+        self.touches = 0;
+        self.spin.on_wake_up();
+        self.spin.progressed |= self.service();
     }
 
     fn fire_timers(&mut self) {
@@ -350,28 +473,34 @@ impl Core {
     /// Arms, then looks once more. True means that nothing came, and the descriptor or the deadline
     /// announces whatever comes next.
     pub(super) fn try_arm(&mut self) -> bool {
+        let (woken, cooled) = (self.io.waiters.to_wake.len(), self.io.sockets.cool());
         // An edge-triggered reactor would not hear again of what is ready already.
-        if (self.service() && self.service()) || self.has_work() {
+        let is_unsure = self.io.may_be_ready || !(self.keeps_edges && self.is_watched());
+        let must_look = is_unsure || matches!(cooled, Ok(true));
+        if (must_look && self.service() && self.io.may_be_ready && self.service())
+            || self.has_work()
+        {
             self.work();
             return false;
         }
-        if let Err(error) = self.io.driver.arm() {
+        if let Err(error) = cooled.and(self.io.driver.arm()) {
             // The timer keeps the poller going until arming works again.
             crate::log::warn!(%error, "cannot arm the completion queues");
             self.io.retry(Box::new(|| true));
         }
         self.io.wakeup.fall_asleep();
-        if self.work() || self.has_work() {
+        if self.work() || self.has_work() || self.io.waiters.to_wake.len() > woken {
             self.io.wakeup.wake_up();
             return false;
         }
         self.io.counters.sleeps += 1;
+        self.io.now = Instant::now();
         self.set_armed(true);
         true
     }
 
     pub(super) fn set_armed(&mut self, armed: bool) {
-        self.armed = armed;
+        (self.armed, self.armed_at) = (armed, self.io.now);
         self.rewatch = true;
         self.io.waiters.slow_unlock = true;
     }
@@ -380,6 +509,9 @@ impl Core {
     #[cold]
     pub(super) fn disarm(&mut self) {
         self.io.now = Instant::now();
+        let rest = self.io.now - self.armed_at;
+        self.spin.on_rest(rest);
+        self.touches = if rest < TOUCH_GAP { self.touches.saturating_add(1) } else { 0 };
         self.io.wakeup.wake_up();
         self.set_armed(false);
         if self.host_asleep {
@@ -391,6 +523,69 @@ impl Core {
     #[inline]
     pub(super) fn is_watched(&self) -> bool {
         self.backing == Backing::Reactor && self.hosts == 0
+    }
+
+    /// A future is about to wait. Says whether the poller's task turns the poller for it.
+    pub(super) fn leave_to_task(&mut self) -> bool {
+        let (is_watched, waiters) = (self.is_watched(), &mut self.io.waiters);
+        let was_in_charge = self.task.is_in_charge();
+        let takes_over = is_watched && self.task.takes_over(self.io.now, &mut waiters.to_wake);
+        // The leader may be a future that nobody polls any more. If not, it comes forward again.
+        waiters.leader = waiters.leader.filter(|_| !takes_over);
+        self.rewatch |= was_in_charge != self.task.is_in_charge();
+        waiters.slow_unlock |= self.rewatch || !waiters.to_wake.is_empty();
+        takes_over
+    }
+
+    /// Sees to it that somebody turns a poller which is being left awake, or arms it.
+    pub(super) fn hand_over(&mut self) {
+        if self.armed || !self.is_watched() || self.io.waiters.leader.is_some() {
+            return;
+        }
+        // Behind tasks that compute, the task would keep idle workers from hearing of more.
+        let is_calm = !self.may_spin() || self.task.is_late(self.io.now);
+        let is_cheap = self.keeps_edges && self.touches < MOST_TOUCHES && !self.has_work();
+        if (is_calm && is_cheap && self.try_arm()) || self.task.is_coming() {
+            return;
+        }
+        let is_needed = self.io.waiters.needs_leader();
+        // An idle poller is armed on the spot: a leader might be the very task that touches it after
+        // each parking, and would then never rest.
+        if !self.task.wake(is_needed, &mut self.io.waiters.to_wake)
+            && is_needed
+            && (self.may_spin()
+                || self.spin.is_active(self.io.counters.doorbells)
+                || !self.try_arm())
+        {
+            self.io.waiters.promote();
+        }
+    }
+
+    /// What the reactor is to wait for, if anything.
+    pub(super) fn watched(&self) -> Option<(Watched, Option<Instant>)> {
+        let watched = match (self.armed, self.task.is_in_charge()) {
+            (true, false) => (Watched::Descriptor, self.io.deadline()),
+            (true, true) => (Watched::Task, self.io.deadline()),
+            (false, has_task) => (Watched::Futures { has_task }, None),
+        };
+        self.is_watched().then_some(watched)
+    }
+
+    /// Whether the reactor would miss something if it went on as it was last told.
+    pub(super) fn must_tell_reactor(&mut self) -> bool {
+        let Some((watched, deadline)) = self.watched() else {
+            self.told = None;
+            return false;
+        };
+        let is_sooner =
+            |told: Option<Instant>| deadline.is_some_and(|at| told.is_none_or(|it| at < it));
+        self.told.is_none_or(|told| told.0 != watched || is_sooner(told.1))
+    }
+
+    pub(super) fn end_task(&mut self) {
+        self.task.end();
+        // It may have taken an edge with it.
+        (self.io.may_be_ready, self.rewatch, self.io.waiters.slow_unlock) = (true, true, true);
     }
 
     pub(super) fn is_lingering(&mut self) -> bool {

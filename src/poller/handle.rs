@@ -9,7 +9,7 @@ use crate::{
     Error, Result,
     buffers::{Allocator, Wakeup},
     fabric::{Fabric, Selector},
-    reactor::Reactor,
+    reactor::{AsyncIo, Reactor},
 };
 use std::{
     convert::Infallible,
@@ -48,6 +48,8 @@ pub(crate) struct PollerSettings {
 
 /// What drives the poller when no future does.
 pub(crate) enum Driving {
+    /// The tokio runtime that polls its futures, and otherwise async-io.
+    Default,
     Reactor(Box<dyn Reactor>),
     Host,
 }
@@ -63,10 +65,16 @@ impl Poller {
         let wakeup = Arc::new(Wakeup::new(selector.clone()));
         let driver = fabric.driver(selector.clone())?;
         let allocator = Allocator::new(fabric, pool_limit, wakeup.clone())?;
-        let (backing, reactor) = match driving {
-            Driving::Host => (Backing::Host, None),
-            Driving::Reactor(reactor) if !reactor.can_wait() => (Backing::Nothing, Some(reactor)),
-            Driving::Reactor(mut reactor) => {
+        let is_default = matches!(driving, Driving::Default);
+        let reactor: Option<Box<dyn Reactor>> = match driving {
+            Driving::Default => Some(Box::new(AsyncIo::new())),
+            Driving::Reactor(reactor) => Some(reactor),
+            Driving::Host => None,
+        };
+        let (backing, reactor) = match reactor {
+            None => (Backing::Host, None),
+            Some(reactor) if !reactor.can_wait() => (Backing::Nothing, Some(reactor)),
+            Some(mut reactor) => {
                 let attached =
                     selector.as_fd().try_clone_to_owned().and_then(|fd| reactor.attach(fd));
                 attached.map_err(|cause| Error::os("attach the poller to its reactor", cause))?;
@@ -74,7 +82,7 @@ impl Poller {
             }
         };
         let io = Io::new(driver, allocator.clone(), selector, wakeup);
-        let shared = Shared::new(Core::new(io, wait, backing, poll_batch), reactor);
+        let shared = Shared::new(Core::new(io, wait, backing, is_default, poll_batch), reactor);
         if cfg!(not(verbline_loom)) {
             linger::register(&shared);
         }

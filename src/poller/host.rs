@@ -38,7 +38,7 @@ impl Poller {
     pub fn turn(&self, budget: usize) -> bool {
         self.0.with_host(|core, slept| {
             if slept {
-                core.service();
+                core.wake_up();
             }
             let mut left = budget;
             while left > 0 {

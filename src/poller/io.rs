@@ -5,6 +5,7 @@ use super::{
     offload::Offloaded,
     routes::{PendingRoute, Routes},
     schedule::{OwnerId, Schedule},
+    sockets::Sockets,
     table::{QueueTable, Tag},
     timers::{RETRY_PAUSE, Timer, Timers},
     waiters::{WaitList, Waiters},
@@ -16,7 +17,7 @@ use crate::{
         CmId, Completion, Driver, Event, Job, QueueId, Ready, ReceiveRequest, Route, RouteTarget,
         Selector,
     },
-    info::DeviceEvent,
+    info::{DeviceEvent, DeviceInfo},
     reactor::MustRun,
 };
 use std::{sync::Arc, time::Instant};
@@ -45,12 +46,15 @@ pub(crate) struct Io {
     pub queues: QueueTable,
     pub routes: Routes,
     pub waiters: Waiters,
+    pub sockets: Sockets,
     pub counters: PollerCounters,
     /// A poll should follow soon: the fabric sends only then, or a sender needs to hear of credits.
     pub wants_poll: bool,
     /// Scratch space for a chain of receives.
     pub receive_requests: Vec<ReceiveRequest>,
 
+    /// Polls that may still be ready at once before one yields to other tasks.
+    pub(super) budget: u8,
     pub(super) now: Instant,
     pub(super) turns: u32,
     pub(super) timers: Timers,
@@ -58,7 +62,10 @@ pub(crate) struct Io {
     pub(super) cm_ids: CmIds,
     /// The driver's, which are handled after the completions before them.
     pub(super) events: Vec<Event>,
+    /// The primary's, or the whole poller's.
     pub(super) device_failure: Option<Error>,
+    /// The member of a composite device on which queues and ids are made.
+    member: u8,
     /// Queues to resume in the next turn, and those to resume after the next wake-up.
     pub(super) deferred: Vec<Tag>,
     pub(super) starved: Vec<Tag>,
@@ -68,6 +75,8 @@ pub(crate) struct Io {
     pub(super) wakeup: Arc<Wakeup>,
     pub(super) wakeup_waiters: WaitList,
     pub(super) selector: Arc<Selector>,
+    /// The selector may be readable with no edge to come.
+    pub(super) may_be_ready: bool,
     ready: Vec<Ready>,
 }
 
@@ -84,9 +93,11 @@ impl Io {
             queues: QueueTable::default(),
             routes: Routes::default(),
             waiters: Waiters::default(),
+            sockets: Sockets::new(selector.clone()),
             counters: PollerCounters::default(),
             wants_poll: false,
             receive_requests: Vec::new(),
+            budget: u8::MAX,
             now: Instant::now(),
             turns: 0,
             timers: Timers::default(),
@@ -94,6 +105,8 @@ impl Io {
             cm_ids: CmIds::default(),
             events: Vec::new(),
             device_failure: None,
+            member: 0,
+            may_be_ready: false,
             deferred: Vec::new(),
             starved: Vec::new(),
             connecting: Vec::new(),
@@ -107,13 +120,28 @@ impl Io {
     }
 
     pub fn cm(&mut self) -> Cm<'_> {
-        let Self { cm_ids: ids, driver, waiters, device_failure, .. } = self;
-        Cm { ids, driver: &mut **driver, waiters, device_failure: device_failure.as_ref() }
+        let Self { cm_ids: ids, driver, waiters, device_failure, member, .. } = self;
+        let device_failure = device_failure.as_ref().filter(|_| *member == 0);
+        Cm { ids, driver: &mut **driver, waiters, device_failure }
     }
 
     /// Fails if the device has.
     pub fn check_device(&self) -> Result<()> {
-        self.device_failure.clone().map_or(Ok(()), Err)
+        self.device_failure.clone().filter(|_| self.member == 0).map_or(Ok(()), Err)
+    }
+
+    /// Has `call` work on one member of a composite device, rather than on the primary.
+    pub fn with_member<T>(&mut self, member: u8, call: impl FnOnce(&mut Self) -> T) -> T {
+        let before = std::mem::replace(&mut self.member, member);
+        self.driver.select_member(member);
+        let value = call(self);
+        self.driver.select_member(before);
+        self.member = before;
+        value
+    }
+
+    pub fn device_info(&self) -> &DeviceInfo {
+        self.allocator.fabric().member(self.member).info()
     }
 
     /// The time at which the clock was last read: a few turns ago at most.
@@ -126,6 +154,11 @@ impl Io {
     #[inline]
     pub fn turns(&self) -> u32 {
         self.turns
+    }
+
+    /// Has the next operation on this poller yield to other tasks first.
+    pub fn spend_all_budget(&mut self) {
+        self.budget = 1;
     }
 
     /// Polls the device for one completion, and says whether there was one. The caller takes it, or
@@ -258,12 +291,21 @@ impl Io {
         }))
     }
 
-    /// Lets the driver handle its descriptors, and says whether any was ready.
+    /// Lets the driver handle its descriptors, and says whether any, or any socket, was ready.
     pub(super) fn service_driver(&mut self) -> bool {
-        self.selector.collect(&mut self.ready);
+        let is_cut_short = self.selector.collect(&mut self.ready);
+        let any_ready = !self.ready.is_empty();
+        self.sockets.claim(&mut self.ready);
+        // The driver's descriptors are level-triggered, and it does a bounded amount of work.
+        self.may_be_ready = is_cut_short || !self.ready.is_empty();
         self.now = Instant::now();
         self.driver.service(&self.ready, self.now, &mut self.events);
-        !self.ready.is_empty()
+        any_ready
+    }
+
+    /// Raising it ends a [wait for the wake-up](Self::register_for_wakeup), from any thread.
+    pub fn wakeup(&self) -> Arc<Wakeup> {
+        self.wakeup.clone()
     }
 
     /// Drops the events of a queue pair that is reset or destroyed, as they would strike its successor.
@@ -285,7 +327,7 @@ impl Io {
     }
 
     pub fn device_name(&self) -> &str {
-        &self.allocator.fabric().info().name
+        &self.device_info().name
     }
 
     pub fn port_down(&self, port: u8) -> Error {

@@ -4,7 +4,10 @@
 //! polled, and while the program computes.
 
 use super::{cm::Established, io::Io, schedule::OwnerId, table::Tag};
-use crate::{Error, fabric::Completion};
+use crate::{
+    Error,
+    fabric::{Completion, Interest},
+};
 use std::{
     any::Any,
     fmt,
@@ -41,8 +44,16 @@ pub(crate) trait Owner: Any + Send {
 
     fn on_event(&mut self, io: &mut Io, token: u32, event: QueueEvent);
 
-    /// The listener with this token has a request, or has failed.
+    /// The connection manager's id with this token has an event.
     fn on_request(&mut self, _: &mut Io, _token: u32) {}
+
+    /// The socket with this token may be ready.
+    fn on_ready(&mut self, _: &mut Io, _token: u32, _: Interest) {}
+
+    /// Reads the [hot](super::sockets) socket, and says whether it had anything.
+    fn poll_socket(&mut self, _: &mut Io, _token: u32) -> bool {
+        false
+    }
 
     /// Does what it asked [`Io`] to run it for.
     fn run(&mut self, io: &mut Io) -> Flow;

@@ -2,13 +2,13 @@
 
 use super::{
     core::{Backing, Core},
-    spin::Wait,
-    watch::Watcher,
+    spin::QUICK_YIELD,
+    watch::{Watched, Watcher},
 };
 use crate::{
     defer::{Section, contain},
     fabric::Selector,
-    reactor::Reactor,
+    reactor::{Reactor, runtime},
     sync::{
         Mutex, MutexGuard, Process,
         atomic::{AtomicUsize, Ordering},
@@ -18,15 +18,22 @@ use smallvec::SmallVec;
 use std::{
     mem::{self, ManuallyDrop},
     ops::{Deref, DerefMut},
+    os::fd::AsFd,
     sync::{Arc, Weak},
-    task::{Poll, Wake, Waker},
+    task::{Context, Poll, Wake, Waker},
     time::{Duration, Instant},
 };
+
+/// A thread that finds the lock taken tries for this long before it sleeps, which costs more.
+const CONTENDED_SPIN: Duration = Duration::from_micros(20);
 
 // With the lock first, a guard's two references are one address.
 #[repr(C)]
 pub(crate) struct Shared {
     core: ManuallyDrop<Mutex<Core>>,
+    /// The threads that wait for the lock. A future that spins under it gives way to them.
+    contenders: std::sync::atomic::AtomicUsize,
+    this: Weak<Self>,
     /// `None` on a hosted poller, and while it is in use.
     watcher: ManuallyDrop<Mutex<Option<Watcher>>>,
     /// How often the watcher was asked to run. Whoever takes this from 0 runs it.
@@ -54,6 +61,8 @@ impl Shared {
             Self {
                 selector: core.io.selector.clone(),
                 core: ManuallyDrop::new(Mutex::new(core)),
+                contenders: 0.into(),
+                this: this.clone(),
                 watcher: ManuallyDrop::new(Mutex::new(reactor.map(watch))),
                 watch_requests: AtomicUsize::new(0),
                 handles: 1.into(),
@@ -97,7 +106,33 @@ impl Shared {
 
     #[inline(always)]
     pub(super) fn lock(&self) -> Guard<'_> {
-        self.guard(self.core.lock())
+        self.guard(self.core.try_lock().unwrap_or_else(|| self.lock_contended()))
+    }
+
+    #[cold]
+    fn lock_contended(&self) -> MutexGuard<'_, Core> {
+        self.contenders.fetch_add(1, Ordering::Relaxed);
+        let began = Instant::now();
+        let tries = std::iter::repeat_with(|| self.core.try_lock());
+        let mut tries = tries.take_while(|it| it.is_some() || began.elapsed() < CONTENDED_SPIN);
+        let core = tries.find_map(|core| core).unwrap_or_else(|| self.core.lock());
+        self.contenders.fetch_sub(1, Ordering::Relaxed);
+        core
+    }
+
+    pub(super) fn burst(&self, core: &mut Core) -> bool {
+        core.burst(|| self.contenders.load(Ordering::Relaxed) > 0)
+    }
+
+    #[cold]
+    pub(super) fn yield_core(&self) {
+        let began = Instant::now();
+        std::thread::yield_now();
+        if let loss = began.elapsed()
+            && loss > QUICK_YIELD
+        {
+            self.inspect(|core| core.spin.on_slow_yield(began, loss));
+        }
     }
 
     #[inline(always)]
@@ -111,23 +146,88 @@ impl Shared {
     /// Unlocks, then runs all that is the user's code: wakers, the reactor and offloaded jobs.
     #[cold]
     fn unlock_slowly(&self, mut guard: Guard<'_>) {
-        let watched = guard.is_watched();
-        // An idle poller is armed again on the spot: a leader might be the very task that touches
-        // it after each parking, and would then never rest.
-        if watched
-            && !guard.armed
-            && guard.io.waiters.needs_leader()
-            && (guard.may_spin()
-                || guard.spin.is_active(guard.io.counters.doorbells)
-                || !guard.try_arm())
-        {
-            guard.io.waiters.promote();
+        guard.hand_over();
+        let starts_task = guard.is_watched() && guard.task.begin();
+        self.wake_after(guard.into_inner(), false);
+        if starts_task {
+            self.start_task();
         }
-        self.wake_after(guard.into_inner());
     }
 
-    fn wake_after(&self, mut core: MutexGuard<'_, Core>) {
-        let rewatch = mem::take(&mut core.rewatch) && core.is_watched();
+    #[cold]
+    fn start_task(&self) {
+        /// The task's hold on the poller, which hears of its end.
+        struct Hold(Weak<Shared>);
+        impl Drop for Hold {
+            fn drop(&mut self) {
+                let shared = self.0.upgrade().filter(|shared| shared.process.is_current());
+                shared.inspect(|shared| shared.with(|core| core.end_task()));
+            }
+        }
+
+        let hold = Hold(self.this.clone());
+        if let Ok(descriptor) = self.selector.as_fd().try_clone_to_owned() {
+            runtime::spawn(descriptor, move |cx, is_readable| {
+                let Some(shared) = hold.0.upgrade() else { return Poll::Ready(()) };
+                shared.run_task(cx, is_readable);
+                Poll::Pending
+            });
+        }
+    }
+
+    fn run_task(&self, cx: &mut Context<'_>, is_readable: bool) {
+        let mut guard = self.lock();
+        let goes_on = self.turn_for_task(&mut guard, is_readable);
+        match goes_on {
+            true => guard.task.stay_awake(),
+            false => guard.task.rest(cx.waker()),
+        }
+        // Whoever touches a poller that is left awake must hand it over again.
+        let is_left_awake = !goes_on && !guard.armed;
+        let yields_core = guard.spin.take_yield() && goes_on;
+        self.wake_after(guard.into_inner(), is_left_awake);
+        if yields_core {
+            self.yield_core();
+        }
+        if goes_on {
+            runtime::yield_now(cx);
+        }
+    }
+
+    /// Does the work of the poller's task, and says whether that is to go on at once.
+    fn turn_for_task(&self, core: &mut Core, is_readable: bool) -> bool {
+        core.task.on_run(Instant::now());
+        core.rewatch = true;
+        if !core.is_watched() {
+            core.io.may_be_ready |= is_readable;
+            return false;
+        }
+        if is_readable {
+            core.wake_up();
+        }
+        if mem::take(&mut core.task.stands_back) && !is_readable {
+            return false;
+        }
+        let progress = core.turn();
+        let waiters = &core.io.waiters;
+        if waiters.leader.is_some() {
+            return false;
+        }
+        if core.may_spin() && !core.task.is_late(core.io.now) {
+            let has_woken = !waiters.to_wake.is_empty();
+            if waiters.needs_leader() && !has_woken && !progress {
+                self.burst(core);
+            }
+            let waiters = &core.io.waiters;
+            if waiters.needs_leader() || !waiters.to_wake.is_empty() {
+                return waiters.needs_leader();
+            }
+        }
+        !core.try_arm() && !core.try_arm()
+    }
+
+    fn wake_after(&self, mut core: MutexGuard<'_, Core>, stays_slow: bool) {
+        let rewatch = mem::take(&mut core.rewatch) && core.must_tell_reactor();
         // A host lends no thread, so blocking calls run here.
         let (exiting, has_jobs) = (core.backing == Backing::Exit, !core.io.jobs.is_empty());
         let here = exiting || core.backing == Backing::Host;
@@ -136,7 +236,7 @@ impl Shared {
         if exiting {
             waiters.to_wake.drain(..).for_each(mem::forget);
         }
-        waiters.slow_unlock = false;
+        waiters.slow_unlock = stays_slow;
         let stale = mem::take(&mut waiters.to_drop);
         if waiters.to_wake.len() <= 8 {
             let wakers: SmallVec<[Waker; 8]> = waiters.to_wake.drain(..).collect();
@@ -180,16 +280,15 @@ impl Shared {
     fn watch_once(&self, watcher: &mut Watcher) {
         let mut earliest = None;
         loop {
-            let (watched, armed, deadline, jobs) = self.inspect(|core| {
-                (core.is_watched(), core.armed, core.io.deadline(), mem::take(&mut core.io.jobs))
+            let (told, jobs) = self.inspect(|core| {
+                core.told = core.watched();
+                (core.told, mem::take(&mut core.io.jobs))
             });
             jobs.into_iter().for_each(|job| watcher.offload(job));
-            if !watched {
-                return;
-            }
-            match watcher.poll(armed, deadline.map(|at| earliest.map_or(at, |e| at.max(e)))) {
+            let Some((watched, deadline)) = told else { return };
+            match watcher.poll(watched, deadline.map(|at| earliest.map_or(at, |e| at.max(e)))) {
                 Poll::Pending => return,
-                Poll::Ready(Ok(())) => self.with(|core| turn_for_futures(core, watcher, armed)),
+                Poll::Ready(Ok(())) => self.with(|core| turn_for_futures(core, watcher, watched)),
                 Poll::Ready(Err(error)) if watcher.fall_back(&self.selector) => {
                     crate::log::info!(%error, "the reactor failed, so a thread takes over");
                 }
@@ -206,19 +305,25 @@ impl Shared {
 }
 
 /// Does the work that no future may be there to do.
-fn turn_for_futures(core: &mut Core, watcher: &mut Watcher, was_armed: bool) {
+fn turn_for_futures(core: &mut Core, watcher: &mut Watcher, watched: Watched) {
     if !core.is_watched() {
         return;
     }
-    let driven = watcher.is_driven(core.io.turns) && !was_armed;
-    core.service();
+    let driven = watcher.is_driven(core.io.turns) && matches!(watched, Watched::Futures { .. });
+    if core.task.is_in_charge() && watcher.take_check(core.io.now) {
+        core.task.check();
+    }
+    match watched {
+        Watched::Descriptor => core.wake_up(),
+        _ => _ = core.service(),
+    }
     core.work();
     if driven {
         return;
     }
     // The leader is stuck or was abandoned.
     core.io.waiters.leader = None;
-    let woken_will_spin = core.spin.wait != Wait::Sleep && !core.io.waiters.to_wake.is_empty();
+    let woken_will_spin = core.may_spin() && !core.io.waiters.to_wake.is_empty();
     // The first try often finds only what the turn above has left for the next.
     if !woken_will_spin && !core.try_arm() && !core.try_arm() {
         // There is more to do: come back after the reactor has served its other sources.
@@ -306,6 +411,6 @@ impl Drop for Guard<'_> {
         // SAFETY: the field is not used again.
         let mut core = unsafe { ManuallyDrop::take(&mut self.core) };
         core.abort();
-        self.shared.wake_after(core);
+        self.shared.wake_after(core, false);
     }
 }

@@ -68,6 +68,7 @@ struct Entry {
     tag: Tag,
     target: Target,
     generation: u16,
+    member: u8,
     port: Option<u8>,
     id: DriverId,
 }
@@ -90,15 +91,15 @@ impl QueueTable {
     }
 
     pub fn add_pair(&mut self, id: QueueId, port: u8, target: Target) -> Tag {
-        self.add(DriverId::Pair(id.0), Some(port), target)
+        self.add(DriverId::Pair(id.0), (id.member(), Some(port)), target)
     }
 
     pub fn add_shared(&mut self, id: SharedQueueId, target: Target) -> Tag {
-        self.add(DriverId::Shared(id.0), None, target)
+        self.add(DriverId::Shared(id.0), (id.member(), None), target)
     }
 
-    fn add(&mut self, id: DriverId, port: Option<u8>, target: Target) -> Tag {
-        let entry = Entry { tag: Tag::VACANT, target, generation: 0, port, id };
+    fn add(&mut self, id: DriverId, (member, port): (u8, Option<u8>), target: Target) -> Tag {
+        let entry = Entry { tag: Tag::VACANT, target, generation: 0, member, port, id };
         let index = self.vacant.pop().unwrap_or(self.entries.len());
         match self.entries.get_mut(index) {
             Some(old) => *old = Entry { generation: old.generation, ..entry },
@@ -139,9 +140,11 @@ impl QueueTable {
         self.by_id.get(&DriverId::Shared(id.0)).map(|&index| self.entries[index].tag)
     }
 
-    /// The queue pairs on `port`, or with `None` every queue.
-    pub(super) fn on_port(&self, port: Option<u8>) -> Vec<Tag> {
-        let entries = self.entries.iter().filter(|entry| port.is_none() || entry.port == port);
+    /// A member's queue pairs on `port`, or with `None` all its queues.
+    pub(super) fn on_port(&self, member: u8, port: Option<u8>) -> Vec<Tag> {
+        let is_on =
+            |entry: &&Entry| entry.member == member && (port.is_none() || entry.port == port);
+        let entries = self.entries.iter().filter(is_on);
         entries.map(|entry| entry.tag).filter(|&tag| tag != Tag::VACANT).collect()
     }
 }

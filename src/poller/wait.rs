@@ -5,6 +5,7 @@ use super::{
     shared::{Guard, Shared},
     waiters::Ticket,
 };
+use crate::reactor::runtime;
 use std::{
     borrow::Borrow,
     future::PollFn,
@@ -42,12 +43,11 @@ impl Shared {
     ) -> Poll<T> {
         let mut guard = self.lock();
         // A task whose operations are always ready must not keep its thread for ever.
-        let mut step =
-            if guard.spend_budget() { Step::First } else { return yield_now(guard, cx) };
+        let mut step = if guard.spend_budget() { Step::First } else { return give_way(guard, cx) };
         // The one call of `attempt` is in a loop, so that it is inlined only once.
         loop {
             if let Some(value) = attempt(&mut guard) {
-                if let Some(waiter) = ticket.0.take() {
+                if let Some(waiter) = ticket.waiter.take() {
                     guard.io.waiters.leave(waiter);
                 }
                 guard.unlock();
@@ -58,20 +58,20 @@ impl Shared {
                     guard.turn();
                     Step::Turned
                 }
-                Step::Last => return yield_now(guard, cx),
+                Step::Last => return yield_now(self, guard, cx),
                 Step::Parking => {
                     guard.io.waiters.end_parking();
-                    guard.budget = u8::MAX;
+                    guard.io.budget = u8::MAX;
                     guard.unlock();
                     return Poll::Pending;
                 }
-                _ => match next_step(&mut guard, cx, ticket, step) {
+                _ => match self.next_step(&mut guard, cx, ticket, step) {
                     Some(Step::CloneWaker) => {
                         guard = clone_waker(guard, cx, ticket);
                         Step::Cloned
                     }
                     Some(next) => next,
-                    None => return yield_now(guard, cx),
+                    None => return yield_now(self, guard, cx),
                 },
             };
         }
@@ -85,7 +85,7 @@ impl Shared {
                 shared.with(|core| core.io.waiters.leave(waiter));
             }
         }
-        if let Some(waiter) = ticket.0.take() {
+        if let Some(waiter) = ticket.waiter.take() {
             leave(self, waiter);
         }
     }
@@ -127,11 +127,24 @@ impl Shared {
     }
 }
 
-/// Lets other tasks run, and has this one polled again after them.
-#[inline]
-fn yield_now<T>(mut guard: Guard<'_>, cx: &Context<'_>) -> Poll<T> {
-    guard.budget = u8::MAX;
+/// Lets other tasks run, as this one has had its share.
+#[cold]
+fn give_way<T>(mut guard: Guard<'_>, cx: &mut Context<'_>) -> Poll<T> {
+    guard.task.stands_back = true;
     guard.unlock();
+    runtime::yield_now(cx);
+    Poll::Pending
+}
+
+/// Lets other tasks run, and has this one polled again soon.
+#[inline]
+fn yield_now<T>(shared: &Shared, mut guard: Guard<'_>, cx: &Context<'_>) -> Poll<T> {
+    guard.io.budget = u8::MAX;
+    let yields_core = guard.spin.take_yield();
+    guard.unlock();
+    if yields_core {
+        shared.yield_core();
+    }
     cx.waker().wake_by_ref();
     Poll::Pending
 }
@@ -139,37 +152,52 @@ fn yield_now<T>(mut guard: Guard<'_>, cx: &Context<'_>) -> Poll<T> {
 #[cold]
 fn clone_waker<'a>(guard: Guard<'a>, cx: &Context<'_>, ticket: &Ticket) -> Guard<'a> {
     let (mut guard, waker) = guard.unlocked(|| cx.waker().clone());
-    guard.io.waiters.set_waker(ticket.0.expect("it has joined the waiters"), waker);
+    guard.io.waiters.set_waker(ticket.waiter.expect("it has joined the waiters"), waker);
     guard
 }
 
-/// Decides how a future goes on that a turn did not finish. `None` is to wake itself.
-#[inline(never)]
-fn next_step(core: &mut Core, cx: &Context<'_>, ticket: &mut Ticket, step: Step) -> Option<Step> {
-    let burst = |core: &mut Core| (0..core.spin.burst()).any(|_| core.turn());
-    // A wait that ends within the first burst is spared joining the waiters and leaving them.
-    let early = step == Step::Turned && core.io.waiters.len() == 0 && core.may_spin();
-    if early && burst(core) {
-        return Some(Step::Early);
+impl Shared {
+    /// Decides how a future goes on that a turn did not finish. `None` is to wake itself.
+    #[inline(never)]
+    fn next_step(
+        &self,
+        core: &mut Core,
+        cx: &Context<'_>,
+        ticket: &mut Ticket,
+        step: Step,
+    ) -> Option<Step> {
+        // A program that has asked for spinning may have nothing else to turn the poller.
+        let (waiter, is_background) =
+            (&mut ticket.waiter, ticket.is_background && core.spin.is_adaptive());
+        let may_burst = !is_background && core.io.waiters.is_alone(*waiter);
+        // A wait that ends within the first burst is spared joining the waiters and leaving them.
+        let early = step == Step::Turned && may_burst && core.may_spin();
+        if early && self.burst(core) {
+            return Some(Step::Early);
+        }
+        let me = *waiter.get_or_insert_with(|| core.io.waiters.join(is_background));
+        let is_left_to_task = core.leave_to_task();
+        let waiters = &mut core.io.waiters;
+        let is_driver = !(is_left_to_task || is_background);
+        let leads = is_driver && *waiters.leader.get_or_insert(me) == me;
+        let may_spin = leads || (is_driver && waiters.newest == Some(me));
+        let unbacked = matches!(core.backing, Backing::Nothing | Backing::Exit) && core.hosts == 0;
+        if unbacked || (may_spin && core.may_spin()) {
+            core.spin.has_spun = true;
+            return (may_burst && !early && self.burst(core)).then_some(Step::Last);
+        }
+        // `will_wake` may be false for a clone, so a fresh one is not asked.
+        if step != Step::Cloned && !core.io.waiters.has_waker(me, cx.waker()) {
+            return Some(Step::CloneWaker);
+        }
+        // The leader may be a future that nobody polls any more.
+        let is_last = leads || core.io.waiters.leader.is_none() || !core.may_spin();
+        if is_last && !is_left_to_task && core.is_watched() && !core.try_arm() {
+            return Some(Step::Last);
+        }
+        core.io.waiters.begin_parking(me);
+        Some(Step::Parking)
     }
-    let waiters = &mut core.io.waiters;
-    let me = *ticket.0.get_or_insert_with(|| waiters.join());
-    let leads = *waiters.leader.get_or_insert(me) == me;
-    let (newest, alone) = (waiters.newest == Some(me), waiters.len() == 1);
-    let unbacked = matches!(core.backing, Backing::Nothing | Backing::Exit) && core.hosts == 0;
-    if unbacked || ((leads || newest) && core.may_spin()) {
-        return (alone && !early && burst(core)).then_some(Step::Last);
-    }
-    // `will_wake` may be false for a clone, so a fresh one is not asked.
-    if step != Step::Cloned && !core.io.waiters.has_waker(me, cx.waker()) {
-        return Some(Step::CloneWaker);
-    }
-    // The leader may be a future that nobody polls any more.
-    if (leads || !core.may_spin()) && core.is_watched() && !core.try_arm() {
-        return Some(Step::Last);
-    }
-    core.io.waiters.begin_parking(me);
-    Some(Step::Parking)
 }
 
 /// A ticket that gives itself back. `P` is a reference to a [`Shared`], or an `Arc` of it.
@@ -182,6 +210,11 @@ impl<P: Borrow<Shared>> Waiting<P> {
     #[inline]
     pub fn new(poller: P) -> Self {
         Self { poller, ticket: Ticket::default() }
+    }
+
+    /// For a wait that is long and in no hurry, such as that for a connection to accept.
+    pub fn in_background(poller: P) -> Self {
+        Self { poller, ticket: Ticket { waiter: None, is_background: true } }
     }
 
     #[inline(always)]

@@ -6,7 +6,11 @@ use std::{collections::VecDeque, task::Waker};
 
 /// A future's place among the waiters, which it must give back.
 #[derive(Debug, Default)]
-pub(crate) struct Ticket(pub(super) Option<u32>);
+pub(crate) struct Ticket {
+    pub(super) waiter: Option<u32>,
+    /// What it waits for is rare and in no hurry, so it neither spins nor leads.
+    pub(super) is_background: bool,
+}
 
 /// A waker's registration. Parking again raises the generation, and older entries are skipped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,6 +28,10 @@ pub(crate) struct WaitList(SmallVec<[Registration; 2]>);
 pub(crate) struct WaitQueue(VecDeque<(u64, Registration)>);
 
 impl WaitQueue {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Adds the futures of `other`, none of which waits for a lower value than those here.
     pub fn append(&mut self, mut other: Self) {
         self.0.append(&mut other.0);
@@ -37,12 +45,15 @@ struct Waiter {
     /// A clone that was made outside the lock, for the next time that it parks.
     spare: Option<Waker>,
     generation: u32,
+    is_background: bool,
 }
 
 #[derive(Default)]
 pub(crate) struct Waiters {
     waiters: Slab<Waiter>,
     parked: usize,
+    /// Those of them that are not in the background.
+    parked_in_front: usize,
     generation: u32,
     /// Set while a future that is about to park says what it waits for.
     parking: Option<Registration>,
@@ -82,6 +93,12 @@ impl Waiters {
         if self.parked > 0 && !list.0.is_empty() {
             self.notify_all(list);
         }
+    }
+
+    /// Whether [`Self::notify`] would wake anybody.
+    #[inline]
+    pub fn any_waits(&self, list: &WaitList) -> bool {
+        self.parked > 0 && list.0.iter().any(|&registration| self.is_current(registration))
     }
 
     #[inline(never)]
@@ -132,8 +149,10 @@ impl Waiters {
     }
 
     fn unpark(&mut self, waiter: u32) {
-        if let Some(waker) = self.waiters[waiter as usize].waker.take() {
+        let entry = &mut self.waiters[waiter as usize];
+        if let Some(waker) = entry.waker.take() {
             self.parked -= 1;
+            self.parked_in_front -= usize::from(!entry.is_background);
             self.to_wake.push(waker);
             self.slow_unlock = true;
         }
@@ -150,35 +169,38 @@ impl Waiters {
     }
 
     pub(super) fn needs_leader(&self) -> bool {
-        self.parked > 0 && self.leader.is_none()
+        self.parked_in_front > 0 && self.leader.is_none()
     }
 
     /// Wakes a parked waiter to be the leader.
     pub(super) fn promote(&mut self) {
-        let parked = self.waiters.iter().find(|(_, waiter)| waiter.waker.is_some());
-        self.leader = parked.map(|(key, _)| key as u32);
+        let is_fit = |waiter: &Waiter| waiter.waker.is_some() && !waiter.is_background;
+        self.leader = self.waiters.iter().find(|(_, it)| is_fit(it)).map(|(key, _)| key as u32);
         self.leader.into_iter().for_each(|leader| self.unpark(leader));
     }
 
+    /// Whether none but `waiter` is spinning, or has been woken.
     #[inline]
-    pub(super) fn len(&self) -> usize {
-        self.waiters.len()
+    pub(super) fn is_alone(&self, waiter: Option<u32>) -> bool {
+        let is_awake = waiter.is_some_and(|waiter| self.waiters[waiter as usize].waker.is_none());
+        self.waiters.len() - self.parked == usize::from(is_awake)
     }
 
     pub(super) fn parking(&self) -> Option<Registration> {
         self.parking
     }
 
-    pub(super) fn join(&mut self) -> u32 {
-        let waiter = self.waiters.insert(Waiter::default()) as u32;
-        self.newest = Some(waiter);
+    pub(super) fn join(&mut self, is_background: bool) -> u32 {
+        let waiter = self.waiters.insert(Waiter { is_background, ..Waiter::default() }) as u32;
+        self.newest = Some(waiter).filter(|_| !is_background).or(self.newest);
         waiter
     }
 
     pub(super) fn leave(&mut self, waiter: u32) {
         self.end_parking();
         self.resign(waiter);
-        let Waiter { waker, spare, .. } = self.waiters.remove(waiter as usize);
+        let Waiter { waker, spare, is_background, .. } = self.waiters.remove(waiter as usize);
+        self.parked_in_front -= usize::from(waker.is_some() && !is_background);
         self.parked -= usize::from(waker.is_some());
         self.drop_later(waker);
         self.drop_later(spare);
@@ -219,6 +241,7 @@ impl Waiters {
         if let Some(waker) = entry.spare.take() {
             let stale = entry.waker.replace(waker);
             self.parked += usize::from(stale.is_none());
+            self.parked_in_front += usize::from(stale.is_none() && !entry.is_background);
             self.drop_later(stale);
         }
         self.slow_unlock = true;

@@ -17,8 +17,22 @@ use std::{
 
 /// How long an awake poller may go unturned. It doubles while futures keep turning it, so that the
 /// reactor seldom interrupts a busy core.
-const LEAST_PATIENCE: Duration = Duration::from_millis(1);
+const LEAST_PATIENCE: Duration = Duration::from_micros(250);
 const MOST_PATIENCE: Duration = Duration::from_millis(4);
+/// How often a task that is in charge of the descriptor must show that it runs.
+const CHECK_INTERVAL: Duration = Duration::from_millis(50);
+
+/// What the reactor looks after, beside the poller's timers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Watched {
+    Descriptor,
+    /// The poller's [task](super::task), which waits for the descriptor.
+    Task,
+    /// The futures of a poller that is awake, and its task if that is in charge.
+    Futures {
+        has_task: bool,
+    },
+}
 
 /// A reactor is the user's code, so every call into it is [contained](contain).
 pub(super) struct Watcher {
@@ -31,19 +45,34 @@ pub(super) struct Watcher {
     deadline: Option<Instant>,
     patience: Duration,
     turns_seen: u32,
+    next_check: Instant,
 }
 
 impl Watcher {
     pub fn new(reactor: Box<dyn Reactor>, waker: Waker) -> Self {
-        let patience = LEAST_PATIENCE;
-        Self { reactor, is_fallback: false, waker, deadline: None, patience, turns_seen: 0 }
+        let (patience, next_check) = (LEAST_PATIENCE, Instant::now());
+        Self {
+            reactor,
+            is_fallback: false,
+            waker,
+            deadline: None,
+            patience,
+            turns_seen: 0,
+            next_check,
+        }
     }
 
-    pub fn poll(&mut self, armed: bool, deadline: Option<Instant>) -> Poll<io::Result<()>> {
-        let wanted = if armed { deadline } else { Some(Instant::now() + self.patience) };
+    pub fn poll(&mut self, watched: Watched, deadline: Option<Instant>) -> Poll<io::Result<()>> {
+        let wanted = match watched {
+            Watched::Descriptor => deadline,
+            Watched::Task => Some(deadline.map_or(self.next_check, |at| at.min(self.next_check))),
+            Watched::Futures { has_task: true } => Some(Instant::now() + MOST_PATIENCE),
+            Watched::Futures { has_task: false } => Some(Instant::now() + self.patience),
+        };
+        let readable = watched == Watched::Descriptor;
         self.deadline = self.deadline.into_iter().chain(wanted).min();
         let (mut outcome, cx) = (None, &mut Context::from_waker(&self.waker));
-        contain(|| outcome = Some(self.reactor.poll_wait(cx, armed, self.deadline)));
+        contain(|| outcome = Some(self.reactor.poll_wait(cx, readable, self.deadline)));
         let outcome = outcome.unwrap_or_else(|| Poll::Ready(Err(io::Error::other("it panicked"))));
         if outcome.is_ready() {
             self.deadline.take_if(|deadline| *deadline <= Instant::now());
@@ -60,6 +89,15 @@ impl Watcher {
         let driven = std::mem::replace(&mut self.turns_seen, turns) != turns;
         self.patience = if driven { MOST_PATIENCE.min(self.patience * 2) } else { LEAST_PATIENCE };
         driven
+    }
+
+    /// Whether the task is due to be checked.
+    pub fn take_check(&mut self, now: Instant) -> bool {
+        let is_due = now >= self.next_check;
+        if is_due {
+            self.next_check = now + CHECK_INTERVAL;
+        }
+        is_due
     }
 
     /// Replaces a reactor that has failed, as when its runtime is shut down. Says whether it could.

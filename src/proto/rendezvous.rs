@@ -3,7 +3,7 @@
 //! The sender announces one with an RTS (ready to send). The receiver answers with a CTS (clear to
 //! send), and the bytes then go straight into its buffer, or in fragments that it copies there.
 
-use super::parts::{Parts, Remainder};
+use super::parts::Remainder;
 use crate::buffers::{Buffer, BufferList, SharedBuffer};
 use std::collections::VecDeque;
 
@@ -53,23 +53,6 @@ impl Announcements {
         let message = &self.messages[self.find(id)?];
         let mut parts = (1..=message.len).contains(&len).then(|| message.parts.clone())?;
         Some(Remainder::of(parts.take(len as usize, usize::MAX)))
-    }
-
-    /// Answers a CTS for the oldest message's next buffers, which are never asked for again.
-    pub fn take_oldest(&mut self, most_parts: usize) -> Option<Parts> {
-        let message = self.messages.front_mut()?;
-        let (id, parts) = (message.id, message.parts.take(usize::MAX, most_parts));
-        if message.parts.is_empty() {
-            self.finish(id);
-        }
-        Some(parts)
-    }
-
-    /// Takes what is left of the oldest message, with its id and length.
-    pub fn pop_oldest(&mut self) -> Option<(u64, usize, Remainder)> {
-        let Announced { id, len, parts } = self.messages.pop_front()?;
-        self.bytes -= len as usize;
-        Some((id, len as usize, parts))
     }
 
     /// The parts of all messages, the oldest's first.

@@ -216,8 +216,7 @@ impl<T: Transport> QueuePairBuilder<T> {
             receive_segments,
             inline_limit: self.inline_limit,
             shared_receives: None,
-            beside: None,
-            managed: false,
+            is_mtu_agreed: false,
             completion_queues: self.completion_queues,
             psn: match self.psn {
                 Some(psn) => psn,

@@ -64,7 +64,7 @@ pub use shared::SharedReceiveQueue;
 pub use sink::SendSink;
 pub use transport::{Connected, Managed, Rc, Transport, Uc, Ud};
 
-pub(crate) use cm::{OwnedId, deadline_after, timed_out};
+pub(crate) use cm::{deadline_after, timed_out};
 pub(crate) use pair::Local;
 pub(crate) use received::{stands_for_buffers, unwrap_arrival};
 pub(crate) use settings::check_range;

@@ -10,7 +10,8 @@ use std::{
     time::Instant,
 };
 
-/// The default: async-io's reactor, whose one thread for the whole process serves any executor.
+/// async-io's reactor, whose one thread for the whole process serves any executor. It is the default,
+/// except while a tokio runtime does the waiting.
 ///
 /// That thread does not survive a fork, so in a child this is a [`ProgressThread`].
 #[derive(Debug, Default)]

@@ -8,6 +8,8 @@ mod interface;
 mod io_uring;
 mod offload;
 mod progress_thread;
+#[cfg_attr(not(feature = "tokio"), path = "no_runtime.rs")]
+pub(crate) mod runtime;
 mod spin;
 #[cfg(feature = "tokio")]
 mod tokio;

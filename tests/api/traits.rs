@@ -39,7 +39,7 @@ assert_bounds!([std::error::Error + Into<io::Error>] for Error, Failed<Buffer>);
 
 assert_bounds!([Send + Sync + Unpin + Debug + Clone + Eq] for
     Capabilities, DeviceInfo, PortInfo, PoolUsage, mad::Received, PollerCounters,
-    ConnectionCounters, EndpointCounters, MadCounters,
+    Path, PassedOver, ConnectionCounters, EndpointCounters, MadCounters,
 );
 
 assert_bounds!([Send + Sync + Unpin + Debug + Clone + Eq + Hash] for

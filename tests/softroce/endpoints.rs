@@ -1,7 +1,7 @@
-//! Endpoints on a cable that loses, repeats and reorders packets, or falls.
+//! Endpoints on a cable that loses, repeats and reorders packets.
 
-use crate::machine::{execute, impair, new_cable, new_impairable_cable, run};
-use crate::support::{assert_fails, pattern};
+use crate::machine::{impair, new_impairable_cable, run};
+use crate::support::pattern;
 use futures::future::try_join;
 
 #[test]
@@ -30,23 +30,6 @@ fn tagged_messages_survive_loss_duplication_and_reordering() {
         };
         try_join(sending, receiving).await?;
         assert!(near.counters().packets_resent > 0 && far.counters().repeated_packets > 0);
-        Ok(())
-    });
-}
-
-#[test]
-#[ignore = "needs Soft-RoCE: run scripts/test"]
-fn a_fallen_port_ends_an_endpoints_work_with_the_cause() {
-    run(async {
-        let [near_end, far_end] = new_cable(21).await?;
-        let (near, far) = (near_end.device.endpoint().build()?, far_end.device.endpoint().build()?);
-        let (peer, receive) = (near.peer(far.address())?, near.recv(0));
-        near.ping(peer).await?;
-        near.send_copy(peer, 0, &pattern(0, 100_000)).await?;
-        execute(&format!("ip link set {} down", near_end.interface)).await;
-        assert_fails!(receive.await, PortDown, "went down");
-        assert_fails!(near.flush(peer).await, PortDown);
-        assert_fails!(near.send(peer, 0, ()).await, PortDown);
         Ok(())
     });
 }

@@ -15,7 +15,7 @@ async fn new_ends(number: u8) -> Outcome<(Ends, [String; 2])> {
 
 #[test]
 #[ignore = "needs Soft-RoCE: run scripts/test"]
-fn a_fallen_port_fails_every_layer_and_serves_them_again_once_it_is_up() {
+fn a_fallen_port_fails_every_queue_pair_and_serves_them_again_once_it_is_up() {
     run(async {
         let (ends, [_, interface]) = new_ends(50).await?;
         let streams = [ends.near.events(), ends.far.events()];

@@ -12,6 +12,7 @@ mod layers;
 mod limits;
 mod machine;
 mod management;
+mod paths;
 mod stock;
 #[path = "../support/mod.rs"]
 mod support;

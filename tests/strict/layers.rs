@@ -18,7 +18,7 @@ fn on_ends(profiles: &[&str], body: impl AsyncFn(&Ends) -> Outcome) {
 }
 
 #[test]
-fn a_port_that_falls_fails_every_layer_and_serves_them_again_when_it_is_up() {
+fn a_port_that_falls_fails_every_queue_pair_and_serves_them_again_when_it_is_up() {
     on_ends(EVERY_CARD, async |ends| {
         let mut events = ends.far.events();
         let fall = async || standin::raise(1, IBV_EVENT_PORT_ERR as u32, 1);
@@ -26,6 +26,24 @@ fn a_port_that_falls_fails_every_layer_and_serves_them_again_when_it_is_up() {
         standin::raise(1, IBV_EVENT_PORT_ACTIVE as u32, 1);
         while !matches!(events.next().await.ok_or("no event")?, DeviceEvent::PortActive(1)) {}
         converse(&ends.sides(&ends.layers(), Temper::Patient).await?).await
+    });
+}
+
+#[test]
+fn connections_and_endpoints_finish_their_work_when_a_fallen_port_is_up_again() {
+    on_ends(EVERY_CARD, async |ends| {
+        let layers: Vec<_> =
+            ends.layers().into_iter().filter(|it| it.outlives_its_port()).collect();
+        let sides = ends.sides(&layers, Temper::Patient).await?;
+        for card in [0, 1] {
+            standin::raise(card, IBV_EVENT_PORT_ERR as u32, 1);
+            let rise = async {
+                support::pause(300).await;
+                standin::raise(card, IBV_EVENT_PORT_ACTIVE as u32, 1);
+            };
+            futures::join!(converse(&sides), rise).0?;
+        }
+        Ok(())
     });
 }
 

@@ -5,6 +5,7 @@
 mod cards;
 mod faults;
 mod layers;
+mod paths;
 mod raw;
 mod rig;
 mod rules;

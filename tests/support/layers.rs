@@ -81,6 +81,10 @@ impl Layer {
         layers.into_iter().filter_map(|(layer, present)| present.then_some(layer)).collect()
     }
 
+    pub fn outlives_its_port(self) -> bool {
+        matches!(self, Self::Connection | Self::Endpoint)
+    }
+
     pub fn listens(self) -> bool {
         matches!(self, Self::Managed | Self::Connection)
     }

@@ -187,9 +187,12 @@ pub async fn converse([near, far]: &[Vec<Side>; 2]) -> Outcome {
 
 impl Ends {
     /// Runs `fault` on the far device while every layer has work in flight there. All of it must
-    /// fail as `kind` with `words`, and so must later calls.
+    /// fail as `kind` with `words`, and so must later calls. The layers that outlive a port are left out
+    /// of its fall.
     pub async fn strike(&self, fault: impl AsyncFnOnce(), kind: ErrorKind, words: &str) -> Outcome {
-        let sides = self.sides(&self.layers(), Temper::Patient).await?;
+        let mut layers = self.layers();
+        layers.retain(|layer| kind != ErrorKind::PortDown || !layer.outlives_its_port());
+        let sides = self.sides(&layers, Temper::Patient).await?;
         converse(&sides).await?;
         let work = Work::in_flight(&sides[1], 20).await;
         fault().await;

@@ -1,14 +1,10 @@
-//! Flushing, closing and lingering, and the slow clock that notices a lost peer.
+//! Flushing, closing and lingering.
 
 use super::{
     super::resources::Env,
-    state::{Phase, Session},
+    state::{Carrier, Phase, Session},
 };
-use crate::{
-    Error, ErrorKind, Result,
-    poller::Linger,
-    proto::{Mark, Parts, connection::Frame},
-};
+use crate::{Error, ErrorKind, Result, poller::Linger, proto::Mark};
 use std::time::{Duration, Instant};
 
 /// How long a dropped connection waits for a peer that takes nothing, while the process lives on.
@@ -19,9 +15,8 @@ const LINGER: Duration = Duration::from_secs(60);
 pub(in crate::connection) struct Flush {
     accepted: Mark,
     messages: u64,
-    /// The requests of the two queue pairs that carry them, once they are posted, and the frames.
-    requests: Option<[u64; 2]>,
-    frames: u64,
+    /// The frames up to the last of them, once that is posted, and the epoch in which it was.
+    posted: Option<(u64, u32)>,
 }
 
 impl Session {
@@ -30,22 +25,27 @@ impl Session {
         let flush = flush.get_or_insert_with(|| {
             self.push(env);
             let (accepted, messages) = (self.sender.mark(), self.counters.messages_sent);
-            Flush { accepted, messages, requests: None, frames: 0 }
+            Flush { accepted, messages, posted: None }
         });
-        let (sends, (bulk_queued, bulk_succeeded)) =
-            (&self.path.main.sends, self.path.bulk_sends());
-        let (succeeded, read) = ([sends.succeeded(), bulk_succeeded], self.ending.read_by_peer);
-        if flush.requests.is_none() && self.sender.has_passed(flush.accepted) {
-            (flush.requests, flush.frames) =
-                (Some([self.data_posted, bulk_queued]), self.sender.frames());
-            if succeeded[0] < self.data_posted && sends.ends_unsignalled() {
-                self.path.probe(env.io);
-            }
+        self.confirm();
+        let (frames, confirmed, epoch) =
+            (self.sender.frames(), self.sender.confirmed(), self.steering.epoch);
+        // On another path they may be cut into other frames.
+        flush.posted.take_if(|(_, posted_in)| *posted_in != epoch);
+        let is_steady =
+            self.carrier != Carrier::None || confirmed == frames || self.failure.is_some();
+        if flush.posted.is_none() && is_steady && self.sender.has_passed(flush.accepted) {
+            flush.posted = Some((frames, epoch));
+            let unheard = self
+                .active
+                .as_mut()
+                .filter(|it| confirmed < frames && it.main.sends.ends_unsignalled());
+            unheard.into_iter().for_each(|path| path.probe(env.io));
         }
         let stopped = self.sender.stopped_by_peer();
-        match flush.requests {
-            Some(_) if self.sender.has_peer_dropped(flush.frames) => stopped.map(Err),
-            Some(due) if (0..2).all(|at| succeeded[at].max(read[at]) >= due[at]) => Some(Ok(())),
+        match flush.posted {
+            Some((due, _)) if self.sender.has_peer_dropped(due) => stopped.map(Err),
+            Some((due, _)) if confirmed >= due || self.sender.has_peer_read(due) => Some(Ok(())),
             None if stopped.is_some() => stopped.map(Err),
             _ => {
                 env.io.waiters.register(&mut self.watchers);
@@ -72,8 +72,7 @@ impl Session {
         if let Err(error) = self.flush(env, flush)? {
             return Some(Err(error));
         }
-        let succeeded = self.path.main.sends.succeeded();
-        let has_arrived = self.ending.fin_posted.is_some_and(|posted| succeeded >= posted);
+        let has_arrived = self.ending.fin_posted.is_some_and(|posted| self.delivery().0 >= posted);
         if has_arrived || self.sender.stopped_by_peer().is_some() {
             return Some(Ok(()));
         }
@@ -83,7 +82,7 @@ impl Session {
 
     /// Reads no more, and tells the peer.
     pub fn stop_reading(&mut self, env: &mut Env<'_>) {
-        self.receiver.stop(&mut env.shared.budget);
+        self.receiver.stop(env.budget(self.place));
         self.update_charges(env);
         self.run_soon(env);
     }
@@ -109,8 +108,16 @@ impl Session {
 
     /// A count that changes when the peer takes something. Heartbeats leave it alone.
     fn delivered(&self) -> u64 {
-        let main = self.path.main.sends.succeeded().min(self.data_posted);
-        main + self.path.bulk_sends().1 + self.ending.signs_of_reading
+        self.sender.movement()[1] + self.ending.signs_of_reading
+    }
+
+    /// How much the carrier has delivered, as requests or bytes, and whether that is all it was given.
+    fn delivery(&self) -> (u64, bool) {
+        match (&self.active, &self.stream) {
+            (Some(path), _) => (path.main.sends.succeeded(), path.main.sends.outstanding() == 0),
+            (None, Some(stream)) => (stream.delivered(), stream.delivered() == stream.pushed),
+            (None, None) => (0, true),
+        }
     }
 
     /// Whether it has no handle to wait for it, and something left to deliver.
@@ -118,7 +125,7 @@ impl Session {
     pub fn is_lingering(&self) -> bool {
         self.ending.linger.is_some() && self.failure.is_none() && {
             let has_said_all = self.ending.fin_posted.is_some() && !self.receiver.owes_stop();
-            !has_said_all || self.path.main.sends.outstanding() > 0
+            !has_said_all || !self.delivery().1
         }
     }
 
@@ -141,59 +148,17 @@ impl Session {
         self.phase = Phase::Closing;
     }
 
-    /// Does the slow work if its time is near, and says when to call again.
-    pub fn tick(&mut self, env: &mut Env<'_>) -> Instant {
-        let (now, interval) = (env.io.now(), self.settings.tick_interval);
-        // A little early, so that the ticks of many sessions fall together.
-        if now + interval / 4 >= self.tick.next {
-            self.tick.next = now + interval;
-            let is_established = !matches!(self.phase, Phase::Dialling | Phase::Accepting { .. });
-            if is_established && self.failure.is_none() {
-                self.keep_alive(env);
-            }
+    /// Destroys the paths of one that is closed, and says whether none is left.
+    pub fn release_paths(&mut self, env: &mut Env<'_>) -> bool {
+        if !self.queue_paths().all(|path| path.has_stopped()) {
+            return false;
         }
-        let deadline = match self.phase {
-            Phase::Accepting { deadline, .. } => Some(deadline),
-            _ => self.ending.linger.filter(|_| self.is_lingering()).map(|linger| linger.deadline),
-        };
-        match deadline {
-            Some(deadline) if deadline > now => return self.tick.next.min(deadline),
-            Some(_) => self.run_soon(env),
-            None => {}
-        }
-        self.tick.next
-    }
-
-    fn keep_alive(&mut self, env: &mut Env<'_>) {
-        if let Some(cause) = self.path.bulk.as_ref().and_then(|bulk| bulk.queue_pair.failure()) {
-            return self.path.main.fail(env.io, cause.clone());
-        }
-        self.relieve_pool(env);
-        let frames = std::mem::replace(&mut self.tick.frames, self.sender.frames());
-        if frames == self.tick.frames
-            && self.can_stage(env)
-            && let Some(spare) = self.sender.take_spare_credits()
-        {
-            self.stage(env, Frame::Return(spare), Parts::new());
-        }
-        // While a signalled request is outstanding, the transport itself watches the peer.
-        let sends = &self.path.main.sends;
-        let is_quiet = sends.outstanding() == 0 || sends.ends_unsignalled();
-        // Credits go back too seldom to show an exiting peer that a slow reader is still at it.
-        let read = self.counters.messages_received;
-        let has_read = std::mem::replace(&mut self.tick.messages_read, read) != read;
-        let is_reading = (has_read && !self.receiver.is_all_read()) || self.path.is_fetching();
-        if is_reading && is_quiet && self.receiver.is_open() && self.can_stage(env) {
-            self.stage(env, Frame::CREDITS_ONLY, Parts::new());
-        }
-        if is_quiet && self.path.main.sends.queued() == self.tick.requests {
-            let (main, timeout) = (self.path.main.live_id(), self.settings.peer_timeout);
-            let ask = || main.is_ok_and(|main| env.io.driver.watch_peer(main, timeout));
-            if !*self.tick.is_watched.get_or_insert_with(ask) {
-                self.path.probe(env.io);
-            }
-            self.receiver.shrink();
-        }
-        self.tick.requests = self.path.main.sends.queued();
+        self.receiver.leave_path(env.budget(self.place));
+        self.active
+            .take()
+            .into_iter()
+            .chain(self.spares.drain(..))
+            .for_each(|path| path.destroy(env));
+        true
     }
 }

@@ -1,19 +1,31 @@
 //! One connection: the protocol's [`Sender`](crate::proto::connection::Sender) and
-//! [`Receiver`](crate::proto::connection::Receiver), joined to a path.
+//! [`Receiver`](crate::proto::connection::Receiver), joined to whichever path carries them.
 //!
-//! Each file calls only those before it: `state`, `stall`, `transmit`, `rendezvous`, `progress`, and then
-//! what handles and timers call: `send`, `recv` and `close`.
+//! Each file calls only those before it: `state`, `stall`, `transmit`, `rendezvous`, then the change
+//! of path in `resume`, `joining` and `steer`, then `frames`, `socket` and `progress`, and last what
+//! handles and timers call.
 
 mod burst;
 mod close;
+mod describe;
+mod frames;
+mod greeting;
+mod joining;
+mod liveness;
 mod progress;
 mod recv;
 mod rendezvous;
+mod resume;
+mod routes;
 mod send;
+mod socket;
 mod stall;
 mod state;
+mod steer;
+mod steering;
 mod transmit;
 
 pub(super) use close::Flush;
-pub(super) use send::Copied;
+pub(super) use greeting::Dialled;
+pub(super) use send::LongCopy;
 pub(super) use state::{Phase, Session};

@@ -3,12 +3,16 @@
 use super::{super::resources::Env, state::Session};
 use crate::{Result, buffers::Buffer, proto::connection::Next};
 
+/// A reader that hands replies to other tasks lets them run after so many. Their next requests then
+/// keep the peer busy while it goes on, where one large batch would have each end wait for the other.
+const REPLIES_A_RUN: u64 = 32;
+
 impl Session {
     /// The next message, or `None` at the end. Without an outcome, the future that is being polled
     /// waits.
     #[inline(always)]
     pub fn recv(&mut self, env: &mut Env<'_>) -> Option<Result<Option<Buffer>>> {
-        let message = match self.receiver.next(&mut env.shared.budget) {
+        let message = match self.receiver.next(env.budget(self.place)) {
             Next::Message(message) => message,
             Next::Nothing => {
                 env.io.waiters.register(&mut self.readers);
@@ -17,7 +21,20 @@ impl Session {
             other => return self.recv_other(env, other),
         };
         self.on_read(env, 1, message.len());
+        if self.counters.messages_received.is_multiple_of(REPLIES_A_RUN) {
+            self.end_run(env);
+        }
         Some(Ok(Some(message)))
+    }
+
+    #[inline(never)]
+    fn end_run(&mut self, env: &mut Env<'_>) {
+        let sent = self.counters.messages_sent;
+        let is_conversation =
+            sent - std::mem::replace(&mut self.sent_before_run, sent) >= REPLIES_A_RUN / 2;
+        if is_conversation && self.sender.unsent() == 0 && !self.receiver.is_all_read() {
+            env.io.spend_all_budget();
+        }
     }
 
     #[inline(never)]
@@ -46,11 +63,16 @@ impl Session {
     /// Waits for the rest of a large message.
     fn wait(&mut self, env: &mut Env<'_>) -> Option<Result<Option<Buffer>>> {
         env.io.waiters.register(&mut self.readers);
-        if self.path.is_fetching() && !self.receiver.fetches.is_filling() {
+        let is_fetching = self.active.as_ref().is_some_and(|path| path.is_fetching());
+        if is_fetching && !self.receiver.fetches.is_filling() {
             return None;
         }
         if self.failure.is_none() {
             self.progress(env, false);
+        }
+        // That may have read the socket.
+        if self.receiver.fetches.has_complete() {
+            return self.recv(env);
         }
         self.failure.clone().map(Err)
     }
@@ -66,7 +88,7 @@ impl Session {
         let before = messages.len();
         while let left @ 1.. = limit - (messages.len() - before) {
             let count = messages.len();
-            if let Some(bytes) = self.receiver.take_packed(left, messages, &mut env.shared.budget) {
+            if let Some(bytes) = self.receiver.take_packed(left, messages, env.budget(self.place)) {
                 self.on_read(env, messages.len() - count, bytes);
                 continue;
             }
@@ -91,7 +113,7 @@ impl Session {
 
     #[inline(never)]
     fn widen_window(&mut self, env: &mut Env<'_>) {
-        self.receiver.window.widen(&mut env.shared.budget);
+        self.receiver.window.widen(env.budget(self.place));
         self.send_credits(env);
     }
 }

@@ -1,8 +1,11 @@
 //! Large messages, which are sent once their receiver has a buffer for them.
 
-use super::{super::resources::Env, state::Session};
+use super::{
+    super::resources::Env,
+    state::{Carrier, Session},
+};
 use crate::{
-    ErrorKind, Result,
+    Result,
     address::QueuePairAddress,
     buffers::Gathered,
     proto::{
@@ -17,60 +20,71 @@ impl Session {
         env: &mut Env<'_>,
         payload: &[u8],
     ) -> Result<(), Violation> {
-        let is_known = self.path.bulk.as_ref().is_some_and(|bulk| bulk.queue_pair.peer().is_some());
+        let is_known = self.bulk().is_some_and(|bulk| bulk.queue_pair.peer().is_some());
         let address = payload.try_into().ok().and_then(QueuePairAddress::from_wire);
-        let address = address.filter(|_| self.path.plain.is_none() && !is_known);
-        let address = address.ok_or(Violation("a bulk address that is wrong or not due"))?;
+        let is_due = self.active.as_ref().is_some_and(|path| !path.is_plain) && !is_known;
+        let address = address
+            .filter(|_| is_due)
+            .ok_or(Violation("a bulk address that is wrong or not due"))?;
         self.open_bulk(env);
-        if let Some(bulk) = &mut self.path.bulk
-            && let Err(error) = bulk.queue_pair.connect(env.io, &address)
+        if let Some(path) = &mut self.active
+            && let Some(bulk) = &mut path.bulk
+            && let Err(error) =
+                env.io.with_member(path.member, |io| bulk.queue_pair.connect(io, &address))
         {
-            self.path.main.fail(env.io, error);
+            path.main.fail(env.io, error);
         }
         Ok(())
     }
 
     /// The peer has posted a receive for the oldest message that was announced.
     pub(super) fn on_cts(&mut self, env: &mut Env<'_>) -> Result<(), Violation> {
-        match self.path.bulk.as_mut().filter(|bulk| bulk.queue_pair.peer().is_some()) {
+        let unannounced = Violation("a CTS for a message that was not announced");
+        let path = self.active.as_mut().ok_or(unannounced)?;
+        match path.bulk.as_mut().filter(|bulk| bulk.queue_pair.peer().is_some()) {
             Some(bulk) => bulk.send(env.io, self.sender.on_cts()?),
-            // The message stays, so that a flush fails with the session.
-            None if self.path.main.failure().is_some() => Ok(()),
-            None => Err(Violation("a CTS for a message that was not announced")),
+            // The message stays, for the next path or for a flush to fail on.
+            None if path.main.failure().is_some() => Ok(()),
+            None => Err(unannounced),
         }
     }
 
     /// Takes the large messages that have landed.
     #[inline(never)]
     pub(super) fn run_bulk(&mut self, env: &mut Env<'_>) -> Result<()> {
-        if self.failure.is_none() {
-            self.open_bulk(env);
-        }
-        let Some(bulk) = &mut self.path.bulk else { return Ok(()) };
+        self.open_bulk(env);
+        let Some(bulk) = self.active.as_mut().and_then(|path| path.bulk.as_mut()) else {
+            return Ok(());
+        };
         while let Some(part) = bulk.next_landed() {
-            match self.receiver.on_landed(part, &mut env.shared.budget)? {
+            match self.receiver.on_landed(part, env.budget(self.place))? {
                 Some(rest) => _ = bulk.receive_into(env.io, rest),
                 None => env.io.waiters.notify(&mut self.readers),
             }
         }
-        match bulk.queue_pair.failure() {
-            // A peer that leaves closes both queue pairs, and the main one may have more to deliver.
-            Some(cause) if cause.kind() != ErrorKind::Disconnected => Err(cause.clone()),
-            _ => Ok(()),
-        }
+        Ok(())
     }
 
     /// Finds buffers for announced messages. They are fetched ahead of the reader while the pool can
     /// spare the room, and into ordinary memory only for a reader that waits or has stalled.
     #[inline(never)]
     pub(super) fn fetch(&mut self, env: &mut Env<'_>) -> Result<()> {
-        let is_plain = self.path.plain.is_some();
+        let has_bulk = self.active.as_ref().is_some_and(|path| !path.is_plain);
+        if has_bulk && self.carrier == Carrier::Queue {
+            // The RTS may have come over an earlier path.
+            self.open_bulk(env);
+        }
         while let Some(Fetch { len, is_needed, is_alone }) = self.receiver.fetches.next()
-            && (is_plain || self.path.bulk.as_ref().is_some_and(|bulk| bulk.queue_pair.is_ready()))
+            && self.carrier != Carrier::None
+            && (!has_bulk || self.bulk().is_some_and(|bulk| bulk.queue_pair.is_ready()))
         {
             let (own, allocator) = (self.receiver.fetches.bytes(), &env.io.allocator);
             let is_urgent = is_needed || (self.stall.of_reading && own + len <= SOCKET_BUFFER);
-            if !(is_urgent || env.shared.fetched.allows(own, len)) || (is_plain && !is_alone) {
+            if !(is_urgent || env.shared.fetched.allows(own, len)) || !(has_bulk || is_alone) {
+                break;
+            }
+            if self.carrier == Carrier::Stream {
+                self.receiver.fetches.start_on_stream();
                 break;
             }
             let buffer = match allocator.take_spare(len) {
@@ -78,7 +92,7 @@ impl Session {
                 None if is_urgent && is_alone => allocator.overflow(len)?,
                 None => break,
             };
-            match self.path.bulk.as_mut().filter(|_| buffer.is_of(allocator.domain())) {
+            match self.bulk().filter(|_| buffer.is_of(allocator.domain())) {
                 None => self.receiver.fetches.start_in_fragments(buffer),
                 Some(bulk) => {
                     if !bulk.receive_into(env.io, buffer) {

@@ -1,22 +1,28 @@
 //! Taking messages from the program: a lone one is posted at once, and a burst is packed.
 
-use super::{super::resources::Env, state::Session};
+use super::{
+    super::{queue_path::QueuePath, resources::Env, stream::Writer},
+    state::{Carrier, Session},
+};
 use crate::{
     Failed, Result,
     buffers::Gather,
     copy::copy_slice,
-    proto::connection::{FRAME_SIZE, Frame, Header, Shape},
+    proto::connection::{Frame, Header, Shape},
 };
 use std::collections::VecDeque;
 
 /// A sender that never waits rings the doorbell after so many frames, and polls to hear of credits.
 const FRAMES_A_POLL: u8 = 8;
+/// And it writes its socket when it has this much.
+const WRITE_SIZE: usize = 64 << 10;
 
-/// Whether [`Session::pack_copy`] took the bytes.
-pub(in crate::connection) enum Copied {
-    Packed,
-    /// They need a buffer of their own, for which the queue has room.
-    NeedsBuffer,
+/// Where the caller is to copy a long message to, outside the lock.
+pub(in crate::connection) enum LongCopy {
+    /// The queue has room for it.
+    IntoBuffer,
+    /// This has its header.
+    IntoSocket(Box<Writer>),
 }
 
 impl Session {
@@ -91,6 +97,7 @@ impl Session {
             bytes += shape.len;
             if !is_single && self.start_pack(env, next, shape) {
                 packed += 1;
+                self.on_queued(env);
             } else {
                 env.free(rest.drain(..std::mem::take(&mut packed)));
                 self.take_message(env, rest.pop_front()?, shape, is_single);
@@ -107,46 +114,76 @@ impl Session {
         outcome
     }
 
-    /// Packs a copy of `bytes` if a pack is open and has room.
+    /// Sends a copy of at most a frame's bytes, which is made under the poller's lock.
     #[inline]
-    pub fn pack_copy(&mut self, env: &mut Env<'_>, bytes: &[u8]) -> Option<Result<Copied>> {
+    pub fn send_copy(&mut self, env: &mut Env<'_>, bytes: &[u8]) -> Option<Result<()>> {
         if let Err(error) = self.sender.check_len(bytes.len()) {
             return Some(Err(error));
         }
         let Some(room) = self.sender.pack_room(bytes.len()) else {
-            return Some(self.ready(env)?.map(|()| Copied::NeedsBuffer));
+            return self.send_own_copy(env, bytes);
         };
         copy_slice(bytes, room);
         self.count_sent(1, bytes.len());
-        Some(Ok(Copied::Packed))
+        Some(Ok(()))
     }
 
-    /// Sends a copy of `bytes`, which is made under the poller's lock.
-    #[inline]
-    pub fn send_copy(&mut self, env: &mut Env<'_>, bytes: &[u8]) -> Option<Result<()>> {
-        let buffer = match self.pack_copy(env, bytes)? {
-            Ok(Copied::Packed) => return Some(Ok(())),
-            Ok(Copied::NeedsBuffer) => {
-                let is_small = bytes.len() <= FRAME_SIZE && !env.shared.is_short;
-                let pooled = is_small.then(|| env.try_alloc(bytes.len())).flatten();
-                pooled.map_or_else(|| env.io.allocator.take_spare_or_overflow(bytes.len()), Ok)
-            }
-            Err(error) => Err(error),
-        };
+    #[inline(never)]
+    fn send_own_copy(&mut self, env: &mut Env<'_>, bytes: &[u8]) -> Option<Result<()>> {
+        let buffer = self.ready(env)?.and_then(|()| {
+            let pooled = (!env.shared.is_short).then(|| env.try_alloc(bytes.len())).flatten();
+            pooled.map_or_else(|| env.io.allocator.take_spare_or_overflow(bytes.len()), Ok)
+        });
         Some(buffer.and_then(|mut buffer| {
             buffer.extend_from_slice(bytes);
             Ok(self.send(env, &mut Some(buffer), true).expect("a forced send does not wait")?)
         }))
     }
 
+    /// Makes room for `len` bytes that are too many to copy under the lock.
+    pub fn admit_copy(&mut self, env: &mut Env<'_>, len: usize) -> Option<Result<LongCopy>> {
+        let ready =
+            self.sender.check_len(len).map_or_else(|error| Some(Err(error)), |()| self.ready(env));
+        if let Err(error) = ready? {
+            return Some(Err(error));
+        }
+        if self.carrier != Carrier::Stream || (len < WRITE_SIZE && !self.is_alone(env)) {
+            return Some(Ok(LongCopy::IntoBuffer));
+        }
+        self.transmit(env, true);
+        let is_backed_up = self.unsent_bytes() > 0;
+        if is_backed_up
+            && self.sent_with_long_copy == self.counters.messages_sent
+            && !self.stall.of_sending
+        {
+            // To queue a copy behind the last would only cost the time to make it.
+            self.ring_doorbell(env);
+            self.watch_for_stall(env);
+            env.io.waiters.register(&mut self.watchers);
+            return None;
+        }
+        self.sent_with_long_copy = self.counters.messages_sent + 1;
+        let stream =
+            self.stream.as_ref().filter(|it| it.can_write() && it.unwritten() < WRITE_SIZE);
+        if !stream.is_some_and(|stream| self.sender.try_write_alone(stream.frames + 1, len)) {
+            return Some(Ok(LongCopy::IntoBuffer));
+        }
+        let header = Header { frame: Frame::Message, credits: self.grant(env) };
+        self.count_sent(1, len);
+        let writer = self.stream.as_mut().and_then(|stream| stream.lend_writer_for(header, len));
+        Some(Ok(LongCopy::IntoSocket(writer.expect("the stream can write"))))
+    }
+
     /// Sends all that has a credit within this call, the open pack too.
     pub fn push(&mut self, env: &mut Env<'_>) {
         if self.failure.is_none() {
             self.transmit(env, true);
-            self.path.main.ring_doorbell(env.io);
+            self.ring_doorbell(env);
             self.burst.resume();
             // Credits or completions that are there already would let the rest go.
-            env.io.wants_poll |= self.sender.unsent() > 0 || self.path.main.sends.room() == 0;
+            let is_full =
+                |path: &QueuePath| self.sender.unsent() > 0 || path.main.sends.room() == 0;
+            env.io.wants_poll |= self.active.as_ref().is_some_and(is_full);
         }
     }
 
@@ -159,7 +196,13 @@ impl Session {
     /// Whether the next message has no company in sight, and so should leave within its call.
     #[inline]
     fn is_alone(&mut self, env: &Env<'_>) -> bool {
-        self.sender.unsent() == 0 && self.burst.is_alone(env.io.turns())
+        self.sender.unsent() == 0
+            && match self.carrier {
+                Carrier::Stream => {
+                    self.burst.is_alone_on_stream(env.io.turns(), self.counters.messages_sent)
+                }
+                _ => self.burst.is_alone(env.io.turns()),
+            }
     }
 
     #[inline]
@@ -171,14 +214,18 @@ impl Session {
         is_alone: bool,
     ) {
         let fits = shape.whole && shape.is_registered && !env.shared.is_short;
-        if is_alone && fits && self.path.has_room() && self.sender.try_send_alone() {
-            let header = Header { frame: Frame::Message, credits: self.grant(env) };
-            self.mark_next_request_as_data();
-            self.path.post_now(env.io, header, message);
-            self.burst.resume();
-        } else {
-            self.enqueue(env, message, shape, is_alone);
+        let has_room =
+            self.carrier == Carrier::Queue && self.active.as_ref().is_some_and(QueuePath::has_room);
+        if !(is_alone && fits && has_room && self.sender.may_send_alone()) {
+            return self.enqueue(env, message, shape, is_alone);
         }
+        let header = Header { frame: Frame::Message, credits: self.grant(env) };
+        let Some(path) = &mut self.active else { return };
+        let request = path.main.sends.queued() + 1;
+        self.sender.send_alone(request, &message);
+        path.post_now(env.io, header, message);
+        self.sender.on_sent_alone(request, path.main.sends.succeeded());
+        self.burst.resume();
     }
 
     #[inline(never)]
@@ -194,10 +241,13 @@ impl Session {
                 env.io.allocator.move_out(&mut message);
             }
             self.sender.push(message, shape);
-            self.on_queued(env);
         }
-        if is_alone {
-            self.push(env);
+        if !is_alone {
+            return self.on_queued(env);
+        }
+        self.push(env);
+        if self.sender.is_busy() || self.sender.has_large() {
+            self.run_soon(env);
         }
     }
 
@@ -211,16 +261,18 @@ impl Session {
             return false;
         };
         message.copy_to(self.sender.start_pack(frame, shape.len));
-        self.on_queued(env);
         true
     }
 
     fn on_queued(&mut self, env: &mut Env<'_>) {
         self.transmit(env, false);
         self.run_soon(env);
+        let Some(path) = &mut self.active else {
+            return self.stream.iter_mut().for_each(|it| it.is_due |= it.unwritten() >= WRITE_SIZE);
+        };
         self.frames_since_poll = (self.frames_since_poll + 1) % FRAMES_A_POLL;
         if self.frames_since_poll == 0 {
-            self.path.main.ring_doorbell(env.io);
+            path.main.ring_doorbell(env.io);
             env.io.wants_poll = true;
         }
     }

@@ -11,38 +11,56 @@ const STALL: Duration = Duration::from_millis(5);
 impl Session {
     /// Starts the timer if work waits, and ends a stall that has moved.
     pub(super) fn watch_for_stall(&mut self, env: &mut Env<'_>) {
-        let [sent, read] = self.movement();
+        let (movement, [to_send, to_read]) = (self.movement(), self.waiting());
         let stall = &mut self.stall;
-        stall.of_sending &= sent == stall.movement[0];
-        stall.of_reading &= read == stall.movement[1];
-        let is_waiting = (self.sender.queued_bytes() > 0 && !stall.of_sending)
-            || (self.receiver.fetches.has_unstarted() && !stall.of_reading);
-        if is_waiting && !std::mem::replace(&mut stall.has_timer, true) {
-            stall.movement = [sent, read];
-            self.path.main.set_deadline(env.io, env.io.now() + STALL);
+        stall.of_sending &= movement[0] == stall.movement[0];
+        stall.of_reading &= movement[1] == stall.movement[1];
+        if stall.deadline.is_none()
+            && ((to_send && !stall.of_sending) || (to_read && !stall.of_reading))
+        {
+            (stall.deadline, stall.movement) = (Some(env.io.now() + STALL), movement);
+        }
+        if let Some(deadline) = stall.deadline {
+            self.run_by(env, deadline);
         }
     }
 
     pub(super) fn on_stall_timer(&mut self, env: &mut Env<'_>) {
-        let [sent, read] = self.movement();
+        let (movement, [to_send, to_read]) = (self.movement(), self.waiting());
         let stall = &mut self.stall;
-        stall.has_timer = false;
-        stall.of_sending = self.sender.queued_bytes() > 0 && sent == stall.movement[0];
-        stall.of_reading = self.receiver.fetches.has_unstarted() && read == stall.movement[1];
-        self.relieve_pool(env);
+        if stall.deadline.take_if(|at| *at <= env.io.now()).is_some() {
+            stall.of_sending = to_send && movement[0] == stall.movement[0];
+            stall.of_reading = to_read && movement[1] == stall.movement[1];
+            self.relieve_pool(env);
+        }
+    }
+
+    /// The memory of what waits to be sent.
+    #[inline]
+    pub(super) fn unsent_bytes(&self) -> usize {
+        self.sender.queued_bytes() + self.stream.as_ref().map_or(0, |stream| stream.unwritten())
+    }
+
+    /// Whether something waits for the peer, and whether something waits for the reader.
+    fn waiting(&self) -> [bool; 2] {
+        let is_readable = self.stream.as_ref().is_some_and(|stream| stream.can_read());
+        [self.unsent_bytes() > 0, self.receiver.fetches.has_unstarted() || is_readable]
     }
 
     fn movement(&self) -> [u64; 2] {
-        [self.sender.frames() + self.path.bulk_sends().0, self.counters.messages_received]
+        let written = self.stream.as_ref().map_or(0, |stream| stream.written);
+        [self.sender.movement()[0] + written, self.counters.messages_received]
     }
 
     /// Moves what is queued out of a pool that is short, unless that is about to leave anyway.
     pub(super) fn relieve_pool(&mut self, env: &mut Env<'_>) {
-        if self.sender.queued_bytes() > 0
+        if self.unsent_bytes() > 0
             && (self.stall.of_sending || env.io.allocator.has_waiters())
             && env.check_pool()
         {
             self.sender.replace_parts(|part| env.io.allocator.move_out(part));
+            let unwritten = self.stream.iter_mut().flat_map(|stream| stream.parts_mut());
+            unwritten.for_each(|part| env.io.allocator.move_out(part));
             if self.stall.of_sending {
                 env.io.waiters.notify_up_to(&mut self.room_waiters, u64::MAX);
             }

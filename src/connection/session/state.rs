@@ -1,29 +1,37 @@
-//! A session's parts, its handshake, and its failure.
+//! A session's parts, its credits, and its failure.
 
 use super::{
-    super::{counters::ConnectionCounters, path::Path, resources::Env, settings::Settings},
+    super::{
+        counters::ConnectionCounters,
+        queue_path::QueuePath,
+        resources::{Env, ON_STREAM},
+        settings::Settings,
+        stream::Stream,
+        token::Token,
+    },
     burst::Burst,
+    routes::Attempt,
+    steering::Steering,
 };
 use crate::{
     Error, ErrorKind, Result,
-    fabric::CmAddresses,
+    fabric::{CmAddresses, tcp::Socket},
     poller::{Linger, WaitList, WaitQueue},
-    proto::connection::{Hello, Level, Receiver, Sender},
+    proto::connection::{Receiver, Secret, Sender},
 };
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 /// Who looks after a session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::connection) enum Phase {
-    /// `connect`, until the peer's hello comes.
-    Dialling,
-    Accepting {
-        listener: u32,
-        deadline: Instant,
-    },
-    /// Its listener, until `accept` takes it.
+    /// `connect`, or its listener, until it is on a path.
+    Meeting,
+    /// The same, until its halves are made.
     Waiting,
-    /// One or both of its halves, or a `connect` that is about to return them.
+    /// One or both of its halves.
     Held,
     /// Nobody: it delivers what is left.
     Lingering,
@@ -31,13 +39,21 @@ pub(in crate::connection) enum Phase {
     Closing,
 }
 
+/// What it sends its frames on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Carrier {
+    None,
+    Stream,
+    Queue,
+}
+
 /// How far a session's end has come.
 #[derive(Default)]
 pub(super) struct Ending {
-    /// The requests of the main queue pair up to the probe behind the FIN.
+    /// The main queue pair's requests up to the probe behind the FIN, or the socket's bytes up to the FIN.
     pub fin_posted: Option<u64>,
-    /// Requests of the two queue pairs that the peer has read, whatever became of their acks.
-    pub read_by_peer: [u64; 2],
+    /// When the kernel is next asked whether it has delivered all, and the pause before that.
+    pub next_check: Option<(Instant, Duration)>,
     pub handles_lost: u8,
     pub linger: Option<Linger>,
     /// Frames by which the peer showed that it reads.
@@ -48,41 +64,57 @@ pub(super) struct Ending {
 pub(super) struct Stall {
     pub of_sending: bool,
     pub of_reading: bool,
-    pub has_timer: bool,
-    /// Counts of sending and of reading, as they were when the timer was set.
+    pub deadline: Option<Instant>,
+    /// Counts of sending and of reading, as they were when that was set.
     pub movement: [u64; 2],
 }
 
 /// When the next tick is, and some counts at the last.
 pub(super) struct Tick {
     pub next: Instant,
-    /// The driver notices a lost peer by itself, so no heartbeat is needed. It is asked once.
-    pub is_watched: Option<bool>,
     pub messages_read: u64,
     pub requests: u64,
+    pub succeeded: u64,
     pub frames: u64,
 }
 
 pub(in crate::connection) struct Session {
     pub(super) index: u32,
     pub phase: Phase,
-    pub path: Path,
     pub(super) sender: Sender,
     pub(super) receiver: Receiver,
     /// Why nothing more is sent or arrives.
-    pub failure: Option<Error>,
-    pub addresses: CmAddresses,
+    pub(super) failure: Option<Error>,
+    pub(super) addresses: CmAddresses,
     pub(super) settings: Arc<Settings>,
 
-    /// The main queue pair's requests up to the last data frame.
-    pub(super) data_posted: u64,
+    pub(super) carrier: Carrier,
+    /// The path whose frames the receiver takes is `active`, or else the stream if it `reads_stream`.
+    /// That goes on for a while after the path has ceased to be the carrier.
+    pub(super) active: Option<QueuePath>,
+    pub(super) reads_stream: bool,
+    /// That path's place among the poller's receives.
+    pub(super) place: usize,
+    pub(super) stream: Option<Box<Stream>>,
+    /// Paths that are joining, or stopping.
+    pub(super) spares: Vec<QueuePath>,
+    pub(super) steering: Box<Steering>,
+    /// A route or a deadline needs a look.
+    pub(super) must_steer: bool,
+    /// It is counted among the poller's urgent sockets.
+    is_urgent: bool,
+
     pub burst: Burst,
     pub(super) frames_since_poll: u8,
+    /// The messages sent when the reader last ended a run, and when a long copy was last taken.
+    pub(super) sent_before_run: u64,
+    pub(super) sent_with_long_copy: u64,
     /// Its share of the allowances for queued and for fetched bytes.
     charges: [usize; 2],
     /// It is on the list of sessions for the next turn, and on that of those that wait for memory.
     pub is_due: bool,
     pub is_starved: bool,
+    pub(super) timer: Option<Instant>,
 
     pub(super) readers: WaitList,
     pub(super) room_waiters: WaitQueue,
@@ -92,68 +124,86 @@ pub(in crate::connection) struct Session {
     pub(super) stall: Stall,
     pub(super) tick: Tick,
     pub(super) counters: ConnectionCounters,
+    /// What is to be added to the requests and doorbells of the paths that it has now.
+    pub(super) past_counts: [u64; 2],
 }
 
 impl Session {
-    pub fn new(env: &mut Env<'_>, index: u32, settings: Arc<Settings>) -> Result<Self> {
-        let path = Path::new(env, index, &settings)?;
-        let Settings { main, bulk, .. } = &*settings;
-        let (parts, bulk_parts) = (main.spec.send_segments, bulk.spec.send_segments);
-        let depth = settings.depth.min(path.supply.capacity());
-        let next = Instant::now() + settings.tick_interval;
-        Ok(Self {
+    /// Takes the socket, unless it fails.
+    pub fn new(
+        env: &mut Env<'_>,
+        index: u32,
+        settings: Arc<Settings>,
+        socket: &mut Option<Socket>,
+    ) -> Result<Self> {
+        let (mut secret, now): (Secret, _) = (crate::random::bytes()?, Instant::now());
+        secret[..4].copy_from_slice(&index.to_le_bytes());
+        let target = Token::Session(index).target(env.shared.owner);
+        socket.iter().try_for_each(|socket| env.io.sockets.watch(socket, target))?;
+        let Settings { max_message_size, device_message_size, parts, bulk_parts, .. } = *settings;
+        let next = now + settings.liveness.interval;
+        let mut session = Self {
             index,
-            phase: Phase::Dialling,
-            path,
-            sender: Sender::new(
-                env.io.allocator.domain(),
-                settings.device_message_size,
-                parts,
-                bulk_parts,
-            ),
-            receiver: Receiver::new(settings.max_message_size, depth, &mut env.shared.budget),
+            phase: Phase::Meeting,
+            sender: Sender::new(env.io.allocator.domain(), device_message_size, parts, bulk_parts),
+            receiver: Receiver::new(max_message_size),
             failure: None,
             addresses: CmAddresses::default(),
             settings,
-            data_posted: 0,
+            carrier: Carrier::None,
+            active: None,
+            reads_stream: false,
+            place: ON_STREAM,
+            stream: socket.take().map(|socket| Box::new(Stream::new(socket, max_message_size))),
+            spares: Vec::new(),
+            steering: Box::new(Steering::new(secret, now)),
+            must_steer: false,
+            is_urgent: false,
             burst: Burst::new(),
             frames_since_poll: 0,
+            sent_before_run: 0,
+            sent_with_long_copy: 0,
             charges: [0; 2],
             is_due: false,
             is_starved: false,
+            timer: None,
             readers: WaitList::default(),
             room_waiters: WaitQueue::default(),
             watchers: WaitList::default(),
             ending: Ending::default(),
             stall: Stall::default(),
-            tick: Tick { next, is_watched: None, messages_read: 0, requests: 0, frames: 0 },
+            tick: Tick { next, messages_read: 0, requests: 0, succeeded: 0, frames: 0 },
             counters: ConnectionCounters::default(),
-        })
+            past_counts: [0; 2],
+        };
+        session.set_carrier(env, Carrier::None);
+        Ok(session)
     }
 
-    /// This end's hello, with its first credits.
-    pub fn hello(&mut self, env: &mut Env<'_>) -> Hello {
-        self.refill(env, self.receiver.window.due());
-        Hello {
-            plain: self.settings.plain || self.path.plain.is_some(),
-            lends: env.shared.ring.is_some(),
-            credits: self.grant(env),
-            max_message_size: self.receiver.max_message_size() as u32,
-        }
+    /// The session that a secret would be of.
+    pub fn index_in([a, b, c, d, ..]: Secret) -> u32 {
+        u32::from_le_bytes([a, b, c, d])
     }
 
-    pub fn on_hello(&mut self, peer: Hello, dialled: bool) {
-        let plain = self.settings.plain || peer.plain;
-        if plain {
-            self.path.make_plain(dialled, self.settings.main.spec.send_segments);
-        }
-        self.sender.on_hello(peer, plain);
+    pub fn has_secret(&self, secret: Secret) -> bool {
+        u128::from_ne_bytes(secret) == u128::from_ne_bytes(self.steering.secret)
     }
 
-    /// How `connect` has ended. Until it has, the future that is being polled waits.
-    pub fn dialled(&mut self, env: &mut Env<'_>) -> Option<Result<()>> {
-        env.io.waiters.register(&mut self.watchers);
-        if self.phase == Phase::Held { Some(Ok(())) } else { self.failure.clone().map(Err) }
+    pub fn queue_paths(&mut self) -> impl Iterator<Item = &mut QueuePath> {
+        self.active.iter_mut().chain(&mut self.spares)
+    }
+
+    #[inline]
+    pub fn path_in(&mut self, slot: u8) -> Option<&mut QueuePath> {
+        self.queue_paths().find(|path| path.slot == slot)
+    }
+
+    pub(super) fn set_carrier(&mut self, env: &mut Env<'_>, carrier: Carrier) {
+        let is_urgent = carrier != Carrier::Queue && self.stream.is_some();
+        let was_urgent = std::mem::replace(&mut self.is_urgent, is_urgent);
+        env.io.sockets.urgent =
+            env.io.sockets.urgent + usize::from(is_urgent) - usize::from(was_urgent);
+        self.carrier = carrier;
     }
 
     /// Has it run in the next turn.
@@ -162,6 +212,14 @@ impl Session {
         if !std::mem::replace(&mut self.is_due, true) {
             env.shared.due.push(self.index);
             env.io.run_soon(env.shared.owner);
+        }
+    }
+
+    /// Has it run no later than `at`. Only the earliest time is kept, so each run asks anew.
+    pub(super) fn run_by(&mut self, env: &mut Env<'_>, at: Instant) {
+        if self.timer.is_none_or(|timer| at < timer) {
+            self.timer = Some(at);
+            env.set_timer(self.index, at);
         }
     }
 
@@ -174,52 +232,40 @@ impl Session {
         env.io.run_on_wakeup(env.shared.owner);
     }
 
-    #[inline]
-    pub(super) fn level(&self, env: &Env<'_>) -> Level {
-        self.path.level(env, self.receiver.window.promised())
-    }
-
     /// Posts the receives that are missing for `credits` more.
     #[inline]
     pub(super) fn refill(&mut self, env: &mut Env<'_>, credits: usize) {
-        if let Some(count) = self.path.supply.shortfall(self.level(env), credits)
-            && (env.shared.is_dry() || !self.path.post_receives(env, count))
-        {
-            self.on_failed_refill(env);
-        }
-    }
-
-    /// From here on frames go straight back into the ring, so a few are enough.
-    #[cold]
-    fn on_failed_refill(&mut self, env: &mut Env<'_>) {
-        env.shared.is_short = true;
-        self.starve(env);
-        while let posted = self.level(env).posted
-            && self.path.supply.is_low(posted)
-            && let Some(frame) = env.vital_frame()
-        {
-            self.path.repost(env, frame);
-            if self.level(env).posted == posted {
-                break;
-            }
+        let promised = self.receiver.window.promised();
+        if self.active.as_mut().is_some_and(|path| !path.refill(env, promised, credits)) {
+            self.starve(env);
         }
     }
 
     /// Grants the credits that are due and have a receive.
     #[inline]
     pub(super) fn grant(&mut self, env: &mut Env<'_>) -> u16 {
-        let due = self.receiver.window.due();
-        if due == 0 || !self.receiver.is_open() {
+        let (mut credits, promised) = (self.receiver.window.due(), self.receiver.window.promised());
+        if credits == 0 || !self.receiver.is_open() {
             return 0;
         }
-        let level = self.level(env);
-        let mut credits = self.path.supply.can_promise(level, due);
-        if credits == 0 && level.posted > 0 && self.receiver.window.promised() == 0 {
+        if let Some(path) = &self.active {
+            let level = path.level(env, promised);
             // Without one it could wait for ever. The transport retries a frame that finds no receive.
-            credits = 1;
+            let least = usize::from(level.posted > 0 && promised == 0);
+            credits = path.supply.can_promise(level, credits).max(least);
         }
-        self.receiver.window.grant(credits, &mut env.shared.budget);
+        self.receiver.window.grant(credits, env.budget(self.place));
         credits as u16
+    }
+
+    /// Lets the sender forget what the carrier has delivered.
+    #[inline]
+    pub(super) fn confirm(&mut self) {
+        match (self.carrier, &self.active, &self.stream) {
+            (Carrier::Queue, Some(path), _) => self.sender.confirm(path.succeeded()),
+            (Carrier::Stream, _, Some(stream)) => self.sender.confirm([stream.frames_written, 0]),
+            _ => {}
+        }
     }
 
     /// Brings its share of the allowances up to date.
@@ -230,6 +276,31 @@ impl Session {
         let fetched = if self.stall.of_reading { 0 } else { self.receiver.fetches.bytes() };
         env.shared.queued.update(&mut self.charges[0], queued);
         env.shared.fetched.update(&mut self.charges[1], fetched);
+    }
+
+    pub(super) fn close_stream(&mut self, env: &mut Env<'_>) {
+        let Some(stream) = self.stream.take() else { return };
+        env.io.sockets.unwatch(&stream.socket);
+        stream.socket.hang_up();
+        self.add_past_counts([stream.frames, stream.writes]);
+        self.set_carrier(env, self.carrier);
+    }
+
+    /// Destroys a path that has stopped.
+    pub(super) fn destroy_path(&mut self, env: &mut Env<'_>, path: QueuePath) {
+        self.add_past_counts(path.counts());
+        path.destroy(env);
+    }
+
+    fn add_past_counts(&mut self, counts: [u64; 2]) {
+        self.past_counts = [0, 1].map(|at| self.past_counts[at].wrapping_add(counts[at]));
+    }
+
+    /// Its requests and doorbells. On TCP those are frames and writes.
+    pub(super) fn counts(&self) -> [u64; 2] {
+        let paths = self.active.iter().chain(&self.spares).map(QueuePath::counts);
+        let all = paths.chain(self.stream.iter().map(|stream| [stream.frames, stream.writes]));
+        all.fold(self.past_counts, |sum, counts| [0, 1].map(|at| sum[at].wrapping_add(counts[at])))
     }
 
     /// Ends it in both directions. What has arrived can still be read.
@@ -244,9 +315,17 @@ impl Session {
             _ if self.receiver.is_open() => crate::log::info!(?peer, %cause, "a connection failed"),
             _ => crate::log::debug!(?peer, "a connection ended"),
         }
-        self.path.queue_pairs_mut().for_each(|pair| pair.fail(env.io, cause.clone()));
+        self.confirm();
+        self.queue_paths().for_each(|path| path.fail(env.io, &cause));
+        for route in self.steering.routes.iter_mut().flat_map(|routes| &mut routes.list) {
+            if let Attempt::Resolving(id) = std::mem::replace(&mut route.attempt, Attempt::Made) {
+                env.io.cm().close(id);
+            }
+        }
+        self.close_stream(env);
+        self.steering.on_settled.take().into_iter().for_each(|tell| tell(false));
         self.sender.discard(cause.clone());
-        self.receiver.on_failure(&mut env.shared.budget);
+        self.receiver.on_failure(env.budget(self.place));
         self.failure = Some(cause);
         self.update_charges(env);
         env.io.waiters.notify(&mut self.readers);
@@ -257,24 +336,12 @@ impl Session {
     /// # Safety
     /// The driver has been destroyed.
     pub unsafe fn abort(&mut self, cause: &Error) {
+        let pairs = self.queue_paths().flat_map(QueuePath::queue_pairs_mut);
         // SAFETY: the caller's promise.
-        self.path.queue_pairs_mut().for_each(|pair| unsafe { pair.abort(cause) });
+        pairs.for_each(|pair| unsafe { pair.abort(cause) });
+        self.stream.take().inspect(|stream| stream.socket.hang_up());
         self.failure = Some(cause.clone());
         self.sender.discard(cause.clone());
         self.receiver.abort();
-    }
-
-    pub fn max_send_size(&self) -> usize {
-        self.sender.max_message_size()
-    }
-
-    pub fn counters(&self) -> ConnectionCounters {
-        ConnectionCounters {
-            requests: self.path.queue_pairs().map(|pair| pair.sends.queued()).sum(),
-            doorbells: self.path.queue_pairs().map(|pair| pair.sends.doorbells()).sum(),
-            credit_waits: self.sender.credit_waits,
-            pool_bytes: self.sender.queued_bytes() + self.receiver.held_bytes(),
-            ..self.counters
-        }
     }
 }

@@ -143,10 +143,14 @@ impl Shell {
     #[inline(always)]
     fn update_rail(&mut self, io: &mut Io, rail: usize) {
         self.read_packets(io, rail);
-        if let Some(cause) = self.rails.all[rail].qp.failure()
+        if let Some(cause) = self.rails.all[rail].qp.failure().cloned()
             && self.closing.phase != Phase::Stopped
+            && let Err(cause) = self.rails.all[rail].revive(
+                io,
+                cause,
+                std::time::Duration::from_nanos(self.peers.common.settings.peer_timeout),
+            )
         {
-            let cause = cause.clone();
             self.closing.loss = Some(cause.clone());
             self.stop(io, cause);
         }

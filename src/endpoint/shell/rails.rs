@@ -5,7 +5,7 @@ use super::{
     peers::{Destination, PeerState, Peers, Work},
 };
 use crate::{
-    Error, Result,
+    Error, ErrorKind, Result,
     address::{Mtu, QKey},
     buffers::{Buffer, Gathered, SharedBuffer},
     fabric::{GRH_LEN, QueueSpec, Route, RouteTarget, Verb},
@@ -16,7 +16,12 @@ use crate::{
     },
     qp::{Chain, Keeper, QueuePair, QueueSettings, Refusal, Staged},
 };
-use std::{collections::VecDeque, ptr::NonNull, sync::Arc};
+use std::{
+    collections::VecDeque,
+    ptr::NonNull,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 /// Room for a packet's headers, and for a payload that is small enough to be copied behind them.
 pub const HEAD_SIZE: usize = 192;
@@ -24,6 +29,10 @@ pub const HEAD_SIZE: usize = 192;
 pub const PACKET_SIZE: usize = (Mtu::MAX.bytes() + GRH_LEN) * 5 / 4;
 /// So many packets in a row take one rail, and so share a doorbell.
 const STRIPE: usize = 8;
+/// A rail whose port has fallen looks at it this often.
+const RESET_PAUSE: Duration = Duration::from_millis(100);
+/// For this long after a port is up again, its fall is taken for the cause of any failure.
+const AFTERMATH: Duration = Duration::from_secs(5);
 
 pub struct Rail {
     pub qp: QueuePair,
@@ -32,9 +41,39 @@ pub struct Rail {
     /// that a spent pool cannot hold up the acks that would free it.
     heads: Vec<Buffer>,
     next_head: usize,
+    /// When its port last fell and was found up again, and when that is next looked at.
+    fell_at: Instant,
+    rose_at: Option<Instant>,
+    reset_at: Option<Instant>,
 }
 
 impl Rail {
+    /// Brings back a queue pair that has failed with its port. It keeps its number, so to the transport
+    /// that was only a loss of packets. Fails for any other cause, and once the port has been down for
+    /// longer than `patience`.
+    #[cold]
+    pub fn revive(&mut self, io: &mut Io, cause: Error, patience: Duration) -> Result<()> {
+        io.check_device()?;
+        let now = io.now();
+        match self.reset_at {
+            Some(at) if now < at || self.qp.stopped().is_none() => return Ok(()),
+            Some(_) if self.qp.fallen_port(io).is_none() && self.qp.reset(io).is_ok() => {
+                (self.reset_at, self.rose_at) = (None, Some(now));
+                return Ok(());
+            }
+            Some(_) if now - self.fell_at >= patience => return Err(cause),
+            Some(_) => {}
+            None if cause.kind() == ErrorKind::PortDown || self.qp.fallen_port(io).is_some() => {
+                self.fell_at = now
+            }
+            None if self.rose_at.is_some_and(|at| now - at < AFTERMATH)
+                && now - self.fell_at < patience => {}
+            None => return Err(cause),
+        }
+        self.qp.set_deadline(io, *self.reset_at.insert(now + RESET_PAUSE));
+        Ok(())
+    }
+
     fn route_to(&self, to: &RailAddress) -> RouteTarget {
         RouteTarget { from: self.spec.port, gid: to.gid, lid: to.lid, path: self.spec.path }
     }
@@ -103,7 +142,15 @@ impl Rails {
         self.addresses.push(RailAddress::of(qp.address()));
         self.least_mtu = self.addresses.iter().map(|it| it.mtu).fold(Mtu::MAX, Ord::min).bytes();
         (self.owner, self.segments) = (owner, settings.spec.send_segments);
-        self.all.push(Rail { qp, spec: settings.spec.clone(), heads, next_head: 0 });
+        self.all.push(Rail {
+            qp,
+            spec: settings.spec.clone(),
+            heads,
+            next_head: 0,
+            fell_at: io.now(),
+            rose_at: None,
+            reset_at: None,
+        });
         Ok(())
     }
 
@@ -173,7 +220,7 @@ impl Rails {
             std::slice::from_ref(copy)
         };
         let packet = Packet { head, tail, route, to: address, qkey: rail.spec.qkey };
-        // A refusal is a loss like any other. A rail that has failed stops the endpoint.
+        // A refusal is a loss like any other. A rail that has failed is revived, or stops the endpoint.
         let sent = if LONE { rail.qp.send_now(io, packet) } else { rail.qp.stage(io, packet) };
         if sent.is_ok() {
             rail.next_head = if place + 1 == rail.heads.len() { 0 } else { place + 1 };

@@ -145,13 +145,13 @@ fn a_failed_datagram_queue_pair_ends_all_with_its_cause_and_keeps_what_had_arriv
         near.send_copy(to_far, 0, &[0; 50_000]).await?;
         let waiting = near.recv(2);
         near.with(|shell, io| {
-            shell.rails.all[0].qp.fail(io, crate::Error::new(ErrorKind::PortDown, "the port fell"));
+            shell.rails.all[0].qp.fail(io, crate::Error::new(ErrorKind::DeviceFailed, "it broke"));
         });
-        assert_eq!(waiting.await.unwrap_err().kind(), ErrorKind::PortDown);
-        assert_eq!(near.flush(to_far).await.unwrap_err().kind(), ErrorKind::PortDown);
-        assert_eq!(near.send(to_far, 0, ()).await.unwrap_err().kind(), ErrorKind::PortDown);
+        assert_eq!(waiting.await.unwrap_err().kind(), ErrorKind::DeviceFailed);
+        assert_eq!(near.flush(to_far).await.unwrap_err().kind(), ErrorKind::DeviceFailed);
+        assert_eq!(near.send(to_far, 0, ()).await.unwrap_err().kind(), ErrorKind::DeviceFailed);
         near.recv(1).await?;
-        assert_eq!(near.close().await.unwrap_err().kind(), ErrorKind::PortDown);
+        assert_eq!(near.close().await.unwrap_err().kind(), ErrorKind::DeviceFailed);
         Ok(())
     })
 }

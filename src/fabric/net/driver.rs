@@ -49,7 +49,7 @@ impl NetDriver {
         selector: Arc<Selector>,
     ) -> Result<Self> {
         Ok(Self {
-            sockets: Sockets::new(engine, selector.clone()),
+            sockets: Sockets::new(engine, &selector)?,
             common: Common { outbox: Outbox::default(), shared: Slab::new(), windows },
             streams: Streams::default(),
             datagrams: Datagrams::new(interface.clone()),
@@ -185,9 +185,7 @@ impl Driver for NetDriver {
         if is_datagram {
             address = self.datagrams.create(id, address, spec, &mut self.sockets)?;
         } else {
-            if !spec.managed && spec.beside.is_none() {
-                address.lid = self.direct_port()?;
-            }
+            address.lid = self.direct_port()?;
             self.streams.create(id, address, spec);
         }
         self.connector.register(id, address, spec.transport);
@@ -197,9 +195,6 @@ impl Driver for NetDriver {
 
     fn connect(&mut self, queue: QueueId, peer: &QueuePairAddress) -> Result<Option<Job>> {
         match Slot::of(queue) {
-            Slot::Connected(key) if self.streams.is_sibling(key) => {
-                self.streams.connect_sibling(key, peer, &mut self.common)?;
-            }
             Slot::Connected(_) => self.connector.connect_direct(queue, peer)?,
             Slot::Datagram(_) => return Err(Error::invalid("a datagram queue pair has no peer")),
         }
@@ -298,7 +293,8 @@ impl Driver for NetDriver {
     }
 
     fn service(&mut self, ready: &[Ready], now: Instant, _: &mut Vec<Event>) {
-        for ready in ready {
+        let sockets = self.sockets.collect(ready);
+        for ready in &sockets {
             match self.sockets.has_room(ready) {
                 Some(Owner::Link(link)) => self.streams.mark_dirty(link),
                 Some(Owner::Inbox(inbox)) => self.datagrams.has_room(inbox),
@@ -307,15 +303,11 @@ impl Driver for NetDriver {
         }
         self.connector.service(ready, now);
         self.streams.run_timers(now, &mut self.sockets, &mut self.common);
-        self.sockets.tick(ready);
+        self.sockets.tick(sockets);
     }
 
     fn deadline(&self) -> Option<Instant> {
         self.connector.deadline().into_iter().chain(self.streams.deadline()).min()
-    }
-
-    fn watch_peer(&mut self, queue: QueueId, deadline: std::time::Duration) -> bool {
-        matches!(Slot::of(queue), Slot::Connected(key) if self.streams.watch_peer(key, deadline, &self.sockets))
     }
 
     fn has_undelivered(&self) -> bool {

@@ -1,10 +1,12 @@
 //! The one local address that a device binds, and the network interface that has it.
 
-use super::options::socket_for;
-use crate::{Error, ErrorKind, Result, address::Mtu};
+use crate::{
+    Error, ErrorKind, Result,
+    address::Mtu,
+    fabric::tcp::{host_addresses, interface_of, routed_source, socket_for},
+};
 use rustix::net::{SocketType, netdevice};
 use std::{
-    ffi::CStr,
     net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6},
     os::fd::{AsFd, AsRawFd},
 };
@@ -24,13 +26,13 @@ pub(super) struct Interface {
 }
 
 impl Interface {
-    /// That of `address`, else of `VERBLINE_ADDRESS`, else loopback.
+    /// That of `address`, else of `VERBLINE_ADDRESS`, else the one that peers are likeliest to reach.
     pub fn choose(address: Option<IpAddr>) -> Result<Self> {
         let Some(ip) = address.map(Ok).or_else(from_environment).transpose()? else {
-            return Ok(Self::loopback());
+            return Ok(Self::outward());
         };
         let ip = ip.to_canonical();
-        let name = name_of(ip);
+        let name = interface_of(ip);
         if name.is_none() && !ip.is_loopback() {
             let message = format!(
                 "cannot open net at {ip}: no interface of this host has that address. \
@@ -41,9 +43,28 @@ impl Interface {
         Ok(Self::new(ip, true, name))
     }
 
+    /// The source of the default route, else any address that is not local to this host or a link.
+    fn outward() -> Self {
+        // Addresses that are kept for documentation, and so have no route but the default one.
+        let nowhere: [IpAddr; 2] = [[203, 0, 113, 1].into(), [0x3fff, 0, 0, 0, 0, 0, 0, 1].into()];
+        let routed = nowhere.into_iter().filter_map(|ip| routed_source((ip, 9).into()));
+        let any = std::iter::once_with(host_addresses).flatten().map(|(ip, _)| ip);
+        let is_global = |ip: &IpAddr| match ip {
+            IpAddr::V4(ip) => !ip.is_loopback() && !ip.is_link_local(),
+            IpAddr::V6(ip) => !ip.is_loopback() && !ip.is_unicast_link_local(),
+        };
+        let found = routed.chain(any).find(is_global);
+        found.map_or_else(Self::loopback, |ip| Self::new(ip, false, interface_of(ip)))
+    }
+
+    /// Where outgoing connections come from, if the user has said.
+    pub fn source(&self) -> Option<SocketAddr> {
+        self.chosen.then(|| self.scoped(self.ip, 0))
+    }
+
     pub fn loopback() -> Self {
         let ip = Ipv4Addr::LOCALHOST.into();
-        Self::new(ip, false, name_of(ip))
+        Self::new(ip, false, interface_of(ip))
     }
 
     fn new(ip: IpAddr, chosen: bool, name: Option<String>) -> Self {
@@ -63,7 +84,7 @@ impl Interface {
 
     /// Fails if a socket bound to this address cannot send to `peer`.
     pub fn expect_to_reach(&self, peer: IpAddr) -> Result<()> {
-        let on_this_host = || peer.is_loopback() || name_of(peer).is_some();
+        let on_this_host = || peer.is_loopback() || interface_of(peer).is_some();
         if self.ip.is_ipv4() == peer.is_ipv4() && (!self.ip.is_loopback() || on_this_host()) {
             return Ok(());
         }
@@ -82,35 +103,6 @@ fn from_environment() -> Option<Result<IpAddr>> {
         let message = format!("VERBLINE_ADDRESS is {text:?}, which is not an IP address");
         Error::new(ErrorKind::InvalidAddress, message)
     }))
-}
-
-fn name_of(ip: IpAddr) -> Option<String> {
-    let mut list = std::ptr::null_mut();
-    // SAFETY: the call only fills in `list`.
-    if unsafe { libc::getifaddrs(&mut list) } != 0 {
-        return None;
-    }
-    // SAFETY: each entry and what it points to live until the list is freed, and an address is
-    // of the type that its family says.
-    unsafe {
-        let mut entries = std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref());
-        let found = entries.find(|entry| {
-            let address = entry.ifa_addr;
-            match (address.as_ref().map(|address| i32::from(address.sa_family)), ip) {
-                (Some(libc::AF_INET), IpAddr::V4(ip)) => {
-                    (*address.cast::<libc::sockaddr_in>()).sin_addr.s_addr.to_ne_bytes()
-                        == ip.octets()
-                }
-                (Some(libc::AF_INET6), IpAddr::V6(ip)) => {
-                    (*address.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr == ip.octets()
-                }
-                _ => false,
-            }
-        });
-        let name = found.map(|entry| CStr::from_ptr(entry.ifa_name).to_string_lossy().into_owned());
-        libc::freeifaddrs(list);
-        name
-    }
 }
 
 fn index_and_mtu(name: &str) -> Option<(u32, usize)> {

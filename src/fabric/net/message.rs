@@ -1,8 +1,8 @@
 //! One `sendmsg`, as either engine issues it.
 
+use crate::fabric::tcp::length_or_errno;
 use rustix::{io::Errno, net::SocketAddrAny};
 use std::{
-    io,
     net::SocketAddr,
     os::fd::{AsRawFd, BorrowedFd, RawFd},
 };
@@ -42,12 +42,6 @@ pub(super) fn header_of(parts: *const [libc::iovec]) -> libc::msghdr {
     header.msg_iov = parts.cast::<libc::iovec>().cast_mut();
     header.msg_iovlen = parts.len() as _;
     header
-}
-
-/// The result of a call that returns a length or sets `errno`.
-pub(super) fn length_or_errno(result: isize) -> Result<usize, Errno> {
-    usize::try_from(result)
-        .map_err(|_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
 }
 
 impl Message {

@@ -12,7 +12,6 @@ pub(crate) mod fuzz;
 mod interface;
 mod message;
 mod numbers;
-mod options;
 mod output;
 mod receives;
 mod sends;
@@ -35,7 +34,7 @@ use crate::{
 };
 use engine::Engine;
 use interface::Interface;
-use std::{ptr::NonNull, sync::Arc};
+use std::{net::SocketAddr, ptr::NonNull, sync::Arc};
 use stream::frame::MAX_MESSAGE;
 use windows::Windows;
 
@@ -81,6 +80,10 @@ impl Net {
 impl Fabric for Net {
     fn info(&self) -> &DeviceInfo {
         &self.info
+    }
+
+    fn source(&self) -> Option<SocketAddr> {
+        self.interface.source()
     }
 
     fn default_port(&self) -> PortChoice {

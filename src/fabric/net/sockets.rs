@@ -12,11 +12,10 @@ use crate::{
     fabric::{Descriptor, Interest, Ready, Selector},
 };
 use slab::Slab;
-use std::{
-    os::fd::{AsFd, BorrowedFd},
-    sync::Arc,
-};
+use std::os::fd::{AsFd, BorrowedFd};
 
+/// That of their set in the poller's.
+const TOKEN: u64 = 0;
 const MOST_HOT: usize = 4;
 /// So many arrivals with no sleep or pause between them make a socket hot.
 const HOT_STREAK: u8 = 4;
@@ -60,7 +59,10 @@ enum State {
 }
 
 pub(super) struct Sockets {
-    selector: Arc<Selector>,
+    /// A set of their own, inside the poller's, so that asking it takes no other's events.
+    selector: Selector,
+    /// Scratch space for what it finds.
+    found: Vec<Ready>,
     batches: bool,
     table: Slab<Socket>,
     hot: Vec<SocketId>,
@@ -94,17 +96,20 @@ impl Socket {
 }
 
 impl Sockets {
-    pub fn new(engine: &Engine, selector: Arc<Selector>) -> Self {
+    pub fn new(engine: &Engine, outer: &Selector) -> Result<Self> {
+        let selector = Selector::new()?;
+        outer.add(&selector, TOKEN, Interest::IN)?;
         let (batches, readable) = (matches!(engine, Engine::Uring), Vec::with_capacity(64));
-        Self {
+        Ok(Self {
             selector,
+            found: Vec::new(),
             batches,
             table: Slab::new(),
             hot: Vec::new(),
             readable,
             ticks: 0,
             polls: 0,
-        }
+        })
     }
 
     pub fn add(&mut self, fd: Descriptor, owner: Owner) -> Result<SocketId> {
@@ -181,12 +186,24 @@ impl Sockets {
         }
     }
 
+    /// The sockets that are ready, if the poller's selector says that any is. They go to `tick`.
+    pub fn collect(&mut self, outer: &[Ready]) -> Vec<Ready> {
+        let mut found = std::mem::take(&mut self.found);
+        if outer.iter().any(|ready| ready.token == TOKEN) {
+            self.selector.collect(&mut found);
+        }
+        found
+    }
+
     /// Keeps what the selector found for the next poll, and gives it the hot sockets that have
     /// fallen quiet.
-    pub fn tick(&mut self, ready: &[Ready]) {
+    pub fn tick(&mut self, mut found: Vec<Ready>) {
         if self.readable.is_empty() {
-            self.readable.extend(ready.iter().filter(|ready| self.table.contains(index_of(ready))));
+            self.readable
+                .extend(found.iter().filter(|ready| self.table.contains(ready.token as usize)));
         }
+        found.clear();
+        self.found = found;
         self.ticks = self.ticks.wrapping_add(1);
         for index in (0..self.hot.len()).rev() {
             if self.ticks.wrapping_sub(self.table[self.hot[index].0].active_at) >= PAUSE {
@@ -207,7 +224,7 @@ impl Sockets {
         self.polls = self.polls.wrapping_add(1);
         let is_due = self.hot.is_empty() || self.polls.is_multiple_of(SELECT_EVERY);
         if is_due && self.readable.is_empty() && self.table.len() > self.hot.len() {
-            self.selector.peek(&mut self.readable);
+            self.selector.collect(&mut self.readable);
         }
     }
 
@@ -215,7 +232,7 @@ impl Sockets {
     pub fn next_readable(&mut self) -> Option<Owner> {
         loop {
             let ready = self.readable.pop()?;
-            if let Some(socket) = self.table.get(index_of(&ready))
+            if let Some(socket) = self.table.get(ready.token as usize)
                 && socket.state == State::Watched
                 && ready.flags.intersects(Interest::IN | ENDED)
             {
@@ -248,7 +265,7 @@ impl Sockets {
 
     /// Whose socket has room, if that is what the selector says.
     pub fn has_room(&mut self, ready: &Ready) -> Option<Owner> {
-        let id = SocketId(index_of(ready));
+        let id = SocketId(ready.token as usize);
         let socket = self.table.get_mut(id.0)?;
         let awaited = socket.interest.contains(Interest::OUT);
         (awaited && ready.flags.intersects(Interest::OUT | ENDED)).then(|| {
@@ -256,10 +273,4 @@ impl Sockets {
             socket.owner
         })
     }
-}
-
-/// The tokens of the selector's other users lie beyond any table.
-#[inline]
-fn index_of(ready: &Ready) -> usize {
-    usize::try_from(ready.token).unwrap_or(usize::MAX)
 }

@@ -1,19 +1,17 @@
 //! The TCP sockets on which handshakes run.
 
-use super::{
-    interface::Interface,
-    options::{local_address, set_option, socket_for},
-};
+use super::interface::Interface;
 use crate::{
     Error, Result,
     address::QueuePairAddress,
-    fabric::{CmAddresses, Descriptor, Service, soft::SocketTransport},
+    fabric::{
+        CmAddresses, Descriptor, Service,
+        soft::SocketTransport,
+        tcp::{Socket, local_address, set_option, socket_for},
+    },
     info::FabricKind,
 };
-use rustix::{
-    io::Errno,
-    net::{SocketType, bind, connect, getpeername, listen, sockopt},
-};
+use rustix::net::{SocketType, connect, getpeername};
 use std::{
     net::SocketAddr,
     os::fd::{AsFd, BorrowedFd},
@@ -26,22 +24,12 @@ pub(super) struct Tcp(pub Interface);
 
 impl Tcp {
     fn start_call(&self, peer: SocketAddr, syn_retries: Option<i32>) -> Result<Descriptor> {
-        let call = || {
-            let socket = socket_for(peer.ip(), SocketType::STREAM)?;
-            if self.0.chosen && self.0.ip.is_ipv4() == peer.is_ipv4() {
-                // The port is then picked with the peer known, which allows more connections.
-                let _ = set_option(socket.as_fd(), libc::SOL_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
-                bind(&socket, &self.0.scoped(self.0.ip, 0))?;
-            }
-            if let Some(retries) = syn_retries {
-                let _ = set_option(socket.as_fd(), libc::SOL_TCP, libc::TCP_SYNCNT, retries);
-            }
-            match connect(&socket, &peer) {
-                Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
-                Err(cause) => Err(cause),
-            }
-        };
-        call().map_err(|cause| Error::os(format_args!("connect to {peer}"), cause))
+        let socket =
+            Socket::dial(peer, self.0.source().filter(|it| it.is_ipv4() == peer.is_ipv4()))?;
+        if let Some(retries) = syn_retries {
+            let _ = set_option(socket.as_fd(), libc::SOL_TCP, libc::TCP_SYNCNT, retries);
+        }
+        Ok(socket.0)
     }
 }
 
@@ -49,15 +37,7 @@ impl SocketTransport for Tcp {
     const FABRIC: FabricKind = FabricKind::Net;
 
     fn listen(&self, address: SocketAddr, _: Service) -> Result<(Descriptor, SocketAddr)> {
-        let open = || {
-            let socket = socket_for(address.ip(), SocketType::STREAM)?;
-            sockopt::set_socket_reuseaddr(&socket, true)?;
-            bind(&socket, &address)?;
-            listen(&socket, i32::MAX)?;
-            let local = local_address(socket.as_fd())?;
-            Ok((socket, local))
-        };
-        open().map_err(|cause: Errno| Error::os(format_args!("listen on {address}"), cause))
+        Socket::listen(address).map(|(socket, local)| (socket.0, local))
     }
 
     fn resolve(&self, peer: SocketAddr) -> Result<()> {

@@ -10,7 +10,7 @@ use super::{
 use crate::fuzz_input::Input;
 
 pub(crate) fn control_message(input: &mut Input<'_>) -> bool {
-    let mut wire = Message::Wake.encode();
+    let mut wire = Message::Exhausted.encode();
     wire[1] = input.below(8) as u64;
     wire[0] ^= u64::from(input.below(16) == 15);
     wire[2..].fill_with(|| input.number());

@@ -9,9 +9,14 @@ use super::{
 use crate::{
     Result,
     address::{Gid, LocalKey},
-    fabric::Descriptor,
+    fabric::{Descriptor, selector::ring_bell},
 };
-use std::{cell::Cell, os::fd::OwnedFd, sync::Arc};
+use rustix::fs::fstat;
+use std::{
+    cell::Cell,
+    os::fd::{AsFd, OwnedFd},
+    sync::Arc,
+};
 
 /// Another driver, or this one. All links to it share one socket each way.
 pub(super) struct Peer {
@@ -36,17 +41,25 @@ pub(super) struct Pages {
     pub windows: Segment,
     /// Where this driver shows which of those windows it is inside.
     pub visitor: Segment,
+    waker: OwnedFd,
 }
 
 impl Pages {
-    pub fn open(descriptors: &[OwnedFd]) -> Result<Self> {
-        let [bell, windows, visitor] = descriptors else {
+    pub fn open(descriptors: Vec<OwnedFd>) -> Result<Self> {
+        let Ok([bell, windows, visitor, waker]) = <[_; 4]>::try_from(descriptors) else {
             return Err(broken_protocol("its hello lacks its shared memory"));
         };
+        // A write to a file, a pipe or a socket could block, or raise a signal.
+        let is_eventfd = fstat(&waker).is_ok_and(|file| file.st_mode & libc::S_IFMT == 0)
+            && rustix::io::ioctl_fionbio(&waker, true).is_ok();
+        if !is_eventfd {
+            return Err(broken_protocol("its hello lacks an eventfd"));
+        }
         Ok(Self {
-            bell: Segment::open(bell, bell::LEN, Sharing::Writable)?,
-            windows: Segment::open(windows, TABLE_LEN, Sharing::ReadOnly)?,
-            visitor: Segment::open(visitor, VISITOR_LEN, Sharing::Writable)?,
+            bell: Segment::open(&bell, bell::LEN, Sharing::Writable)?,
+            windows: Segment::open(&windows, TABLE_LEN, Sharing::ReadOnly)?,
+            visitor: Segment::open(&visitor, VISITOR_LEN, Sharing::Writable)?,
+            waker,
         })
     }
 }
@@ -84,11 +97,11 @@ impl Peer {
     /// Tells it to look at the link in `slot`, with one system call for each of its sleeps.
     #[cold]
     pub fn ring(&self, slot: u32) {
-        if let (Some(pages), Some(channel)) = (&self.pages, &self.channel)
+        if let Some(pages) = &self.pages
             && let sleep = bell::ring(&pages.bell, slot as usize)
             && sleep != bell::AWAKE
             && sleep != self.woken_from.get()
-            && channel.wake()
+            && ring_bell(pages.waker.as_fd())
         {
             self.woken_from.set(sleep);
         }

@@ -6,6 +6,7 @@ use crate::{
     address::{Mtu, Psn, QKey, QueuePairAddress},
     fabric::*,
 };
+use rustix::event::{PollFd, PollFlags, Timespec};
 use std::{
     collections::VecDeque,
     ptr::NonNull,
@@ -33,8 +34,7 @@ pub fn spec(transport: TransportKind) -> QueueSpec {
         receive_segments: 2,
         inline_limit: 0,
         shared_receives: None,
-        beside: None,
-        managed: false,
+        is_mtu_agreed: false,
         completion_queues: CompletionQueues::Shared,
         psn: Psn::new(5),
         qkey: QKey::new(9),
@@ -149,7 +149,8 @@ impl<F: Rigged> End<F> {
     }
 
     pub fn is_woken(&self) -> bool {
-        !self.ready().is_empty()
+        let mut polled = [PollFd::new(&*self.selector, PollFlags::IN)];
+        rustix::event::poll(&mut polled, Some(&Timespec::default())) == Ok(1)
     }
 
     pub fn turn(&mut self) {

@@ -257,6 +257,10 @@ impl Driver for CardDriver {
         Ok(created)
     }
 
+    fn copy_path(&self, queue: QueueId, to: &mut QueueSpec) {
+        self.queues.pairs.get(queue.0).inspect(|queue| queue.pair.copy_path(to));
+    }
+
     fn connect(&mut self, queue: QueueId, peer: &QueuePairAddress) -> Result<Option<Job>> {
         self.begin_change()?;
         self.queues.pairs[queue.0].pair.connect(peer)

@@ -28,7 +28,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Result,
     address::RemoteKey,
-    info::{DeviceInfo, DeviceList, LinkLayer, PortInfo},
+    info::{DeviceInfo, DeviceList, GidEntry, LinkLayer, PortInfo},
 };
 use context::Context;
 use discovery::Cards;
@@ -62,6 +62,8 @@ struct Card {
     context: Arc<Context>,
     info: DeviceInfo,
     origin: cm::Origin,
+    /// The GID that it was opened with. Its index changes if its address is removed and added again.
+    gid: GidEntry,
 }
 
 impl Card {
@@ -72,7 +74,7 @@ impl Card {
         let numbers = options.port.map_or(1..=context.attributes.phys_port_cnt, |port| port..=port);
         // Of several ports that will not do, an active one has the most telling error.
         let outcomes = numbers.map(|number| choose(&context, number, options.gid_index, address));
-        let (port, ip) = outcomes
+        let (port, gid, ip) = outcomes
             .min_by_key(|outcome| {
                 outcome.as_ref().err().map(|error| error.kind() == ErrorKind::PortDown)
             })
@@ -80,7 +82,7 @@ impl Card {
                 Err(Error::new(ErrorKind::NotFound, format!("{} has no port", context.name)))
             })?;
         let address = ip.filter(|_| options.gid_index.is_some()).or(address);
-        Ok(Self { context, info, origin: cm::Origin { port, address } })
+        Ok(Self { context, info, origin: cm::Origin { port, address }, gid })
     }
 }
 
@@ -90,7 +92,7 @@ fn choose(
     number: u8,
     gid_index: Option<u8>,
     address: Option<IpAddr>,
-) -> Result<(PortChoice, Option<IpAddr>)> {
+) -> Result<(PortChoice, GidEntry, Option<IpAddr>)> {
     let port = Port::query(context, number)?.active()?;
     let entry = if let Some(index) = gid_index {
         port.gid(index)?
@@ -102,7 +104,8 @@ fn choose(
             gids::not_found(&format!("{port} has no GID{wanted}"), &table)
         })?
     };
-    Ok((PortChoice { number, gid_index: entry.index }, port.is_roce().then(|| entry.gid.to_ip())))
+    let ip = port.is_roce().then(|| entry.gid.to_ip());
+    Ok((PortChoice { number, gid_index: entry.index }, entry, ip))
 }
 
 impl Fabric for Card {
@@ -111,7 +114,17 @@ impl Fabric for Card {
     }
 
     fn default_port(&self) -> PortChoice {
-        self.origin.port
+        let PortChoice { number, gid_index } = self.origin.port;
+        let moved = Port::query(&self.context, number).ok().and_then(|port| {
+            let is_same = |entry: &GidEntry| entry.is_same_as(&self.gid);
+            if port.gid(gid_index).is_ok_and(|entry| is_same(&entry)) {
+                return None;
+            }
+            let table = port.gids().ok()?;
+            let best = || gids::best(&table, |_| self.origin.address.is_none());
+            table.iter().find(|entry| is_same(entry)).or_else(best).map(|entry| entry.index)
+        });
+        PortChoice { number, gid_index: moved.unwrap_or(gid_index) }
     }
 
     fn choose_port(&self, number: u8, gid_index: Option<u8>) -> Result<PortChoice> {

@@ -113,13 +113,14 @@ impl<'a> Port<'a> {
     }
 
     fn pkeys(&self) -> impl Iterator<Item = (u16, PKey)> {
-        (0..self.attributes.pkey_tbl_len).filter_map(|index| {
-            let (context, mut pkey) = (self.context.handle.as_ptr(), 0);
-            // SAFETY: the context is live.
-            check(unsafe { ibv_query_pkey(context, self.number, index.into(), &mut pkey) }).ok()?;
-            let pkey = u16::from_be(pkey);
-            (pkey & 0x7fff != 0).then_some((index, PKey::new(pkey)))
-        })
+        (0..self.attributes.pkey_tbl_len).filter_map(|index| Some((index, self.pkey(index)?)))
+    }
+
+    pub fn pkey(&self, index: u16) -> Option<PKey> {
+        let (context, mut pkey) = (self.context.handle.as_ptr(), 0);
+        // SAFETY: the context is live.
+        check(unsafe { ibv_query_pkey(context, self.number, index.into(), &mut pkey) }).ok()?;
+        Some(u16::from_be(pkey)).filter(|pkey| pkey & 0x7fff != 0).map(PKey::new)
     }
 
     /// The entry at `index`, which must be in use.

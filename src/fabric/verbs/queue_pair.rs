@@ -39,6 +39,8 @@ struct State {
     /// The port and the P_Key's index.
     place: (u8, u16),
     groups: Vec<(Gid, Lid)>,
+    /// How it was last connected.
+    params: Option<Box<ConnectParams>>,
 }
 
 /// What the two ends of a connection have agreed on.
@@ -96,8 +98,14 @@ impl QueuePair {
         // SAFETY: the queue pair is live, and its number never changes.
         let number = QueuePairNumber::new(unsafe { (*raw.as_ptr()).qp_num });
         let place = (spec.port.number, 0);
-        let state =
-            State { handle: Some(handle), life: 0, psn: spec.psn, place, groups: Vec::new() };
+        let state = State {
+            handle: Some(handle),
+            life: 0,
+            psn: spec.psn,
+            place,
+            groups: Vec::new(),
+            params: None,
+        };
         let (state, context) = (Mutex::new(state), Arc::clone(context));
         let granted = inline_limit.min(wish.cap.max_inline_data as usize);
         Ok((Arc::new(Self { spec: spec.clone(), number, state, context }), raw, granted))
@@ -182,6 +190,21 @@ impl QueuePair {
                 _ => attempt.finish(&params),
             }
         })))
+    }
+
+    /// As `Driver::copy_path`.
+    pub fn copy_path(&self, to: &mut QueueSpec) {
+        let state = self.state.lock();
+        let Some(&ConnectParams { vector, mtu, .. }) = state.params.as_deref() else { return };
+        let (number, pkey_index) = state.place;
+        (to.port.number, to.mtu) = (number, mtu);
+        (to.path.service_level, to.path.path_bits) = (vector.sl, vector.src_path_bits);
+        to.pkey = Port::query(&self.context, number).ok().and_then(|port| port.pkey(pkey_index));
+        if vector.is_global != 0 {
+            to.port.gid_index = vector.grh.sgid_index;
+            (to.path.traffic_class, to.path.hop_limit) =
+                (vector.grh.traffic_class, vector.grh.hop_limit);
+        }
     }
 
     pub fn attempt(self: &Arc<Self>) -> Attempt {
@@ -340,6 +363,7 @@ impl Attempt {
             7 if queue_pair.context.is_soft_roce() => (6, spec.ack_timeout.saturating_mul(2)),
             retries => (retries, spec.ack_timeout),
         };
+        state.params = Some(Box::new(*params));
         let attributes = || ibv_qp_attr {
             ah_attr: params.vector,
             path_mtu: params.mtu.code().into(),

@@ -1,9 +1,12 @@
-//! The receiver's side of flow control. A credit is the promise of one posted receive.
+//! The receiver's side of flow control. A credit is the promise of one posted receive, or on TCP of room
+//! for as many bytes.
 //!
 //! Every connection may have one frame promised or unread, whatever the others do. For more it
 //! borrows from a budget that all connections of a poller share.
 
-use super::limits::Violation;
+use super::limits::{MAX_DEPTH, Violation};
+
+pub(super) const NO_CREDIT: Violation = Violation("a frame without a credit");
 
 /// What a connection gets for merely being in use, before its reader has shown any speed.
 const EAGER_SIZE: usize = 8;
@@ -50,10 +53,22 @@ pub(crate) struct Window {
 }
 
 impl Window {
-    pub fn new(depth: usize, budget: &mut Budget) -> Self {
-        let mut window = Self { size: 1, wish: 1, depth, promised: 0, unread: 0 };
-        window.stir(budget);
-        window
+    /// It has borrowed nothing, and so belongs to no budget yet.
+    pub fn new() -> Self {
+        Self { size: 1, wish: 1, depth: 1, promised: 0, unread: 0 }
+    }
+
+    /// Voids its credits, and gives back what it has borrowed. Then it must [join](Self::join) a budget.
+    pub fn leave(&mut self, budget: &mut Budget) {
+        self.close(budget);
+        budget.lent -= self.size - 1;
+    }
+
+    /// Starts anew on a path, with its unread frames. One that `is_wide` has its whole depth at once.
+    pub fn join(&mut self, depth: usize, is_wide: bool, budget: &mut Budget) {
+        (self.depth, self.size) = (depth, self.unread.max(1));
+        budget.lent += self.size - 1;
+        if is_wide { self.set_wish(depth, budget) } else { self.stir(budget) }
     }
 
     /// The credits that may be granted now.
@@ -90,11 +105,10 @@ impl Window {
     }
 
     #[inline]
-    pub fn on_arrival(&mut self, budget: &mut Budget) -> Result<(), Violation> {
-        self.promised =
-            self.promised.checked_sub(1).ok_or(Violation("a frame without a credit"))?;
-        self.unread += 1;
-        budget.promised -= 1;
+    pub fn on_arrival(&mut self, credits: usize, budget: &mut Budget) -> Result<(), Violation> {
+        self.promised = self.promised.checked_sub(credits).ok_or(NO_CREDIT)?;
+        self.unread += credits;
+        budget.promised -= credits;
         if self.wish == 1 {
             self.stir(budget);
         }
@@ -102,8 +116,8 @@ impl Window {
     }
 
     #[inline]
-    pub fn on_read(&mut self, budget: &mut Budget) {
-        self.unread -= 1;
+    pub fn on_read(&mut self, credits: usize, budget: &mut Budget) {
+        self.unread -= credits;
         if self.size != self.wish.min(budget.fair_size) {
             self.fit(budget);
         }
@@ -111,7 +125,7 @@ impl Window {
 
     /// Frames that cannot be read yet fill it, so one more credit is due, whatever the budget says.
     pub fn stretch(&mut self, budget: &mut Budget) {
-        if self.size == self.unread && self.size <= self.depth {
+        if self.size == self.unread && self.size <= MAX_DEPTH {
             (self.size, budget.lent) = (self.size + 1, budget.lent + 1);
         }
     }
@@ -156,6 +170,12 @@ impl Window {
 mod tests {
     use super::*;
 
+    fn joined(depth: usize, budget: &mut Budget) -> Window {
+        let mut window = Window::new();
+        window.join(depth, false, budget);
+        window
+    }
+
     /// Grants as a connection does when it has no data to put credits on.
     fn grant_if_urgent(window: &mut Window, budget: &mut Budget) {
         if window.is_urgent() {
@@ -165,7 +185,7 @@ mod tests {
     }
 
     fn read(window: &mut Window, budget: &mut Budget) {
-        window.on_read(budget);
+        window.on_read(1, budget);
         if window.is_urgent() {
             window.widen(budget);
         }
@@ -177,14 +197,14 @@ mod tests {
             let mut random = fastrand::Rng::with_seed(seed);
             let mut budget = Budget::new(random.usize(..200));
             let mut windows: Vec<_> =
-                (0..20).map(|_| Window::new(random.usize(1..100), &mut budget)).collect();
+                (0..20).map(|_| joined(random.usize(1..100), &mut budget)).collect();
             for _ in 0..5000 {
                 let window = &mut windows[random.usize(..20)];
                 match random.usize(..40) {
                     0 if window.promised > 1 => {
                         window.on_return(window.promised - 1, &mut budget).unwrap();
                     }
-                    1..20 if window.promised > 0 => window.on_arrival(&mut budget).unwrap(),
+                    1..20 if window.promised > 0 => window.on_arrival(1, &mut budget).unwrap(),
                     20.. if window.unread > 0 => read(window, &mut budget),
                     _ => {}
                 }
@@ -193,7 +213,7 @@ mod tests {
             }
             for window in &mut windows {
                 window.close(&mut budget);
-                (0..window.unread).for_each(|_| window.on_read(&mut budget));
+                (0..window.unread).for_each(|_| window.on_read(1, &mut budget));
             }
             assert_eq!((budget.lent, budget.borrowers), (0, 0));
         }
@@ -202,25 +222,25 @@ mod tests {
     #[test]
     fn a_latecomer_gets_its_share_from_a_connection_that_had_it_all() {
         let mut budget = Budget::new(60);
-        let mut windows = vec![Window::new(1000, &mut budget)];
+        let mut windows = vec![joined(1000, &mut budget)];
         for expected in [61, 31] {
             for _ in 0..500 {
                 for window in &mut windows {
                     grant_if_urgent(window, &mut budget);
-                    window.on_arrival(&mut budget).unwrap();
+                    window.on_arrival(1, &mut budget).unwrap();
                     read(window, &mut budget);
                 }
             }
             assert!(windows.iter().all(|window| window.size == expected), "{windows:?}");
-            windows.push(Window::new(1000, &mut budget));
+            windows.push(joined(1000, &mut budget));
         }
     }
 
     #[test]
     fn a_frame_or_a_return_without_a_credit_is_a_violation() {
         let mut budget = Budget::new(0);
-        let mut window = Window::new(8, &mut budget);
-        assert!(window.on_arrival(&mut budget).is_err());
+        let mut window = joined(8, &mut budget);
+        assert!(window.on_arrival(1, &mut budget).is_err());
         window.grant(1, &mut budget);
         assert!(window.on_return(2, &mut budget).is_err());
     }

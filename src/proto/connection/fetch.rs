@@ -16,6 +16,8 @@ enum State {
     Posted,
     /// Fragments are to fill this rest of its buffer.
     Filling(Buffer),
+    /// It is to come over TCP as one fragment, which brings its buffer.
+    Streaming,
     Complete,
 }
 
@@ -53,6 +55,8 @@ pub(crate) struct Fetches {
     messages: VecDeque<Large>,
     complete: usize,
     started: usize,
+    /// How many went before them.
+    taken: u64,
     bytes: usize,
     is_wanted: bool,
     unsent_fragment_cts: bool,
@@ -119,6 +123,41 @@ impl Fetches {
         self.unsent_fragment_cts = true;
     }
 
+    pub fn start_on_stream(&mut self) {
+        self.start(State::Streaming);
+        self.unsent_fragment_cts = true;
+    }
+
+    /// The length of the fragment that is awaited on TCP.
+    pub fn streaming_len(&self) -> Option<usize> {
+        let message = self.messages.get(self.complete);
+        message.filter(|it| matches!(it.state, State::Streaming)).map(|it| it.len)
+    }
+
+    pub(super) fn on_streamed(&mut self, whole: Buffer) -> Result<(), Violation> {
+        if self.streaming_len() != Some(whole.len()) {
+            return Err(Violation("a fragment of no message"));
+        }
+        let message = &mut self.messages[self.complete];
+        (message.front, message.state) = (Some(whole), State::Complete);
+        self.count_complete();
+        Ok(())
+    }
+
+    /// How many have arrived whole, up to the first that has not.
+    pub(super) fn landed(&self) -> u64 {
+        self.taken + self.complete as u64
+    }
+
+    /// Their path is gone, so all after those are to be asked for anew.
+    pub(super) fn restart(&mut self) {
+        for message in self.messages.range_mut(self.complete..self.started) {
+            (message.state, message.front) = (State::Announced, None);
+            self.bytes -= message.len;
+        }
+        (self.started, self.unsent_cts, self.unsent_fragment_cts) = (self.complete, 0, false);
+    }
+
     fn start(&mut self, state: State) {
         let message = &mut self.messages[self.started];
         (message.state, self.bytes, self.started) =
@@ -180,6 +219,7 @@ impl Fetches {
         self.is_wanted = self.complete == 0;
         self.complete = self.complete.checked_sub(1)?;
         let message = self.messages.pop_front()?;
+        self.taken += 1;
         (self.started, self.bytes) = (self.started - 1, self.bytes - message.len);
         message.front
     }

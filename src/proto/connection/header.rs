@@ -1,6 +1,6 @@
 use super::limits::Violation;
 
-/// What one send on the main queue pair is.
+/// What one send on the main queue pair is, or one frame on TCP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Frame {
     /// Clear to send: so many more receives are posted on the bulk queue pair.
@@ -19,6 +19,12 @@ pub(crate) enum Frame {
     Stop(Option<u16>),
     /// Credits that the sender gives back unused.
     Return(u16),
+    /// A step of putting the connection on a path.
+    Resume,
+    /// On TCP: the address of a queue pair on the first card's path, in the attempt with this number.
+    Rejoin(u16),
+    /// On TCP: only something for the peer's kernel to acknowledge.
+    Ping,
     /// Ready to send: the next message is large. In parts, it takes more than one send on the bulk queue pair.
     Rts {
         len: u32,
@@ -76,6 +82,9 @@ impl Header {
             Frame::Stop(frames) => (6, frames.map_or(0, |frames| frames | READ_ALL)),
             Frame::Return(credits) => (7, credits),
             Frame::FragmentCts => (8, 0),
+            Frame::Resume => (9, 0),
+            Frame::Rejoin(attempt) => (10, attempt),
+            Frame::Ping => (11, 0),
             Frame::Rts { len, in_parts } => {
                 return LARGE | if in_parts { IN_PARTS } else { 0 } | (len - 1);
             }
@@ -110,6 +119,9 @@ impl Header {
             (6, frames @ READ_ALL..) => Frame::stop_after(frames.into()),
             (7, credits) => Frame::Return(credits),
             (8, 0) => Frame::FragmentCts,
+            (9, 0) => Frame::Resume,
+            (10, attempt) => Frame::Rejoin(attempt),
+            (11, 0) => Frame::Ping,
             _ => return Err(Violation("an unknown kind of frame")),
         };
         Ok(Self { frame, credits: (bits >> 16) as u16 & 0x7ff })

@@ -1,10 +1,11 @@
 //! The receiving side of a connection. Frames wait here, each holding its credit, until they are read.
 
 use super::{
-    credit::{Budget, Window},
+    credit::{Budget, NO_CREDIT, Window},
     fetch::Fetches,
     header::Frame,
-    limits::{FRAME_SIZE, Violation},
+    limits::{FRAME_SIZE, Violation, credits_for},
+    resume::Resume,
     unpack::Unpacker,
 };
 use crate::buffers::Buffer;
@@ -52,13 +53,16 @@ pub(crate) struct Receiver {
     max_message_size: usize,
     /// The data frames that have arrived, and so the number of the next.
     arrived: u64,
-    unsent_stop: Option<Frame>,
+    /// What tells the peer that the reader is gone, and whether that is yet to be sent.
+    stop: Option<Frame>,
+    owes_stop: bool,
 }
 
 impl Receiver {
-    pub fn new(max_message_size: usize, depth: usize, budget: &mut Budget) -> Self {
-        let (frames, fetches, early_fragments, arrived, unsent_stop) = Default::default();
-        let (window, state) = (Window::new(depth, budget), State::Open);
+    /// It takes frames once it has been [restarted](Self::restart) on a path.
+    pub fn new(max_message_size: usize) -> Self {
+        let (frames, fetches, early_fragments, arrived, stop, owes_stop) = Default::default();
+        let (window, state) = (Window::new(), State::Open);
         Self {
             frames,
             window,
@@ -67,8 +71,30 @@ impl Receiver {
             state,
             max_message_size,
             arrived,
-            unsent_stop,
+            stop,
+            owes_stop,
         }
+    }
+
+    pub fn arrived(&self) -> u64 {
+        self.arrived
+    }
+
+    /// Gives up what was under way on the old path, which can bring no more.
+    pub fn leave_path(&mut self, budget: &mut Budget) {
+        self.window.on_read(std::mem::take(&mut self.early_fragments).len(), budget);
+        self.window.leave(budget);
+        self.fetches.restart();
+    }
+
+    /// Starts on a path, and says how far it has come.
+    pub fn restart(&mut self, depth: usize, is_wide: bool, budget: &mut Budget) -> Resume {
+        self.window.join(depth, is_wide, budget);
+        if !self.is_open() {
+            self.window.close(budget);
+        }
+        let (arrived, landed, window) = (self.arrived, self.fetches.landed(), depth as u16);
+        Resume { arrived, landed, window, stop: self.stop, ..Resume::default() }
     }
 
     pub fn max_message_size(&self) -> usize {
@@ -111,8 +137,9 @@ impl Receiver {
     }
 
     pub fn held_bytes(&self) -> usize {
-        let frames = self.frames.iter().filter(|unread| !matches!(unread, Unread::Rts)).count();
-        (frames + self.early_fragments.len()) * FRAME_SIZE + self.fetches.bytes()
+        let announcements =
+            self.frames.iter().filter(|unread| matches!(unread, Unread::Rts)).count();
+        self.window.unread().saturating_sub(announcements) * FRAME_SIZE + self.fetches.bytes()
     }
 
     /// Whether such a frame's payload is to go to [`Self::keep`], rather than [`Self::on_data`].
@@ -121,16 +148,31 @@ impl Receiver {
             || (frame == Frame::Fragment && !self.fetches.is_filling())
     }
 
-    /// Uses up a credit, and says whether anybody wants the frame.
+    /// Uses up so many credits, and says whether anybody wants the frame.
     #[inline(always)]
-    fn admit(&mut self, budget: &mut Budget) -> Result<bool, Violation> {
-        match self.state {
-            State::Open => {}
-            State::Stopped => return Ok(false),
-            _ => return Err(Violation("a message after its last")),
-        }
+    fn admit(&mut self, credits: usize, budget: &mut Budget) -> Result<bool, Violation> {
         self.arrived += 1;
-        self.window.on_arrival(budget).map(|()| true)
+        match self.state {
+            State::Open => self.window.on_arrival(credits, budget).map(|()| true),
+            State::Stopped => Ok(false),
+            _ => Err(Violation("a message after its last")),
+        }
+    }
+
+    /// Checks a frame on TCP that has begun to arrive, so that none holds memory without cause.
+    pub fn check_coming(&self, frame: Frame, len: usize) -> Result<(), Violation> {
+        match frame {
+            _ if self.state == State::Stopped || len <= FRAME_SIZE => Ok(()),
+            Frame::Message if len > self.max_message_size => Err(ABOVE_LIMIT),
+            Frame::Message if credits_for(len) <= self.window.promised() => Ok(()),
+            Frame::Fragment if self.fetches.streaming_len() == Some(len) => Ok(()),
+            _ => Err(NO_CREDIT),
+        }
+    }
+
+    /// Takes a large message that has come over TCP. Its CTS was its credit.
+    pub fn on_streamed(&mut self, whole: Buffer, budget: &mut Budget) -> Result<(), Violation> {
+        if self.admit(0, budget)? { self.fetches.on_streamed(whole) } else { Ok(()) }
     }
 
     #[inline(always)]
@@ -140,7 +182,7 @@ impl Receiver {
         payload: Buffer,
         budget: &mut Budget,
     ) -> Result<(), Violation> {
-        if !self.admit(budget)? {
+        if !self.admit(credits_for(payload.len()), budget)? {
             return Ok(());
         }
         match frame {
@@ -174,7 +216,7 @@ impl Receiver {
         payload: &[u8],
         budget: &mut Budget,
     ) -> Result<(), Violation> {
-        if !self.admit(budget)? {
+        if !self.admit(1, budget)? {
             return Ok(());
         }
         match frame {
@@ -186,7 +228,7 @@ impl Receiver {
                 Ok(())
             }
             _ => {
-                self.window.on_read(budget);
+                self.window.on_read(1, budget);
                 self.fetches.on_fragment(payload)
             }
         }
@@ -202,7 +244,7 @@ impl Receiver {
         while self.fetches.is_filling()
             && let Some(fragment) = self.early_fragments.pop_front()
         {
-            self.window.on_read(budget);
+            self.window.on_read(1, budget);
             self.fetches.on_fragment(&fragment)?;
         }
         let is_cut_short =
@@ -211,7 +253,10 @@ impl Receiver {
     }
 
     pub fn on_fin(&mut self, budget: &mut Budget) -> Result<(), Violation> {
-        if self.is_open() && (self.fetches.is_filling() || self.fetches.has_unstarted()) {
+        let fetches = &self.fetches;
+        let is_cut_short =
+            fetches.is_filling() || fetches.has_unstarted() || fetches.streaming_len().is_some();
+        if self.is_open() && is_cut_short {
             return Err(CUT_SHORT);
         }
         self.close(State::Finished, budget);
@@ -236,9 +281,10 @@ impl Receiver {
             return;
         }
         let read_all = Some(self.arrived).filter(|_| self.is_all_read());
-        self.unsent_stop = Some(read_all.map_or(Frame::Stop(None), Frame::stop_after));
+        (self.stop, self.owes_stop) =
+            (Some(read_all.map_or(Frame::Stop(None), Frame::stop_after)), true);
         self.close(State::Stopped, budget);
-        (0..self.window.unread()).for_each(|_| self.window.on_read(budget));
+        self.window.on_read(self.window.unread(), budget);
         self.abort();
         self.state = State::Stopped;
     }
@@ -250,27 +296,33 @@ impl Receiver {
     }
 
     pub fn owes_stop(&self) -> bool {
-        self.unsent_stop.is_some()
+        self.owes_stop
     }
 
     /// The next control frame, apart from those that only carry credits.
     pub fn poll_transmit(&mut self) -> Option<Frame> {
-        self.fetches.poll_transmit().or_else(|| self.unsent_stop.take())
+        self.fetches
+            .poll_transmit()
+            .or_else(|| self.stop.filter(|_| std::mem::take(&mut self.owes_stop)))
     }
 
     #[inline]
     pub fn has_control_frames(&self) -> bool {
-        self.fetches.owes_cts() || self.unsent_stop.is_some()
+        self.fetches.owes_cts() || self.owes_stop
     }
 
     #[inline(always)]
     pub fn next(&mut self, budget: &mut Budget) -> Next {
-        match self.frames.front() {
-            Some(Unread::Message(_)) => match self.pop(budget) {
-                Some(Unread::Message(message)) => Next::Message(message),
-                _ => Next::Nothing,
-            },
-            None if self.is_open() => Next::Nothing,
+        match self.frames.front_mut() {
+            Some(Unread::Message(message)) => {
+                let credits = credits_for(message.len());
+                match self.pop(credits, budget) {
+                    Some(Unread::Message(message)) => Next::Message(message),
+                    _ => Next::Nothing,
+                }
+            }
+            Some(Unread::Pack(pack)) if pack.has_several() => Next::Message(pack.take()),
+            None if self.state == State::Open => Next::Nothing,
             _ => self.next_of_other(budget),
         }
     }
@@ -292,7 +344,7 @@ impl Receiver {
             None if self.state == State::Broken => return Next::Broken,
             None => return Next::End,
         };
-        self.pop(budget);
+        self.pop(1, budget);
         next
     }
 
@@ -307,15 +359,15 @@ impl Receiver {
         let Some(Unread::Pack(pack)) = self.frames.front_mut() else { return None };
         let bytes = pack.take_many(limit, to);
         if pack.is_empty() {
-            self.pop(budget);
+            self.pop(1, budget);
         }
         Some(bytes)
     }
 
-    /// Takes the first frame off, which frees its credit.
+    /// Takes the first frame off, which frees its credits.
     #[inline(always)]
-    fn pop(&mut self, budget: &mut Budget) -> Option<Unread> {
-        self.window.on_read(budget);
+    fn pop(&mut self, credits: usize, budget: &mut Budget) -> Option<Unread> {
+        self.window.on_read(credits, budget);
         self.frames.pop_front()
     }
 

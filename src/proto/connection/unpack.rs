@@ -74,8 +74,14 @@ impl Unpacker {
         }
     }
 
-    /// The next message of a pack that is not empty.
+    /// Whether the next message is not the last of its run.
     #[inline]
+    pub fn has_several(&self) -> bool {
+        self.run_left > 1
+    }
+
+    /// The next message of a pack that is not empty.
+    #[inline(always)]
     pub fn take(&mut self) -> Buffer {
         let message = self.rest.split_to(self.run_len.into());
         self.note_taken(1);

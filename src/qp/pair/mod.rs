@@ -91,7 +91,7 @@ impl QueuePair {
         io.queues.check_room()?;
         let spec = &settings.spec;
         let (id, grant) = io.driver.create_queue(spec)?;
-        let capabilities = &io.allocator.fabric().info().capabilities;
+        let capabilities = &io.device_info().capabilities;
         let datagrams = spec.transport == TransportKind::UnreliableDatagram;
         let limits = Limits {
             domain: io.allocator.domain(),
@@ -154,7 +154,7 @@ impl QueuePair {
     /// Starts connecting by address. Sends are taken from now on; see [`Self::connected`].
     pub(crate) fn connect(&mut self, io: &mut Io, peer: &QueuePairAddress) -> Result<()> {
         self.check_new()?;
-        let info = io.allocator.fabric().info();
+        let info = io.device_info();
         peer.expect_fabric(info.fabric)?;
         if !info.capabilities.connect_by_address {
             return Err(Error::unsupported(&info.name, "connecting by queue pair address"));

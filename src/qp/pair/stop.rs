@@ -30,7 +30,8 @@ impl QueuePair {
         crate::log::debug!(queue = %self.address.number, %cause, "stopping a queue pair");
         self.sends.drop_staged();
         io.cancel_connect(self.tag);
-        let flushes = io.driver.stop_queue(self.id).is_ok() && io.check_device().is_ok();
+        let flushes = io.driver.stop_queue(self.id).is_ok()
+            && io.with_member(self.id.member(), |io| io.check_device().is_ok());
         let deadline = Instant::now() + if flushes { FLUSH_PATIENCE } else { Duration::ZERO };
         let takes_shared_receives = self.is_shared;
         self.state = State::Stopping { cause, is_unexplained, deadline, takes_shared_receives };
@@ -69,9 +70,11 @@ impl QueuePair {
     }
 
     /// Requests can fail before the device announces that their port fell.
-    fn fallen_port(&self, io: &Io) -> Option<Error> {
+    pub(crate) fn fallen_port(&self, io: &mut Io) -> Option<Error> {
         let is_down = |port: &PortInfo| port.number == self.port && port.state != PortState::Active;
-        io.allocator.fabric().ports().ok()?.iter().any(is_down).then(|| io.port_down(self.port))
+        let (member, port) = (self.id.member(), self.port);
+        let has_fallen = io.allocator.fabric().member(member).ports().ok()?.iter().any(is_down);
+        has_fallen.then(|| io.with_member(member, |io| io.port_down(port)))
     }
 
     #[cold]

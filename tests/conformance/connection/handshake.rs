@@ -1,9 +1,10 @@
 //! Listening and connecting.
 
+use super::by_hand::*;
 use crate::support::*;
-use futures::{TryStreamExt, try_join};
+use futures::{AsyncReadExt, AsyncWriteExt, TryStreamExt, try_join};
+use smol::net::{TcpListener, TcpStream};
 use std::time::Duration;
-use verbline::queue::{CmListener, ConnectOptions, Rc};
 
 #[test]
 fn connections_are_made_before_they_are_accepted() {
@@ -60,12 +61,12 @@ fn a_caller_that_is_not_verbline_or_of_another_version_is_rejected_and_holds_up_
     run(async {
         let ends = Ends::open();
         let listener = ends.far.listen(ends.listen_address()).await?;
-        for hello in [&b""[..], b"GET / HTTP/1.1", b"VLCN\x01\0\x01\0\0\0\0\x01"] {
-            let options = ConnectOptions::new().private_data(hello);
-            let pair = ends.near.queue_pair::<Rc>().build()?;
-            let refusal =
-                assert_fails!(pair.connect_to(listener.local_addr(), &options).await, Rejected);
-            assert!(refusal.rejection_data().is_some_and(|data| data.starts_with(b"VLCN\x02")));
+        for hello in [&b"GET / HTTP/1.1"[..], b"VLCN\x02\0\x01\0\0\0\0\x01"] {
+            let (mut socket, mut answer) =
+                (TcpStream::connect(listener.local_addr()).await?, Vec::new());
+            socket.write_all(hello).await?;
+            socket.read_to_end(&mut answer).await?;
+            assert!(answer.starts_with(b"VLCN\x03\x01"));
         }
         let (near, far) = try_join!(ends.near.connect(listener.local_addr()), listener.accept())?;
         transfer(&near, &far, &[1]).await
@@ -78,14 +79,39 @@ fn a_caller_that_stays_silent_is_dropped_on_the_deadline_and_holds_up_nobody() {
         let (ends, timeout) = (Ends::open(), Duration::from_secs(3));
         let address = ends.listen_address();
         let listener = ends.far.connection().handshake_timeout(timeout).listen(address).await?;
-        // This hello promises a first frame, which never comes.
-        let options = ConnectOptions::new().private_data(*b"VLCN\x02\x01\x01\0\0\0\0\x01");
-        let silent = ends.near.queue_pair::<Rc>().receive_ring(8192).build()?;
-        silent.connect_to(listener.local_addr(), &options).await?;
+        let (mut after_hello, _) = Hand::greet(&ends, listener.local_addr()).await?;
+        let mut within_hello = TcpStream::connect(listener.local_addr()).await?;
+        within_hello.write_all(b"VLC").await?;
         let (near, far) = try_join!(ends.near.connect(listener.local_addr()), listener.accept())?;
         transfer(&near, &far, &[1]).await?;
-        assert_fails!(silent.recv().await, Disconnected);
+        for silent in [&mut after_hello, &mut within_hello] {
+            silent.read_to_end(&mut Vec::new()).await?;
+        }
         Ok(())
+    });
+}
+
+#[test]
+fn ten_thousand_half_open_hellos_cost_bounded_memory_and_harm_nobody() {
+    run(async {
+        let ends = Ends::open();
+        let listener = ends.far.connection().backlog(50).listen(ends.listen_address()).await?;
+        let (address, hello) = (listener.local_addr(), hello(ends.near.fabric()));
+        let (near, far) = try_join!(ends.near.connect(address), listener.accept())?;
+        let (before, mut open) =
+            (ends.far.pool().usage().in_use, std::collections::VecDeque::new());
+        for serial in 0..scaled(10_000).max(800) {
+            let mut socket = TcpStream::connect(address).await?;
+            socket.write_all(&hello[..if serial % 2 == 0 { 9 } else { hello.len() }]).await?;
+            open.push_back(socket);
+            // Only so many are kept waiting, so the oldest has been closed or is about to be.
+            if open.len() > 600 {
+                _ = open.pop_front().ok_or("none is open")?.read_to_end(&mut Vec::new()).await;
+            }
+        }
+        assert!(ends.far.pool().usage().in_use <= before);
+        let (late, accepted) = try_join!(ends.near.connect(address), listener.accept())?;
+        try_join!(transfer(&near, &far, &[1]), transfer(&late, &accepted, &[1])).map(drop)
     });
 }
 
@@ -93,13 +119,18 @@ fn a_caller_that_stays_silent_is_dropped_on_the_deadline_and_holds_up_nobody() {
 fn a_listener_that_is_not_verbline_or_never_answers_gives_an_error_and_leaves_nothing() {
     run(async {
         let ends = Ends::open();
-        let listener = CmListener::<Rc>::bind(&ends.far, ends.listen_address()).await?;
-        let pair = ends.far.queue_pair::<Rc>().build()?;
-        let answer = async { listener.accept().await?.accept(&pair, b"welcome").await };
-        let (outcome, _) = futures::join!(ends.near.connect(listener.local_addr()), answer);
-        assert_fails!(outcome, Protocol, "does not speak");
+        let listener = TcpListener::bind(ends.listen_address()).await?;
+        let address = listener.local_addr()?;
+        for (answer, words) in [(&b"welcome"[..], "does not speak"), (b"VLCN\x04", "version 4")] {
+            let answer = async {
+                let (mut socket, _) = listener.accept().await?;
+                socket.write_all(answer).await.map(|()| socket)
+            };
+            let (outcome, _socket) = futures::join!(ends.near.connect(address), answer);
+            assert_fails!(outcome, Protocol, words);
+        }
         let hasty = ends.near.connection().handshake_timeout(Duration::from_millis(300));
-        assert_fails!(hasty.connect(listener.local_addr()).await, TimedOut);
+        assert_fails!(hasty.connect(address).await, TimedOut);
         ends.all_buffers_return().await;
         Ok(())
     });

@@ -1,5 +1,6 @@
 //! `Listener` and `Connection`.
 
+mod by_hand;
 mod ending;
 mod flow;
 mod handshake;

@@ -1,14 +1,9 @@
 //! Multicast groups as IP multicast.
 
+use crate::fabric::tcp::{set_option, socket_for};
 use crate::{
     address::{Gid, Lid, QKey, QueuePairAddress, QueuePairNumber},
-    fabric::{
-        Descriptor,
-        net::{
-            interface::Interface,
-            options::{set_option, socket_for},
-        },
-    },
+    fabric::{Descriptor, net::interface::Interface},
     info::FabricKind,
 };
 use rustix::{

@@ -1,10 +1,10 @@
 //! A UDP socket's input. One read may bring many datagrams of one sender (generic receive offload).
 
+use crate::fabric::tcp::{length_or_errno, set_option};
 use crate::{
     address::Gid,
     fabric::net::{
-        message::{Control, header_of, length_or_errno},
-        options::set_option,
+        message::{Control, header_of},
         sockets::SocketId,
     },
 };

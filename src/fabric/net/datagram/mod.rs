@@ -8,11 +8,11 @@ mod sender;
 use super::{
     interface::Interface,
     numbers::Slot,
-    options::{self, local_address, set_option, socket_for},
     receives::{Common, Posting, Receives, received},
     sends::SendQueue,
     sockets::{Owner, Sockets},
 };
+use crate::fabric::tcp::{local_address, set_option, set_traffic_class, socket_for};
 use crate::{
     Error, Result,
     address::{Gid, Lid, Psn, QueuePairAddress},
@@ -92,7 +92,7 @@ impl Datagrams {
         let (port, socket) = open()
             .map_err(|cause: Errno| Error::os(format_args!("bind UDP on {}", own.ip), cause))?;
         address.lid = Lid::new(port);
-        options::set_traffic_class(socket.as_fd(), spec.path.traffic_class);
+        set_traffic_class(socket.as_fd(), spec.path.traffic_class);
         let segments = set_option(socket.as_fd(), libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok();
         let key = self.queues.vacant_key();
         let inbox = self.add_inbox(socket, key, (address.gid, address.number.get()), sockets)?;

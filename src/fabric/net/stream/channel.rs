@@ -27,10 +27,6 @@ pub(super) struct Channel {
     pub phase: Phase,
     /// Its link's key and serial number, while it is greeting or open.
     pub link: Option<(usize, u64)>,
-    /// The queue pair whose link it is to share.
-    pub beside: Option<QueuePairNumber>,
-    /// Those that wait to share the link that it is yet to get.
-    pub siblings: Vec<QueuePairNumber>,
     /// It is in its link's list of those with something to write.
     pub queued: bool,
     /// A hello to send, and whether that answers the peer's.
@@ -71,8 +67,6 @@ impl Channel {
             peer: None,
             phase: Phase::Unlinked,
             link: None,
-            beside: None,
-            siblings: Vec::new(),
             queued: false,
             hello: None,
             requester: Requester::new(&spec),

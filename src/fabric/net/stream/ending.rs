@@ -4,7 +4,7 @@ use super::{
     super::{receives::Common, sockets::Sockets},
     Streams,
     channel::Phase,
-    errors::{lost, no_link_to_share},
+    errors::lost,
     frame::Reason,
 };
 use crate::{Error, ErrorKind, fabric::Status};
@@ -30,11 +30,6 @@ impl Streams {
         channel.phase = Phase::Stopped;
         channel.requester.stop(status, channel.address.number, &mut common.outbox);
         channel.responder.stop(channel.id, common);
-        for number in std::mem::take(&mut channel.siblings) {
-            if let Some(sibling) = self.find(number) {
-                self.fail(sibling, no_link_to_share(), None, common);
-            }
-        }
     }
 
     /// Ends a channel for a cause that no completion tells. The poller answers by stopping it.

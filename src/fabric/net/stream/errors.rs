@@ -13,8 +13,3 @@ pub(super) fn violated(Violation(what): Violation) -> Error {
     crate::log::warn!(what, "closing a connection whose peer breaks the protocol");
     Error::new(ErrorKind::Protocol, format!("the connection is closed: the peer sent {what}"))
 }
-
-pub(super) fn no_link_to_share() -> Error {
-    let message = "cannot connect the queue pair: the connection that it was to share has ended";
-    Error::new(ErrorKind::Disconnected, message)
-}

@@ -3,8 +3,10 @@
 //! The kernel of a live peer answers TCP segments, whatever its process does. `TCP_USER_TIMEOUT`
 //! would also give up on a peer whose window stays closed, so the socket is asked directly.
 
-use super::super::options::{self, set_option};
-use crate::fabric::QueueSpec;
+use crate::fabric::{
+    QueueSpec,
+    tcp::{TcpInfo, set_traffic_class},
+};
 use rustix::net::{getpeername, getsockname, sockopt};
 use std::{
     net::SocketAddr,
@@ -16,9 +18,6 @@ use std::{
 const SHORTEST_ACK_TIMEOUT: Duration = Duration::from_millis(250);
 /// How long a link without channels waits for a peer that does not read.
 const LINGER: Duration = Duration::from_secs(60);
-/// Linux 6.15 and later. Without it, probes of a closed window grow two minutes apart.
-const TCP_RTO_MAX_MS: i32 = 44;
-pub(super) const TCP_ESTABLISHED: u8 = 1;
 
 pub(super) struct Health {
     pub timeout: Duration,
@@ -35,46 +34,6 @@ pub(super) struct Health {
     owed: u64,
 }
 
-/// The start of the kernel's `tcp_info`, as of Linux 4.6.
-#[derive(Default)]
-#[repr(C)]
-pub(super) struct TcpInfo {
-    pub state: u8,
-    _congestion: [u8; 2],
-    probes: u8,
-    _timers: [u32; 5],
-    unacknowledged: u32,
-    _losses: [u32; 4],
-    data_sent_ms_ago: u32,
-    _other_times: [u32; 2],
-    acknowledged_ms_ago: u32,
-    _counters: [u32; 21],
-    unsent_bytes: u32,
-}
-
-impl TcpInfo {
-    /// All zeros for the Unix socket of a queue pair that is connected to itself.
-    pub fn of(socket: BorrowedFd<'_>) -> Self {
-        let (mut info, mut len) = (Self::default(), size_of::<Self>() as libc::socklen_t);
-        let to = (&raw mut info).cast();
-        // SAFETY: the kernel writes at most `len` bytes, and any bytes are valid.
-        unsafe {
-            libc::getsockopt(socket.as_raw_fd(), libc::SOL_TCP, libc::TCP_INFO, to, &mut len)
-        };
-        info
-    }
-
-    fn is_unanswered(&self) -> bool {
-        // A peer's kernel may limit its answers to probes, so one missed does not count.
-        self.probes >= 2
-            || (self.unacknowledged > 0 && self.data_sent_ms_ago <= self.acknowledged_ms_ago)
-    }
-
-    pub fn is_drained(&self) -> bool {
-        self.unacknowledged == 0 && self.unsent_bytes == 0
-    }
-}
-
 /// Those that are still to be sent count too.
 fn unacknowledged_bytes(socket: BorrowedFd<'_>) -> u32 {
     let mut bytes = 0u32;
@@ -83,34 +42,14 @@ fn unacknowledged_bytes(socket: BorrowedFd<'_>) -> u32 {
     bytes
 }
 
-/// The idle time, interval and count of TCP's keep-alive probes, unless its whole seconds are too
-/// coarse to notice a cut within `deadline` and to ride out a quarter of that.
-fn keep_alive_for(deadline: Duration) -> Option<[u64; 3]> {
-    let seconds = Some(deadline.as_secs()).filter(|&seconds| seconds >= 8)?;
-    let interval = (seconds / 10).max(1);
-    Some([seconds * 2 / 5, interval, (seconds + 1).div_ceil(4 * interval) + 1])
-}
-
-/// Has the kernel watch an idle link, which costs the process nothing. Says whether it does.
-pub(super) fn keep_alive_within(socket: BorrowedFd<'_>, deadline: Duration) -> bool {
-    keep_alive_for(deadline).is_some_and(|[idle, interval, count]| {
-        sockopt::set_tcp_keepidle(socket, Duration::from_secs(idle))
-            .and(sockopt::set_tcp_keepintvl(socket, Duration::from_secs(interval)))
-            .and(sockopt::set_tcp_keepcnt(socket, count as u32))
-            .is_ok()
-    })
-}
-
 impl Health {
     /// Sets up a connected socket. The link works without any option that is refused.
     pub fn tune(socket: BorrowedFd<'_>, spec: &QueueSpec) -> Self {
-        let _ = sockopt::set_tcp_nodelay(socket, true);
         let _ = sockopt::set_socket_keepalive(socket, true);
         let _ = sockopt::set_tcp_keepidle(socket, Duration::from_secs(10));
         let _ = sockopt::set_tcp_keepintvl(socket, Duration::from_secs(3));
         let _ = sockopt::set_tcp_keepcnt(socket, 5);
-        let _ = set_option(socket, libc::SOL_TCP, TCP_RTO_MAX_MS, 2000i32);
-        options::set_traffic_class(socket, spec.path.traffic_class);
+        set_traffic_class(socket, spec.path.traffic_class);
         let ip = |address| SocketAddr::try_from(address).ok().map(|address| address.ip());
         let own = getsockname(socket).ok().and_then(ip);
         let peer = getpeername(socket).ok().flatten().and_then(ip);
@@ -172,25 +111,10 @@ impl Health {
     }
 
     pub fn has_given_up(&mut self, info: &TcpInfo, now: Instant) -> bool {
-        let heard = Duration::from_millis(info.acknowledged_ms_ago.into());
+        let heard = info.silence();
         let since = self.unanswered_since.filter(|&since| now - since <= heard).unwrap_or(now);
         self.unanswered_since = info.is_unanswered().then_some(since);
         self.unanswered_since.is_some_and(|since| now - since >= self.timeout)
             || self.abandoned_at.is_some_and(|since| now - since >= LINGER)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn keep_alive_probes_end_within_the_deadline_and_outlast_a_quarter_of_it() {
-        for seconds in 8..=3600 {
-            let [idle, interval, count] = keep_alive_for(Duration::from_secs(seconds)).unwrap();
-            // The kernel's timers may run an eighth late.
-            assert!((idle + count * interval) * 9 <= seconds * 8, "{seconds}");
-            assert!((count - 1) * interval * 4 > seconds, "{seconds}");
-        }
     }
 }

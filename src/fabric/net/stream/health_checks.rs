@@ -3,9 +3,8 @@
 use super::{
     super::{receives::Common, sockets::Sockets},
     Streams,
-    health::{TCP_ESTABLISHED, TcpInfo, keep_alive_within},
 };
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, fabric::tcp::TcpInfo};
 use std::time::{Duration, Instant};
 
 pub(super) const CHECK_PERIOD: Duration = Duration::from_millis(200);
@@ -15,12 +14,6 @@ impl Streams {
     pub fn has_undelivered(&self, sockets: &Sockets) -> bool {
         let mut links = self.links.iter();
         links.any(|(_, link)| !link.mute && link.health.is_in_debt(sockets.fd(link.socket)))
-    }
-
-    /// As `Driver::watch_peer`.
-    pub fn watch_peer(&self, channel: usize, deadline: Duration, sockets: &Sockets) -> bool {
-        let link = self.channels[channel].link.and_then(|(key, _)| self.links.get(key));
-        link.is_some_and(|link| keep_alive_within(sockets.fd(link.socket), deadline))
     }
 
     /// The peer's kernel has all that was written to the link.
@@ -48,7 +41,7 @@ impl Streams {
             let key = self.checked[index];
             let info = TcpInfo::of(sockets.fd(self.links[key].socket));
             // A reset drains a socket too.
-            if info.is_drained() && info.state == TCP_ESTABLISHED {
+            if info.is_drained() && info.is_established() {
                 self.on_delivered(key, common);
             }
             let link = &mut self.links[key];

@@ -25,16 +25,14 @@ use super::{
     sockets::{Owner, Sockets},
 };
 use crate::{
-    Error, Result,
+    Result,
     address::{Psn, QueuePairAddress, QueuePairNumber},
     fabric::{
         Descriptor, Event, QueueId, QueueSpec, SendRequest, Sge, Status, WorkId,
         soft::ConnectedSocket,
     },
-    info::FabricKind,
 };
 use channel::{Channel, Phase};
-use errors::no_link_to_share;
 use frame::Reason;
 use health::Health;
 use link::Link;
@@ -71,11 +69,7 @@ impl Streams {
     }
 
     pub fn create(&mut self, id: QueueId, address: QueuePairAddress, spec: &QueueSpec) {
-        let beside = match spec.beside.map(Slot::of) {
-            Some(Slot::Connected(key)) => self.channels.get(key).map(|first| first.address.number),
-            _ => None,
-        };
-        self.channels.insert(Channel { beside, ..Channel::new(id, address, spec.clone()) });
+        self.channels.insert(Channel::new(id, address, spec.clone()));
     }
 
     pub fn spec(&self, key: usize) -> &QueueSpec {
@@ -85,7 +79,7 @@ impl Streams {
     pub fn reset(&mut self, key: usize, psn: Psn) -> QueuePairAddress {
         let old = &mut self.channels[key];
         let address = old.address.with_psn(psn);
-        *old = Channel { beside: old.beside, ..Channel::new(old.id, address, old.spec.clone()) };
+        *old = Channel::new(old.id, address, old.spec.clone());
         address
     }
 
@@ -97,32 +91,6 @@ impl Streams {
     fn find(&self, number: QueuePairNumber) -> Option<usize> {
         let Slot::Connected(key) = numbers::slot_of(number) else { return None };
         (self.channels.get(key)?.address.number == number).then_some(key)
-    }
-
-    pub fn is_sibling(&self, key: usize) -> bool {
-        self.channels[key].beside.is_some()
-    }
-
-    /// Connects a queue pair over the link of the one that it was made beside.
-    pub fn connect_sibling(
-        &mut self,
-        key: usize,
-        peer: &QueuePairAddress,
-        common: &mut Common,
-    ) -> Result<()> {
-        peer.expect_fabric(FabricKind::Net)?;
-        let channel = &mut self.channels[key];
-        if channel.peer.is_some() || !matches!(channel.phase, Phase::Unlinked) {
-            return Err(Error::invalid("the queue pair is connected or stopped: reset it first"));
-        }
-        channel.peer = Some(*peer);
-        let (number, beside) = (channel.address.number, channel.beside);
-        match beside.and_then(|first| self.find(first)).map(|first| &mut self.channels[first]) {
-            Some(&mut Channel { link: Some((link, _)), .. }) => self.join(key, link, common),
-            Some(Channel { phase: Phase::Unlinked, siblings, .. }) => siblings.push(number),
-            _ => self.fail(key, no_link_to_share(), None, common),
-        }
-        Ok(())
     }
 
     /// Makes a link of the socket over which a queue pair has met its peer.
@@ -146,15 +114,7 @@ impl Streams {
             Ok(self.links.insert(Link::new(socket, self.last_serial, health)))
         };
         match connected.far_end.map(&mut add).transpose().and_then(|_| add(connected.socket)) {
-            Ok(link) => {
-                let siblings = std::mem::take(&mut channel.siblings);
-                self.join(key, link, common);
-                for number in siblings {
-                    if let Some(sibling) = self.find(number) {
-                        self.join(sibling, link, common);
-                    }
-                }
-            }
+            Ok(link) => self.join(key, link, common),
             Err(error) => self.fail(key, error, None, common),
         }
     }

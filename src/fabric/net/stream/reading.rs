@@ -4,17 +4,14 @@
 //! A large payload is read straight into its place, with only the next header after it.
 
 use super::{
-    super::{
-        message::{header_of, length_or_errno},
-        receives::Common,
-        sockets::Sockets,
-    },
+    super::{message::header_of, receives::Common, sockets::Sockets},
     Streams,
     errors::violated,
     frame::{Frame, Violation},
     inbound::Recipient,
     sink::Sink,
 };
+use crate::fabric::tcp::length_or_errno;
 use libc::iovec;
 use rustix::{
     io::Errno,

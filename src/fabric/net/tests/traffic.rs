@@ -90,29 +90,6 @@ fn a_send_that_waits_for_a_receive_holds_up_neither_answers_nor_the_other_direct
 }
 
 #[test]
-fn a_sibling_stopped_in_the_middle_of_a_frame_leaves_the_connection_usable() {
-    on_each_engine(|open| {
-        let (mut first, mut second) = pair(open);
-        let primaries = (first.queue, second.queue);
-        for end in [&mut first, &mut second] {
-            let spec = QueueSpec { beside: Some(end.queue), ..spec(ReliableConnected) };
-            let (queue, grant) = end.driver.create_queue(&spec).unwrap();
-            (end.queue, end.address) = (queue, grant.address);
-        }
-        second.receive(0, HUGE);
-        connect(&mut first, &mut second);
-        first.post(Verb::Send, &[first.span(0, HUGE)]);
-        (0..100).for_each(|_| first.turn());
-        first.driver.destroy_queue(first.queue).unwrap();
-        assert_eq!(first.completion().status, Status::FLUSHED);
-        (first.queue, second.queue) = primaries;
-        round_trip(&mut first, &mut second);
-        assert_eq!(second.failure().kind(), ErrorKind::Disconnected);
-        round_trip(&mut second, &mut first);
-    });
-}
-
-#[test]
 fn a_peer_that_stalls_in_a_transfer_cannot_delay_a_revocation() {
     on_each_engine(|open| {
         for writes in [false, true] {

@@ -91,12 +91,6 @@ impl Channel {
         true
     }
 
-    /// Makes the peer's selector readable, and says whether that worked.
-    pub fn wake(&self) -> bool {
-        // A socket that is full wakes the peer as it is.
-        matches!(Message::Wake.send(&self.socket, &[]), Ok(()) | Err(Errno::AGAIN))
-    }
-
     /// Whether the peer has the arena, or will find it in its socket.
     pub fn has_lent(&self, key: LocalKey) -> bool {
         let state = self.state.lock();

@@ -19,8 +19,8 @@ use std::{
 use zerocopy::IntoBytes;
 
 /// `VLSHM`, and the version of these messages and of all shared memory.
-const MAGIC: u64 = u64::from_le_bytes(*b"VLSHM\x02\0\0");
-const MOST_DESCRIPTORS: usize = 3;
+const MAGIC: u64 = u64::from_le_bytes(*b"VLSHM\x03\0\0");
+const MOST_DESCRIPTORS: usize = 4;
 type Wire = [u64; 7];
 
 /// What one end of a link does.
@@ -85,7 +85,8 @@ impl Pairing {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in super::super) enum Message {
-    /// The first. With the sender's bell, its table of windows, and the hearer's visitor word.
+    /// The first. With the sender's bell, its table of windows, the hearer's visitor word, and the
+    /// eventfd that wakes the sender.
     Hello(Gid),
     /// With the sender's half of a link, which has this slot in its bell.
     Offer {
@@ -102,8 +103,6 @@ pub(in super::super) enum Message {
         len: u64,
     },
     Recall(LocalKey),
-    /// The hearer's bell has rung.
-    Wake,
     /// The sender hangs up for want of descriptors or memory. It also travels from the end that
     /// was dialled.
     Exhausted,
@@ -127,7 +126,6 @@ impl Message {
             Self::Refuse(pairing) => (3, pairing.encode(), [0; 2]),
             Self::Lend { key, address, len } => (4, [key.get().into(), address, len], [0; 2]),
             Self::Recall(key) => (5, [key.get().into(), 0, 0], [0; 2]),
-            Self::Wake => (6, [0; 3], [0; 2]),
             Self::Exhausted => (7, [0; 3], [0; 2]),
             Self::ExhaustedFor(pairing) => (8, pairing.encode(), [0; 2]),
             Self::TurnedAway => (9, [0; 3], [0; 2]),
@@ -149,7 +147,6 @@ impl Message {
             3 => Self::Refuse(Pairing::decode([a, b, c])?),
             4 => Self::Lend { key: LocalKey::new(a as u32), address: b, len: c },
             5 => Self::Recall(LocalKey::new(a as u32)),
-            6 => Self::Wake,
             7 => Self::Exhausted,
             8 => Self::ExhaustedFor(Pairing::decode([a, b, c])?),
             9 => Self::TurnedAway,

@@ -297,11 +297,6 @@ impl Driver for ShmDriver {
         self.poll_one(completions).unwrap_or_else(|| self.poll_all(completions, events))
     }
 
-    /// The kernel closes a dead process's control socket.
-    fn watch_peer(&mut self, _: QueueId, _: std::time::Duration) -> bool {
-        true
-    }
-
     fn arm(&mut self) -> Result<()> {
         for &index in &self.active {
             self.links[index].watch();

@@ -79,8 +79,8 @@ impl ShmDriver {
             control::dial(&self.names.driver(peer.gid), SocketType::SEQPACKET).map_err(failed)?;
         let (visitor, shared) =
             Segment::create("verbline-visitor", VISITOR_LEN, Sharing::Writable)?;
-        let pages =
-            [self.bell_descriptor.as_fd(), self.exports.table_descriptor.as_fd(), shared.as_fd()];
+        let (bell, table) = (self.bell_descriptor.as_fd(), self.exports.table_descriptor.as_fd());
+        let pages = [bell, table, shared.as_fd(), self.selector.bell()];
         Message::Hello(self.gid).send(&socket, &pages).map_err(|cause| {
             if Message::Exhausted.waits_in(&socket) { exhausted() } else { failed(cause) }
         })?;
@@ -197,7 +197,7 @@ impl ShmDriver {
         let hello = match control::hear(&socket) {
             Ok(Incoming::Nothing) => return drop(self.peers.unidentified.insert(token, socket)),
             Ok(Incoming::Message(Message::Hello(gid), pages)) => {
-                Pages::open(&pages).map(|pages| (gid, pages))
+                Pages::open(pages).map(|pages| (gid, pages))
             }
             Ok(_) => Err(broken_protocol("it did not say hello")),
             Err(error) => Err(error),
@@ -249,7 +249,6 @@ impl ShmDriver {
 
     fn obey(&mut self, peer: usize, message: Message, descriptors: &[OwnedFd]) -> Result<()> {
         match (message, descriptors) {
-            (Message::Wake, []) => {}
             (Message::Offer { pairing, slot, rnr_delay }, [half]) => {
                 let half = Segment::open(half, HALF_LEN, Sharing::ReadOnly)?;
                 self.take_offer(Offer { peer, pairing: pairing.mirrored(), half, slot, rnr_delay });

@@ -314,17 +314,19 @@ impl Entry {
         let receiving = attributes(IBV_QPS_RTR)?;
         let sending = attributes(IBV_QPS_RTS)?;
         let offer = offer(&attempt.queue_pair, wanted);
+        let spec = &attempt.queue_pair.spec;
+        let mtu = Mtu::from_code(receiving.path_mtu as u8).unwrap_or(Mtu::MIN);
         let mut params = ConnectParams {
             vector: receiving.ah_attr,
             place: Some((init.port_num, init.pkey_index)),
-            mtu: Mtu::from_code(receiving.path_mtu as u8).unwrap_or(Mtu::MIN),
+            mtu: if spec.is_mtu_agreed { mtu.min(spec.mtu) } else { mtu },
             peer_number: QueuePairNumber::new(receiving.dest_qp_num),
             receive_psn: Psn::new(receiving.rq_psn),
             send_psn: Psn::new(sending.sq_psn),
             reads_served: offer.responder_resources,
             reads_issued: offer.initiator_depth,
         };
-        if let class @ 1.. = attempt.queue_pair.spec.path.traffic_class {
+        if let class @ 1.. = spec.path.traffic_class {
             params.vector.grh.traffic_class = class;
         }
         attempt.finish(&params)?;

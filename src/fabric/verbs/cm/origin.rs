@@ -3,13 +3,19 @@
 use super::super::{
     context::Context,
     gids::{self, Family},
-    handle::check,
     port::Port,
 };
-use crate::{Result, fabric::PortChoice, info::GidEntry};
-use rustix::net::{SocketAddrAny, netdevice::name_to_index};
+use crate::{
+    Result,
+    fabric::{
+        PortChoice,
+        tcp::{host_addresses, routed_source},
+    },
+    info::GidEntry,
+};
+use rustix::net::netdevice::name_to_index;
 use std::{
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6},
     os::unix::net::UnixDatagram,
 };
 
@@ -42,7 +48,8 @@ impl Origin {
             Some(roce_source(&port, chosen, &mut peer)?)
         } else {
             // Its GIDs say nothing about IP addresses, so the host's are tried in turn.
-            let candidates = || routed_source(peer).into_iter().chain(host_addresses());
+            let own = || host_addresses().into_iter().map(|(ip, _)| ip);
+            let candidates = || routed_source(peer).into_iter().chain(own());
             let fits = |&ip: &IpAddr| Family::of(ip) == Family::of(peer.ip()) && !ip.is_loopback();
             chosen.or_else(|| candidates().filter(fits).find(|&ip| binds_here(scoped(ip, peer))))
         };
@@ -57,6 +64,7 @@ impl Origin {
 /// Also gives `peer` the scope that a link-local source needs.
 fn roce_source(port: &Port<'_>, chosen: Option<IpAddr>, peer: &mut SocketAddr) -> Result<IpAddr> {
     let table = port.gids()?;
+    // The kernel's routes tell one VLAN of a port from another.
     let entry_of = |ip: IpAddr| table.iter().find(|entry| entry.gid.to_ip() == ip);
     let entry = (chosen.or_else(|| routed_source(*peer)).and_then(entry_of))
         .or_else(|| gids::best_towards(&table, peer.ip()))
@@ -82,48 +90,6 @@ fn scoped(source: IpAddr, peer: SocketAddr) -> SocketAddr {
     }
 }
 
-/// The source that the kernel's routes give, which tells one VLAN of a port from another.
-/// Connecting a UDP socket sends nothing.
-fn routed_source(peer: SocketAddr) -> Option<IpAddr> {
-    let any: IpAddr =
-        if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let socket = UdpSocket::bind((any, 0)).ok()?;
-    socket.connect(peer).ok()?;
-    Some(socket.local_addr().ok()?.ip())
-}
-
 fn interface_index(entry: &GidEntry) -> Option<u32> {
     name_to_index(UnixDatagram::unbound().ok()?, entry.interface.as_deref()?).ok()
-}
-
-fn host_addresses() -> Vec<IpAddr> {
-    let (mut list, mut found) = (std::ptr::null_mut(), Vec::new());
-    // SAFETY: the list is read only between its making and its freeing, and each address in it is
-    // as long as its family's.
-    unsafe {
-        if check(libc::getifaddrs(&mut list)).is_err() {
-            return found;
-        }
-        for entry in std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref()) {
-            let len = match entry.ifa_addr.as_ref().map(|address| address.sa_family.into()) {
-                Some(libc::AF_INET) => size_of::<libc::sockaddr_in>(),
-                Some(libc::AF_INET6) => size_of::<libc::sockaddr_in6>(),
-                _ => continue,
-            };
-            let address = SocketAddrAny::read(entry.ifa_addr.cast(), len as _);
-            found.extend(SocketAddr::try_from(address).map(|address| address.ip()));
-        }
-        libc::freeifaddrs(list);
-    }
-    found
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_hosts_addresses_include_the_loopback_one() {
-        assert!(host_addresses().contains(&Ipv4Addr::LOCALHOST.into()));
-    }
 }

@@ -1,9 +1,6 @@
 //! A driver that goes to sleep while its peers are at any point of ringing it.
 
-use super::{
-    super::super::control::{Incoming, Message, hear},
-    *,
-};
+use super::*;
 
 /// Arms and polls as a poller does, until a poll finds nothing.
 fn fall_asleep(end: &mut End) {
@@ -71,11 +68,11 @@ fn a_peer_sends_one_wake_for_each_sleep() {
     receiver.turn();
     for _ in 0..2 {
         fall_asleep(&mut receiver);
+        let mut wakes = [0; 8];
+        _ = rustix::io::read(receiver.driver.selector.bell(), &mut wakes);
         (0..3).for_each(|_| sender.post(Verb::Send, &[sender.span(0, 8)]));
-        let socket = receiver.driver.peers[0].inbound.as_ref().unwrap();
-
-        assert!(matches!(hear(socket).unwrap(), Incoming::Message(Message::Wake, _)));
-        assert!(matches!(hear(socket).unwrap(), Incoming::Nothing));
+        rustix::io::read(receiver.driver.selector.bell(), &mut wakes).unwrap();
+        assert_eq!(u64::from_ne_bytes(wakes), 1);
         (0..3).for_each(|_| assert_eq!(receiver.completion().len, 8));
     }
 }

@@ -11,18 +11,18 @@ use std::{
 };
 
 /// A non-blocking socket of `ip`'s family.
-pub(super) fn socket_for(ip: IpAddr, kind: SocketType) -> Result<Descriptor, Errno> {
+pub(crate) fn socket_for(ip: IpAddr, kind: SocketType) -> Result<Descriptor, Errno> {
     let family = if ip.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     Descriptor::open(|| {
         socket_with(family, kind, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC, None)
     })
 }
 
-pub(super) fn local_address(socket: BorrowedFd<'_>) -> Result<SocketAddr, Errno> {
+pub(crate) fn local_address(socket: BorrowedFd<'_>) -> Result<SocketAddr, Errno> {
     getsockname(socket)?.try_into()
 }
 
-pub(super) fn set_option(
+pub(crate) fn set_option(
     socket: BorrowedFd<'_>,
     level: i32,
     name: i32,
@@ -31,13 +31,19 @@ pub(super) fn set_option(
     let (from, len) = ((&raw const value).cast(), size_of::<i32>() as libc::socklen_t);
     // SAFETY: the kernel reads `len` bytes of `value`.
     let result = unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, from, len) };
-    super::message::length_or_errno(result as isize).map(drop)
+    length_or_errno(result as isize).map(drop)
 }
 
 /// Only the option of the socket's own family takes effect.
-pub(super) fn set_traffic_class(socket: BorrowedFd<'_>, class: u8) {
+pub(crate) fn set_traffic_class(socket: BorrowedFd<'_>, class: u8) {
     if class != 0 {
         let _ = sockopt::set_ip_tos(socket, class);
         let _ = sockopt::set_ipv6_tclass(socket, class.into());
     }
+}
+
+/// The result of a call that returns a length or sets `errno`.
+pub(crate) fn length_or_errno(result: isize) -> Result<usize, Errno> {
+    usize::try_from(result)
+        .map_err(|_| Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO))
 }
