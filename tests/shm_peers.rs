@@ -49,7 +49,14 @@ fn on_the_default_device_one_users_processes_meet_on_shm_and_others_do_not() {
     if std::env::var_os("VERBLINE_DEVICE").is_some() {
         let test = std::thread::current().name().unwrap().to_owned();
         let mut again = std::process::Command::new("/proc/self/exe");
-        return assert!(again.args(["--exact", &test]).env_remove("VERBLINE_DEVICE").status().unwrap().success());
+        return assert!(
+            again
+                .args(["--exact", &test])
+                .env_remove("VERBLINE_DEVICE")
+                .status()
+                .unwrap()
+                .success()
+        );
     }
     in_two_processes(
         async |child| {

@@ -2,7 +2,7 @@
 
 use crate::{
     machine::{End, FAR, execute, in_own_process, ip, new_cable, run},
-    support::{Outcome, mixed_sizes, pattern, pause, transfer},
+    support::{Outcome, block_on_long, mixed_sizes, pattern, pause, transfer},
 };
 use futures::try_join;
 use std::{
@@ -64,7 +64,7 @@ fn one_server_serves_shm_a_card_and_tcp_at_once() {
         let both_ways = async |(client, server): &(_, _)| {
             try_join!(transfer(client, server, &sizes), transfer(server, client, &sizes))
         };
-        futures::future::try_join_all(ends.iter().map(|ends| both_ways(ends))).await.map(drop)
+        futures::future::try_join_all(ends.iter().map(both_ways)).await.map(drop)
     });
 }
 
@@ -89,9 +89,9 @@ fn connections_and_endpoints_outlive_links_that_flap() {
         return;
     }
     forget_the_named_device();
-    run(async {
-        let seconds =
-            std::env::var("VERBLINE_TEST_FLAP_SECONDS").map_or(Ok(0), |text| text.parse())?;
+    let seconds = std::env::var("VERBLINE_TEST_FLAP_SECONDS").map_or(0, |it| it.parse().unwrap());
+    let length = Duration::from_secs(seconds);
+    let test = async {
         let ([near, far], is_over) = (new_cable(53).await?, Cell::new(false));
         let on_card = connect(&near.device, &far.device, far.ip, &[Verbs]).await?;
         let on_any =
@@ -112,7 +112,7 @@ fn connections_and_endpoints_outlive_links_that_flap() {
         };
         let flap = async {
             let (end, mut random, mut flaps) =
-                (Instant::now() + Duration::from_secs(seconds), fastrand::Rng::with_seed(1), 0);
+                (Instant::now() + length, fastrand::Rng::with_seed(1), 0);
             while flaps < 2 || Instant::now() < end {
                 while on_any[0].path().fabric != Verbs || !on_card[0].path().is_up {
                     pause(50).await;
@@ -133,8 +133,9 @@ fn connections_and_endpoints_outlive_links_that_flap() {
         while on_any.iter().any(|end| !end.path().is_up || end.path().fabric != Verbs) {
             pause(50).await;
         }
-        Ok(())
-    });
+        Outcome::Ok(())
+    };
+    block_on_long(length, test).unwrap();
 }
 
 async fn change_address(verb: &str, end: &End, address: &str) {

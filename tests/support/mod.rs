@@ -28,8 +28,8 @@ pub use link::{End, Tested, link};
 pub use payload::{numbered, numbered_batch, pattern, patterned, serial_of};
 pub use process::{NOBODY, Peer, in_own_process, in_two_processes};
 pub use run::{
-    Outcome, PATIENCE, WakeFlag, block_on, eventually, is_emulated, pause, poll_once, require, run,
-    scaled, skip, skippable,
+    Outcome, PATIENCE, WakeFlag, block_on, block_on_long, eventually, is_emulated, pause,
+    poll_once, require, run, scaled, skip, skippable,
 };
 pub use work::{Work, converse, is_loss};
 

@@ -60,6 +60,12 @@ pub fn require(device: &Device, present: bool, feature: &str) {
 /// Polls `future` only when it was woken, so a lost wake-up is a hang, and a hang is a panic.
 #[track_caller]
 pub fn block_on<F: Future>(future: F) -> F::Output {
+    block_on_long(Duration::ZERO, future)
+}
+
+/// Likewise, for a future that is meant to take `length`.
+#[track_caller]
+pub fn block_on_long<F: Future>(length: Duration, future: F) -> F::Output {
     struct Signal(Thread, AtomicBool);
     impl Wake for Signal {
         fn wake(self: Arc<Self>) {
@@ -70,7 +76,7 @@ pub fn block_on<F: Future>(future: F) -> F::Output {
 
     let signal = Arc::new(Signal(thread::current(), AtomicBool::new(true)));
     let waker = Waker::from(signal.clone());
-    let deadline = Instant::now() + PATIENCE * if is_emulated() { 3 } else { 1 };
+    let deadline = Instant::now() + length + PATIENCE * if is_emulated() { 3 } else { 1 };
     let mut future = pin!(future);
     loop {
         let Some(left) = deadline.checked_duration_since(Instant::now()) else {

@@ -243,9 +243,12 @@ impl Driver for CompositeDriver {
     }
 
     fn arm(&mut self) -> Result<()> {
-        let working = self.members.iter_mut().filter(|member| !member.has_failed);
+        let mut outcome = Ok(());
         // One that cannot be armed must not leave the others unarmed.
-        working.map(|member| member.driver.arm()).fold(Ok(()), |all, one| one.and(all))
+        for member in self.members.iter_mut().filter(|member| !member.has_failed) {
+            outcome = member.driver.arm().and(outcome);
+        }
+        outcome
     }
 
     fn service(&mut self, ready: &[Ready], now: Instant, events: &mut Vec<Event>) {

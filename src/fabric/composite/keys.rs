@@ -81,8 +81,8 @@ impl Keys {
         let start = by_member[0].as_ref().ok_or_else(Error::foreign_buffer)?.start();
         Ok(match &mut by_member[member] {
             Some(region) => region.key(),
-            // SAFETY: the memory is mapped for as long as these registrations last.
             none => {
+                // SAFETY: the memory is mapped for as long as these registrations last.
                 none.insert(unsafe { self.members[member].register(start, *len, *writable) }?).key()
             }
         })
