@@ -230,8 +230,8 @@ async fn flood(device: &Device, parent: &mut Peer, count: usize) -> Outcome<Conn
     Ok(connection)
 }
 
-async fn accept_patiently(ends: &Ends, child: &mut Peer) -> Outcome<Connection> {
-    let settings = ends.far.connection().peer_timeout(TIMEOUT).receive_depth(8);
+async fn accept_patiently(ends: &Ends, child: &mut Peer, depth: usize) -> Outcome<Connection> {
+    let settings = ends.far.connection().peer_timeout(TIMEOUT).receive_depth(depth);
     let listener = settings.listen(ends.listen_address()).await?;
     child.say(listener.local_addr())?;
     let connection = listener.accept().await?;
@@ -244,7 +244,7 @@ fn an_exit_outwaits_its_timeout_while_the_peer_reads_slowly() {
     across(
         Leaving::Exit,
         async |ends, child| {
-            let connection = accept_patiently(ends, child).await?;
+            let connection = accept_patiently(ends, child, 8).await?;
             for serial in 0..16 {
                 // No credit goes back for the first few.
                 pause(if serial < 4 { 700 } else { 0 }).await;
@@ -261,7 +261,7 @@ fn an_exit_outwaits_its_timeout_while_the_peer_reads_slowly() {
 fn an_exit_gives_up_on_a_connection_that_is_not_read_and_its_peer_gets_an_error() {
     with_child(
         async |child| {
-            let connection = accept_patiently(&Ends::open(), child).await?;
+            let connection = accept_patiently(&Ends::open(), child, 1).await?;
             child.expect_success()?;
             let outcomes: Vec<_> = connection.messages().collect().await;
             let (last, first) = outcomes.split_last().ok_or("nothing came")?;

@@ -312,7 +312,9 @@ impl<T: Tested> Party for Unreliable<T> {
 
 impl Party for Connection {
     fn calls(&self) -> Vec<Call<'_>> {
-        let messages = || (0..).zip([64, LARGE].into_iter().chain([5000; BURST as usize]));
+        // Together they are also more than the peer has room for on TCP.
+        let messages =
+            || (0..).zip([64, LARGE, 4 * LARGE].into_iter().chain([5000; BURST as usize]));
         let send = Call::new("send and flush", Awaits::Peer, async move {
             for (serial, len) in messages() {
                 self.send(patterned(self.device().pool(), serial, len).await?).await?;

@@ -67,7 +67,7 @@ impl Session {
     fn add_home_spare(&mut self, env: &mut Env<'_>, attempt: u16) -> Result<&mut QueuePath> {
         let no_home = || Error::invalid("the connection has not been on a card");
         let CardPath { member, mut settings, gid } =
-            *self.steering.home.clone().ok_or_else(no_home)?;
+            self.steering.home.as_deref().cloned().ok_or_else(no_home)?;
         if let Some(gid) = gid {
             let gone =
                 || Error::new(ErrorKind::InvalidAddress, format!("the GID {} is gone", gid.gid));

@@ -113,7 +113,10 @@ impl Session {
 
     #[inline(never)]
     fn widen_window(&mut self, env: &mut Env<'_>) {
-        self.receiver.window.widen(env.budget(self.place));
+        // Many connections say one thing and then lie idle.
+        if self.counters.messages_received > 1 {
+            self.receiver.window.widen(env.budget(self.place));
+        }
         self.send_credits(env);
     }
 }

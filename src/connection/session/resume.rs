@@ -13,6 +13,7 @@ use crate::{
     Error, ErrorKind, Result,
     proto::connection::{Frame, Header, MAX_DEPTH, Medium, Resume, Step, Violation},
 };
+use std::sync::Arc;
 
 /// On a card the first steps are padded beyond the largest packet, so a path that drops those fails
 /// before it carries anything.
@@ -186,7 +187,7 @@ impl Session {
         let Some(path) = self.active.as_ref().filter(|path| path.is_card) else { return };
         let settings = path.settings_alike(env.io);
         let gid = env.shared.offers.card(env.io, path.member).gid_at(settings.spec.port);
-        steering.card = Some(Box::new(CardPath { member: path.member, settings, gid }));
+        steering.card = Some(Arc::new(CardPath { member: path.member, settings, gid }));
         if steering.home.is_none() && !path.is_plain {
             steering.home = steering.card.clone();
         }

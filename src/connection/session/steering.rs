@@ -7,7 +7,7 @@ use crate::{
     proto::connection::{Fabrics, Resume, Secret},
     qp::QueueSettings,
 };
-use std::time::Instant;
+use std::{sync::Arc, time::Instant};
 
 /// A path that a connection may move to: TCP, or the queue pairs in a slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,8 +56,8 @@ pub(super) struct Steering {
     /// The data frames that it had sent when it last left TCP.
     pub streamed: u64,
     /// The card of the path that it is on or was last on, and that of its first, to which it returns.
-    pub card: Option<Box<CardPath>>,
-    pub home: Option<Box<CardPath>>,
+    pub card: Option<Arc<CardPath>>,
+    pub home: Option<Arc<CardPath>>,
     pub is_on_shm: bool,
     pub rejoins: u16,
 

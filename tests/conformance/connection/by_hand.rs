@@ -49,9 +49,10 @@ impl Hand {
         socket.read_exact(&mut answer).await?;
         let mut candidates = vec![0; 20 * usize::from(answer[28])];
         socket.read_exact(&mut candidates).await?;
-        let join = candidates.first_chunk().map(|&[_, mtu, low, high]| {
+        let join = candidates.first_chunk().map(|&[_, _, low, high]| {
             let at = SocketAddr::new(at.ip(), u16::from_le_bytes([low, high]));
-            ([&b"VLCN\x03"[..], &[mtu], &answer[12..28]].concat(), at)
+            // The largest MTU's code, as a plain queue pair takes whatever the route allows.
+            ([&b"VLCN\x03\x05"[..], &answer[12..28]].concat(), at)
         });
         Ok((socket, join))
     }
