@@ -72,11 +72,11 @@ def ordinary_rows():
     for style, flags in styles.items():
         for over, least_rate, most_cost in [("default", 1.5, 1), ("net", 0.9, 1.3)]:
             for name, figure, work, size in works:
-                ours, theirs = (Ordinary(work, size, 700, flags, link) for link in (over, "tcp"))
+                ours, theirs = (Ordinary(work, size, 400, flags, link) for link in (over, "tcp"))
                 target = least_rate if figure == RATE else most_cost
                 rows.append(Row(f"ordinary-{style}-{over}-{name}", figure, target, ours, theirs))
-    connect = (Ordinary("connect", 64, 700, "", link) for link in ("default", "tcp"))
-    workers = (Ordinary("compute", 64, 700, f"--workers {count}", "default") for count in (2, 1))
+    connect = (Ordinary("connect", 64, 400, "", link) for link in ("default", "tcp"))
+    workers = (Ordinary("compute", 64, 400, f"--workers {count}", "default") for count in (2, 1))
     return rows + [Row("ordinary-connect", LATENCY, 10, *connect), Row("ordinary-workers", RATE, 1.6, *workers)]
 
 

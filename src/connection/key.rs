@@ -51,6 +51,23 @@ impl SessionKey {
         outcome
     }
 
+    /// See [`Waiting::try_now`]. `attempt` must ask for no poll and no call on a socket.
+    #[inline(always)]
+    pub fn try_now<T>(
+        self,
+        waiting: &mut Waiting<impl Borrow<PollerRef>>,
+        attempt: impl FnOnce(&mut Session, &mut Env<'_>) -> Option<T>,
+    ) -> Option<T> {
+        waiting.try_now(
+            #[inline(always)]
+            |core| {
+                let (connections, io) = core.owner(self.owner);
+                let (session, mut env) = connections.session(io, self.index);
+                attempt(session, &mut env)
+            },
+        )
+    }
+
     /// Drives the poller until `attempt` gives a value. The calls on a socket that it asks for, or
     /// that could help it, are made outside the lock.
     #[inline(always)]

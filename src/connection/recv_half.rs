@@ -6,9 +6,13 @@ use crate::{
 };
 use futures_core::{FusedStream, Stream};
 use std::{
+    borrow::Borrow,
     fmt,
     pin::Pin,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     task::{Context, Poll, ready},
 };
 
@@ -21,11 +25,14 @@ pub struct RecvHalf {
     device: Device,
     stream: Waiting<Arc<PollerRef>>,
     ended: bool,
+    /// A hint that the next message is amid a pack, from where it takes a shorter way.
+    is_amid_pack: AtomicBool,
 }
 
 impl RecvHalf {
     pub(super) fn new(device: Device, key: SessionKey) -> Self {
-        Self { key, stream: Waiting::new(device.poller().0.clone()), device, ended: false }
+        let stream = Waiting::new(device.poller().0.clone());
+        Self { key, stream, device, ended: false, is_amid_pack: false.into() }
     }
 
     /// As [`Connection::recv`](super::Connection::recv).
@@ -45,7 +52,11 @@ impl RecvHalf {
     /// Cancelling loses no message.
     #[inline]
     pub fn recv(&self) -> impl Future<Output = Result<Option<Buffer>>> + Send + Unpin {
-        self.key.until(&self.device, Session::recv)
+        let mut waiting = Waiting::new(&*self.device.poller().0);
+        std::future::poll_fn(
+            #[inline(always)]
+            move |cx| poll_recv(self.key, (&self.device, &mut waiting), &self.is_amid_pack, cx),
+        )
     }
 
     /// As [`Connection::recv_batch`](super::Connection::recv_batch).
@@ -75,8 +86,32 @@ impl RecvHalf {
 
     #[inline]
     pub(super) fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Buffer>>> {
-        self.key.poll((&self.device, &mut self.stream), cx, Session::recv)
+        poll_recv(self.key, (&self.device, &mut self.stream), &self.is_amid_pack, cx)
     }
+}
+
+#[inline(always)]
+fn poll_recv(
+    key: SessionKey,
+    (device, waiting): (&Device, &mut Waiting<impl Borrow<PollerRef>>),
+    is_amid_pack: &AtomicBool,
+    cx: &mut Context<'_>,
+) -> Poll<Result<Option<Buffer>>> {
+    if is_amid_pack.load(Relaxed)
+        && let Some(message) = key.try_now(waiting, Session::recv_packed)
+    {
+        return Poll::Ready(Ok(Some(message)));
+    }
+    key.poll(
+        (device, waiting),
+        cx,
+        #[inline(always)]
+        |session, env| {
+            let outcome = session.recv(env);
+            is_amid_pack.store(session.is_amid_pack(), Relaxed);
+            outcome
+        },
+    )
 }
 
 impl Stream for RecvHalf {

@@ -27,6 +27,9 @@ const SERVICE_INTERVAL: Duration = Duration::from_micros(500);
 /// up after so many touches in a row that each follow the last within this time.
 const MOST_TOUCHES: u8 = 32;
 const TOUCH_GAP: Duration = Duration::from_micros(10);
+/// A task whose operations are always ready yields no more often than this. In tokio each yield wakes
+/// an idle worker.
+const SLICE: Duration = Duration::from_millis(1);
 const EVENTS_KEPT: usize = 256;
 
 pub(crate) struct Core {
@@ -35,6 +38,7 @@ pub(crate) struct Core {
     owners: Owners,
     completions: Box<[Completion]>,
     next_service: Instant,
+    yield_at: Instant,
     pub(super) spin: SpinPolicy,
     pub(super) backing: Backing,
     /// Loops that drive the poller by hand. While there is one, the reactor stands back.
@@ -78,6 +82,7 @@ impl Core {
             owners: Owners::default(),
             completions: vec![Completion::default(); poll_batch].into(),
             next_service: io.now,
+            yield_at: io.now,
             spin: SpinPolicy::new(wait, io.now),
             backing,
             hosts: usize::from(backing == Backing::Host),
@@ -211,11 +216,18 @@ impl Core {
     #[inline]
     pub fn spend_budget(&mut self) -> bool {
         self.io.budget -= 1;
-        if self.io.budget == 0 {
-            self.io.budget = u8::MAX;
-            return false;
+        self.io.budget > 0 || self.renew_budget()
+    }
+
+    #[cold]
+    fn renew_budget(&mut self) -> bool {
+        let now = Instant::now();
+        self.io.budget = u8::MAX;
+        let goes_on = !std::mem::take(&mut self.io.must_yield) && now < self.yield_at;
+        if !goes_on {
+            self.yield_at = now + SLICE;
         }
-        true
+        goes_on
     }
 
     #[inline]
@@ -470,6 +482,11 @@ impl Core {
         self.spin.may_spin(self.io.counters.doorbells)
     }
 
+    /// Likewise in a runtime, whose idle workers hear of nothing while the poller is not armed.
+    pub(super) fn may_spin_in_task(&self) -> bool {
+        self.may_spin() && !self.task.is_late(self.io.now)
+    }
+
     /// Arms, then looks once more. True means that nothing came, and the descriptor or the deadline
     /// announces whatever comes next.
     pub(super) fn try_arm(&mut self) -> bool {
@@ -543,7 +560,7 @@ impl Core {
             return;
         }
         // Behind tasks that compute, the task would keep idle workers from hearing of more.
-        let is_calm = !self.may_spin() || self.task.is_late(self.io.now);
+        let is_calm = !self.may_spin_in_task();
         let is_cheap = self.keeps_edges && self.touches < MOST_TOUCHES && !self.has_work();
         if (is_calm && is_cheap && self.try_arm()) || self.task.is_coming() {
             return;
@@ -551,7 +568,7 @@ impl Core {
         let is_needed = self.io.waiters.needs_leader();
         // An idle poller is armed on the spot: a leader might be the very task that touches it after
         // each parking, and would then never rest.
-        if !self.task.wake(is_needed, &mut self.io.waiters.to_wake)
+        if !self.task.wake(is_needed, self.io.turns, &mut self.io.waiters.to_wake)
             && is_needed
             && (self.may_spin()
                 || self.spin.is_active(self.io.counters.doorbells)

@@ -53,8 +53,9 @@ pub(crate) struct Io {
     /// Scratch space for a chain of receives.
     pub receive_requests: Vec<ReceiveRequest>,
 
-    /// Polls that may still be ready at once before one yields to other tasks.
+    /// Polls that may still be ready at once before the poller considers a yield to other tasks.
     pub(super) budget: u8,
+    pub(super) must_yield: bool,
     pub(super) now: Instant,
     pub(super) turns: u32,
     pub(super) timers: Timers,
@@ -98,6 +99,7 @@ impl Io {
             wants_poll: false,
             receive_requests: Vec::new(),
             budget: u8::MAX,
+            must_yield: false,
             now: Instant::now(),
             turns: 0,
             timers: Timers::default(),
@@ -158,7 +160,7 @@ impl Io {
 
     /// Has the next operation on this poller yield to other tasks first.
     pub fn spend_all_budget(&mut self) {
-        self.budget = 1;
+        (self.budget, self.must_yield) = (1, true);
     }
 
     /// Polls the device for one completion, and says whether there was one. The caller takes it, or

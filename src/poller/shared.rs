@@ -196,7 +196,7 @@ impl Shared {
 
     /// Does the work of the poller's task, and says whether that is to go on at once.
     fn turn_for_task(&self, core: &mut Core, is_readable: bool) -> bool {
-        core.task.on_run(Instant::now());
+        core.task.on_run(Instant::now(), core.io.turns);
         core.rewatch = true;
         if !core.is_watched() {
             core.io.may_be_ready |= is_readable;
@@ -213,7 +213,7 @@ impl Shared {
         if waiters.leader.is_some() {
             return false;
         }
-        if core.may_spin() && !core.task.is_late(core.io.now) {
+        if core.may_spin_in_task() {
             let has_woken = !waiters.to_wake.is_empty();
             if waiters.needs_leader() && !has_woken && !progress {
                 self.burst(core);

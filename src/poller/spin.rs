@@ -19,7 +19,7 @@ pub enum Wait {
 
 /// How long a future that spins alone goes on between two yields. That is enough for a round trip,
 /// as a reply that meets a yield waits it out.
-pub(super) const BURST: Duration = Duration::from_micros(3);
+pub(super) const BURST: Duration = Duration::from_micros(8);
 
 /// Long enough for a peer that sleeps to wake up and answer.
 const WINDOW: Duration = Duration::from_micros(50);

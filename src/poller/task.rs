@@ -15,9 +15,10 @@ use std::{
 
 /// The reactor stands in for this long after a future has waited outside the runtime.
 const SHARED_FOR: Duration = Duration::from_secs(1);
-/// A task that waits longer than this for its turn is behind tasks that compute. It then counts
-/// as late for a multiple of that wait.
+/// A task that waits longer than this, twice in a row, is behind tasks that compute, unless they
+/// turned the poller often meanwhile. It then counts as late for a multiple of that wait.
 const LATE: Duration = Duration::from_micros(100);
+const OFTEN: Duration = Duration::from_micros(5);
 const LATE_FACTOR: u32 = 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,7 +34,9 @@ pub(super) struct Task {
     state: State,
     /// Present while it waits to be woken.
     waker: Option<Waker>,
-    woken_at: Option<Instant>,
+    /// When it was woken, and the poller's count of turns then.
+    woken_at: Option<(Instant, u32)>,
+    has_waited_long: bool,
     is_responsive: bool,
     has_run: bool,
     shared_until: Option<Instant>,
@@ -48,6 +51,7 @@ impl Task {
             state: if is_wanted { State::Absent } else { State::Barred },
             waker: None,
             woken_at: None,
+            has_waited_long: false,
             is_responsive: false,
             has_run: false,
             shared_until: None,
@@ -104,22 +108,27 @@ impl Task {
 
     /// Has it turn the poller once the running task has yielded, and says whether it will. From
     /// another thread that is done only `at_any_cost`.
-    pub fn wake(&mut self, at_any_cost: bool, to_wake: &mut Vec<Waker>) -> bool {
+    pub fn wake(&mut self, at_any_cost: bool, turns: u32, to_wake: &mut Vec<Waker>) -> bool {
         let is_due = self.is_in_charge() && self.is_on_worker().is_some_and(|it| it || at_any_cost);
         if is_due {
             to_wake.extend(self.waker.take());
-            self.woken_at = Some(Instant::now());
+            self.woken_at = Some((Instant::now(), turns));
         }
         is_due
     }
 
-    pub fn on_run(&mut self, now: Instant) {
+    pub fn on_run(&mut self, now: Instant, turns: u32) {
         if let State::Starting(place) = self.state {
             self.state = State::Running(place);
         }
         (self.is_responsive, self.has_run) = (true, true);
-        let wait = self.woken_at.take().map(|woken_at| now.saturating_duration_since(woken_at));
-        if let Some(wait) = wait.filter(|&wait| wait > LATE && runtime::workers() > 1) {
+        let Some((woken_at, turns_then)) = self.woken_at.take() else { return };
+        let wait = now.saturating_duration_since(woken_at);
+        let is_long = wait > LATE.max(OFTEN * turns.wrapping_sub(turns_then));
+        if std::mem::replace(&mut self.has_waited_long, is_long)
+            && is_long
+            && runtime::workers() > 1
+        {
             self.late_until = Some(now + wait.min(LATE * 10) * LATE_FACTOR);
         }
     }

@@ -138,14 +138,14 @@ fn give_way<T>(mut guard: Guard<'_>, cx: &mut Context<'_>) -> Poll<T> {
 
 /// Lets other tasks run, and has this one polled again soon.
 #[inline]
-fn yield_now<T>(shared: &Shared, mut guard: Guard<'_>, cx: &Context<'_>) -> Poll<T> {
+fn yield_now<T>(shared: &Shared, mut guard: Guard<'_>, cx: &mut Context<'_>) -> Poll<T> {
     guard.io.budget = u8::MAX;
     let yields_core = guard.spin.take_yield();
     guard.unlock();
     if yields_core {
         shared.yield_core();
     }
-    cx.waker().wake_by_ref();
+    runtime::yield_now(cx);
     Poll::Pending
 }
 
@@ -176,7 +176,9 @@ impl Shared {
             return Some(Step::Early);
         }
         let me = *waiter.get_or_insert_with(|| core.io.waiters.join(is_background));
-        let is_left_to_task = core.leave_to_task();
+        // Two tasks that keep waking each other make tokio wake another worker, so a lone one spins itself.
+        let spins_itself = may_burst && runtime::is_task(cx) && core.may_spin_in_task();
+        let is_left_to_task = !spins_itself && core.leave_to_task();
         let waiters = &mut core.io.waiters;
         let is_driver = !(is_left_to_task || is_background);
         let leads = is_driver && *waiters.leader.get_or_insert(me) == me;
@@ -215,6 +217,18 @@ impl<P: Borrow<Shared>> Waiting<P> {
     /// For a wait that is long and in no hurry, such as that for a connection to accept.
     pub fn in_background(poller: P) -> Self {
         Self { poller, ticket: Ticket { waiter: None, is_background: true } }
+    }
+
+    /// Makes one attempt that registers for nothing, unless it has waited or its task is due to yield.
+    #[inline(always)]
+    pub fn try_now<T>(&mut self, attempt: impl FnOnce(&mut Core) -> Option<T>) -> Option<T> {
+        if self.ticket.waiter.is_some() {
+            return None;
+        }
+        self.poller.borrow().with(
+            #[inline(always)]
+            |core| (core.io.budget > 1 && core.spend_budget()).then(|| attempt(core))?,
+        )
     }
 
     #[inline(always)]

@@ -20,6 +20,10 @@ pub(crate) fn workers() -> usize {
 }
 
 #[inline]
+pub(crate) fn is_task(_: &Context<'_>) -> bool {
+    false
+}
+
 pub(crate) fn yield_now(cx: &mut Context<'_>) {
     cx.waker().wake_by_ref();
 }

@@ -33,11 +33,17 @@ pub(crate) fn workers() -> usize {
     Handle::try_current().map_or(1, |runtime| runtime.metrics().num_workers())
 }
 
+/// Whether `cx` wakes a task of tokio's directly.
+#[inline]
+pub(crate) fn is_task(cx: &Context<'_>) -> bool {
+    TASK_WAKER.get().is_some_and(|&known| std::ptr::eq(known, cx.waker().vtable()))
+}
+
 /// Has the caller polled again after others. A task of tokio's that woke itself would wake another
 /// worker too, and move to it.
 #[inline]
 pub(crate) fn yield_now(cx: &mut Context<'_>) {
-    if TASK_WAKER.get().is_some_and(|&known| std::ptr::eq(known, cx.waker().vtable())) {
+    if is_task(cx) {
         let _ = pin!(tokio::task::yield_now()).poll(cx);
     } else {
         cx.waker().wake_by_ref();

@@ -180,3 +180,64 @@ fn a_task_whose_operations_are_always_ready_still_yields() {
         Ok(())
     });
 }
+
+/// A runtime of two workers, and so many connections that were made on it.
+#[cfg(feature = "tokio")]
+fn connections_on_tokio(
+    count: usize,
+) -> Outcome<(tokio::runtime::Runtime, Vec<(verbline::Connection, verbline::Connection)>)> {
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    let ends = Ends::open();
+    let pairs = (0..count).map(|_| runtime.block_on(ends.connections())).collect::<Outcome<_>>()?;
+    Ok((runtime, pairs))
+}
+
+#[cfg(feature = "tokio")]
+#[test]
+fn a_servers_connections_have_a_poller_for_each_worker_and_take_each_others_buffers() {
+    skippable(|| {
+        let (runtime, pairs) = connections_on_tokio(2)?;
+        let [(client, first), (other_client, second)] = &pairs[..] else { unreachable!() };
+        if first.device().pool().usage().limit < 128 << 20 {
+            skip("the locked-memory limit is too low to share");
+        }
+        runtime.block_on(async {
+            transfer(other_client, second, &[64]).await?;
+            // Credits may still be on their way.
+            pause(50).await;
+            let before = [first, second].map(|end| end.device().poller().counters().completions);
+            transfer(client, first, &[5000; 200]).await?;
+            let after = [first, second].map(|end| end.device().poller().counters().completions);
+            assert!(
+                first.path().fabric == verbline::info::FabricKind::Net
+                    || after[0] - before[0] >= 200
+            );
+            assert!(after[1] - before[1] < 20, "{before:?} and {after:?}");
+            client.send_copy(b"relay").await?;
+            second.send(first.recv().await?.ok_or("an early end")?).await?;
+            assert_eq!(other_client.recv().await?.ok_or("an early end")?, b"relay");
+            Ok(())
+        })
+    });
+}
+
+#[cfg(feature = "tokio")]
+#[test]
+fn connections_go_on_while_their_runtime_is_blocked_and_after_it_has_ended() {
+    skippable(|| {
+        let (runtime, pairs) = connections_on_tokio(1)?;
+        let (client, server) = &pairs[0];
+        runtime.block_on(transfer(client, server, &[64, 100_000]))?;
+        let gate = std::sync::Arc::new(std::sync::Barrier::new(3));
+        for _ in 0..2 {
+            let gate = gate.clone();
+            runtime.spawn(async move { (gate.wait(), gate.wait()) });
+        }
+        gate.wait();
+        let outcome = block_on(transfer(server, client, &[64, 100_000]));
+        gate.wait();
+        drop(runtime);
+        outcome.and(block_on(transfer(client, server, &[64, 100_000])))
+    });
+}

@@ -21,10 +21,30 @@ impl Session {
             other => return self.recv_other(env, other),
         };
         self.on_read(env, 1, message.len());
+        self.check_run(env);
+        Some(Ok(Some(message)))
+    }
+
+    #[inline]
+    pub fn is_amid_pack(&mut self) -> bool {
+        self.receiver.open_pack().is_some()
+    }
+
+    /// The next message, if it [is amid a pack](Self::is_amid_pack).
+    #[inline(always)]
+    pub fn recv_packed(&mut self, env: &mut Env<'_>) -> Option<Buffer> {
+        let message = self.receiver.open_pack()?.take();
+        self.counters.messages_received += 1;
+        self.counters.bytes_received += message.len() as u64;
+        self.check_run(env);
+        Some(message)
+    }
+
+    #[inline]
+    fn check_run(&mut self, env: &mut Env<'_>) {
         if self.counters.messages_received.is_multiple_of(REPLIES_A_RUN) {
             self.end_run(env);
         }
-        Some(Ok(Some(message)))
     }
 
     #[inline(never)]

@@ -145,9 +145,9 @@ impl Window {
         self.set_wish(1, budget);
     }
 
-    /// Most of the budget is kept from connections whose readers may never read.
+    /// Half of the budget is kept from connections whose readers may never read.
     fn stir(&mut self, budget: &mut Budget) {
-        if (budget.lent + EAGER_SIZE) * 4 <= budget.total {
+        if (budget.lent + EAGER_SIZE) * 2 <= budget.total {
             self.set_wish(EAGER_SIZE.min(self.depth), budget);
         }
     }

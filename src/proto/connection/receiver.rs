@@ -321,7 +321,6 @@ impl Receiver {
                     _ => Next::Nothing,
                 }
             }
-            Some(Unread::Pack(pack)) if pack.has_several() => Next::Message(pack.take()),
             None if self.state == State::Open => Next::Nothing,
             _ => self.next_of_other(budget),
         }
@@ -346,6 +345,15 @@ impl Receiver {
         };
         self.pop(1, budget);
         next
+    }
+
+    /// The pack that is next, if a message can be taken from it with no further effect.
+    #[inline]
+    pub fn open_pack(&mut self) -> Option<&mut Unpacker> {
+        match self.frames.front_mut()? {
+            Unread::Pack(pack) if pack.has_several() => Some(pack),
+            _ => None,
+        }
     }
 
     /// Appends up to `limit` messages if a pack is next, and says how many bytes they hold.
