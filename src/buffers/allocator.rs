@@ -223,8 +223,9 @@ impl Allocator {
     }
 
     /// One of the few buffers that progress depends on, so it is registered beside a spent pool.
+    /// Each connection may need some, so they do not count against what `alloc` may have.
     pub fn take_vital(&self, size: usize) -> Result<Buffer> {
-        self.take(size).ok().flatten().map_or_else(|| self.take_beside(size, true), Ok)
+        self.take(size).ok().flatten().map_or_else(|| self.take_overflow(size, true, None), Ok)
     }
 
     /// A copy in ordinary memory.

@@ -216,6 +216,8 @@ impl ConnectionBuilder {
 
         // A message that is queued must fit whichever path it comes to leave on.
         let all = || members.iter().map(|(_, member)| &member.capabilities);
+        let cards = members.iter().filter(|(_, member)| member.fabric == FabricKind::Verbs);
+        let cards = || cards.clone().map(|(_, card)| &card.capabilities);
         let segments = all().map(|has| has.max_segments).fold(16, usize::min);
         let device_message_size =
             all().map(|has| has.max_message_size).fold(MAX_MESSAGE_SIZE, usize::min);
@@ -225,7 +227,8 @@ impl ConnectionBuilder {
             members: members.iter().map(|(number, member)| (*number, member.fabric)).collect(),
             parts: segments.min(4),
             bulk_parts: segments,
-            plain: self.plain || all().any(|has| !has.connect_by_address),
+            plain: self.plain
+                || (cards().next().is_some() && cards().all(|it| !it.connect_by_address)),
             depth: check_range(device, "a connection's depth", self.depth, 1..=MAX_DEPTH)?,
             max_message_size: check_range(
                 device,

@@ -13,7 +13,7 @@ use crate::{
     poller::Io,
     proto::{
         Parts,
-        connection::{Header, Level, MAX_DEPTH, MAX_FETCHES, Supply, Violation},
+        connection::{Header, Level, MAX_DEPTH, MAX_FETCHES, Pacing, Supply, Violation},
     },
     qp::{Arrival, Chain, Keeper, QueuePair, QueueSettings, ReceiveId, Receiving, Refusal, Staged},
 };
@@ -80,6 +80,10 @@ pub(super) struct QueuePath {
     pub is_card: bool,
     /// It has no immediate data and no bulk queue pair, as on iWARP.
     pub is_plain: bool,
+    /// On a card that does not retry a frame for which the peer has no receive.
+    pub pacing: Option<Pacing>,
+    /// The card fails a request soon if the peer is lost.
+    pub times_out: bool,
     pub joining: Joining,
     /// When it is given up unless it has been proposed.
     pub deadline: Instant,
@@ -101,8 +105,10 @@ impl QueuePath {
         let device = env.io.allocator.fabric().member(member).info();
         let (is_card, has) = (device.fabric == FabricKind::Verbs, &device.capabilities);
         let deepest = SHARED_RING_DEPTHS[usize::from(!is_card)];
-        let shared_depth =
-            has.shared_receive_queues.then(|| has.max_shared_queue_depth.min(deepest));
+        let (pacing, times_out) = ((!has.rnr_retry).then(Pacing::new), has.ack_timeout);
+        // No peer can count on the receives of a shared ring.
+        let may_share = has.shared_receive_queues && pacing.is_none();
+        let shared_depth = may_share.then(|| has.max_shared_queue_depth.min(deepest));
         let ring = env.shared.ring_settings(shared_depth.unwrap_or(OWN_RING_DEPTH));
         let (token, owner, mut main) = (Token::Main(id), env.shared.owner, settings.clone());
         let made = match shared_depth {
@@ -131,6 +137,8 @@ impl QueuePath {
             member,
             is_card,
             is_plain,
+            pacing,
+            times_out,
             joining: Joining::Managed,
             deadline,
             route: 0,
@@ -221,18 +229,22 @@ impl QueuePath {
     /// has checked [`Env::has_bounce_frame`].
     pub fn stage(&mut self, env: &mut Env<'_>, header: Header, mut payload: Parts) {
         let (bits, mut trailer) = (header.encode(), &[][..]);
-        let (bytes, mut is_registered) =
-            (bits.to_le_bytes(), payload.is_of(env.io.allocator.domain()));
+        let mut is_registered = payload.is_of(env.io.allocator.domain());
+        let mut room = [0; Pacing::LEN + Header::LEN];
         if self.is_plain {
+            let Some(bytes) = self.write_trailer(bits, &mut room) else {
+                let overrun = Violation("more steps than it has receives for");
+                return self.main.fail(env.io, overrun.into());
+            };
             match env
-                .try_alloc(Header::LEN)
+                .try_alloc(bytes.len())
                 .filter(|_| is_registered && payload.len() < self.settings.spec.send_segments)
             {
                 Some(mut buffer) => {
-                    buffer.extend_from_slice(&bytes);
+                    buffer.extend_from_slice(bytes);
                     payload.push(buffer.freeze());
                 }
-                None => (trailer, is_registered) = (&bytes, false),
+                None => (trailer, is_registered) = (bytes, false),
             }
         }
         if !is_registered {
@@ -253,6 +265,31 @@ impl QueuePath {
         }
     }
 
+    /// The end of a plain frame, unless the peer has no receive for it.
+    fn write_trailer<'a>(&mut self, bits: u32, room: &'a mut [u8]) -> Option<&'a [u8]> {
+        let posted = self.receives_held();
+        room[Pacing::LEN..].copy_from_slice(&bits.to_le_bytes());
+        let Some(pacing) = &mut self.pacing else { return Some(&room[Pacing::LEN..]) };
+        room[..Pacing::LEN].copy_from_slice(&pacing.on_send(posted)?.to_le_bytes());
+        Some(room)
+    }
+
+    /// The receives of its own ring whose frames it has not taken yet.
+    fn receives_held(&self) -> usize {
+        self.main.receives_posted() + self.main.arrivals()
+    }
+
+    /// Whether the peer has a receive for another frame, or need not have one.
+    pub fn may_send(&self) -> bool {
+        self.pacing.as_ref().is_none_or(|pacing| pacing.may_send(self.receives_held()))
+    }
+
+    /// Whether the peer must soon hear of the receives that are posted.
+    #[inline]
+    pub fn owes_count(&self) -> bool {
+        self.pacing.as_ref().is_some_and(|pacing| pacing.owes_count(self.receives_held()))
+    }
+
     /// Stages a request whose success shows that all frames before it have arrived.
     pub fn probe(&mut self, io: &mut Io) {
         // Only a queue pair that has failed refuses it, and that is noticed anyway.
@@ -262,7 +299,7 @@ impl QueuePath {
     /// The bits of a frame's header. Its buffer is left with the payload.
     #[inline]
     pub fn take_header(
-        &self,
+        &mut self,
         Arrival { buffer, envelope }: &mut Arrival,
     ) -> Result<u32, Violation> {
         let missing = Violation("a frame without a header");
@@ -272,6 +309,10 @@ impl QueuePath {
         }
         let bits = u32::from_le_bytes(*buffer.last_chunk().ok_or(missing)?);
         buffer.truncate(buffer.len() - Header::LEN);
+        if let Some(pacing) = &mut self.pacing {
+            pacing.on_arrival(u16::from_le_bytes(*buffer.last_chunk().ok_or(missing)?))?;
+            buffer.truncate(buffer.len() - Pacing::LEN);
+        }
         Ok(bits)
     }
 
@@ -316,7 +357,8 @@ impl QueuePath {
                 break;
             }
         }
-        if self.level(env, 0).posted == 0 {
+        let is_too_few = self.pacing.is_some() && self.receives_held() < Pacing::LEAST;
+        if is_too_few || self.level(env, 0).posted == 0 {
             let message = "cannot receive on this path: the device takes none of the pool's memory";
             self.main.fail(env.io, Error::new(ErrorKind::OutOfResources, message));
         }

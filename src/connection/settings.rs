@@ -20,7 +20,7 @@ pub(super) struct Settings {
     /// The most buffers in one request that all of them take, for a frame and for a large message.
     pub parts: usize,
     pub bulk_parts: usize,
-    /// One of its cards cannot connect by address, as on iWARP.
+    /// None of its cards can connect by address, as on iWARP.
     pub plain: bool,
     pub depth: usize,
     pub max_message_size: usize,
@@ -46,6 +46,7 @@ impl Settings {
             inline_limit: 128,
             shared_receives: None,
             is_mtu_agreed: true,
+            confirms_delivery: true,
             completion_queues: CompletionQueues::Shared,
             psn: Psn::default(),
             qkey: QKey::default(),

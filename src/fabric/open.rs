@@ -3,9 +3,12 @@
 use super::{Fabric, composite::Composite, options::OpenOptions};
 use crate::{
     Error, ErrorKind, Result,
-    info::{DeviceInfo, DeviceList, PortState},
+    info::{DeviceInfo, DeviceList, GidKind, PortInfo, PortState},
 };
-use std::sync::Arc;
+use std::{cmp::Reverse, net::IpAddr, sync::Arc};
+
+#[cfg(feature = "verbs")]
+use super::verbs::owner_of;
 
 /// With shm, as many members as an id has room for.
 const MOST_CARDS: usize = 31;
@@ -52,20 +55,71 @@ fn open_named(name: &str, options: &OpenOptions) -> Result<Arc<dyn Fabric>> {
     Err(missing(name))
 }
 
-/// The first card with an active port, or else net, is the primary. The options are for that one.
+/// The best card that opens, or else net, is the primary. The options are for that one.
 fn open_all(options: &OpenOptions) -> Result<Arc<dyn Fabric>> {
-    let is_active = |card: &DeviceInfo| card.ports.iter().any(|it| it.state == PortState::Active);
-    let mut cards = cards().devices.into_iter().filter(is_active).take(MOST_CARDS);
-    let primary = cards.next().map_or_else(|| super::net::NAME.into(), |card| card.name);
-    let mut members = vec![open_named(&primary, options)?];
-    let others = cards.filter(|card| card.capabilities.reliable_connected).map(|card| card.name);
-    for name in others.chain([super::shm::NAME.into()]) {
+    let mut cards = ranked(cards().devices, options.address);
+    let mut failure = None;
+    let found = cards.iter().enumerate().find_map(|(place, card)| {
+        let opened = open_named(&card.name, options);
+        Some((place, opened.map_err(|error| _ = failure.get_or_insert(error)).ok()?))
+    });
+    let primary = match (found, failure) {
+        (Some((place, card)), _) => {
+            cards.remove(place);
+            card
+        }
+        (None, Some(error)) if options.narrow_the_choice() => return Err(error),
+        (None, failure) => {
+            failure.inspect(|error| crate::log::warn!(%error, "going without a card"));
+            cards.clear();
+            open_named(super::net::NAME, options)?
+        }
+    };
+    let mut members = vec![primary];
+    let others = cards.into_iter().filter(|card| card.capabilities.reliable_connected);
+    for name in others.map(|card| card.name).chain([super::shm::NAME.into()]) {
         match open_named(&name, &OpenOptions::default()) {
             Ok(member) => members.push(member),
             Err(error) => crate::log::info!(%error, "connections go without a device"),
         }
     }
     Ok(Arc::new(Composite::new(members)))
+}
+
+/// The cards with an active port, best first.
+fn ranked(mut cards: Vec<DeviceInfo>, address: Option<IpAddr>) -> Vec<DeviceInfo> {
+    cards.retain(|card| active_ports(card).next().is_some());
+    let owner = address.filter(|_| cards.len() > 1).and_then(owner_of);
+    cards.sort_by_key(|card| {
+        let has = &card.capabilities;
+        Reverse((
+            owner.as_ref() == Some(&card.name),
+            has.reliable_connected,
+            active_ports(card).any(reaches_beyond_its_link),
+            has.connect_by_address,
+            has.unreliable_datagram,
+            active_ports(card).map(|port| port.rate).max(),
+        ))
+    });
+    cards.truncate(MOST_CARDS);
+    cards
+}
+
+fn active_ports(card: &DeviceInfo) -> impl Iterator<Item = &PortInfo> {
+    card.ports.iter().filter(|port| port.state == PortState::Active)
+}
+
+/// A RoCE port whose interface has no IP address has only its link-local GIDs.
+fn reaches_beyond_its_link(port: &PortInfo) -> bool {
+    port.gids.iter().any(|entry| {
+        !matches!(entry.kind, GidKind::RoceV1 | GidKind::RoceV2)
+            || !matches!(entry.gid.to_ip(), IpAddr::V6(ip) if ip.is_unicast_link_local())
+    })
+}
+
+#[cfg(not(feature = "verbs"))]
+fn owner_of(_: IpAddr) -> Option<String> {
+    None
 }
 
 fn missing(name: &str) -> Error {

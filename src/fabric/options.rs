@@ -11,3 +11,10 @@ pub(crate) struct OpenOptions {
     /// The local IP address: it picks the GID on RoCE, and is all that the net fabric binds.
     pub address: Option<IpAddr>,
 }
+
+impl OpenOptions {
+    /// Whether they ask something of a card, so that going without one would overrule the user.
+    pub fn narrow_the_choice(&self) -> bool {
+        self.port.is_some() || self.gid_index.is_some() || self.address.is_some()
+    }
+}

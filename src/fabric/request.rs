@@ -34,6 +34,12 @@ impl WorkId {
         (self.0 >> 32) as u32
     }
 
+    /// What the ids of one send or receive queue have in common.
+    #[cfg(feature = "verbs")]
+    pub fn base(self) -> Self {
+        Self(self.0 & u64::from(u32::MAX))
+    }
+
     /// The id of the request `count` places further on in the same send queue.
     #[inline]
     pub fn after(self, count: usize) -> Self {

@@ -62,9 +62,12 @@ pub(crate) struct QueueSpec {
     pub is_mtu_agreed: bool,
     #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only a card uses it"))]
     pub completion_queues: CompletionQueues,
+    /// A send may succeed only once the peer has it, also where that costs a round trip of its own.
+    #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only a card uses it"))]
+    pub confirms_delivery: bool,
     pub psn: Psn,
     pub qkey: QKey,
-    /// `None` is the first entry of the port's table.
+    /// `None` is the port's first full membership, or what the connection manager chooses.
     pub pkey: Option<PKey>,
     /// The port's active MTU caps it.
     pub mtu: Mtu,
@@ -85,6 +88,8 @@ pub(crate) struct QueueSpec {
 pub(crate) struct QueueGrant {
     /// Its number is unique among the driver's live queue pairs.
     pub address: QueuePairAddress,
+    /// The most requests that may be outstanding, which may be fewer than were asked for.
+    pub send_depth: usize,
     pub inline_limit: usize,
     /// An inline request's memory is free again as soon as it is posted.
     pub copies_inline: bool,

@@ -13,6 +13,17 @@ pub struct Capabilities {
     /// Whether a datagram tells its [source](crate::queue::Received::source), so that it can be
     /// answered.
     pub datagram_sources: bool,
+    /// Immediate data on sends and WRITEs.
+    pub immediate_data: bool,
+    /// Whether an RC send that finds no receive is tried again. On iWARP it ends the connection.
+    pub rnr_retry: bool,
+    /// Whether an RC send or WRITE completes only once the peer has it. On iWARP it completes when TCP
+    /// has it, and only a later READ shows that it has arrived.
+    pub acknowledged_sends: bool,
+    /// Whether a queue pair's ack timeout bounds the wait for a lost peer.
+    pub ack_timeout: bool,
+    /// Whether a queue pair keeps its number when it is [reset](crate::queue::QueuePair::reset).
+    pub reset_in_place: bool,
     /// Compare-and-swap and fetch-and-add.
     pub atomics: bool,
     /// Multicast groups.

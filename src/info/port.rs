@@ -13,6 +13,8 @@ pub struct PortInfo {
     pub link_layer: LinkLayer,
     /// The MTU in force.
     pub active_mtu: Mtu,
+    /// The speed of its link in Mb/s, or 0 if that is not known.
+    pub rate: u32,
     /// Its base LID on InfiniBand.
     pub lid: Lid,
     /// The LID of the subnet manager, which also answers as the subnet administrator.

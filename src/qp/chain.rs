@@ -77,6 +77,7 @@ pub(crate) enum Refusal {
     TooSmall { capacity: usize, len: u64 },
     Misaligned(RemoteAddress),
     NoAtomics,
+    NoImmediateData,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -89,6 +90,7 @@ pub(super) struct Limits {
     pub copies_inline: bool,
     pub datagrams: bool,
     pub atomics: bool,
+    pub immediate_data: bool,
 }
 
 /// Checked requests that are not posted yet, with their SGEs in one flat list.
@@ -273,6 +275,8 @@ impl<'a> Chain<'a> {
             return Err(Refusal::TooManySegments { count, limit });
         } else if len > self.limits.len {
             return Err(Refusal::TooLarge { len });
+        } else if flags & SendRequest::IMMEDIATE != 0 && !self.limits.immediate_data {
+            return Err(Refusal::NoImmediateData);
         }
         let (len, segments) = (len as u32, count as u8);
         self.requests[self.request_count].write(SendRequest {
@@ -294,6 +298,7 @@ impl Refusal {
         let (kind, message) = match self {
             Self::ForeignBuffer => return Error::foreign_buffer(),
             Self::NoAtomics => return Error::unsupported(device, "atomics"),
+            Self::NoImmediateData => return Error::unsupported(device, "immediate data"),
             Self::ForeignHandle => {
                 (ErrorKind::InvalidAddress, "the address handle is of another device".into())
             }

@@ -126,7 +126,8 @@ impl<T: Transport> QueuePairBuilder<T> {
         gid_index(index: u8) => gid_index;
         /// The first packet sequence number. By default a random one.
         psn(psn: Psn) => psn;
-        /// The partition, which the port must belong to. By default its first.
+        /// The partition, which the port must belong to. By default the first in which it is a
+        /// full member.
         pkey(pkey: PKey) => pkey;
         /// The largest MTU to use. By default the port's.
         mtu(mtu: Mtu) => mtu;
@@ -217,6 +218,7 @@ impl<T: Transport> QueuePairBuilder<T> {
             inline_limit: self.inline_limit,
             shared_receives: None,
             is_mtu_agreed: false,
+            confirms_delivery: false,
             completion_queues: self.completion_queues,
             psn: match self.psn {
                 Some(psn) => psn,

@@ -195,12 +195,7 @@ impl<T: Transport> QueuePair<T> {
     /// Cancelling leaves it closed.
     pub async fn reset(&self) -> Result<()> {
         self.abort().await;
-        self.handle.poller().with(|core| {
-            self.handle.key.read(core, |pair, io| {
-                pair.sends.before_reset(&pair.qp);
-                (pair.discard_unread(), pair.qp.reset(io))
-            })
-        })
+        self.handle.poller().with(|core| self.handle.key.reset(core))
     }
 
     /// Waits until it has stopped, and tells why: a failure, the peer's closing, or this

@@ -171,6 +171,22 @@ impl QueueKey {
         value
     }
 
+    /// Makes a queue pair that has stopped as new, perhaps under a new number.
+    pub fn reset(self, core: &mut Core) -> Result<()> {
+        self.read(core, |pair, io| {
+            pair.sends.before_reset(&pair.qp);
+            (pair.discard_unread(), pair.qp.reset(io))
+        })?;
+        let (queues, _) = core.owner(self.owner);
+        let pair = &queues.pairs[self.index as usize];
+        if let Some(shared) = pair.shared {
+            let ring = &mut queues.shared[shared as usize].ring;
+            ring.leave(self.index);
+            ring.join(pair.qp.address().number, self.index);
+        }
+        Ok(())
+    }
+
     /// The next message of any member of a shared queue, with that one's address.
     pub fn read_shared(self, core: &mut Core) -> Option<Result<(QueuePairAddress, Arrival)>> {
         let (queues, io) = core.owner(self.owner);

@@ -261,6 +261,7 @@ pub mod verb {
 
 /// `ibv_send_flags`.
 pub mod send_flag {
+    pub const FENCE: u32 = 1;
     pub const SIGNALED: u32 = 2;
     pub const SOLICITED: u32 = 4;
     pub const INLINE: u32 = 8;

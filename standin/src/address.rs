@@ -3,7 +3,8 @@
 use crate::{
     abi::{Ah, AhAttr, Gid, Pd, Qp, transport},
     handle::Handle,
-    profile::{Link, PROFILE, Port, ROCE_V2},
+    port::{Port, ROCE_V2},
+    profile::{CARDS, Link, Profile},
     rules::{Rule, require},
     world::{JUNK, Outcome, Report, call, destroy, ensure},
 };
@@ -40,14 +41,14 @@ impl Route {
         let target = grh.dgid.ip();
         let has_gid = |port: &Port| port.gids().iter().any(|entry| entry.gid == grh.dgid);
         require!(sl < 16, Rule::Addressing, "service level {sl}");
-        let to = match PROFILE.link {
+        let to = match from.profile().link {
             Link::InfiniBand if dlid >= FIRST_MULTICAST_LID => {
                 require!(is_global != 0, Rule::Addressing, "multicast needs a global route");
                 Destination::Group(grh.dgid, dlid)
             }
             Link::InfiniBand => {
                 require!(dlid != 0, Rule::Addressing, "InfiniBand needs the peer's LID");
-                Port::all()
+                from.neighbours()
                     .find(|port| port.lid() >> Port::LMC == dlid >> Port::LMC)
                     .filter(|port| is_global == 0 || has_gid(port))
                     .map_or(Destination::Nowhere, Destination::Port)
@@ -60,8 +61,10 @@ impl Route {
                     require!(grh.hop_limit > 1, Rule::Addressing, "hop limit {}", grh.hop_limit);
                     ensure(source.gid.ip().is_ipv4() == target.is_ipv4(), libc::EINVAL)?;
                     // No neighbour answers for an unknown address.
-                    let port = Port::all().find(has_gid).ok_or(libc::ETIMEDOUT)?;
-                    let routable = source.gid_type == ROCE_V2 && source.gid.0[0] != 0xfe;
+                    let port = from.neighbours().find(has_gid).ok_or(libc::ETIMEDOUT)?;
+                    // Nothing comes back to an address of another namespace.
+                    let routable =
+                        source.gid_type == ROCE_V2 && from.addresses().contains(&source.gid.ip());
                     if routable || port == from {
                         Destination::Port(port)
                     } else {
@@ -69,14 +72,17 @@ impl Route {
                     }
                 }
             }
-            Link::Unspecified => Destination::Port(Port::all().find(has_gid).ok_or(libc::EINVAL)?),
+            Link::Unspecified => {
+                Destination::Port(from.neighbours().find(has_gid).ok_or(libc::EINVAL)?)
+            }
+            Link::Iwarp => return Err(libc::EOPNOTSUPP),
         };
         let over_ipv4 = source.gid_type == ROCE_V2 && target.is_ipv4();
         Ok(Self { from, to, attributes, source: source.gid, over_ipv4 })
     }
 
     pub fn has_header(&self) -> bool {
-        self.attributes.is_global != 0 && PROFILE.link != Link::Unspecified
+        self.attributes.is_global != 0 && self.from.profile().link != Link::Unspecified
     }
 
     /// What precedes a payload of `len` bytes in the receive buffer. Its junk starts with a 6, as
@@ -117,7 +123,7 @@ impl Route {
             let first = 6 << 28 | u32::from(route.traffic_class) << 20 | route.flow_label;
             header[..4].copy_from_slice(&first.to_be_bytes());
             header[4..6].copy_from_slice(&(len as u16 + 24).to_be_bytes());
-            header[6] = if PROFILE.link == Link::Ethernet { 17 } else { 0x1b };
+            header[6] = if self.from.profile().link == Link::Ethernet { 17 } else { 0x1b };
             header[7] = route.hop_limit;
             header[8..24].copy_from_slice(&self.source.0);
             header[24..].copy_from_slice(&route.dgid.0);
@@ -130,7 +136,9 @@ impl Route {
 extern "C" fn ibv_create_ah(domain: Handle<Pd>, attributes: &AhAttr) -> Handle<Ah> {
     call(c"ibv_create_ah", |world| {
         let context = world.domains[domain];
-        let route = Route::new(world.working_card(context)?, *attributes)?;
+        let card = world.working_card(context)?;
+        ensure(CARDS[card].transports.contains(&transport::UD), libc::EOPNOTSUPP)?;
+        let route = Route::new(card, *attributes)?;
         let handle = Handle::new(Ah { context, pd: domain, handle: 0 });
         world.routes.insert(handle, (domain, route));
         Ok(handle)
@@ -152,24 +160,24 @@ extern "C" fn ibv_destroy_ah(handle: Handle<Ah>) -> i32 {
 }
 
 /// RoCE has no multicast LIDs.
-fn group(gid: &Gid, lid: u16) -> Destination {
-    Destination::Group(*gid, if PROFILE.link == Link::InfiniBand { lid } else { 0 })
+fn group(link: Link, gid: &Gid, lid: u16) -> Destination {
+    Destination::Group(*gid, if link == Link::InfiniBand { lid } else { 0 })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_attach_mcast(handle: Handle<Qp>, gid: &Gid, lid: u16) -> i32 {
     call(c"ibv_attach_mcast", |world| {
-        ensure(PROFILE.multicast, libc::EOPNOTSUPP)?;
+        let &Profile { multicast, link, .. } = world.queue_pairs[handle].profile();
+        ensure(multicast, libc::EOPNOTSUPP)?;
         world.working_card(handle.read().context)?;
         let queue = &mut world.queue_pairs[handle];
-        let lid_fits =
-            PROFILE.link != Link::InfiniBand || (FIRST_MULTICAST_LID..0xffff).contains(&lid);
+        let lid_fits = link != Link::InfiniBand || (FIRST_MULTICAST_LID..0xffff).contains(&lid);
         ensure(
             queue.transport == transport::UD && gid.ip().is_multicast() && lid_fits,
             libc::EINVAL,
         )?;
-        if !queue.groups.contains(&group(gid, lid)) {
-            queue.groups.push(group(gid, lid));
+        if !queue.groups.contains(&group(link, gid, lid)) {
+            queue.groups.push(group(link, gid, lid));
         }
         Ok(())
     })
@@ -179,8 +187,9 @@ extern "C" fn ibv_attach_mcast(handle: Handle<Qp>, gid: &Gid, lid: u16) -> i32 {
 #[unsafe(no_mangle)]
 extern "C" fn ibv_detach_mcast(handle: Handle<Qp>, gid: &Gid, lid: u16) -> i32 {
     destroy(c"ibv_detach_mcast", handle, |world| {
+        let link = world.queue_pairs[handle].profile().link;
         let groups = &mut world.queue_pairs[handle].groups;
-        let place = groups.iter().position(|&joined| joined == group(gid, lid));
+        let place = groups.iter().position(|&joined| joined == group(link, gid, lid));
         groups.remove(place.ok_or(libc::EINVAL)?);
         world.destroyed(handle.read().context)
     })

@@ -7,7 +7,7 @@ use crate::{
     mailbox::Mailbox,
     null,
     post::Posted,
-    profile::PROFILE,
+    profile::{CARDS, Order},
     rules::{Rule, require},
     world::{JUNK, Report, World, call, destroy, ensure, lock},
 };
@@ -38,7 +38,7 @@ pub struct Entry {
 
 /// What polling an entry frees.
 pub enum Covers {
-    /// The sends up to the one with this sequence number.
+    /// The sends up to the one with this sequence number, or where order is not kept, that one.
     Sends(u64),
     Receive(Posted),
 }
@@ -81,9 +81,15 @@ pub fn bare(wr_id: u64, status: u32, qp_num: u32) -> Wc {
 
 impl World {
     pub fn complete(&mut self, handle: Handle<Cq>, entry: Entry, solicited: bool) {
+        let is_reversed = self.queue_pairs[entry.queue].profile().order == Order::Reversed
+            && matches!(entry.covers, Covers::Receive(_));
         let queue = &mut self.completion_queues[handle];
         let urgent = solicited || entry.completion.status != status::SUCCESS;
-        queue.entries.push_back(entry);
+        if is_reversed {
+            queue.entries.push_front(entry)
+        } else {
+            queue.entries.push_back(entry)
+        }
         if !queue.failed && queue.armed.take_if(|armed| urgent || *armed == Armed::ForAny).is_some()
         {
             self.notify(handle);
@@ -122,8 +128,8 @@ pub extern "C" fn arm(handle: Handle<Cq>, solicited_only: i32) -> i32 {
         }
         // What completes here raises no event: only another poll finds it.
         world.work();
-        let channel = handle.read().channel;
-        ensure(PROFILE.completion_channels, libc::EOPNOTSUPP)?;
+        let Cq { channel, context, .. } = handle.read();
+        ensure(CARDS[world.contexts[context].card].completion_channels, libc::EOPNOTSUPP)?;
         // As on mlx5, arming does nothing until the last event has been taken.
         if channel.is_null() || !world.channels[channel].holds(|&queue| queue == handle) {
             let armed = if solicited_only == 0 { Armed::ForAny } else { Armed::ForSolicited };
@@ -137,8 +143,7 @@ pub extern "C" fn arm(handle: Handle<Cq>, solicited_only: i32) -> i32 {
 #[unsafe(no_mangle)]
 extern "C" fn ibv_create_comp_channel(context: Handle<Context>) -> Handle<CompChannel> {
     call(c"ibv_create_comp_channel", |world| {
-        world.working_card(context)?;
-        ensure(PROFILE.completion_channels, libc::EOPNOTSUPP)?;
+        ensure(CARDS[world.working_card(context)?].completion_channels, libc::EOPNOTSUPP)?;
         let events = Mailbox::new()?;
         let channel = Handle::new(CompChannel { context, fd: events.fd(), refcnt: 0 });
         world.channels.insert(channel, events);
@@ -167,8 +172,9 @@ extern "C" fn ibv_create_cq(
     vector: i32,
 ) -> Handle<Cq> {
     call(c"ibv_create_cq", |world| {
-        world.working_card(context)?;
-        ensure((1..=PROFILE.max_completions).contains(&cqe) && vector == 0, libc::EINVAL)?;
+        let profile = &CARDS[world.working_card(context)?];
+        ensure((1..=profile.max_completions).contains(&cqe), libc::EINVAL)?;
+        ensure((0..profile.completion_vectors).contains(&vector), libc::EINVAL)?;
         let public = Cq { context, channel, cq_context, cqe, ..Cq::default() };
         let handle = Handle::with_tail(public, null::Completions::default());
         let queue = CompletionQueue {
@@ -187,11 +193,11 @@ extern "C" fn ibv_create_cq(
 #[unsafe(no_mangle)]
 extern "C" fn ibv_resize_cq(handle: Handle<Cq>, cqe: u32) -> i32 {
     call(c"ibv_resize_cq", |world| {
-        world.working_card(handle.read().context)?;
-        ensure(PROFILE.resizes_completion_queues, libc::EOPNOTSUPP)?;
+        let profile = &CARDS[world.working_card(handle.read().context)?];
+        ensure(profile.resizes_completion_queues, libc::EOPNOTSUPP)?;
         let queue = &mut world.completion_queues[handle];
         ensure(
-            (queue.entries.len().max(1) as u32..=PROFILE.max_completions).contains(&cqe),
+            (queue.entries.len().max(1) as u32..=profile.max_completions).contains(&cqe),
             libc::EINVAL,
         )?;
         queue.capacity = cqe as usize;

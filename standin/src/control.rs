@@ -4,7 +4,7 @@ use crate::{
     abi::{Context, Qp, event},
     device::names_object,
     handle::{Handle, Tailed},
-    profile::Port,
+    port::Port,
     world::{Outcome, World, lock},
 };
 use std::{
@@ -204,6 +204,18 @@ fn raise_on_queue(world: &mut World, handle: Handle<Qp>, event_type: u32) {
     };
     world.raise(context, event_type, element);
     victims.into_iter().for_each(|victim| world.stop(victim));
+}
+
+/// Cuts a card off from the network, or mends that. Its ports stay active.
+#[unsafe(no_mangle)]
+extern "C" fn standin_cut(card: usize, is_cut: bool) {
+    lock().cards[card].is_cut_off = is_cut;
+}
+
+/// How many iWARP connections have ended because a message found no receive.
+#[unsafe(no_mangle)]
+extern "C" fn standin_overruns() -> u32 {
+    lock().overruns
 }
 
 /// Moves a queue pair to the error state, with no event and no failed request to say why.

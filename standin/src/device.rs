@@ -5,8 +5,10 @@ use crate::{
     completion,
     handle::Handle,
     mailbox::Mailbox,
-    null, post,
-    profile::{CARDS, GID_TABLE_LEN, Link, PROFILE, Port, ROCE_V2, guid, mtu_bytes},
+    null,
+    port::{Port, ROCE_V2, guid, mtu_bytes},
+    post,
+    profile::{CARDS, Link, Profile},
     world::{Outcome, Report, World, call, destroy, ensure, lock},
 };
 use std::{collections::BTreeMap, mem::MaybeUninit, sync::LazyLock};
@@ -20,6 +22,8 @@ pub struct Card {
     pub failed: bool,
     /// Besides, destroying gives `EIO`, although the object is gone.
     pub removed: bool,
+    /// No packet leaves or reaches it, and it does not know.
+    pub is_cut_off: bool,
 }
 
 pub struct OpenDevice {
@@ -28,31 +32,30 @@ pub struct OpenDevice {
 }
 
 /// The list that every caller gets, which ends in a null.
-static DEVICES: LazyLock<[Handle<Device>; CARDS + 1]> = LazyLock::new(|| {
-    std::array::from_fn(|card| {
-        if card == CARDS {
-            return Handle::NULL;
-        }
-        let (node_type, transport_type) = match PROFILE.link {
+static DEVICES: LazyLock<Vec<Handle<Device>>> = LazyLock::new(|| {
+    let device = |(card, profile): (usize, &Profile)| {
+        let (node_type, transport_type) = match profile.link {
             Link::Unspecified => (7, 4),
+            Link::Iwarp => (4, 1),
             _ => (1, 0),
         };
         let mut device = Device { node_type, transport_type, ..Device::default() };
         let name = format!("standin{card}");
         device.name[..name.len()].copy_from_slice(name.as_bytes());
         Handle::new(device)
-    })
+    };
+    CARDS.iter().enumerate().map(device).chain([Handle::NULL]).collect()
 });
 
 fn card_of(device: Handle<Device>) -> usize {
-    DEVICES[..CARDS].iter().position(|&listed| listed == device).expect("a listed device")
+    DEVICES.iter().position(|&listed| listed == device).expect("a listed device")
 }
 
 /// The C struct of an open card.
 pub fn new_context(card: usize, async_fd: i32) -> Handle<Context> {
     let mut ops = [0; 32];
     let places = [op::POST_SEND, op::POST_RECV, op::POST_SRQ_RECV, op::POLL_CQ, op::REQ_NOTIFY_CQ];
-    let functions: [*const (); 5] = if PROFILE.null {
+    let functions: [*const (); 5] = if CARDS[card].null {
         [
             null::send as _,
             null::receive as _,
@@ -78,7 +81,7 @@ pub fn new_context(card: usize, async_fd: i32) -> Handle<Context> {
         ops,
         cmd_fd: -1,
         async_fd,
-        num_comp_vectors: 1,
+        num_comp_vectors: CARDS[card].completion_vectors,
         ..Context::default()
     })
 }
@@ -109,15 +112,15 @@ impl World {
     }
 
     fn gid(&self, context: Handle<Context>, port: u8, index: u32) -> Outcome<Option<GidEntry>> {
-        ensure(index < GID_TABLE_LEN, libc::EINVAL)?;
-        Ok(self.port(context, port)?.gid(index))
+        let port = self.port(context, port)?;
+        ensure(index < port.gid_table_len(), libc::EINVAL).map(|()| port.gid(index))
     }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_get_device_list(count: Option<&mut MaybeUninit<i32>>) -> *const Handle<Device> {
     call(c"ibv_get_device_list", |_| {
-        count.map(|count| count.write(CARDS as i32));
+        count.map(|count| count.write(CARDS.len() as i32));
         Ok(DEVICES.as_ptr())
     })
     .or_value(std::ptr::null())
@@ -178,35 +181,36 @@ extern "C" fn ibv_query_device(context: Handle<Context>, out: &mut MaybeUninit<D
     call(c"ibv_query_device", |world| {
         const MANY: u32 = 1 << 16;
         let card = world.working_card(context)?;
-        let reads = PROFILE.max_reads[card].into();
+        let profile = &CARDS[card];
+        let reads = profile.max_reads.into();
         let if_present = |feature: bool, limit: u32| if feature { limit } else { 0 };
         out.write(DeviceAttr {
             node_guid: guid(card).to_be(),
             sys_image_guid: guid(card).to_be(),
             max_mr_size: u64::MAX,
             page_size_cap: !0xfff,
-            vendor_id: PROFILE.vendor,
+            vendor_id: profile.vendor,
             max_qp: MANY,
-            max_qp_wr: PROFILE.max_depth,
-            max_sge: PROFILE.max_segments,
-            max_sge_rd: PROFILE.max_read_segments,
+            max_qp_wr: profile.max_depth,
+            max_sge: profile.max_send_segments.min(profile.max_receive_segments),
+            max_sge_rd: profile.max_read_segments,
             max_cq: MANY,
-            max_cqe: PROFILE.max_completions,
+            max_cqe: profile.max_completions,
             max_mr: MANY,
             max_pd: MANY,
             max_qp_rd_atom: reads,
             max_res_rd_atom: reads * MANY,
             max_qp_init_rd_atom: reads,
-            atomic_cap: PROFILE.atomics.into(),
-            max_mcast_grp: if_present(PROFILE.multicast, MANY),
-            max_mcast_qp_attach: if_present(PROFILE.multicast, MANY),
-            max_total_mcast_qp_attach: if_present(PROFILE.multicast, MANY),
+            atomic_cap: profile.atomics().into(),
+            max_mcast_grp: if_present(profile.multicast, MANY),
+            max_mcast_qp_attach: if_present(profile.multicast, MANY),
+            max_total_mcast_qp_attach: if_present(profile.multicast, MANY),
             max_ah: MANY,
-            max_srq: if_present(PROFILE.shared_queues, MANY),
-            max_srq_wr: if_present(PROFILE.shared_queues, PROFILE.max_depth),
-            max_srq_sge: if_present(PROFILE.shared_queues, PROFILE.max_segments),
+            max_srq: if_present(profile.shared_queues, MANY),
+            max_srq_wr: if_present(profile.shared_queues, profile.max_depth),
+            max_srq_sge: if_present(profile.shared_queues, profile.max_receive_segments),
             max_pkeys: Port { card, number: 1 }.pkeys().len() as u16,
-            phys_port_cnt: PROFILE.mtus.len() as u8,
+            phys_port_cnt: profile.mtus.len() as u8,
             ..DeviceAttr::default()
         });
         Ok(())
@@ -222,19 +226,21 @@ extern "C" fn ibv_query_port(
 ) -> i32 {
     call(c"ibv_query_port", |world| {
         let port = world.port(context, number)?;
+        let profile = port.profile();
         let (state, phys_state) = if world.ports_down.contains(&port) { (1, 3) } else { (4, 5) };
-        let (link_layer, max_msg_sz) = match PROFILE.link {
+        let (link_layer, max_msg_sz) = match profile.link {
             Link::Unspecified => (0, mtu_bytes(port.mtu()) as u32),
             Link::InfiniBand => (1, 1 << 30),
             Link::Ethernet => (2, 1 << 30),
+            Link::Iwarp => (2, u32::MAX),
         };
-        let infiniband = PROFILE.link == Link::InfiniBand;
+        let infiniband = profile.link == Link::InfiniBand;
         out.write(PortAttr {
             state,
             phys_state,
             max_mtu: 5,
             active_mtu: port.mtu(),
-            gid_tbl_len: GID_TABLE_LEN,
+            gid_tbl_len: port.gid_table_len(),
             max_msg_sz,
             pkey_tbl_len: port.pkeys().len() as u16,
             lid: port.lid(),
@@ -244,7 +250,7 @@ extern "C" fn ibv_query_port(
             active_speed: 32,
             link_layer,
             // `IBV_QPF_GRH_REQUIRED`.
-            flags: (PROFILE.link == Link::Ethernet).into(),
+            flags: (profile.link == Link::Ethernet).into(),
             ..PortAttr::default()
         });
         Ok(())

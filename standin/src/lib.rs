@@ -1,4 +1,4 @@
-//! A stand-in for `libibverbs.so.1` and `librdmacm.so.1`, with two cards that live in the process.
+//! A stand-in for `libibverbs.so.1` and `librdmacm.so.1`, with cards that live in the process.
 //!
 //! `VERBLINE_STANDIN` names a [profile](profile). All but `null` are strict: they move data, behave
 //! as unkindly as real cards may, and abort the process when a [rule](rules::Rule) is broken. Tests
@@ -16,10 +16,12 @@ mod handle;
 mod mailbox;
 mod memory;
 mod null;
+mod port;
 mod post;
 mod profile;
 mod queue;
 mod rules;
+mod stream;
 mod transition;
 mod wire;
 mod world;

@@ -30,7 +30,10 @@ impl World {
 
     /// The memory of a request, if its keys open it. Deregistering cuts requests off from it.
     pub fn reach(&self, domain: Handle<Pd>, sges: &[Sge], rights: u32) -> Option<Buffers> {
-        let translated = sges.iter().map(|&sge| self.translate(domain, sge, rights));
+        let translated = sges
+            .iter()
+            .filter(|sge| sge.length > 0)
+            .map(|&sge| self.translate(domain, sge, rights));
         translated.collect::<Option<_>>().map(Buffers)
     }
 

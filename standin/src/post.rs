@@ -7,10 +7,11 @@ use crate::{
     control::Counters,
     handle::Handle,
     memory::{Buffers, total_len},
-    profile::{PROFILE, mtu_bytes},
+    port::mtu_bytes,
+    profile::{CARDS, Profile},
     queue::{QueuePair, Receives},
     rules::{Rule, require},
-    world::{Outcome, Report, World, lock},
+    world::{Outcome, Report, World, ensure, lock},
 };
 use std::{ffi::CStr, mem::MaybeUninit};
 
@@ -30,16 +31,18 @@ pub struct Send {
     pub opcode: u32,
     pub flags: u32,
     pub len: usize,
+    pub segments: usize,
     pub inline: Option<Vec<u8>>,
     pub immediate: Option<u32>,
     /// Of a one-sided request. READ and WRITE fill only the address and the key.
     pub remote: Atomic,
     pub ud: Ud,
+    /// A completion that covers it has been polled.
+    pub is_polled: bool,
 }
 
 impl Posted {
-    fn new(id: u64, buffers: Option<Buffers>, queue_state: u32) -> Self {
-        let ignored = queue_state == state::ERR && !PROFILE.flushes_late_requests;
+    fn new(id: u64, buffers: Option<Buffers>, ignored: bool) -> Self {
         Self {
             id,
             sample: buffers.as_ref().map(Buffers::sample).unwrap_or_default(),
@@ -69,18 +72,26 @@ impl Posted {
 
 /// # Safety
 /// `list` points to `count` SGEs, or `count` is 0.
-unsafe fn segments<'a>(list: *const Sge, count: u32, limit: u32) -> &'a [Sge] {
+unsafe fn segments<'a>(list: *const Sge, count: u32, limit: u32, profile: &Profile) -> &'a [Sge] {
     require!(count <= limit, Rule::SegmentLimit, "{count} SGEs, but the limit is {limit}");
     if count == 0 {
         return &[];
     }
     // SAFETY: the caller's promise.
     let sges = unsafe { std::slice::from_raw_parts(list, count as usize) };
-    require!(sges.iter().all(|sge| sge.length > 0), Rule::NoEmptySegment, "an SGE is empty");
+    let is_fine = profile.is_iwarp() || sges.iter().all(|sge| sge.length > 0);
+    require!(is_fine, Rule::NoEmptySegment, "an SGE is empty");
     sges
 }
 
-fn check_send(queue: &QueuePair, request: &SendWr, sges: &[Sge]) {
+/// The room that a READ of so many SGEs takes in a [ring of its own](Profile::read_ring).
+fn read_entry_size(segments: usize) -> usize {
+    (16 + 16 * segments.max(1)).next_multiple_of(32)
+}
+
+fn check_send(queue: &QueuePair, request: &SendWr, sges: &[Sge]) -> Outcome {
+    let profile = queue.profile();
+    ensure(queue.state() != state::ERR || !profile.refuses_late_requests, libc::EINVAL)?;
     let SendWr { opcode, send_flags, .. } = *request;
     let len = total_len(sges);
     let ready = matches!(queue.state(), state::RTS | state::ERR);
@@ -96,18 +107,18 @@ fn check_send(queue: &QueuePair, request: &SendWr, sges: &[Sge]) {
         verb::WRITE | verb::WRITE_WITH_IMM => queue.transport != transport::UD,
         verb::READ => queue.transport == transport::RC,
         verb::COMPARE_SWAP | verb::FETCH_ADD => {
-            queue.transport == transport::RC && PROFILE.atomics && sges.len() == 1 && len == 8
+            queue.transport == transport::RC && sges.len() == 1 && len == 8
         }
         _ => false,
     };
     require!(
-        supported && send_flags < 16,
+        supported && profile.verbs.contains(&opcode) && send_flags & !profile.send_flags == 0,
         Rule::SupportedRequest,
         "opcode {opcode}, flags {send_flags:#x}, {len} bytes"
     );
     let signalled = queue.signals_all || send_flags & send_flag::SIGNALED != 0;
     require!(
-        signalled || PROFILE.unsignalled_sends,
+        signalled || profile.unsignalled_sends,
         Rule::SignalEverySend,
         "a send is unsignalled"
     );
@@ -117,22 +128,31 @@ fn check_send(queue: &QueuePair, request: &SendWr, sges: &[Sge]) {
         require!(len <= limit, Rule::InlineLimit, "{len} bytes inline, but the limit is {limit}");
     }
     if opcode == verb::READ {
-        let fits = sges.len() <= PROFILE.max_read_segments as usize;
+        let fits = sges.len() <= profile.max_read_segments as usize;
         require!(fits, Rule::SegmentLimit, "a READ has {} SGEs", sges.len());
+        let is_whole = !sges.is_empty() || !profile.reads_first_segment;
+        require!(is_whole, Rule::SegmentLimit, "a READ has no SGE, and the card reads the first");
+        if let Some(room) = profile.read_ring {
+            let reads = queue.sends.iter().filter(|send| send.opcode == verb::READ);
+            let taken: usize = reads.map(|send| read_entry_size(send.segments)).sum();
+            ensure(taken + read_entry_size(sges.len()) <= room, libc::EINVAL)?;
+        }
     }
     if queue.transport == transport::UD && queue.state() == state::RTS {
         require!(len <= mtu_bytes(queue.port().mtu()), Rule::Mtu, "a datagram of {len} bytes");
     }
+    Ok(())
 }
 
 impl World {
     /// # Safety
     /// `request` is filled in as its opcode demands, and its inline data is readable.
-    unsafe fn queue_send(&mut self, handle: Handle<Qp>, request: &SendWr) {
+    unsafe fn queue_send(&mut self, handle: Handle<Qp>, request: &SendWr) -> Outcome {
         let queue = &self.queue_pairs[handle];
+        let (profile, limit) = (queue.profile(), queue.limits.max_send_sge);
         // SAFETY: the caller's promise.
-        let sges = unsafe { segments(request.sg_list, request.num_sge, queue.limits.max_send_sge) };
-        check_send(queue, request, sges);
+        let sges = unsafe { segments(request.sg_list, request.num_sge, limit, profile) };
+        check_send(queue, request, sges)?;
         let SendWr { opcode, send_flags, .. } = *request;
         let (mut remote, mut ud, mut immediate, mut inline) =
             (Atomic::default(), Ud::default(), None, None);
@@ -150,7 +170,7 @@ impl World {
             if matches!(opcode, verb::SEND_WITH_IMM | verb::WRITE_WITH_IMM) {
                 immediate = Some(request.imm_data_invalidated_rkey_union.assume_init());
             }
-            if send_flags & send_flag::INLINE != 0 {
+            if send_flags & send_flag::INLINE != 0 && !profile.ignores_inline {
                 inline = Some(Buffers::new(sges).gather());
             }
         }
@@ -160,21 +180,27 @@ impl World {
                 && (queue.state() == state::ERR || route.from == queue.port());
             require!(fits, Rule::Addressing, "the address handle is of another domain or port");
         }
-        let rights = if opcode >= verb::READ { access::LOCAL_WRITE } else { 0 };
+        let rights = match opcode {
+            verb::READ if profile.reads_land_as_writes => access::REMOTE_WRITE,
+            verb::READ.. => access::LOCAL_WRITE,
+            _ => 0,
+        };
         let buffers = if inline.is_some() { None } else { self.reach(queue.domain, sges, rights) };
-        let posted = Posted::new(request.wr_id, buffers, queue.state());
+        let posted = Posted::new(request.wr_id, buffers, queue.ignores_posts());
         let flags = send_flags | if queue.signals_all { send_flag::SIGNALED } else { 0 };
         self.completion_queues[queue.send_completions].owe();
+        let (len, segments, is_polled) = (total_len(sges), sges.len(), false);
         let send =
-            Send { posted, opcode, flags, len: total_len(sges), inline, immediate, remote, ud };
+            Send { posted, opcode, flags, len, segments, inline, immediate, remote, ud, is_polled };
         self.queue_pairs[handle].sends.push_back(send);
-        if PROFILE.prompt {
+        if profile.prompt {
             self.busy.insert(handle);
             self.work();
         }
-        if !PROFILE.prompt || self.busy.contains(&handle) {
+        if !profile.prompt || self.busy.contains(&handle) {
             self.schedule(handle);
         }
+        Ok(())
     }
 
     /// # Safety
@@ -184,11 +210,12 @@ impl World {
         domain: Handle<Pd>,
         request: &RecvWr,
         limit: u32,
-        queue_state: u32,
+        ignored: bool,
     ) -> Posted {
+        let profile = &CARDS[self.contexts[self.domains[domain]].card];
         // SAFETY: the caller's promise.
-        let sges = unsafe { segments(request.sg_list, request.num_sge, limit) };
-        Posted::new(request.wr_id, self.reach(domain, sges, access::LOCAL_WRITE), queue_state)
+        let sges = unsafe { segments(request.sg_list, request.num_sge, limit, profile) };
+        Posted::new(request.wr_id, self.reach(domain, sges, access::LOCAL_WRITE), ignored)
     }
 }
 
@@ -209,13 +236,13 @@ unsafe fn post_chain<R>(
     name: &'static CStr,
     mut request: *const R,
     refused: &mut MaybeUninit<*const R>,
-    mut post: impl FnMut(&mut World, &R) -> *const R,
+    mut post: impl FnMut(&mut World, &R) -> Outcome<*const R>,
 ) -> Outcome {
     let mut world = lock();
     // SAFETY: the caller's promise.
     while let Some(current) = unsafe { request.as_ref() } {
-        world.faults.check(name).inspect_err(|_| _ = refused.write(request))?;
-        request = post(&mut world, current);
+        let next = world.faults.check(name).and_then(|()| post(&mut world, current));
+        request = next.inspect_err(|_| _ = refused.write(request))?;
     }
     Ok(())
 }
@@ -230,9 +257,9 @@ pub unsafe extern "C" fn send(
     // SAFETY: the contract of `ibv_post_send`.
     let outcome = unsafe {
         post_chain(c"ibv_post_send", first, refused, |world, request| {
-            world.queue_send(handle, request);
+            world.queue_send(handle, request)?;
             messages += 1;
-            request.next
+            Ok(request.next)
         })
     };
     Counters::of(handle).ring(messages);
@@ -244,21 +271,27 @@ pub unsafe extern "C" fn receive(
     first: *const RecvWr,
     refused: &mut MaybeUninit<*const RecvWr>,
 ) -> i32 {
+    let mut count = 0;
     let post = |world: &mut World, request: &RecvWr| {
         let queue = &world.queue_pairs[handle];
-        let (limits, queue_state) = (queue.limits, queue.state());
+        let (limits, queue_state, profile) = (queue.limits, queue.state(), queue.profile());
+        ensure(queue_state != state::ERR || !profile.refuses_late_requests, libc::EINVAL)?;
+        count += 1;
+        let is_counted = profile.doorbell_modulus.is_none_or(|modulus| count < modulus);
+        require!(is_counted, Rule::ChainLength, "a chain of {count} receives");
+        let ignored = queue.ignores_posts();
         require!(queue_state != state::RESET, Rule::PostInState, "a receive in the RESET state");
         require!(queue.shared.is_null(), Rule::SupportedRequest, "it receives from a shared queue");
         // SAFETY: the contract of `ibv_post_recv`.
         let receive =
-            unsafe { world.new_receive(queue.domain, request, limits.max_recv_sge, queue_state) };
+            unsafe { world.new_receive(queue.domain, request, limits.max_recv_sge, ignored) };
         let queue = &mut world.queue_pairs[handle];
         queue.receives.push(receive, limits.max_recv_wr);
         world.completion_queues[queue.receive_completions].owe();
         if queue_state == state::ERR {
             world.schedule(handle);
         }
-        request.next
+        Ok(request.next)
     };
     // SAFETY: the contract of `ibv_post_recv`.
     unsafe { post_chain(c"ibv_post_recv", first, refused, post) }.or_errno()
@@ -272,10 +305,10 @@ pub unsafe extern "C" fn receive_shared(
     let post = |world: &mut World, request: &RecvWr| {
         let limit = world.shared_queues[handle].max_segments;
         // SAFETY: the contract of `ibv_post_srq_recv`.
-        let receive = unsafe { world.new_receive(handle.read().pd, request, limit, state::RTS) };
+        let receive = unsafe { world.new_receive(handle.read().pd, request, limit, false) };
         let queue = &mut world.shared_queues[handle];
         queue.receives.push(receive, queue.depth);
-        request.next
+        Ok(request.next)
     };
     // SAFETY: the contract of `ibv_post_srq_recv`.
     unsafe { post_chain(c"ibv_post_srq_recv", first, refused, post) }.or_errno()

@@ -1,23 +1,32 @@
-//! The cards that the stand-in can be, and the addresses of their ports.
+//! The cards that the stand-in can be, and the hosts that it makes of them.
+//!
+//! A family's profile follows its provider in rdma-core 56 and its driver in Linux 6.12. Limits that
+//! those read from the firmware are guesses.
 
-use crate::abi::{Gid, GidEntry, transport};
-use std::{
-    net::{IpAddr, Ipv4Addr, Ipv6Addr},
-    sync::LazyLock,
-};
+use crate::abi::{send_flag, transport, verb};
+use std::sync::LazyLock;
 
-pub const CARDS: usize = 2;
-pub const GID_TABLE_LEN: u32 = 16;
-pub const ROCE_V1: u32 = 1;
-pub const ROCE_V2: u32 = 2;
+pub const MOST_CARDS: usize = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Link {
     InfiniBand,
     /// RoCE, with a router between the cards: neither v1 nor link-local packets cross it.
     Ethernet,
+    /// A TCP stream for each queue pair, which only the connection manager makes.
+    Iwarp,
     /// As on EFA: a GID alone names a port, and receives come with no header.
     Unspecified,
+}
+
+/// The order in which requests complete.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Order {
+    AsPosted,
+    /// Sends and WRITEs do not wait for the READs before them.
+    ReadsLate,
+    /// Of the datagrams that wait, the newest goes first. Receives complete newest first too.
+    Reversed,
 }
 
 #[derive(Clone, Copy)]
@@ -29,25 +38,61 @@ pub struct Profile {
     pub vendor: u32,
     /// The `ibv_mtu` of each port.
     pub mtus: &'static [u32],
+    pub pkeys: &'static [u16],
+    /// Its GID table begins with the addresses of other network namespaces.
+    pub foreign_gids: bool,
     pub transports: &'static [u32],
+    /// The `ibv_wr_opcode`s and `ibv_send_flags` that a post takes.
+    pub verbs: &'static [u32],
+    pub send_flags: u32,
     pub max_inline: u32,
-    pub max_segments: u32,
+    /// It grants any inline limit, and reads the memory late all the same.
+    pub ignores_inline: bool,
+    pub max_send_segments: u32,
+    pub max_receive_segments: u32,
     pub max_read_segments: u32,
     pub max_depth: u32,
     pub max_completions: u32,
-    /// Outstanding READs and atomics, for each card.
-    pub max_reads: [u8; CARDS],
-    pub atomics: bool,
+    /// Outstanding READs and atomics.
+    pub max_reads: u8,
+    /// The bytes of the ring that holds the buffers of all posted READs, whatever the queue's depth.
+    pub read_ring: Option<usize>,
+    /// A doorbell counts its receives modulo this.
+    pub doorbell_modulus: Option<usize>,
     pub shared_queues: bool,
     pub multicast: bool,
     pub resizes_completion_queues: bool,
     pub completion_channels: bool,
+    pub completion_vectors: i32,
     pub unsignalled_sends: bool,
+    pub order: Order,
     /// Whether a request posted in the error state ever completes.
     pub flushes_late_requests: bool,
+    /// Whether a post in the error state is refused instead.
+    pub refuses_late_requests: bool,
     /// Whether a flushed request that asked for no completion gets one.
     pub flushes_unsignalled: bool,
+    /// Otherwise a step to RESET succeeds, and leaves the queue pair in the error state.
+    pub resets: bool,
+    pub obeys_ack_timeout: bool,
+    /// It takes a READ's length and key from the first SGE, also if there is none.
+    pub reads_first_segment: bool,
+    /// It refuses the key 0 even where no byte moves.
+    pub checks_empty_key: bool,
+    /// The answer to a READ lands as a peer's WRITE does, and needs the same right.
+    pub reads_land_as_writes: bool,
 }
+
+const EVERY_VERB: &[u32] = &[
+    verb::SEND,
+    verb::SEND_WITH_IMM,
+    verb::WRITE,
+    verb::WRITE_WITH_IMM,
+    verb::READ,
+    verb::COMPARE_SWAP,
+    verb::FETCH_ADD,
+];
+const NO_ATOMICS: &[u32] = EVERY_VERB.split_at(5).0;
 
 const INFINIBAND: Profile = Profile {
     null: false,
@@ -55,172 +100,218 @@ const INFINIBAND: Profile = Profile {
     link: Link::InfiniBand,
     vendor: 0x02c9,
     mtus: &[5, 4],
+    pkeys: &[0xffff, 0, 0x8001, 0x8002],
+    foreign_gids: false,
     transports: &[transport::RC, transport::UC, transport::UD],
+    verbs: EVERY_VERB,
+    send_flags: 15,
     max_inline: 828,
-    max_segments: 30,
+    ignores_inline: false,
+    max_send_segments: 30,
+    max_receive_segments: 30,
     max_read_segments: 30,
     max_depth: 32_768,
     max_completions: (1 << 22) - 1,
-    max_reads: [16, 16],
-    atomics: true,
+    max_reads: 16,
+    read_ring: None,
+    doorbell_modulus: None,
     shared_queues: true,
     multicast: true,
     resizes_completion_queues: true,
     completion_channels: true,
+    completion_vectors: 4,
     unsignalled_sends: true,
+    order: Order::AsPosted,
     flushes_late_requests: true,
+    refuses_late_requests: false,
     flushes_unsignalled: true,
+    resets: true,
+    obeys_ack_timeout: true,
+    reads_first_segment: false,
+    checks_empty_key: false,
+    reads_land_as_writes: false,
 };
 
 const ROCE: Profile = Profile {
     link: Link::Ethernet,
     mtus: &[3],
+    pkeys: &[0xffff],
     max_inline: 101,
-    max_segments: 13,
+    max_send_segments: 13,
+    max_receive_segments: 13,
     max_read_segments: 13,
-    max_reads: [128, 16],
     resizes_completion_queues: false,
     flushes_late_requests: false,
     ..INFINIBAND
 };
 
 const SMALL: Profile = Profile {
-    vendor: 0x8086,
+    vendor: 0x1077,
     transports: &[transport::RC, transport::UD],
+    verbs: NO_ATOMICS,
     max_inline: 48,
-    max_segments: 3,
+    max_send_segments: 3,
+    max_receive_segments: 3,
     max_read_segments: 1,
     max_depth: 4_095,
     max_completions: 16_383,
-    max_reads: [8, 2],
-    atomics: false,
+    max_reads: 8,
     shared_queues: false,
+    completion_vectors: 1,
     flushes_unsignalled: false,
     ..ROCE
 };
 
-const DATAGRAM: Profile = Profile {
+const EFA: Profile = Profile {
     link: Link::Unspecified,
     vendor: 0x1d0f,
     mtus: &[5],
     transports: &[transport::UD],
+    verbs: &[verb::SEND, verb::SEND_WITH_IMM],
+    send_flags: send_flag::SIGNALED | send_flag::INLINE,
     max_inline: 32,
-    max_segments: 2,
+    max_send_segments: 2,
     max_read_segments: 0,
-    max_reads: [0, 0],
+    max_reads: 0,
     multicast: false,
-    completion_channels: false,
     unsignalled_sends: false,
+    order: Order::Reversed,
     ..SMALL
 };
 
-pub static PROFILE: LazyLock<Profile> =
-    LazyLock::new(|| match std::env::var("VERBLINE_STANDIN").as_deref() {
-        Ok("infiniband") => INFINIBAND,
-        Ok("roce") => ROCE,
-        Ok("small") => SMALL,
-        Ok("datagram") => DATAGRAM,
-        Ok("loopback") => Profile { prompt: true, ..INFINIBAND },
-        Ok("null") => Profile { null: true, ..INFINIBAND },
-        _ => panic!("set VERBLINE_STANDIN to infiniband, roce, small, datagram, loopback or null"),
-    });
+/// Its driver reports no vendor.
+const MANA: Profile = Profile {
+    vendor: 0,
+    transports: &[transport::RC],
+    max_inline: u32::MAX,
+    ignores_inline: true,
+    max_send_segments: 30,
+    max_receive_segments: 15,
+    max_read_segments: 15,
+    max_depth: 16_384,
+    max_completions: 16_384,
+    max_reads: 64,
+    read_ring: Some(4096),
+    doorbell_modulus: Some(256),
+    multicast: false,
+    ..SMALL
+};
 
-/// A port of a card. Its number counts from 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Port {
-    pub card: usize,
-    pub number: u8,
+/// An E810.
+const IRDMA_ROCE: Profile = Profile {
+    vendor: 0x8086,
+    transports: &[transport::RC, transport::UD],
+    verbs: NO_ATOMICS,
+    max_depth: 4_063,
+    max_reads: 127,
+    shared_queues: false,
+    resets: false,
+    obeys_ack_timeout: false,
+    ..ROCE
+};
+
+const SIW: Profile = Profile {
+    link: Link::Iwarp,
+    vendor: 0x62_6d74,
+    pkeys: &[],
+    transports: &[transport::RC],
+    verbs: &[verb::SEND, verb::WRITE, verb::READ],
+    max_inline: 80,
+    max_send_segments: 6,
+    max_receive_segments: 6,
+    max_read_segments: 1,
+    max_reads: 128,
+    multicast: false,
+    order: Order::ReadsLate,
+    resets: false,
+    obeys_ack_timeout: false,
+    reads_first_segment: true,
+    ..ROCE
+};
+
+const ERDMA: Profile = Profile {
+    vendor: 0x1ded,
+    verbs: EVERY_VERB,
+    max_inline: 96,
+    max_receive_segments: 1,
+    max_depth: 8_192,
+    shared_queues: false,
+    order: Order::AsPosted,
+    refuses_late_requests: true,
+    reads_land_as_writes: true,
+    ..SIW
+};
+
+const CHELSIO: Profile = Profile {
+    vendor: 0x1425,
+    verbs: SIW.verbs,
+    max_inline: 280,
+    max_send_segments: 17,
+    max_receive_segments: 4,
+    max_depth: 8_189,
+    max_completions: 65_518,
+    max_reads: 21,
+    shared_queues: true,
+    reads_first_segment: false,
+    checks_empty_key: true,
+    ..ERDMA
+};
+
+/// An X722.
+const IRDMA: Profile = Profile {
+    vendor: 0x8086,
+    verbs: &[verb::SEND, verb::WRITE, verb::WRITE_WITH_IMM, verb::READ],
+    max_inline: 48,
+    max_send_segments: 3,
+    max_receive_segments: 3,
+    max_depth: 511,
+    max_reads: 63,
+    refuses_late_requests: false,
+    reads_first_segment: false,
+    ..ERDMA
+};
+
+fn host(name: &str) -> Option<Vec<Profile>> {
+    // The two cards list their partitions in different places.
+    let infiniband = |card| vec![card, Profile { pkeys: &[0xffff, 0x8001, 0, 0], ..card }];
+    Some(match name {
+        "infiniband" => infiniband(INFINIBAND),
+        "loopback" => infiniband(Profile { prompt: true, ..INFINIBAND }),
+        "null" => infiniband(Profile { null: true, ..INFINIBAND }),
+        "roce" => vec![Profile { max_reads: 128, ..ROCE }, ROCE],
+        "small" => vec![SMALL, Profile { max_reads: 2, ..SMALL }],
+        "datagram" => vec![Profile { completion_channels: false, ..EFA }; 2],
+        "efa" => vec![EFA; 2],
+        "mana" => vec![MANA; 2],
+        "irdma-roce" => vec![IRDMA_ROCE; 2],
+        "irdma" => vec![IRDMA; 2],
+        "erdma" => vec![ERDMA; 2],
+        "chelsio" => vec![CHELSIO; 2],
+        "siw" => vec![SIW; 2],
+        "container" => vec![Profile { foreign_gids: true, ..ROCE }; 2],
+        // Limited members of the default partition do not hear each other.
+        "partitioned" => vec![
+            Profile { pkeys: &[0x7fff, 0, 0x8001, 0x8002, 0x8003], ..INFINIBAND },
+            Profile { pkeys: &[0x7fff, 0x8001, 0x0002, 0], ..INFINIBAND },
+        ],
+        // The cards that are listed first can do the least.
+        "several" => vec![EFA, IRDMA, ROCE, ROCE],
+        _ => return None,
+    })
 }
 
-impl Port {
-    /// Each InfiniBand port answers to `1 << LMC` LIDs.
-    pub const LMC: u8 = 2;
+/// The host's cards, which `VERBLINE_STANDIN` chooses.
+pub static CARDS: LazyLock<Vec<Profile>> = LazyLock::new(|| {
+    let name = std::env::var("VERBLINE_STANDIN").unwrap_or_default();
+    host(&name).unwrap_or_else(|| panic!("VERBLINE_STANDIN is {name:?}, which names no profile"))
+});
 
-    pub fn new(card: usize, number: u8) -> Option<Self> {
-        (1..=PROFILE.mtus.len()).contains(&number.into()).then_some(Self { card, number })
+impl Profile {
+    pub fn atomics(&self) -> bool {
+        self.verbs.contains(&verb::FETCH_ADD)
     }
 
-    pub fn all() -> impl Iterator<Item = Self> {
-        (0..CARDS).flat_map(|card| (1..).map_while(move |number| Self::new(card, number)))
-    }
-
-    pub fn mtu(self) -> u32 {
-        PROFILE.mtus[usize::from(self.number - 1)]
-    }
-
-    pub fn lid(self) -> u16 {
-        match PROFILE.link {
-            Link::InfiniBand => 0x100 * (self.card as u16 + 1) + 0x10 * u16::from(self.number),
-            _ => 0,
-        }
-    }
-
-    /// The cards list their partitions in different places.
-    pub fn pkeys(self) -> &'static [u16] {
-        match (PROFILE.link, self.card) {
-            (Link::InfiniBand, 0) => &[0xffff, 0, 0x8001, 0x8002],
-            (Link::InfiniBand, _) => &[0xffff, 0x8001, 0, 0],
-            _ => &[0xffff],
-        }
-    }
-
-    /// The IPv4 one is a loopback address, so that a socket aimed at it stays on this host.
-    pub fn addresses(self) -> [IpAddr; 2] {
-        let (subnet, host) = (self.number - 1, self.card as u8 + 1);
-        let six = Ipv6Addr::new(0xfd77, 0, 0, subnet.into(), 0, 0, 0, host.into());
-        [Ipv4Addr::new(127, 77, subnet, host).into(), six.into()]
-    }
-
-    /// The entries in use. On RoCE they are sparse, and differ in place between the cards.
-    pub fn gids(self) -> Vec<GidEntry> {
-        let guid = guid(self.card) + u64::from(self.number);
-        let link_local = Gid((0xfe80 << 112 | u128::from(guid)).to_be_bytes());
-        let entry = |gid_index, gid, gid_type| GidEntry {
-            gid,
-            gid_index,
-            port_num: self.number.into(),
-            gid_type,
-            ndev_ifindex: (PROFILE.link == Link::Ethernet).into(),
-        };
-        if PROFILE.link != Link::Ethernet {
-            return vec![entry(0, link_local, 0)];
-        }
-        let [four, six] = self.addresses().map(Gid::from);
-        let gap = 3 * self.card as u32;
-        vec![
-            entry(0, link_local, ROCE_V1),
-            entry(1, link_local, ROCE_V2),
-            entry(4 + gap, four, ROCE_V1),
-            entry(5 + gap, four, ROCE_V2),
-            entry(10 + gap, six, ROCE_V1),
-            entry(11 + gap, six, ROCE_V2),
-        ]
-    }
-
-    pub fn gid(self, index: u32) -> Option<GidEntry> {
-        self.gids().into_iter().find(|entry| entry.gid_index == index)
-    }
-}
-
-pub fn guid(card: usize) -> u64 {
-    0x0200_00ff_fe00_0000 + 0x100 * (card as u64 + 1)
-}
-
-pub fn mtu_bytes(mtu: u32) -> usize {
-    128 << mtu
-}
-
-impl From<IpAddr> for Gid {
-    fn from(address: IpAddr) -> Self {
-        match address {
-            IpAddr::V4(four) => Self(four.to_ipv6_mapped().octets()),
-            IpAddr::V6(six) => Self(six.octets()),
-        }
-    }
-}
-
-impl Gid {
-    pub fn ip(self) -> IpAddr {
-        Ipv6Addr::from(self.0).to_canonical()
+    pub fn is_iwarp(&self) -> bool {
+        self.link == Link::Iwarp
     }
 }

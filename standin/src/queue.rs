@@ -1,15 +1,17 @@
 //! Queue pairs and shared receive queues: their making, and the slots that requests hold.
 
 use crate::{
-    abi::{Cq, Pd, Qp, QpAttr, QpCap, QpInitAttr, Srq, SrqInitAttr},
+    abi::{Cq, Pd, Qp, QpAttr, QpCap, QpInitAttr, Srq, SrqInitAttr, send_flag, state},
     address::{Destination, Route},
     completion::{Covers, Entry},
     control::Counters,
     handle::Handle,
     null,
+    port::Port,
     post::{Posted, Send},
-    profile::{PROFILE, Port},
+    profile::{CARDS, Order, Profile},
     rules::{Rule, require},
+    stream::Stream,
     wire::Retries,
     world::{Report, World, call, destroy, ensure},
 };
@@ -41,6 +43,8 @@ pub struct QueuePair {
     pub owes_last_event: bool,
     /// A packet has arrived.
     pub established: bool,
+    /// On iWARP, its connection.
+    pub stream: Option<Stream>,
 }
 
 #[derive(Default)]
@@ -59,6 +63,15 @@ pub struct SharedQueue {
 impl QueuePair {
     pub fn state(&self) -> u32 {
         self.attributes.qp_state
+    }
+
+    pub fn profile(&self) -> &'static Profile {
+        &CARDS[self.card]
+    }
+
+    /// Whether a request that is posted now would never complete.
+    pub fn ignores_posts(&self) -> bool {
+        self.state() == state::ERR && !self.profile().flushes_late_requests
     }
 
     pub fn port(&self) -> Port {
@@ -90,11 +103,20 @@ impl World {
         let queue = &mut self.queue_pairs[entry.queue];
         match entry.covers {
             Covers::Sends(last) => {
-                let count = (last + 1 - queue.sends_retired) as usize;
-                queue.sends.drain(..count).for_each(|send| send.posted.check_unchanged());
-                queue.sends_retired = last + 1;
+                let last = (last - queue.sends_retired) as usize;
+                let is_in_order = queue.profile().order == Order::AsPosted;
+                for (place, send) in queue.sends.range_mut(..=last).enumerate() {
+                    let has_own_completion = send.flags & send_flag::SIGNALED != 0;
+                    if !send.is_polled && (is_in_order || place == last || !has_own_completion) {
+                        send.posted.check_unchanged();
+                        (send.is_polled, send.posted.buffers) = (true, None);
+                        self.completion_queues[queue.send_completions].owed -= 1;
+                    }
+                }
+                let count = queue.sends.iter().take_while(|send| send.is_polled).count();
+                queue.sends.drain(..count);
+                queue.sends_retired += count as u64;
                 queue.sends_done -= count;
-                self.completion_queues[queue.send_completions].owed -= count;
             }
             Covers::Receive(_) => {
                 self.completion_queues[queue.receive_completions].owed -= 1;
@@ -108,7 +130,8 @@ impl World {
         self.busy.remove(&handle);
         let queue = &mut self.queue_pairs[handle];
         let (sending, receiving) = (queue.send_completions, queue.receive_completions);
-        self.completion_queues[sending].owed -= std::mem::take(&mut queue.sends).len();
+        self.completion_queues[sending].owed -=
+            queue.sends.drain(..).filter(|send| !send.is_polled).count();
         self.completion_queues[receiving].owed -= std::mem::take(&mut queue.receives).slots_held;
         queue.sends_done = 0;
         queue.retries = Retries::default();
@@ -121,7 +144,7 @@ impl World {
         }
         for completions in [sending, receiving] {
             self.completion_queues[completions].entries.retain(|entry| entry.queue != handle);
-            if PROFILE.null {
+            if queue.profile().null {
                 // SAFETY: under the null profile, callers do not use a queue on two threads at once.
                 unsafe { null::delete_completions(completions, queue.number) };
             }
@@ -150,15 +173,17 @@ extern "C" fn ibv_create_qp(domain: Handle<Pd>, asked: &QpInitAttr) -> Handle<Qp
         let context = world.domains[domain];
         let card = world.working_card(context)?;
         let QpInitAttr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all } = *asked;
-        ensure(PROFILE.transports.contains(&qp_type), libc::EOPNOTSUPP)?;
+        let profile = &CARDS[card];
+        ensure(profile.transports.contains(&qp_type), libc::EOPNOTSUPP)?;
         for completions in [send_cq, recv_cq] {
             let usable = !world.completion_queues[completions].failed;
             ensure(usable && completions.read().context == context, libc::EINVAL)?;
         }
-        let fits = |depth, segments| depth <= PROFILE.max_depth && segments <= PROFILE.max_segments;
-        ensure(fits(cap.max_send_wr, cap.max_send_sge), libc::EINVAL)?;
-        ensure(!srq.is_null() || fits(cap.max_recv_wr, cap.max_recv_sge), libc::EINVAL)?;
-        ensure(cap.max_inline_data <= PROFILE.max_inline, libc::EINVAL)?;
+        let fits = |depth, segments, most| depth <= profile.max_depth && segments <= most;
+        ensure(fits(cap.max_send_wr, cap.max_send_sge, profile.max_send_segments), libc::EINVAL)?;
+        let receives_fit = fits(cap.max_recv_wr, cap.max_recv_sge, profile.max_receive_segments);
+        ensure(!srq.is_null() || receives_fit, libc::EINVAL)?;
+        ensure(cap.max_inline_data <= profile.max_inline, libc::EINVAL)?;
 
         // Both cards count from one start, so that a number alone does not name a peer.
         let number = 0x100 + world.cards[card].numbers_made;
@@ -196,6 +221,7 @@ extern "C" fn ibv_create_qp(domain: Handle<Pd>, asked: &QpInitAttr) -> Handle<Qp
             receives: Receives::default(),
             owes_last_event: false,
             established: false,
+            stream: None,
         };
         world.queue_pairs.insert(handle, queue);
         Ok(handle)
@@ -229,6 +255,7 @@ extern "C" fn ibv_destroy_qp(handle: Handle<Qp>) -> i32 {
         let excused = world.faults.excuses(handle.read().context);
         require!(!attached || excused, Rule::DetachBeforeDestroy, "it is still in a group");
         ensure(!attached, libc::EBUSY)?;
+        world.close_stream(handle);
         world.forget_requests(handle);
         let queue = world.queue_pairs.take(handle);
         world.cards[queue.card].numbers.remove(&queue.number);
@@ -244,11 +271,12 @@ extern "C" fn ibv_destroy_qp(handle: Handle<Qp>) -> i32 {
 extern "C" fn ibv_create_srq(domain: Handle<Pd>, asked: &SrqInitAttr) -> Handle<Srq> {
     call(c"ibv_create_srq", |world| {
         let context = world.domains[domain];
-        world.working_card(context)?;
-        ensure(PROFILE.shared_queues, libc::EOPNOTSUPP)?;
+        let profile = &CARDS[world.working_card(context)?];
+        ensure(profile.shared_queues, libc::EOPNOTSUPP)?;
         let (depth, max_segments) = (asked.attr.max_wr, asked.attr.max_sge);
         ensure(
-            (1..=PROFILE.max_depth).contains(&depth) && max_segments <= PROFILE.max_segments,
+            (1..=profile.max_depth).contains(&depth)
+                && max_segments <= profile.max_receive_segments,
             libc::EINVAL,
         )?;
         let handle = Handle::new(Srq {

@@ -43,6 +43,8 @@ pub enum Rule {
     ResponderResources,
     /// A request is one that the card and the transport have.
     SupportedRequest,
+    /// A chain of receives is no longer than the card's doorbell can count.
+    ChainLength,
     /// Some cards take only signalled sends.
     SignalEverySend,
 }

@@ -9,7 +9,7 @@ use crate::{
     },
     address::{Destination, Route},
     handle::Handle,
-    profile::{PROFILE, Port},
+    port::Port,
     queue::QueuePair,
     rules::{Rule, require},
     world::{Outcome, Report, World, call, ensure},
@@ -50,7 +50,7 @@ fn merged(queue: &QueuePair, given: &QpAttr, mask: u32) -> QpAttr {
             }
         )*};
     }
-    let reads = PROFILE.max_reads[queue.card];
+    let reads = queue.profile().max_reads;
     take! {
         ACCESS_FLAGS: qp_access_flags in 0..16;
         PKEY_INDEX: pkey_index;
@@ -74,7 +74,8 @@ fn merged(queue: &QueuePair, given: &QpAttr, mask: u32) -> QpAttr {
 fn advance(queue: &mut QueuePair, to: u32, given: &QpAttr, mask: u32) -> Outcome {
     let attributes = QpAttr { qp_state: to, ..merged(queue, given, mask) };
     let port = Port::new(queue.card, attributes.port_num).ok_or(libc::EINVAL)?;
-    ensure(usize::from(attributes.pkey_index) < port.pkeys().len(), libc::EINVAL)?;
+    let has_pkey = usize::from(attributes.pkey_index) < port.pkeys().len();
+    ensure(has_pkey || queue.profile().is_iwarp(), libc::EINVAL)?;
     if mask & AV != 0 {
         let route = Route::new(queue.card, attributes.ah_attr)?;
         require!(route.from == port, Rule::Addressing, "the route leaves by another port");
@@ -97,6 +98,7 @@ impl World {
             queue.attributes.qp_state = ERR;
             queue.owes_last_event = !queue.shared.is_null();
             self.schedule(handle);
+            self.close_stream(handle);
         }
     }
 }
@@ -108,6 +110,21 @@ extern "C" fn ibv_modify_qp(handle: Handle<Qp>, given: &QpAttr, mask: u32) -> i3
         let queue = &mut world.queue_pairs[handle];
         let from = queue.state();
         let to = if mask & STATE != 0 { given.qp_state } else { from };
+        let profile = queue.profile();
+        if to == RESET && !profile.resets {
+            // It neither forgets its requests nor deletes their completions.
+            world.stop(handle);
+            return Ok(());
+        } else if profile.is_iwarp() {
+            // Only the connection manager takes it further than INIT.
+            match (from, to) {
+                (_, ERR) => world.stop(handle),
+                (RESET | INIT, INIT) => advance(queue, to, given, mask)?,
+                // siw and eRDMA say nothing of a step that they do not take.
+                _ => {}
+            }
+            return Ok(());
+        }
         // The card may have stopped the queue pair meanwhile, so a wrong step breaks no rule.
         let (required, optional) = masks(queue.transport, from, to).ok_or(libc::EINVAL)?;
         let (missing, extra) = (required & !mask, mask & !(STATE | required | optional));

@@ -12,8 +12,9 @@ use crate::{
     control::Hold,
     handle::Handle,
     memory::Buffers,
+    port::{Port, mtu_bytes},
     post::{Posted, Send},
-    profile::{Link, PROFILE, Port, mtu_bytes},
+    profile::{Link, Order},
     queue::QueuePair,
     rules::{Rule, require},
     world::{World, lock},
@@ -32,7 +33,7 @@ pub struct Retries {
 }
 
 /// Why a request did not succeed.
-enum Setback {
+pub enum Setback {
     Unanswered,
     /// The peer has no receive, and gives this `min_rnr_timer`.
     NotReady(u8),
@@ -40,11 +41,30 @@ enum Setback {
 }
 
 /// What a receive is used up for.
-struct Arrival<'a> {
-    bytes: &'a [u8],
+pub struct Arrival<'a> {
+    pub bytes: &'a [u8],
     /// Its id and queue pair number are filled in on delivery.
-    completion: Wc,
-    solicited: bool,
+    pub completion: Wc,
+    pub solicited: bool,
+}
+
+/// A one-sided request, as the responder sees it.
+pub struct Access {
+    opcode: u32,
+    remote: Atomic,
+    len: usize,
+    payload: Vec<u8>,
+    /// What a WRITE with immediate uses up a receive for.
+    arrival: Option<Arrival<'static>>,
+}
+
+impl Access {
+    pub fn of(send: &Send, link: Link) -> Self {
+        let Send { opcode, remote, len, immediate, .. } = *send;
+        let payload = if opcode < verb::READ { send.payload() } else { Vec::new() };
+        let arrival = immediate.map(|_| send.arrival(link, completed::RECEIVE_WRITTEN, &[]));
+        Self { opcode, remote, len, payload, arrival }
+    }
 }
 
 /// The wait that a `min_rnr_timer` stands for: 10, 20, 30, 40, 60, 80, 120 µs and so on.
@@ -55,13 +75,15 @@ fn rnr_delay(code: u8) -> Duration {
 }
 
 impl QueuePair {
-    fn current(&self) -> &Send {
+    pub fn current(&self) -> &Send {
         &self.sends[self.sends_done]
     }
 
     /// Counts a retry, or gives the status that ends the request.
     fn retry(&mut self, setback: Setback) -> Result<(), u32> {
         const FOR_EVER: u8 = 7;
+        const OWN_TIMEOUT: Duration = Duration::from_secs(4);
+        let obeys_timeout = self.profile().obeys_ack_timeout;
         let (retries, attributes) = (&mut self.retries, &self.attributes);
         let wait = match setback {
             Setback::Failed(status) => return Err(status),
@@ -71,7 +93,8 @@ impl QueuePair {
             }
             Setback::Unanswered => {
                 retries.unanswered += 1;
-                Duration::from_nanos(4096 << attributes.timeout)
+                let asked = Duration::from_nanos(4096 << attributes.timeout);
+                if obeys_timeout { asked } else { OWN_TIMEOUT }
             }
             Setback::NotReady(_)
                 if retries.not_ready == attributes.rnr_retry && retries.not_ready != FOR_EVER =>
@@ -89,7 +112,7 @@ impl QueuePair {
 }
 
 impl Send {
-    fn payload(&self) -> Vec<u8> {
+    pub fn payload(&self) -> Vec<u8> {
         self.posted.check_unchanged();
         self.inline
             .clone()
@@ -97,10 +120,10 @@ impl Send {
             .unwrap_or_default()
     }
 
-    fn arrival<'a>(&self, opcode: u32, bytes: &'a [u8]) -> Arrival<'a> {
+    pub fn arrival<'a>(&self, link: Link, opcode: u32, bytes: &'a [u8]) -> Arrival<'a> {
         let mut completion =
             Wc { opcode, byte_len: self.len as u32, wc_flags: 0, ..bare(0, status::SUCCESS, 0) };
-        if PROFILE.link == Link::Ethernet {
+        if link == Link::Ethernet {
             completion.wc_flags = wc_flag::GRH | wc_flag::IP_CSUM_OK;
         }
         if let Some(immediate) = self.immediate {
@@ -150,12 +173,36 @@ impl World {
         }
         for handle in std::mem::take(&mut self.busy) {
             if !self.cards[self.queue_pairs[handle].card].failed {
-                while self.step(handle) {}
+                self.run(handle);
                 if self.queue_pairs[handle].state() == state::ERR {
                     self.flush(handle);
                 }
             }
         }
+    }
+
+    fn run(&mut self, handle: Handle<Qp>) {
+        let queue = &self.queue_pairs[handle];
+        let (first, waiting) = (queue.sends_done, queue.sends.len() - queue.sends_done);
+        if queue.profile().is_iwarp() {
+            return self.run_stream(handle);
+        } else if queue.profile().order != Order::Reversed || queue.state() != state::RTS {
+            return while self.step(handle) {};
+        }
+        // The packets keep their order. Only the completions lose theirs, and all but the newest
+        // come late, when the card has only just let go of their memory.
+        while self.step(handle) {}
+        let completions = self.queue_pairs[handle].send_completions;
+        let entries = &mut self.completion_queues[completions].entries;
+        let own = (0..entries.len()).rev().filter(|&at| {
+            entries[at].queue == handle && matches!(entries[at].covers, Covers::Sends(_))
+        });
+        let own: Vec<_> =
+            own.take(waiting.min(self.queue_pairs[handle].sends_done - first)).collect();
+        own.iter()
+            .zip(own.iter().rev())
+            .take(own.len() / 2)
+            .for_each(|(&a, &b)| entries.swap(a, b));
     }
 
     /// Tries the first waiting send, and returns whether to go on.
@@ -191,9 +238,18 @@ impl World {
         true
     }
 
-    fn finish_send(&mut self, handle: Handle<Qp>, status: u32) {
+    pub fn finish_send(&mut self, handle: Handle<Qp>, status: u32) {
         let queue = &mut self.queue_pairs[handle];
-        let send = queue.current();
+        queue.sends_done += 1;
+        queue.retries = Retries::default();
+        let place = queue.sends_done - 1;
+        self.report_send(handle, place, status);
+    }
+
+    /// Gives the send at `place` its completion, if it gets one.
+    pub fn report_send(&mut self, handle: Handle<Qp>, place: usize, status: u32) {
+        let queue = &self.queue_pairs[handle];
+        let send = &queue.sends[place];
         let mut completion = bare(send.posted.id, status, queue.number);
         if status == status::SUCCESS {
             completion.wc_flags = 0;
@@ -208,12 +264,10 @@ impl World {
         let reported = send.flags & send_flag::SIGNALED != 0
             || match status {
                 status::SUCCESS => false,
-                status::FLUSHED => PROFILE.flushes_unsignalled,
+                status::FLUSHED => queue.profile().flushes_unsignalled,
                 _ => true,
             };
-        let covers = Covers::Sends(queue.sends_retired + queue.sends_done as u64);
-        queue.sends_done += 1;
-        queue.retries = Retries::default();
+        let covers = Covers::Sends(queue.sends_retired + place as u64);
         if reported {
             let completions = queue.send_completions;
             self.complete(completions, Entry { completion, queue: handle, covers }, false);
@@ -269,9 +323,7 @@ impl World {
         matches!(receiver.state(), state::RTR | state::RTS)
             && receiver.transport == sender.transport
             && receiver.port() == port
-            && !self.cards[port.card].failed
-            && !self.ports_down.contains(&port)
-            && !self.ports_down.contains(&sender.port())
+            && self.joins([port, sender.port()])
             && (sender.pkey() ^ receiver.pkey()) & !FULL_MEMBER == 0
             && (sender.pkey() | receiver.pkey()) & FULL_MEMBER != 0
     }
@@ -282,7 +334,7 @@ impl World {
         self.hears(sender, &self.queue_pairs[handle], port).then_some(handle)
     }
 
-    fn deliver(&mut self, handle: Handle<Qp>, arrival: &Arrival<'_>) -> Result<(), Setback> {
+    pub fn deliver(&mut self, handle: Handle<Qp>, arrival: &Arrival<'_>) -> Result<(), Setback> {
         let timer = self.queue_pairs[handle].attributes.min_rnr_timer;
         let mut receive =
             self.receives_of(handle).waiting.pop_front().ok_or(Setback::NotReady(timer))?;
@@ -322,12 +374,12 @@ impl World {
         };
         let len = send.len;
         let bytes = [&route.header(len)[..], &send.payload()].concat();
-        let mut arrival = send.arrival(completed::RECEIVE, &bytes);
+        let mut arrival = send.arrival(queue.profile().link, completed::RECEIVE, &bytes);
         let completion = &mut arrival.completion;
         completion.byte_len += GRH_LEN as u32;
         completion.src_qp = queue.number;
         completion.wc_flags |= if route.has_header() { wc_flag::GRH } else { 0 };
-        if PROFILE.link == Link::InfiniBand {
+        if queue.profile().link == Link::InfiniBand {
             let path_bits = (1 << Port::LMC) - 1;
             completion.slid =
                 route.from.lid() | u16::from(route.attributes.src_path_bits & path_bits);
@@ -376,12 +428,19 @@ impl World {
             if self.receives_of(target).waiting.is_empty() {
                 return Err(Setback::NotReady(theirs.min_rnr_timer));
             }
-            let send = self.queue_pairs[handle].current();
+            let queue = &self.queue_pairs[handle];
+            let (send, link) = (queue.current(), queue.profile().link);
             let payload = send.payload();
-            let arrival = send.arrival(completed::RECEIVE, &payload);
+            let arrival = send.arrival(link, completed::RECEIVE, &payload);
             self.deliver(target, &arrival)?;
         } else {
-            self.access_remotely(handle, target)?;
+            let place = self.queue_pairs[handle].sends_done;
+            let send = &self.queue_pairs[handle].sends[place];
+            let answer = self.access_remotely(
+                target,
+                &Access::of(send, self.queue_pairs[target].profile().link),
+            )?;
+            self.queue_pairs[handle].sends[place].posted.fill(&answer);
         }
         let next = (ours.sq_psn + 1) % (1 << 24);
         self.queue_pairs[handle].attributes.sq_psn = next;
@@ -389,8 +448,13 @@ impl World {
         Ok(())
     }
 
-    fn access_remotely(&mut self, handle: Handle<Qp>, target: Handle<Qp>) -> Result<(), Setback> {
-        let (send, peer) = (self.queue_pairs[handle].current(), &self.queue_pairs[target]);
+    /// Gives the bytes of the answer.
+    pub fn access_remotely(
+        &mut self,
+        target: Handle<Qp>,
+        send: &Access,
+    ) -> Result<Vec<u8>, Setback> {
+        let peer = &self.queue_pairs[target];
         let Atomic { remote_addr, compare_add, swap, rkey } = send.remote;
         let right = match send.opcode {
             verb::WRITE | verb::WRITE_WITH_IMM => access::REMOTE_WRITE,
@@ -402,15 +466,15 @@ impl World {
         {
             return Err(self.refuse(target, event::QP_REQ_ERR, status::REMOTE_INVALID_REQUEST));
         }
-        let Some(window) = self.reach_remotely(peer.domain, remote_addr, send.len, rkey, right)
-        else {
+        let window = self.reach_remotely(peer.domain, remote_addr, send.len, rkey, right);
+        let Some(window) = window.filter(|_| rkey != 0 || !peer.profile().checks_empty_key) else {
             return Err(self.refuse(target, event::QP_ACCESS_ERR, status::REMOTE_ACCESS));
         };
-        let answer = match send.opcode {
+        Ok(match send.opcode {
             verb::WRITE | verb::WRITE_WITH_IMM => {
-                window.scatter(&send.payload());
-                let arrival = send.immediate.map(|_| send.arrival(completed::RECEIVE_WRITTEN, &[]));
-                return arrival.map_or(Ok(()), |arrival| self.deliver(target, &arrival));
+                window.scatter(&send.payload);
+                send.arrival.iter().try_for_each(|arrival| self.deliver(target, arrival))?;
+                Vec::new()
             }
             verb::READ => window.gather(),
             opcode => {
@@ -424,14 +488,11 @@ impl World {
                 };
                 old.to_ne_bytes().to_vec()
             }
-        };
-        let queue = &mut self.queue_pairs[handle];
-        queue.sends[queue.sends_done].posted.fill(&answer);
-        Ok(())
+        })
     }
 
     /// A reliable responder stops at a request that it must refuse. An unreliable one drops it.
-    fn refuse(&mut self, target: Handle<Qp>, event_type: u32, status: u32) -> Setback {
+    pub fn refuse(&mut self, target: Handle<Qp>, event_type: u32, status: u32) -> Setback {
         if self.queue_pairs[target].transport == transport::RC {
             self.raise(target.read().context, event_type, target.0);
             self.stop(target);

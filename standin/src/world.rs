@@ -9,7 +9,8 @@ use crate::{
     device::{Card, OpenDevice},
     handle::{Handle, Table},
     memory::Region,
-    profile::{CARDS, Port},
+    port::Port,
+    profile::MOST_CARDS,
     queue::{QueuePair, SharedQueue},
     rules::{Rule, require},
 };
@@ -28,7 +29,7 @@ pub const JUNK: u32 = 0x6b6b_6b6b;
 
 #[derive(Default)]
 pub struct World {
-    pub cards: [Card; CARDS],
+    pub cards: [Card; MOST_CARDS],
     pub ports_down: BTreeSet<Port>,
     pub contexts: Table<Context, OpenDevice>,
     pub domains: Table<Pd, Handle<Context>>,
@@ -45,6 +46,8 @@ pub struct World {
     pub busy: BTreeSet<Handle<Qp>>,
     pub engine_runs: bool,
     pub manager: Manager,
+    /// The iWARP connections that have ended because a message found no receive.
+    pub overruns: u32,
     /// Events taken and not yet acknowledged, by their object's handle.
     unacknowledged: BTreeMap<usize, u32>,
     pub faults: Faults,
@@ -114,6 +117,14 @@ pub fn destroy<C: Object>(
 }
 
 impl World {
+    /// Whether packets pass between two ports.
+    pub fn joins(&self, ports: [Port; 2]) -> bool {
+        ports.iter().all(|port| {
+            let card = &self.cards[port.card];
+            !card.failed && !card.is_cut_off && !self.ports_down.contains(port)
+        })
+    }
+
     pub fn event_taken(&mut self, object: usize) {
         *self.unacknowledged.entry(object).or_default() += 1;
     }

@@ -3,7 +3,10 @@
 //! Each test runs again in a process of its own, which has the stand-in in place of rdma-core.
 
 mod cards;
+mod families;
 mod faults;
+mod hosts;
+mod iwarp;
 mod layers;
 mod paths;
 mod raw;

@@ -7,13 +7,13 @@ use std::{
     time::{Duration, Instant},
 };
 use verbline::{
-    Device, Result, Wait,
+    Connection, Device, Result, Wait,
     memory::Buffer,
     queue::{Connected, QueuePair, QueuePairBuilder, Rc},
 };
 
 pub const WITH_RC: &[&str] = &["infiniband", "roce", "small"];
-pub const EVERY_CARD: &[&str] = &["infiniband", "roce", "small", "datagram"];
+pub const EVERY_CARD: &[&str] = &["infiniband", "roce", "small", "datagram", "efa"];
 /// Too long to go inline.
 pub const LONG: usize = 1000;
 
@@ -25,11 +25,10 @@ pub fn address(card: u8) -> IpAddr {
 pub fn open() -> Result<[Device; 2]> {
     let open = |card| {
         let builder = Device::builder().name(format!("standin{card}")).wait(Wait::Sleep);
-        // No GID of an InfiniBand port tells its IP address.
-        let is_infiniband = std::env::var("VERBLINE_STANDIN").unwrap() == "infiniband";
-        if is_infiniband { builder.address(address(card)) } else { builder }.open()
+        if standin::hides_addresses() { builder.address(address(card)) } else { builder }.open()
     };
-    Ok([open(0)?, open(1)?])
+    let [near, far] = standin::cards();
+    Ok([open(near)?, open(far)?])
 }
 
 /// Runs `body` on the two cards of each profile, and checks that it leaves nothing behind.
@@ -63,6 +62,12 @@ pub async fn connect<T: Connected>(
     let (a, b) = (a.build()?, b.build()?);
     try_join(a.connect(&b.address()), b.connect(&a.address())).await?;
     Ok([a, b])
+}
+
+/// The dialling and the accepting end of a connection between two cards.
+pub async fn connection(a: &Device, b: &Device) -> Result<[Connection; 2]> {
+    let listener = b.listen((address(standin::cards()[1]), 0)).await?;
+    try_join(a.connect(listener.local_addr()), listener.accept()).await.map(Into::into)
 }
 
 pub fn with_ring(device: &Device) -> QueuePairBuilder<Rc> {

@@ -1,6 +1,6 @@
 //! The devices of a test's two ends, and the far one's IP addresses.
 
-use super::{eventually, require, skip};
+use super::{eventually, require, skip, standin};
 use std::{
     env,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
@@ -17,15 +17,10 @@ pub struct Ends {
     pub far: Device,
 }
 
-fn standin_profile() -> Option<String> {
-    env::var("VERBLINE_STANDIN").ok()
-}
-
-/// An InfiniBand port's GIDs do not tell its IP address, and the stand-in's is on no interface.
 fn builder_for(card: u8) -> DeviceBuilder {
-    match standin_profile().as_deref() {
-        Some("infiniband") => Device::builder().address([127, 77, 0, card + 1].into()),
-        _ => Device::builder(),
+    match standin::hides_addresses() {
+        true => Device::builder().address([127, 77, 0, card + 1].into()),
+        false => Device::builder(),
     }
 }
 
@@ -52,7 +47,7 @@ impl Ends {
 
     /// Opens both so that they can meet at [`far_ipv6`](Self::far_ipv6).
     pub fn open_for_ipv6() -> Self {
-        if standin_profile().as_deref() != Some("infiniband") {
+        if !standin::hides_addresses() {
             return Self::open();
         }
         let open = |builder: DeviceBuilder, host| {
@@ -85,7 +80,7 @@ impl Ends {
         if let Ok(text) = env::var("VERBLINE_TEST_PEER_ADDRESS") {
             return text.parse().expect("VERBLINE_TEST_PEER_ADDRESS is an IP address");
         }
-        let standin = Ipv4Addr::new(127, 77, 0, 2).into();
+        let standin = Ipv4Addr::new(127, 77, 0, 1 + standin::cards()[1]).into();
         self.find_ip(Ipv4Addr::LOCALHOST.into(), standin, IpAddr::is_ipv4)
     }
 
@@ -95,7 +90,8 @@ impl Ends {
         if self.far.fabric() == FabricKind::Net && std::net::UdpSocket::bind("[::1]:0").is_err() {
             skip("this machine has no IPv6 loopback address");
         }
-        let standin = Ipv6Addr::new(0xfd77, 0, 0, 0, 0, 0, 0, 2).into();
+        let standin =
+            Ipv6Addr::new(0xfd77, 0, 0, 0, 0, 0, 0, 1 + u16::from(standin::cards()[1])).into();
         let routable = |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if !ip.is_unicast_link_local());
         self.find_ip(Ipv6Addr::LOCALHOST.into(), standin, routable)
     }
@@ -108,7 +104,7 @@ impl Ends {
     fn find_ip(&self, software: IpAddr, standin: IpAddr, fits: impl Fn(&IpAddr) -> bool) -> IpAddr {
         if self.far.fabric() != FabricKind::Verbs {
             return software;
-        } else if standin_profile().is_some() {
+        } else if standin::is_in_use() {
             return standin;
         }
         let ports = self.far.info().ports.iter().filter(|port| port.number == self.far.port());

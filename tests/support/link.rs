@@ -24,13 +24,18 @@ pub trait Tested: Transport + Sized {
 
     async fn route(from: &QueuePair<Self>, to: &QueuePairAddress) -> Result<Self::Route>;
 
+    /// Connects the two by IP address, on a device that has no other way.
+    async fn connect_managed(_: &QueuePair<Self>, _: &QueuePair<Self>) -> Result<Self::Route> {
+        unreachable!("only RC has a connection manager")
+    }
+
     fn message<B: Gather>(route: &Self::Route, buffers: B) -> Self::Send<B>;
 
     fn immediate<B: Gather>(message: Self::Send<B>, value: u32) -> Self::Send<B>;
 }
 
 macro_rules! connected {
-    ($transport:ident, $name:literal, $capability:ident, reliable: $reliable:literal) => {
+    ($transport:ident, $name:literal, $capability:ident, reliable: $reliable:literal $(, $managed:item)?) => {
         impl Tested for $transport {
             const NAME: &str = $name;
             const RELIABLE: bool = $reliable;
@@ -39,8 +44,10 @@ macro_rules! connected {
             type Send<B: Gather> = Message<B>;
 
             fn is_in(capabilities: &Capabilities) -> bool {
-                capabilities.$capability && capabilities.connect_by_address
+                capabilities.$capability
             }
+
+            $($managed)?
 
             async fn route(from: &QueuePair<Self>, to: &QueuePairAddress) -> Result<()> {
                 from.connect(to).await
@@ -56,7 +63,15 @@ macro_rules! connected {
         }
     };
 }
-connected!(Rc, "RC", reliable_connected, reliable: true);
+connected!(Rc, "RC", reliable_connected, reliable: true,
+    async fn connect_managed(near: &QueuePair<Rc>, far: &QueuePair<Rc>) -> Result<()> {
+        let ends = Ends { near: near.device().clone(), far: far.device().clone() };
+        let listener = CmListener::<Rc>::bind(&ends.far, ends.listen_address()).await?;
+        let accept = async { listener.accept().await?.accept(far, &[]).await };
+        let options = ConnectOptions::new();
+        futures::try_join!(near.connect_to(listener.local_addr(), &options), accept).map(drop)
+    }
+);
 connected!(Uc, "UC", unreliable_connected, reliable: false);
 
 impl Tested for Ud {
@@ -126,6 +141,10 @@ impl<T: Tested> Deref for End<T> {
 
 /// Connects two new queue pairs, or on UD gives each a handle for the other.
 pub async fn link<T: Tested>(near: QueuePair<T>, far: QueuePair<T>) -> Result<(End<T>, End<T>)> {
+    if !near.device().capabilities().connect_by_address {
+        let route = T::connect_managed(&near, &far).await?;
+        return Ok((End { pair: near, route: route.clone() }, End { pair: far, route }));
+    }
     let addresses = (near.address(), far.address());
     let routes = futures::try_join!(T::route(&near, &addresses.1), T::route(&far, &addresses.0))?;
     Ok((End { pair: near, route: routes.0 }, End { pair: far, route: routes.1 }))

@@ -16,6 +16,18 @@ pub fn is_in_use() -> bool {
     std::env::var_os("VERBLINE_STANDIN").is_some()
 }
 
+/// Whether its cards must be opened with their IP addresses, which no GID or interface tells.
+pub fn hides_addresses() -> bool {
+    let hidden = ["infiniband", "partitioned", "siw", "erdma", "chelsio", "irdma"];
+    std::env::var("VERBLINE_STANDIN").is_ok_and(|profile| hidden.contains(&&*profile))
+}
+
+/// Which of its cards are the near and the far end's.
+pub fn cards() -> [u8; 2] {
+    let is_several = std::env::var("VERBLINE_STANDIN").is_ok_and(|profile| profile == "several");
+    if is_several { [2, 3] } else { [0, 1] }
+}
+
 pub fn is_loaded() -> bool {
     std::env::var_os(INSIDE).is_some()
 }
@@ -131,6 +143,14 @@ pub fn raise(card: usize, event_type: u32, number: u32) {
 
 pub fn stop(card: usize, number: u32) {
     control!(c"standin_stop"(card => usize, number => u32) -> ())
+}
+
+pub fn cut(card: usize, is_cut: bool) {
+    control!(c"standin_cut"(card => usize, is_cut => bool) -> ())
+}
+
+pub fn overruns() -> u32 {
+    control!(c"standin_overruns"() -> u32)
 }
 
 pub fn miss_neighbour(count: u32) {

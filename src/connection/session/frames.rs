@@ -24,7 +24,8 @@ impl Session {
     ) -> (usize, bool) {
         let Some(path) = self.path_in(slot) else { return (1, false) };
         let count = path.main.complete(env.io, completions);
-        let mut leaves_work = path.main.arrivals() == 0 || !path.main.is_ready();
+        let mut leaves_work =
+            path.main.arrivals() == 0 || !path.main.is_ready() || path.pacing.is_some();
         while let Some(arrival) = self.path_in(slot).and_then(|path| path.main.next_arrival(env.io))
         {
             leaves_work |= self.on_arrival(env, slot, arrival);
@@ -35,7 +36,7 @@ impl Session {
     /// Takes a queue pair's frame, and says whether that has left anything for [`Self::progress`].
     #[inline(always)]
     pub fn on_arrival(&mut self, env: &mut Env<'_>, slot: u8, mut arrival: Arrival) -> bool {
-        let Some(path) = self.active.as_ref().filter(|path| path.slot == slot) else {
+        let Some(path) = self.active.as_mut().filter(|path| path.slot == slot) else {
             return self.on_unusual_arrival(env, slot, arrival);
         };
         let level = path.level(env, self.receiver.window.promised());

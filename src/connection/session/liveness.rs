@@ -77,12 +77,21 @@ impl Session {
         }
         match (self.carrier, &mut self.active) {
             (Carrier::Queue, Some(path)) => {
-                if std::mem::replace(&mut self.tick.succeeded, path.succeeded()[0])
-                    != path.succeeded()[0]
-                {
+                let succeeded = path.succeeded()[0];
+                let is_heard = std::mem::replace(&mut self.tick.succeeded, succeeded) != succeeded;
+                if is_heard {
                     self.steering.heard_at = env.io.now();
                 }
-                is_idle.then(|| path.probe(env.io));
+                let is_owed = !(path.times_out || is_heard || is_quiet);
+                self.tick.unanswered = if is_owed { self.tick.unanswered + 1 } else { 0 };
+                // Ticks are counted, not time, as this process may have been stopped itself.
+                if self.tick.unanswered >= self.settings.liveness.most_unanswered() {
+                    self.tick.unanswered = 0;
+                    let message = "the peer's card does not answer";
+                    path.fail(env.io, &Error::new(ErrorKind::PeerLost, message));
+                } else if is_idle || (is_quiet && !is_heard && !path.times_out) {
+                    path.probe(env.io);
+                }
             }
             _ => self.watch_stream(env, is_quiet, is_idle),
         }

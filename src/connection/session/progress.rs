@@ -33,6 +33,9 @@ impl Session {
             self.send_credits(env);
         }
         self.refill(env, 0);
+        if self.active.as_ref().is_some_and(|path| path.owes_count()) {
+            self.send_count(env);
+        }
         if self.stream.is_some() {
             self.serve_socket(env);
         }

@@ -75,6 +75,8 @@ pub(super) struct Tick {
     pub messages_read: u64,
     pub requests: u64,
     pub succeeded: u64,
+    /// The ticks in a row at which the card has owed a completion and brought none.
+    pub unanswered: u32,
     pub frames: u64,
 }
 
@@ -172,7 +174,14 @@ impl Session {
             watchers: WaitList::default(),
             ending: Ending::default(),
             stall: Stall::default(),
-            tick: Tick { next, messages_read: 0, requests: 0, succeeded: 0, frames: 0 },
+            tick: Tick {
+                next,
+                messages_read: 0,
+                requests: 0,
+                succeeded: 0,
+                unanswered: 0,
+                frames: 0,
+            },
             counters: ConnectionCounters::default(),
             past_counts: [0; 2],
         };
@@ -250,7 +259,7 @@ impl Session {
         }
         if let Some(path) = &self.active {
             let level = path.level(env, promised);
-            // Without one it could wait for ever. The transport retries a frame that finds no receive.
+            // Without one it could wait for ever. A frame that finds no receive is retried, or paced.
             let least = usize::from(level.posted > 0 && promised == 0);
             credits = path.supply.can_promise(level, credits).max(least);
         }

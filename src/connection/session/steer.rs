@@ -96,9 +96,10 @@ impl Session {
         for at in (0..self.spares.len()).rev() {
             self.advance_spare(env, at);
             let path = &mut self.spares[at];
-            let (deadline, is_proposed) =
-                (path.deadline, self.steering.is_changing_to(Way::Queue(path.slot)));
-            if !is_proposed && env.io.now() >= deadline {
+            // Once it is proposed the card watches it, if it can.
+            let is_watched = path.times_out && self.steering.is_changing_to(Way::Queue(path.slot));
+            let deadline = path.deadline;
+            if !is_watched && env.io.now() >= deadline {
                 path.fail(
                     env.io,
                     &Error::new(ErrorKind::TimedOut, "the peer does not answer there"),
@@ -108,7 +109,7 @@ impl Session {
                 let path = self.spares.swap_remove(at);
                 self.spares.shrink_to_fit();
                 self.retire(env, path, false)?;
-            } else if !is_proposed && env.io.now() < deadline && self.phase != Phase::Meeting {
+            } else if !is_watched && env.io.now() < deadline && self.phase != Phase::Meeting {
                 self.run_by(env, deadline);
             }
         }

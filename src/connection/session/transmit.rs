@@ -27,7 +27,10 @@ impl Session {
     #[inline]
     pub(super) fn can_stage(&mut self, env: &mut Env<'_>) -> bool {
         self.carrier != Carrier::None
-            && (self.active.as_ref().is_none_or(|path| !path.is_plain) || self.can_bounce(env))
+            && match &self.active {
+                Some(path) if path.is_plain => path.may_send() && self.can_bounce(env),
+                _ => true,
+            }
     }
 
     pub(super) fn can_bounce(&mut self, env: &mut Env<'_>) -> bool {
@@ -111,6 +114,15 @@ impl Session {
             self.stage(env, Frame::Fin, Parts::new());
             self.active.iter_mut().for_each(|path| path.probe(env.io));
             self.ending.fin_posted = on_queue.or(self.stream.as_ref().map(|stream| stream.pushed));
+        }
+    }
+
+    /// Tells the peer of the receives that are posted, as no other frame has lately.
+    #[cold]
+    pub(super) fn send_count(&mut self, env: &mut Env<'_>) {
+        if self.can_stage(env) {
+            self.stage(env, Frame::Ping, Parts::new());
+            self.ring_doorbell(env);
         }
     }
 

@@ -7,7 +7,7 @@ use super::{
     state::{Phase, Shell},
 };
 use crate::{
-    Error,
+    Error, ErrorKind,
     fabric::{Completion, GRH_LEN},
     poller::{Core, Flow, Io, Key, Owner, QueueEvent},
     proto::endpoint::transport::Ending,
@@ -177,6 +177,13 @@ impl Owner for Shell {
     }
 
     fn on_event(&mut self, io: &mut Io, token: u32, event: QueueEvent) {
+        // Peers know a rail by its number, which a reset would change here. It only loses packets.
+        if matches!(&event, QueueEvent::Failed(cause) if cause.kind() == ErrorKind::PortDown)
+            && (token as usize) < MAX_RAILS
+            && !io.device_info().capabilities.reset_in_place
+        {
+            return;
+        }
         self.with_queue(io, token as usize, |qp, io| qp.on_event(io, event));
     }
 

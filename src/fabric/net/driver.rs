@@ -190,7 +190,15 @@ impl Driver for NetDriver {
         }
         self.connector.register(id, address, spec.transport);
         // A payload is read when it is written to the socket, not when it is posted.
-        Ok((id, QueueGrant { address, inline_limit: 0, copies_inline: false }))
+        Ok((
+            id,
+            QueueGrant {
+                address,
+                send_depth: spec.send_depth,
+                inline_limit: 0,
+                copies_inline: false,
+            },
+        ))
     }
 
     fn connect(&mut self, queue: QueueId, peer: &QueuePairAddress) -> Result<Option<Job>> {

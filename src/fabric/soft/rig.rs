@@ -35,6 +35,7 @@ pub fn spec(transport: TransportKind) -> QueueSpec {
         inline_limit: 0,
         shared_receives: None,
         is_mtu_agreed: false,
+        confirms_delivery: false,
         completion_queues: CompletionQueues::Shared,
         psn: Psn::new(5),
         qkey: QKey::new(9),

@@ -21,6 +21,9 @@ const _: () = {
     assert!(SendRequest::INLINE as u32 == ibv_send_flags::IBV_SEND_INLINE.0);
 };
 
+/// MANA's doorbell counts a chain's receives in eight bits.
+const LONGEST_RECEIVE_CHAIN: usize = 128;
+
 /// A post that failed.
 pub(super) struct Refused {
     /// How many requests went in, unless the provider did not say.
@@ -201,13 +204,19 @@ impl Chain<ibv_recv_wr> {
     pub fn post_receives(
         &mut self,
         requests: &[ReceiveRequest],
-        post: impl FnOnce(*mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int,
+        mut post: impl FnMut(*mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int,
     ) -> Result<(), Refused> {
         let fill = |link: &mut ibv_recv_wr, request: &ReceiveRequest| {
             link.wr_id = request.id.0;
             link.sg_list = ptr::from_ref(&request.sge).cast_mut().cast();
         };
-        self.post(requests, fill, post)
+        for (index, chain) in requests.chunks(LONGEST_RECEIVE_CHAIN).enumerate() {
+            self.post(chain, fill, &mut post).map_err(|Refused { posted, cause }| Refused {
+                posted: posted.map(|posted| index * LONGEST_RECEIVE_CHAIN + posted),
+                cause,
+            })?;
+        }
+        Ok(())
     }
 }
 

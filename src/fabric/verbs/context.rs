@@ -3,6 +3,7 @@
 use super::{
     handle::{Object, Owned, Plain, check, is_unsupported, set_nonblocking, text},
     mailbox::Notices,
+    quirks::Quirks,
     sys::*,
 };
 use crate::{
@@ -22,6 +23,7 @@ pub(super) struct Context {
     pub name: String,
     pub attributes: ibv_device_attr,
     pub is_iwarp: bool,
+    pub quirks: Quirks,
     pub notices: Notices,
     // Dropped in this order.
     pub domain: Owned<ibv_pd>,
@@ -54,10 +56,12 @@ impl Context {
         check(unsafe { ibv_query_device(handle.as_ptr(), &mut attributes) }).map_err(failed)?;
         // SAFETY: the context is live, and the domain is new.
         let domain = unsafe { Owned::new(ibv_alloc_pd(handle.as_ptr())) }.map_err(failed)?;
+        let is_iwarp = transport == ibv_transport_type::IBV_TRANSPORT_IWARP;
         let context = Self {
             name: name.clone(),
             attributes,
-            is_iwarp: transport == ibv_transport_type::IBV_TRANSPORT_IWARP,
+            is_iwarp,
+            quirks: Quirks::of(attributes.vendor_id, is_iwarp),
             notices: Notices::default(),
             domain,
             // SAFETY: the context is live, and keeps the descriptor open for longer.
@@ -79,10 +83,6 @@ impl Context {
         }
     }
 
-    pub fn is_soft_roce(&self) -> bool {
-        self.attributes.vendor_id == 0xff_ffff
-    }
-
     pub fn has_atomics(&self) -> bool {
         self.attributes.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE
     }
@@ -99,6 +99,18 @@ impl Context {
             }
             None => Error::os(attempt, cause),
         }
+    }
+
+    /// The same for a post. An iWARP card may refuse one because the connection has ended.
+    #[cold]
+    pub fn posting_error(&self, what: &str, cause: io::Error) -> Error {
+        let may_have_ended =
+            matches!(cause.raw_os_error(), Some(libc::EINVAL | libc::ENOTCONN | libc::EIO));
+        let error = self.error(format_args!("post {what}"), cause);
+        if !(self.is_iwarp && may_have_ended) || self.notices.failure().is_some() {
+            return error;
+        }
+        Error::new(ErrorKind::Disconnected, format!("the connection has ended: {error}"))
     }
 
     /// The same for a call that pins memory, as registering and making queues do.

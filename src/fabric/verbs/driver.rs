@@ -1,13 +1,14 @@
 //! One poller's side of a card.
 
 use super::{
+    adapter::Adapter,
     chain::{self, Chain, Refused},
     cm::Manager,
     completions::{CANNOT_BE_POLLED, Completions},
     context::Context,
     mailbox::{Notice, Tag},
     notices::Subscription,
-    queues::Queues,
+    queues::{Queue, Queues},
     sys::{ibv_post_recv, ibv_post_srq_recv, ibv_recv_wr, ibv_send_wr},
     watch::{Source, Watch},
 };
@@ -40,6 +41,8 @@ pub(super) struct CardDriver {
     device_events: Option<Watch>,
     manager: Manager,
     queues: Queues,
+    /// On a card that needs one. Then every poll needs care.
+    adapter: Option<Box<Adapter>>,
 }
 
 impl CardDriver {
@@ -63,12 +66,13 @@ impl CardDriver {
         Ok(Self {
             sends: Chain::new(),
             receives: Chain::new(),
-            needs_care: false,
+            needs_care: true,
             events: Vec::new(),
 
             device_events: context.event_fd().map(watch).transpose()?,
             manager,
             queues,
+            adapter: context.quirks.need_adapter().then(|| Box::new(Adapter::new(context))),
         })
     }
 
@@ -100,6 +104,9 @@ impl CardDriver {
     #[cold]
     fn poll_with_care(&mut self, into: &mut [Completion], events: &mut Vec<Event>) -> Polled {
         self.report(events);
+        if self.adapter.is_some() {
+            return self.poll_in_order(into);
+        }
         let completions = &mut self.queues.completions;
         if completions.has_early() {
             return Polled { completions: completions.give_early(into), busy: true };
@@ -107,6 +114,37 @@ impl CardDriver {
         let count = completions.poll_all(into);
         self.needs_care = !completions.failed.is_empty();
         Polled { completions: count, busy: self.needs_care }
+    }
+
+    /// Polls until a completion is in its turn, or the card has no more.
+    fn poll_in_order(&mut self, into: &mut [Completion]) -> Polled {
+        let Some(adapter) = &mut self.adapter else { return Polled::default() };
+        let (completions, reorder) = (&mut self.queues.completions, &mut adapter.reorder);
+        while reorder.ready.is_empty() {
+            let count = match completions.give_early(into) {
+                0 => completions.poll_all(into),
+                early => early,
+            };
+            into[..count].iter().for_each(|completion| reorder.take(completion));
+            if count == 0 {
+                break;
+            }
+        }
+        let count = into.len().min(reorder.ready.len());
+        into.iter_mut().zip(reorder.ready.drain(..count)).for_each(|(slot, ready)| *slot = ready);
+        let has_more = !reorder.ready.is_empty() || completions.has_early();
+        Polled { completions: count, busy: has_more || !completions.failed.is_empty() }
+    }
+
+    /// Follows a reset or a destruction that has succeeded.
+    fn forget_requests(&mut self, queue: QueueId) {
+        let Some(adapter) = &mut self.adapter else { return };
+        // They bear the adapter's numbers, which mean nothing afterwards.
+        let mut early = [Completion::default()];
+        while self.queues.completions.give_early(&mut early) > 0 {
+            adapter.reorder.take(&early[0]);
+        }
+        adapter.reorder.forget(queue);
     }
 
     /// Hands over the events. The poller polls until nothing comes before it handles one, so the
@@ -201,14 +239,16 @@ impl CardDriver {
         what: &str,
         refused: Refused,
     ) -> Result<(), PartlyPosted> {
-        let error = self.queues.context.error(format_args!("post {what}"), refused.cause);
+        let error = self.queues.context.posting_error(what, refused.cause);
         if let Some(posted) = refused.posted {
             return Err((posted, error));
         }
         // The card may hold any part of the chain, so all of it has to end with the queue.
         let reason = error.to_string();
+        let has_ended = error.kind() == ErrorKind::Disconnected;
+        let kind = if has_ended { error.kind() } else { ErrorKind::DeviceFailed };
         match target {
-            ReceiveTarget::Queue(id) => self.fail_queue(id, ErrorKind::DeviceFailed, &reason),
+            ReceiveTarget::Queue(id) => self.fail_queue(id, kind, &reason),
             ReceiveTarget::Shared(id) => self.fail_users(self.queues.shared[id.0].tag, &reason),
         }
         Ok(())
@@ -243,8 +283,21 @@ impl CardDriver {
         requests: &[SendRequest],
         sges: &[Sge],
     ) -> Result<Posted, PartlyPosted> {
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.post_chain(queue, first, requests, sges) }
+        let Some(adapter) = &mut self.adapter else {
+            // SAFETY: the caller's promise is the same.
+            return unsafe { self.post_chain(queue, first, requests, sges) };
+        };
+        let Queue { raw, pair, .. } = &self.queues.pairs[queue.0];
+        let confirms = pair.spec.confirms_delivery;
+        // SAFETY: the queue pair is live; the rest is the caller's promise.
+        let outcome = unsafe {
+            adapter.post_sends((queue, first), (requests, sges), confirms, |id, requests, sges| {
+                self.sends.post_sends(raw.as_ptr(), id, requests, sges)
+            })
+        };
+        (outcome.map_err(|error| (0, error))?)
+            .or_else(|refused| self.refused(ReceiveTarget::Queue(queue), "a request", refused))
+            .map(|()| Posted::InFlight)
     }
 }
 
@@ -278,14 +331,14 @@ impl Driver for CardDriver {
     fn reset_queue(&mut self, queue: QueueId, psn: Psn) -> Result<QueuePairAddress> {
         self.begin_change()?;
         self.forget_events(queue);
-        self.queues.reset(queue, psn)
+        self.queues.reset(queue, psn).inspect(|_| self.forget_requests(queue))
     }
 
     fn destroy_queue(&mut self, queue: QueueId) -> Result<()> {
         // A forked child goes on, and destroys nothing of its parent's.
         let _ = self.begin_change();
         self.forget_events(queue);
-        self.queues.destroy(queue)
+        self.queues.destroy(queue).inspect(|()| self.forget_requests(queue))
     }
 
     unsafe fn post_sends(
@@ -299,7 +352,9 @@ impl Driver for CardDriver {
         unsafe {
             match requests {
                 // With the length known, the loop and most of the saving of registers fall away.
-                [_] => self.post_chain(queue, first, &requests[..1], sges),
+                [_] if self.adapter.is_none() => {
+                    self.post_chain(queue, first, &requests[..1], sges)
+                }
                 _ => self.post_long_chain(queue, first, requests, sges),
             }
         }
@@ -320,15 +375,24 @@ impl Driver for CardDriver {
                 }
             }
         };
-        self.receives
-            .post_receives(requests, post)
-            .or_else(|refused| self.refused(target, "a receive", refused))
+        let outcome = match (&mut self.adapter, target) {
+            (Some(adapter), ReceiveTarget::Queue(queue)) => {
+                adapter.post_receives(queue, requests, |own| self.receives.post_receives(own, post))
+            }
+            _ => self.receives.post_receives(requests, post),
+        };
+        outcome.or_else(|refused| self.refused(target, "a receive", refused))
     }
 
     unsafe fn post_scatter(&mut self, queue: QueueId, id: WorkId, sges: &[Sge]) -> Result<()> {
+        let raw = self.queues.pairs[queue.0].raw.as_ptr();
         // SAFETY: the queue pair is live; the rest is the caller's promise.
-        unsafe { chain::post_scatter(self.queues.pairs[queue.0].raw.as_ptr(), id, sges) }
-            .map_err(|cause| self.queues.context.error("post a receive", cause))
+        let post = |id| unsafe { chain::post_scatter(raw, id, sges) };
+        let outcome = match &mut self.adapter {
+            Some(adapter) => adapter.post_scatter((queue, id), post),
+            None => post(id),
+        };
+        outcome.map_err(|cause| self.queues.context.posting_error("a receive", cause))
     }
 
     fn poll(&mut self, completions: &mut [Completion], events: &mut Vec<Event>) -> Polled {

@@ -1,5 +1,6 @@
 //! InfiniBand, RoCE and iWARP cards, through libibverbs and librdmacm.
 
+mod adapter;
 mod chain;
 mod cm;
 mod completions;
@@ -11,11 +12,14 @@ mod gids;
 mod handle;
 mod mailbox;
 mod memory;
+mod namespace;
 mod notices;
 mod port;
 mod probe;
 mod queue_pair;
 mod queues;
+mod quirks;
+mod reorder;
 mod route;
 mod sys;
 mod timers;
@@ -46,6 +50,11 @@ pub(super) fn list(list: &mut DeviceList) {
             Err(problem) => list.problems.push(problem),
         }
     }
+}
+
+/// The name of the card that has this IP address, if the connection manager knows one.
+pub(super) fn owner_of(address: IpAddr) -> Option<String> {
+    cm::owner_of(address)
 }
 
 /// Opens the card called `name`, if there is one.
@@ -133,8 +142,7 @@ impl Fabric for Card {
     }
 
     fn ports(&self) -> Result<Vec<PortInfo>> {
-        if self.context.is_soft_roce() {
-            // Its query reads the state and only then waits for a change of link that is under way.
+        if self.context.quirks.port_query_lags {
             Port::all(&self.context)?;
         }
         Port::all(&self.context)?.iter().map(Port::info).collect()
@@ -162,6 +170,10 @@ impl Fabric for Card {
         len: usize,
         access: Access,
     ) -> Result<(Box<dyn Region>, RemoteKey)> {
+        if self.context.quirks.reads_land_as_writes {
+            // A READ's buffer is registered anew there, by an address that a dma-buf lacks.
+            return Err(Error::unsupported(&self.info.name, "dma-buf registration"));
+        }
         let region = Registration::of_dmabuf(&self.context, fd, offset, len, access)?;
         let key = Exposure::key(&region);
         Ok((Box::new(region), key))

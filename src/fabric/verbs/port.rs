@@ -3,7 +3,8 @@
 use super::sys::{ibv_port_state::*, *};
 use super::{
     context::{Context, limit},
-    handle::{Plain, check, is_unsupported, text},
+    handle::{Plain, check, is_unsupported},
+    namespace::{interface_name, is_foreign},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -83,6 +84,15 @@ impl<'a> Port<'a> {
         Mtu::from_code(self.attributes.active_mtu as u8).unwrap_or(Mtu::MIN)
     }
 
+    /// In Mb/s. The lanes and their speed each come as one bit.
+    fn rate(&self) -> u32 {
+        const LANES: [u32; 5] = [1, 4, 8, 12, 2];
+        const SPEEDS: [u32; 8] = [2_500, 5_000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000];
+        let decode =
+            |table: &[u32], bit: u8| *table.get(bit.trailing_zeros() as usize).unwrap_or(&0);
+        decode(&LANES, self.attributes.active_width) * decode(&SPEEDS, self.attributes.active_speed)
+    }
+
     pub fn max_message_size(&self) -> usize {
         self.attributes.max_msg_sz as usize
     }
@@ -93,6 +103,7 @@ impl<'a> Port<'a> {
             state: self.state(),
             link_layer: self.link_layer(),
             active_mtu: self.mtu(),
+            rate: self.rate(),
             lid: self.lid(),
             subnet_manager_lid: Lid::new(self.attributes.sm_lid),
             gids: self.gids()?,
@@ -112,6 +123,11 @@ impl<'a> Port<'a> {
         })
     }
 
+    /// The place of its first full membership. Two limited members do not hear each other.
+    pub fn default_pkey_index(&self) -> u16 {
+        self.pkeys().find(|(_, pkey)| pkey.get() & 0x8000 != 0).map_or(0, |(index, _)| index)
+    }
+
     fn pkeys(&self) -> impl Iterator<Item = (u16, PKey)> {
         (0..self.attributes.pkey_tbl_len).filter_map(|index| Some((index, self.pkey(index)?)))
     }
@@ -125,14 +141,14 @@ impl<'a> Port<'a> {
 
     /// The entry at `index`, which must be in use.
     pub fn gid(&self, index: u8) -> Result<GidEntry> {
-        if let Some(entry) = self.read_gid(index)? {
+        if let Some(entry) = self.read_gid(index)?.and_then(|entry| self.convert(&entry)) {
             return Ok(entry);
         }
         let problem = format!("{self} has no GID at index {index}");
         Err(super::gids::not_found(&problem, &self.gids()?))
     }
 
-    /// The entries in use, as far as a work request can name them.
+    /// The entries of this network namespace, as far as a work request can name them.
     pub fn gids(&self) -> Result<Vec<GidEntry>> {
         let len = limit(self.attributes.gid_tbl_len);
         let ports = usize::from(self.context.attributes.phys_port_cnt);
@@ -143,14 +159,23 @@ impl<'a> Port<'a> {
         };
         let Ok(count) = usize::try_from(count) else {
             let indices = (0..=u8::MAX).take(len);
-            return indices.filter_map(|index| self.read_gid(index).transpose()).collect();
+            table =
+                indices.filter_map(|it| self.read_gid(it).transpose()).collect::<Result<_>>()?;
+            return Ok(self.local(&table));
         };
-        let ours =
-            table.iter().take(count).filter(|entry| entry.port_num == u32::from(self.number));
-        Ok(ours.filter_map(|entry| self.convert(entry)).collect())
+        table.truncate(count);
+        table.retain(|entry| entry.port_num == u32::from(self.number));
+        Ok(self.local(&table))
     }
 
-    fn read_gid(&self, index: u8) -> Result<Option<GidEntry>> {
+    fn local(&self, table: &[ibv_gid_entry]) -> Vec<GidEntry> {
+        let is_local = |entry: &&ibv_gid_entry| {
+            !self.is_roce() || !is_foreign(to_gid(entry.gid).to_ip(), entry.ndev_ifindex)
+        };
+        table.iter().filter(is_local).filter_map(|entry| self.convert(entry)).collect()
+    }
+
+    fn read_gid(&self, index: u8) -> Result<Option<ibv_gid_entry>> {
         if usize::from(index) >= limit(self.attributes.gid_tbl_len) {
             return Ok(None);
         }
@@ -163,8 +188,8 @@ impl<'a> Port<'a> {
             outcome => outcome,
         };
         match outcome {
-            Ok(()) => Ok(self.convert(&entry)),
-            // A gap, or an address of another network namespace.
+            Ok(()) => Ok(Some(entry)),
+            // A gap.
             Err(cause) if matches!(cause.raw_os_error(), Some(libc::ENODATA | libc::EINVAL)) => {
                 Ok(None)
             }
@@ -199,7 +224,7 @@ impl<'a> Port<'a> {
             _ => GidKind::RoceV1,
         };
         let index = entry.gid_index.try_into().ok().filter(|_| gid != Gid::UNSPECIFIED)?;
-        Some(GidEntry { index, gid, kind, interface: interface_name(entry.ndev_ifindex) })
+        Some(GidEntry { index, gid, kind, interface: interface_name(entry.ndev_ifindex).ok() })
     }
 }
 
@@ -212,11 +237,4 @@ impl std::fmt::Display for Port<'_> {
 pub(super) fn to_gid(gid: ibv_gid) -> Gid {
     // SAFETY: both views of the union are 16 plain bytes.
     Gid::from_bytes(unsafe { gid.raw })
-}
-
-fn interface_name(index: u32) -> Option<String> {
-    let mut name = [0; libc::IF_NAMESIZE];
-    // SAFETY: the buffer has the size that the call asks for.
-    let found = index != 0 && !unsafe { libc::if_indextoname(index, name.as_mut_ptr()) }.is_null();
-    found.then(|| text(&name))
 }

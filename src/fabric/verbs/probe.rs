@@ -13,7 +13,7 @@ use crate::{
 use std::ptr::null_mut;
 
 pub(super) fn describe(context: &Context) -> Result<DeviceInfo> {
-    let card = &context.attributes;
+    let (card, quirks) = (&context.attributes, &context.quirks);
     let ports = Port::all(context)?;
     let [reliable, unreliable, datagram] =
         if context.is_iwarp { [true, false, false] } else { try_transports(context) };
@@ -25,11 +25,16 @@ pub(super) fn describe(context: &Context) -> Result<DeviceInfo> {
         unreliable_connected: unreliable,
         unreliable_datagram: datagram,
         connect_by_address: !context.is_iwarp,
+        immediate_data: quirks.immediate_data,
+        rnr_retry: !context.is_iwarp,
+        acknowledged_sends: !context.is_iwarp,
+        ack_timeout: quirks.times_out,
+        reset_in_place: quirks.resets,
         atomics: reliable && context.has_atomics(),
         multicast: datagram && card.max_mcast_grp > 0,
         shared_receive_queues: card.max_srq > 0 && card.max_srq_wr > 0,
         // The cards that lack RC, such as EFA, are those that want every send signalled.
-        selective_signalling: reliable,
+        selective_signalling: reliable && !quirks.need_adapter(),
         // Nor do they put a GRH before a datagram.
         datagram_sources: datagram && reliable,
         locks_memory: true,
@@ -38,7 +43,10 @@ pub(super) fn describe(context: &Context) -> Result<DeviceInfo> {
         max_queue_depth: limit(card.max_qp_wr.min(card.max_cqe / 2)),
         max_shared_queue_depth: limit(card.max_srq_wr.min(card.max_cqe)),
         max_segments,
-        max_read_segments: limit(card.max_sge_rd).max(1).min(max_segments),
+        max_read_segments: match quirks.posted_reads.is_some() || quirks.reads_land_as_writes {
+            true => 1,
+            false => limit(card.max_sge_rd).max(1).min(max_segments),
+        },
         max_reads: max_reads.try_into().unwrap_or(u8::MAX),
     };
     Ok(DeviceInfo {
@@ -52,15 +60,11 @@ pub(super) fn describe(context: &Context) -> Result<DeviceInfo> {
 
 fn description(context: &Context) -> String {
     let card = &context.attributes;
-    let vendor = match card.vendor_id {
-        _ if context.is_soft_roce() => return "Soft-RoCE, emulated by the kernel".into(),
-        0x02c9 | 0x15b3 => "NVIDIA (Mellanox)".into(),
-        0x8086 | 0x1175 => "Intel".into(),
-        0x14e4 => "Broadcom".into(),
-        0x1425 => "Chelsio".into(),
-        0x1d0f => "Amazon".into(),
-        other => format!("vendor {other:#x},"),
-    };
+    let unknown = || format!("vendor {:#x},", card.vendor_id);
+    let vendor = context.quirks.vendor.map_or_else(unknown, String::from);
+    if context.quirks.is_emulated {
+        return format!("{vendor}, emulated by the kernel");
+    }
     let protocol = if context.is_iwarp { ", iWARP" } else { "" };
     format!("{vendor} part {}, firmware {}{protocol}", card.vendor_part_id, text(&card.fw_ver))
 }

@@ -74,7 +74,7 @@ impl QueuePair {
         };
         let count = |value: usize| u32::try_from(value).unwrap_or(u32::MAX);
         let own_receives = |value| if spec.shared_receives.is_some() { 0 } else { count(value) };
-        let mut inline_limit = spec.inline_limit;
+        let mut inline_limit = if context.quirks.inline_data { spec.inline_limit } else { 0 };
         let handle = loop {
             wish.cap = ibv_qp_cap {
                 max_send_wr: count(spec.send_depth),
@@ -124,9 +124,13 @@ impl QueuePair {
             qkey: spec.qkey,
             max_reads: spec.max_reads,
         };
+        let pkey_index = match spec.pkey {
+            Some(pkey) => port.pkey_index(pkey)?,
+            None => port.default_pkey_index(),
+        };
         let mut state = self.state.lock();
         state.psn = psn;
-        state.place = (port.number, spec.pkey.map_or(Ok(0), |pkey| port.pkey_index(pkey))?);
+        state.place = (port.number, pkey_index);
         self.enter_init(&state)?;
         if spec.transport == TransportKind::UnreliableDatagram {
             self.enter(&state, IBV_QPS_RTR, Plain::zeroed(), Mask(0))?;
@@ -233,6 +237,10 @@ impl QueuePair {
         })?;
         state.groups.push((group, lid));
         Ok(())
+    }
+
+    pub fn groups(&self) -> Vec<(Gid, Lid)> {
+        self.state.lock().groups.clone()
     }
 
     pub fn detach(&self, group: Gid, lid: Lid) -> Result<()> {
@@ -357,10 +365,11 @@ impl Attempt {
             state.place = place;
             queue_pair.enter_init(&state)?;
         }
-        // Soft-RoCE takes 7 retries to mean for ever, and would never notice a lost peer. One
-        // fewer, each twice as patient, waits at least as long as was asked.
+        // One retry fewer, each twice as patient, waits at least as long as was asked.
         let (retries, ack_timeout) = match spec.retries {
-            7 if queue_pair.context.is_soft_roce() => (6, spec.ack_timeout.saturating_mul(2)),
+            7 if queue_pair.context.quirks.retries_without_end => {
+                (6, spec.ack_timeout.saturating_mul(2))
+            }
             retries => (retries, spec.ack_timeout),
         };
         state.params = Some(Box::new(*params));

@@ -93,6 +93,15 @@ impl Queues {
 
     fn build(&mut self, spec: &QueueSpec, reserved: &mut Reserved) -> Result<(Queue, QueueGrant)> {
         let port = Port::query(&self.context, spec.port.number)?.active()?;
+        let send_depth =
+            spec.send_depth.min(self.context.quirks.posted_reads.unwrap_or(usize::MAX));
+        // Only iWARP has to ask, with a READ behind each chain.
+        let confirms_delivery = spec.confirms_delivery && self.context.is_iwarp;
+        let spec = &QueueSpec {
+            send_depth: send_depth << usize::from(confirms_delivery),
+            confirms_delivery,
+            ..spec.clone()
+        };
         let shared = spec.shared_receives.map(|id| &self.shared[id.0]);
         self.check_support(&[], shared.map(|shared| shared.tag))?;
         let mut reserve = |entries| {
@@ -110,7 +119,15 @@ impl Queues {
             }
             (None, _) => [reserve(spec.send_depth + spec.receive_depth)?; 2],
         };
-        let tag = self.mail.new_tag();
+        let (queue, inline_limit) = self.make_pair(spec, completions)?;
+        let address = queue.pair.initialize(&port, spec.psn)?;
+        Ok((queue, QueueGrant { address, send_depth, inline_limit, copies_inline: true }))
+    }
+
+    /// One in the RESET state, and its inline limit.
+    fn make_pair(&self, spec: &QueueSpec, completions: [Room; 2]) -> Result<(Queue, usize)> {
+        let (tag, shared) =
+            (self.mail.new_tag(), spec.shared_receives.map(|id| &self.shared[id.0]));
         let wish = ibv_qp_init_attr {
             qp_context: tag.as_context(),
             send_cq: completions[0].raw.as_ptr(),
@@ -130,11 +147,32 @@ impl Queues {
             shared_receives: shared.map(|shared| shared.tag),
             ending: Ending::default(),
         };
-        let address = queue.pair.initialize(&port, spec.psn)?;
-        Ok((queue, QueueGrant { address, inline_limit, copies_inline: true }))
+        Ok((queue, inline_limit))
+    }
+
+    /// Puts a new queue pair in the place of one that cannot be reset.
+    fn replace(&mut self, id: QueueId, psn: Psn) -> Result<QueuePairAddress> {
+        let old = &self.pairs[id.0];
+        self.check_support(&old.completions, old.shared_receives)?;
+        let port = Port::query(&self.context, old.pair.spec.port.number)?.active()?;
+        let (mut new, _) = self.make_pair(&old.pair.spec, old.completions)?;
+        let address = new.pair.initialize(&port, psn)?;
+        old.pair.groups().into_iter().try_for_each(|(group, lid)| new.pair.attach(group, lid))?;
+        self.take_completions(id);
+        self.pairs[id.0].pair.destroy()?;
+        self.take_completions(id);
+        let old = &mut self.pairs[id.0];
+        self.by_tag.remove(&old.tag);
+        self.by_tag.insert(new.tag, id);
+        new.reserved = std::mem::take(&mut old.reserved);
+        *old = new;
+        Ok(address)
     }
 
     pub fn reset(&mut self, id: QueueId, psn: Psn) -> Result<QueuePairAddress> {
+        if !self.context.quirks.resets {
+            return self.replace(id, psn);
+        }
         let port = self.pairs[id.0].pair.spec.port.number;
         // Before, because some providers delete its completions, among them a shared queue's
         // buffers. After, because others keep them, in room that the new life needs.

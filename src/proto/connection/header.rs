@@ -23,7 +23,7 @@ pub(crate) enum Frame {
     Resume,
     /// On TCP: the address of a queue pair on the first card's path, in the attempt with this number.
     Rejoin(u16),
-    /// On TCP: only something for the peer's kernel to acknowledge.
+    /// On TCP, only something for the peer's kernel to acknowledge. On iWARP, only a count of receives.
     Ping,
     /// Ready to send: the next message is large. In parts, it takes more than one send on the bulk queue pair.
     Rts {

@@ -23,4 +23,9 @@ impl Liveness {
         // Each of the two is noticed up to an interval late, and begins up to two late.
         Self { interval: deadline / 8, silence: deadline * 2 / 3, grace: deadline / 4 }
     }
+
+    /// The looks after which a card's path that has no timeout of its own is given up.
+    pub fn most_unanswered(&self) -> u32 {
+        self.grace.div_duration_f32(self.interval.min(Self::CARD_INTERVAL)) as u32
+    }
 }

@@ -4,6 +4,7 @@ use super::{
     announced::{Announced, Large},
     header::{Frame, Header},
     limits::{FRAME_SIZE, MAX_DEPTH, Violation, credits_for},
+    pacing::Pacing,
     resume::Resume,
     unconfirmed::Unconfirmed,
 };
@@ -119,7 +120,8 @@ impl Sender {
     /// On a `plain` connection's queue pairs each frame ends in its header, in a buffer of its own.
     pub fn on_hello(&mut self, max_message_size: usize, plain: bool) {
         if plain {
-            let (payload, parts) = (FRAME_SIZE - Header::LEN, (self.room.parts - 1).max(1));
+            let (payload, parts) =
+                (FRAME_SIZE - Header::LEN - Pacing::LEN, (self.room.parts - 1).max(1));
             self.room = Room { whole: payload, first: payload, next: payload, parts };
         }
         self.max_message_size = self.max_message_size.min(max_message_size);

@@ -105,6 +105,7 @@ impl QueuePair {
             copies_inline: grant.copies_inline,
             datagrams,
             atomics: capabilities.atomics,
+            immediate_data: capabilities.immediate_data,
         };
         let ring = if let Receiving::Ring(ring) = settings.receiving { Some(ring) } else { None };
         let mut pair = Self {
@@ -113,7 +114,7 @@ impl QueuePair {
             state: if datagrams { State::Ready } else { State::New },
             sends: SendQueue::new(
                 limits,
-                spec.send_depth,
+                grant.send_depth,
                 settings.doorbell_batch,
                 settings.signal_interval,
             ),

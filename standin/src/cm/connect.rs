@@ -4,7 +4,6 @@ use super::{Event, Id, Manager, QKEY, Stage};
 use crate::{
     abi::{CmId, ConnParam, QpAttr, UdParam, access, cm_event, mask, state},
     handle::Handle,
-    profile::PROFILE,
     world::{Outcome, Report, World, call, ensure},
 };
 use std::mem::MaybeUninit;
@@ -13,11 +12,12 @@ use std::mem::MaybeUninit;
 const NO_LISTENER: (i32, i32) = (8, 1);
 const BY_THE_PROGRAM: (i32, i32) = (28, 2);
 
-/// Private data as it arrives: padded with zeros to all the `room` that its message has.
+/// Private data as it arrives: but for iWARP, padded with zeros to all the `room` that its message has.
 ///
 /// # Safety
 /// `address` points to `len` bytes.
-unsafe fn padded(address: usize, len: u8, room: usize) -> Outcome<Vec<u8>> {
+unsafe fn padded(id: &Id, address: usize, len: u8, room: usize) -> Outcome<Vec<u8>> {
+    let room = if id.is_iwarp() { len.into() } else { room };
     ensure(usize::from(len) <= room, libc::EINVAL)?;
     let mut bytes = vec![0u8; room];
     if len > 0 {
@@ -33,7 +33,7 @@ impl Id {
     /// Checks this side's parameters, and turns them to the peer's point of view.
     fn offer(&self, given: &ConnParam) -> Outcome<ConnParam> {
         const CARD_LIMIT: u8 = 0xff;
-        let limit = PROFILE.max_reads[self.port.ok_or(libc::EINVAL)?.card];
+        let limit = self.port.ok_or(libc::EINVAL)?.profile().max_reads;
         let checked = |count| match count {
             CARD_LIMIT => Ok(limit),
             _ => ensure(self.datagram || count <= limit, libc::EINVAL).map(|()| count),
@@ -50,7 +50,8 @@ impl Id {
     /// What the kernel proposes for the step to `qp_state`. Like the kernel, it passes on the
     /// peer's wishes without holding them against this card's limits.
     fn queue_attributes(&self, qp_state: u32) -> Outcome<(QpAttr, u32)> {
-        let port_num = self.port.ok_or(libc::EINVAL)?.number;
+        let port = self.port.ok_or(libc::EINVAL)?;
+        let port_num = port.number;
         let mut attributes = QpAttr { qp_state, ..QpAttr::default() };
         let mask = match (qp_state, self.heard) {
             _ if self.datagram => {
@@ -58,7 +59,9 @@ impl Id {
                 mask::PKEY_INDEX | mask::PORT | mask::QKEY
             }
             (state::INIT, heard) => {
-                attributes.port_num = port_num;
+                // The IP interface is in the first partition of which the port is a full member.
+                let full = port.pkeys().iter().position(|pkey| pkey & 0x8000 != 0);
+                (attributes.port_num, attributes.pkey_index) = (port_num, full.unwrap_or(0) as u16);
                 attributes.qp_access_flags = match heard.map(|(peer, _)| peer.responder_resources) {
                     None => 0,
                     Some(0) => access::REMOTE_WRITE,
@@ -101,8 +104,8 @@ impl World {
         given: &ConnParam,
         private_data: Vec<u8>,
     ) -> Outcome {
-        let manager = &mut self.manager;
-        let id = manager.id_at(handle, Stage::RouteResolved)?;
+        let id = self.manager.id_at(handle, Stage::RouteResolved)?;
+        ensure(!(id.datagram && id.is_iwarp()), libc::ENOSYS)?;
         let offer = id.offer(given)?;
         (id.stage, id.retry_count) = (Stage::Asking, offer.retry_count);
         let id = id.clone();
@@ -110,10 +113,9 @@ impl World {
         else {
             unreachable!("its route is resolved");
         };
-        if [from, to]
-            .iter()
-            .any(|port| self.ports_down.contains(port) || self.cards[port.card].failed)
-        {
+        let is_reached = self.joins([from, to]);
+        let manager = &mut self.manager;
+        if !is_reached {
             manager.end(handle, Event::new(handle, cm_event::UNREACHABLE, -libc::ETIMEDOUT));
             return Ok(());
         }
@@ -148,7 +150,37 @@ impl World {
     }
 }
 
+impl World {
+    /// On iWARP the kernel connects the two queue pairs, and there is no third step.
+    fn accept_stream(&mut self, handle: Handle<CmId>, given: &ConnParam, data: Vec<u8>) -> Outcome {
+        let id = self.manager.id_at(handle, Stage::Asked)?.clone();
+        let offer = id.offer(given)?;
+        let (Some(peer), Some((asked, _))) = (id.peer, id.heard) else {
+            return Err(libc::ECONNRESET);
+        };
+        let end = |id: Handle<CmId>, number| {
+            let port = self.manager.ids[id].port?;
+            let queue = *self.cards[port.card].numbers.get(&number)?;
+            (self.queue_pairs[queue].state() <= state::INIT).then_some((queue, id, port))
+        };
+        let own = end(handle, given.qp_num).ok_or(libc::EINVAL)?;
+        let theirs = end(peer, asked.qp_num).ok_or(libc::ECONNRESET)?;
+        self.open_streams([own, theirs]);
+        for (id, data) in [(handle, Vec::new()), (peer, data)] {
+            self.manager.ids[id].stage = Stage::Connected;
+            let event = Event::new(id, cm_event::ESTABLISHED, 0);
+            self.manager.tell(event.with_connection(ConnParam { qp_num: 0, ..offer }, data));
+        }
+        Ok(())
+    }
+}
+
 impl Manager {
+    /// Tells an id that its TCP connection has closed.
+    pub fn part(&mut self, handle: Handle<CmId>) {
+        self.end(handle, Event::new(handle, cm_event::DISCONNECTED, 0));
+    }
+
     /// Gives an id its last event.
     fn end(&mut self, handle: Handle<CmId>, event: Event) {
         self.unlink(handle);
@@ -166,6 +198,9 @@ impl Manager {
 
     fn turn_down(&mut self, handle: Handle<CmId>, reason: (i32, i32), private_data: Vec<u8>) {
         let event = match self.ids[handle].datagram {
+            false if self.ids[handle].is_iwarp() => {
+                Event::new(handle, cm_event::REJECTED, -libc::ECONNREFUSED)
+            }
             false => Event::new(handle, cm_event::REJECTED, reason.0),
             true => Event::new(handle, cm_event::UNREACHABLE, reason.1),
         };
@@ -206,6 +241,8 @@ impl Manager {
     fn disconnect(&mut self, handle: Handle<CmId>) -> Outcome {
         let id = &mut self.ids[handle];
         match (id.stage, id.peer) {
+            // Its own stream tells it.
+            (Stage::Connected, _) if id.is_iwarp() => {}
             (Stage::Connected, Some(peer)) => {
                 id.stage = Stage::Leaving;
                 self.ids[peer].stage = Stage::Left;
@@ -245,7 +282,9 @@ unsafe extern "C" fn rdma_connect(handle: Handle<CmId>, given: &ConnParam) -> i3
     call(c"rdma_connect", |world| {
         let room = if world.manager.ids[handle].datagram { 180 } else { 56 };
         // SAFETY: the function's contract.
-        let private_data = unsafe { padded(given.private_data, given.private_data_len, room) }?;
+        let private_data = unsafe {
+            padded(&world.manager.ids[handle], given.private_data, given.private_data_len, room)
+        }?;
         world.request(handle, given, private_data)
     })
     .or_minus_one()
@@ -256,8 +295,13 @@ unsafe extern "C" fn rdma_accept(handle: Handle<CmId>, given: &ConnParam) -> i32
     call(c"rdma_accept", |world| {
         let room = if world.manager.ids[handle].datagram { 136 } else { 196 };
         // SAFETY: the function's contract.
-        let private_data = unsafe { padded(given.private_data, given.private_data_len, room) }?;
-        world.manager.accept(handle, given, private_data)
+        let private_data = unsafe {
+            padded(&world.manager.ids[handle], given.private_data, given.private_data_len, room)
+        }?;
+        match world.manager.ids[handle].is_iwarp() {
+            true => world.accept_stream(handle, given, private_data),
+            false => world.manager.accept(handle, given, private_data),
+        }
     })
     .or_minus_one()
 }
@@ -268,7 +312,8 @@ unsafe extern "C" fn rdma_reject(handle: Handle<CmId>, address: usize, len: u8) 
         let id = &world.manager.ids[handle];
         ensure(matches!(id.stage, Stage::Asked | Stage::Answered), libc::EINVAL)?;
         // SAFETY: the function's contract.
-        let private_data = unsafe { padded(address, len, if id.datagram { 136 } else { 148 }) }?;
+        let private_data =
+            unsafe { padded(id, address, len, if id.datagram { 136 } else { 148 }) }?;
         if let Some(peer) = world.manager.unlink(handle) {
             world.manager.turn_down(peer, BY_THE_PROGRAM, private_data);
         }
@@ -292,7 +337,11 @@ extern "C" fn rdma_establish(handle: Handle<CmId>) -> i32 {
 
 #[unsafe(no_mangle)]
 extern "C" fn rdma_disconnect(handle: Handle<CmId>) -> i32 {
-    call(c"rdma_disconnect", |world| world.manager.disconnect(handle)).or_minus_one()
+    call(c"rdma_disconnect", |world| {
+        world.queue_of(handle).into_iter().for_each(|queue| world.close_stream(queue));
+        world.manager.disconnect(handle)
+    })
+    .or_minus_one()
 }
 
 #[unsafe(no_mangle)]

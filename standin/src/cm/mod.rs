@@ -8,7 +8,8 @@ use crate::{
     device::new_context,
     handle::{Handle, Table},
     mailbox::Mailbox,
-    profile::{CARDS, Link, PROFILE, Port},
+    port::Port,
+    profile::{CARDS, Link},
     world::{JUNK, Outcome, Report, call, destroy, ensure, lock},
 };
 use std::{
@@ -23,8 +24,8 @@ const DATAGRAM_SPACE: u32 = 0x111;
 const QKEY: u32 = 0x0123_4567;
 
 /// The contexts that ids point to, and a null. As in librdmacm, they are not the caller's own.
-static CONTEXTS: LazyLock<[Handle<Context>; CARDS + 1]> = LazyLock::new(|| {
-    std::array::from_fn(|card| if card < CARDS { new_context(card, -1) } else { Handle::NULL })
+static CONTEXTS: LazyLock<Vec<Handle<Context>>> = LazyLock::new(|| {
+    (0..CARDS.len()).map(|card| new_context(card, -1)).chain([Handle::NULL]).collect()
 });
 
 #[derive(Default)]
@@ -168,7 +169,7 @@ impl Manager {
 
 #[unsafe(no_mangle)]
 extern "C" fn rdma_get_devices(count: Option<&mut MaybeUninit<i32>>) -> *const Handle<Context> {
-    count.map(|count| count.write(CARDS as i32));
+    count.map(|count| count.write(CARDS.len() as i32));
     CONTEXTS.as_ptr()
 }
 
@@ -178,7 +179,7 @@ extern "C" fn rdma_free_devices(_list: *const Handle<Context>) {}
 #[unsafe(no_mangle)]
 extern "C" fn rdma_create_event_channel() -> Handle<EventChannel> {
     call(c"rdma_create_event_channel", |world| {
-        ensure(PROFILE.link != Link::Unspecified, libc::ENODEV)?;
+        ensure(CARDS.iter().any(|card| card.link != Link::Unspecified), libc::ENODEV)?;
         let events = Mailbox::new()?;
         let channel = Handle::new(EventChannel { fd: events.fd() });
         world.manager.channels.insert(channel, events);
@@ -215,6 +216,7 @@ extern "C" fn rdma_create_id(
 #[unsafe(no_mangle)]
 extern "C" fn rdma_destroy_id(handle: Handle<CmId>) -> i32 {
     destroy(c"rdma_destroy_id", handle, |world| {
+        world.queue_of(handle).into_iter().for_each(|queue| world.close_stream(queue));
         world.manager.destroy_id(handle);
         Ok(())
     })

@@ -5,7 +5,8 @@ use crate::{
     abi::{AhAttr, CmId, Gid, GlobalRoute, IbAddr, JoinAttr, PathRecord, UdParam, cm_event},
     address::{FIRST_MULTICAST_LID, MULTICAST_NUMBER},
     handle::Handle,
-    profile::{Link, PROFILE, Port, ROCE_V1},
+    port::{Port, ROCE_V1},
+    profile::Link,
     world::{Outcome, Report, call, ensure},
 };
 use libc::{sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage};
@@ -54,8 +55,12 @@ pub(super) fn is_cardless(ip: IpAddr) -> bool {
     ip.is_unspecified() || ip == Ipv4Addr::LOCALHOST || ip == Ipv6Addr::LOCALHOST
 }
 
+fn managed_ports() -> impl Iterator<Item = Port> {
+    Port::all().filter(|port| port.profile().link != Link::Unspecified)
+}
+
 fn owner_of(ip: IpAddr) -> Option<Port> {
-    Port::all().find(|port| port.addresses().contains(&ip))
+    managed_ports().find(|port| port.addresses().contains(&ip))
 }
 
 /// The port's address in the family of `like`.
@@ -73,13 +78,17 @@ fn gid_of(port: Port, like: IpAddr) -> (Gid, u8) {
 }
 
 impl Id {
+    pub(super) fn is_iwarp(&self) -> bool {
+        self.port.is_some_and(|port| port.profile().is_iwarp())
+    }
+
     /// The way to the other end, once both ports are known, and its MTU.
     pub(super) fn path(&self) -> Outcome<(AhAttr, u32)> {
         let (Some(from), Some((remote, Some(to)))) = (self.port, self.remote) else {
             return Err(libc::EINVAL);
         };
         let mut attributes = address_vector(from, remote.ip(), gid_of(to, remote.ip()).0, to.lid());
-        if PROFILE.link == Link::InfiniBand {
+        if from.profile().link == Link::InfiniBand {
             (attributes.is_global, attributes.grh) = (0, GlobalRoute::default());
         }
         Ok((attributes, from.mtu().min(to.mtu())))
@@ -171,8 +180,10 @@ impl Manager {
         let local = id.local.as_mut().expect("it is bound");
         ensure(local.is_ipv4() == remote.is_ipv4(), libc::EINVAL)?;
         // As in the kernel, an address of this host is reached from the card that has it.
-        let from = id.port.or(owner_of(remote.ip())).unwrap_or(Port { card: 0, number: 1 });
+        let from = id.port.or(owner_of(remote.ip())).or(managed_ports().next());
+        let from = from.ok_or(libc::ENODEV)?;
         let to = if is_cardless(remote.ip()) { Some(from) } else { owner_of(remote.ip()) };
+        let to = to.filter(|to| to.profile().link == from.profile().link);
         if to.is_none() && !remote.ip().is_multicast() {
             self.tell(Event::new(handle, cm_event::ADDR_ERROR, -libc::EHOSTUNREACH));
             return Ok(());
@@ -191,13 +202,14 @@ impl Manager {
     fn join(&mut self, handle: Handle<CmId>, group: IpAddr, context: usize) -> Outcome {
         let id = &mut self.ids[handle];
         let from = id.port.filter(|_| id.datagram && group.is_multicast()).ok_or(libc::EINVAL)?;
+        ensure(from.profile().multicast, libc::ENOSYS)?;
         id.groups.push(group);
         let place = self.groups.iter().position(|&known| known == group).unwrap_or_else(|| {
             self.groups.push(group);
             self.groups.len() - 1
         });
         let (mut gid, mut lid) = (Gid::from(group), 0);
-        if PROFILE.link == Link::InfiniBand {
+        if from.profile().link == Link::InfiniBand {
             gid.0[..6].copy_from_slice(&[0xff, 0x12, 0x40, 0x1b, 0xff, 0xff]);
             lid = FIRST_MULTICAST_LID + place as u16;
         }

@@ -232,7 +232,8 @@ impl Driver for ShmDriver {
         crate::fabric::soft::only_partition("shm", spec.pkey)?;
         let queue = self.add_queue(spec);
         let address = self.queues[queue.0].address;
-        Ok((queue, QueueGrant { address, inline_limit: spec.inline_limit, copies_inline: false }))
+        let QueueSpec { send_depth, inline_limit, .. } = *spec;
+        Ok((queue, QueueGrant { address, send_depth, inline_limit, copies_inline: false }))
     }
 
     fn connect(&mut self, queue: QueueId, peer: &QueuePairAddress) -> Result<Option<Job>> {

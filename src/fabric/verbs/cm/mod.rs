@@ -8,7 +8,7 @@ mod id;
 mod origin;
 mod steps;
 
-pub(super) use origin::{Origin, is_this_host};
+pub(super) use origin::{Origin, is_this_host, owner_of};
 
 use super::{
     context::Context,

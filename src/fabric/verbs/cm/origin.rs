@@ -1,14 +1,17 @@
 //! Picks the source address that makes a route start at this device.
 
-use super::super::{
-    context::Context,
-    gids::{self, Family},
-    port::Port,
+use super::{
+    super::{
+        context::Context,
+        gids::{self, Family},
+        port::Port,
+    },
+    id::Channel,
 };
 use crate::{
     Result,
     fabric::{
-        PortChoice,
+        CmId, PortChoice, Selector, Service,
         tcp::{host_addresses, routed_source},
     },
     info::GidEntry,
@@ -17,6 +20,7 @@ use rustix::net::netdevice::name_to_index;
 use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6},
     os::unix::net::UnixDatagram,
+    sync::Arc,
 };
 
 /// Where the user opened the device.
@@ -30,6 +34,14 @@ pub(in super::super) struct Origin {
 /// Whether an address stands for this host, and so for no device in particular.
 pub(in super::super) fn is_this_host(ip: IpAddr) -> bool {
     ip.is_unspecified() || ip == Ipv4Addr::LOCALHOST || ip == Ipv6Addr::LOCALHOST
+}
+
+/// The name of the card that has this IP address.
+pub(in super::super) fn owner_of(ip: IpAddr) -> Option<String> {
+    let channel = Channel::new(&Arc::new(Selector::new().ok()?)).ok()?;
+    let mut id = channel.create_id(CmId(0), Service::Connected).ok()?;
+    id.bind(SocketAddr::new(ip, 0)).ok()?;
+    id.device()
 }
 
 impl Origin {
