@@ -95,7 +95,8 @@ impl<T: Transport> QueuePair<T> {
     /// [Flushes](Self::flush) it, and then [stops](Self::abort) it. A peer that was connected by IP
     /// address is told, and its calls fail with `Disconnected`.
     ///
-    /// On [`Rc`](super::Rc), a send waits for the peer to post a receive, and so does this.
+    /// On [`Rc`](super::Rc), a send waits for the peer to post a receive, and so does this. On iWARP it also
+    /// waits for the peer's card to have all that was sent.
     ///
     /// ```
     #[doc = include_str!("example_pair.txt")]
@@ -116,6 +117,12 @@ impl<T: Transport> QueuePair<T> {
         let (stopped, end) =
             self.handle.inspect(|pair, _| (pair.qp.failure().is_some(), pair.qp.sends.queued()));
         let flushed = if stopped { Ok(()) } else { self.flush().await };
+        // Stopping resets iWARP's TCP connection, and drops what that has yet to deliver.
+        let may_be_under_way = end > 0 && !self.device().capabilities().acknowledged_sends;
+        if may_be_under_way && self.handle.with(|pair, io| pair.qp.confirm_delivery(io)) {
+            // It fails also if the peer has read all and left.
+            let _ = self.flush().await;
+        }
         self.abort().await;
         // A flush also fails with nothing to wait for: if the peer has just left, or there is none.
         let has_sent_all = self.handle.inspect(|pair, _| pair.qp.sends.succeeded() >= end);

@@ -6,6 +6,7 @@ use verbline::address::QueuePairAddress;
 on_each_transport!(an_address_that_went_through_text_reaches_its_queue_pair);
 
 async fn an_address_that_went_through_text_reaches_its_queue_pair<T: Tested>() -> Outcome {
+    needs(Feature::ConnectByAddress);
     let (near, far) = Ends::open().builders::<T>();
     let (near, far) = (near.receive_ring(8).build()?, far.receive_ring(8).build()?);
     let to_far: QueuePairAddress = far.address().to_string().parse()?;
@@ -25,7 +26,7 @@ fn serde_carries_addresses_as_their_text() -> Outcome {
     };
 
     let device = open_device();
-    let address = device.queue_pair::<verbline::queue::Ud>().build()?.address();
+    let address = any_address(&device)?;
     let window = device.pool().open_window(device.pool().register(vec![0u8; 8])?, Access::READ)?;
     let all = (address, address.gid(), window.remote());
     let json = serde_json::to_string(&all)?;

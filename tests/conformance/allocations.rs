@@ -203,6 +203,7 @@ fn replies_to_the_source_of_a_datagram() {
 #[test]
 fn cancelled_flushes_do_not_pile_up_behind_a_send_that_waits() {
     run(async {
+        needs(Feature::RnrRetry);
         let ends = ends_on_this_thread()?;
         // The far end posts no receive.
         let (near, _far) = ends.lists::<Rc>().await?;

@@ -10,6 +10,7 @@ on_each_transport!(a_sender_that_spends_the_pool_is_refilled_by_its_own_completi
 #[test]
 fn a_reader_that_pauses_holds_up_the_sink() {
     run(async {
+        needs(Feature::RnrRetry);
         let ring = |far: QueuePairBuilder<Rc>| far.receive_ring(8).receive_depth(8);
         let (near, far) = Ends::open().link(|near| near.send_depth(16), ring).await?;
         let fed = Cell::new(0);
@@ -50,6 +51,7 @@ async fn a_sender_that_spends_the_pool_is_refilled_by_its_own_completions<T: Tes
 #[test]
 fn a_ring_that_finds_the_pool_spent_goes_on_when_buffers_return() {
     run(async {
+        needs(Feature::RnrRetry);
         let ends = Ends::with(|builder| builder.pool_limit(64 << 10));
         let ring = |far: QueuePairBuilder<Rc>| far.receive_ring(4096).receive_depth(4);
         let (near, far) = ends.link(|near| near, ring).await?;

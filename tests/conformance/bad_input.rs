@@ -189,6 +189,7 @@ fn an_address_handle_of_another_device_is_refused() {
 #[test]
 fn an_address_handle_that_has_outlived_its_device_is_refused_by_each_later_one() {
     run(async {
+        needs(Feature::Datagrams);
         let mut stale = Vec::new();
         // The heap tends to give a new device the place of an old one.
         for _ in 0..scaled(20) {
@@ -264,7 +265,7 @@ fn a_feature_works_or_is_named_as_unsupported_as_the_capabilities_say() {
 
 #[test]
 fn a_malformed_address_is_quoted() {
-    let text = open_device().queue_pair::<Ud>().build().expect("UD").address().to_string();
+    let text = any_address(&open_device()).expect("an address").to_string();
     for cut in 0..text.rfind('=').expect("it has fields") {
         assert_fails!(text[..cut].parse::<QueuePairAddress>(), InvalidAddress, &text[..cut]);
     }

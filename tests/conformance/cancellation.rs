@@ -40,6 +40,7 @@ fn is_untouched(scribbled: &[Buffer]) -> bool {
 #[test]
 fn the_buffer_of_an_abandoned_send_is_not_reused_until_it_is_sent() {
     run(async {
+        needs(Feature::RnrRetry);
         let ends = small_ends();
         let (near, far) = ends.lists::<Rc>().await?;
         drop(near.send(patterned(near.pool(), 0, 16_384).await?));
@@ -74,6 +75,7 @@ async fn the_buffer_of_an_abandoned_receive_is_not_reused<T: Tested>() -> Outcom
 #[test]
 fn the_buffer_of_an_abandoned_read_is_not_reused_until_it_is_filled() {
     run(async {
+        needs(Feature::RnrRetry);
         let (near, far) = small_ends().lists::<Rc>().await?;
         let window = crate::one_sided::window_of(&far, 16_384, Access::READ).await?;
         // This send has no receive yet, so the READ behind it cannot start.
@@ -92,6 +94,7 @@ fn the_buffer_of_an_abandoned_read_is_not_reused_until_it_is_filled() {
 #[test]
 fn a_send_that_still_waits_for_room_is_withdrawn_whole() {
     run(async {
+        needs(Feature::RnrRetry);
         let (near, far) = Ends::open().link::<Rc>(|near| near.send_depth(2), |far| far).await?;
         let pool = near.pool();
         drop(near.post_batch(numbered_batch(pool, 0..4).await?));
@@ -112,6 +115,7 @@ fn a_send_that_still_waits_for_room_is_withdrawn_whole() {
 #[test]
 fn waiting_sends_withdrawn_in_any_order_leave_the_others_whole_and_in_order() {
     run(async {
+        needs(Feature::RnrRetry);
         let (near, far) = Ends::open().link::<Rc>(|near| near.send_depth(2), |far| far).await?;
         let (pool, mut random) = (near.pool(), fastrand::Rng::with_seed(1));
         for _ in 0..10 {
@@ -140,6 +144,7 @@ fn waiting_sends_withdrawn_in_any_order_leave_the_others_whole_and_in_order() {
 #[test]
 fn a_lone_send_counts_against_the_depth_and_comes_before_those_behind_it() {
     run(async {
+        needs(Feature::RnrRetry);
         let (near, far) = Ends::open().link::<Rc>(|near| near.send_depth(2), |far| far).await?;
         let pool = near.pool();
         let lone = near.send(numbered(pool, 0).await?);
@@ -167,6 +172,7 @@ fn a_lone_send_counts_against_the_depth_and_comes_before_those_behind_it() {
 #[test]
 fn withdrawing_the_end_of_a_chain_does_not_send_its_front_again() {
     run(async {
+        needs(Feature::RnrRetry);
         let (near, far) = Ends::open().link::<Rc>(|near| near.send_depth(2), |far| far).await?;
         let pool = near.pool();
         let mut sends =
@@ -288,6 +294,7 @@ async fn receives_into_buffers_cancelled_at_random_lose_no_message<T: Tested>() 
 }
 
 async fn a_message_that_a_cancelled_receive_left_waits_for_room<T: Tested>() -> Outcome {
+    needs(Feature::ImmediateData);
     let (near, far) = Ends::open().lists::<T>().await?;
     let receives = [(); 2].map(|()| far.recv_into(far.pool().try_alloc(100).unwrap()));
     receives.into_iter().rev().for_each(drop);
@@ -318,7 +325,11 @@ fn the_buffers_of_a_cancelled_receive_still_bound_the_next_message() {
 async fn a_panic_with_work_in_flight_leaves_the_poller_working<T: Tested>() -> Outcome {
     let ends = Ends::open();
     let (near, far) = ends.rings::<T>().await?;
-    let (doomed, its_peer) = ends.lists::<T>().await?;
+    let deep = |far: QueuePairBuilder<T>| far.receive_ring(8).receive_depth(300);
+    let (doomed, its_peer) = match ends.far.capabilities().rnr_retry {
+        true => ends.lists::<T>().await?,
+        false => ends.link(|near| near, deep).await?,
+    };
     let task = async move {
         let mut receive = doomed.recv_into(doomed.pool().try_alloc(64).unwrap());
         let _batch = doomed.tell_each(numbered_batch(doomed.pool(), 0..300).await.unwrap());

@@ -56,7 +56,11 @@ fn private_data_goes_both_ways_up_to_its_limits() {
                 request.accept(&far, &pattern(2, answered)).await
             })?;
             assert_padded(&reply, &pattern(2, answered));
-            assert_eq!(near.peer_address().map(|peer| peer.number()), Some(far.address().number()));
+            // iWARP's handshake does not tell the peer's number.
+            if ends.near.capabilities().connect_by_address {
+                let told = near.peer_address().map(|peer| peer.number());
+                assert_eq!(told, Some(far.address().number()));
+            }
             echo(&near, &far).await?;
         }
         Ok(())
@@ -213,8 +217,9 @@ fn disconnecting_delivers_what_was_queued_and_then_tells_the_peer() {
         for caller_leaves in [true, false] {
             let (near, far) = connected(&ends).await?;
             let (leaver, stayer) = if caller_leaves { (near, far) } else { (far, near) };
-            drop(leaver.post_batch(numbered_batch(leaver.pool(), 0..100).await?));
-            let (left, read) = join!(leaver.close(), expect_in_order(&stayer, 100));
+            let count = if ends.far.capabilities().rnr_retry { 100 } else { 32 };
+            drop(leaver.post_batch(numbered_batch(leaver.pool(), 0..count).await?));
+            let (left, read) = join!(leaver.close(), expect_in_order(&stayer, count));
             left?;
             read?;
             assert_fails!(stayer.recv().await, Disconnected);

@@ -70,6 +70,7 @@ fn a_receive_into_the_callers_buffer_has_the_source_but_not_the_grh() {
 #[test]
 fn one_batch_goes_to_several_peers() {
     run(async {
+        needs(Feature::Datagrams);
         let ends = Ends::open();
         let sender = ends.near.queue_pair::<Ud>().build()?;
         let (mut peers, mut handles, mut batch) = (Vec::new(), Vec::new(), Vec::new());

@@ -253,9 +253,15 @@ fn a_hosted_poller_starts_no_thread() {
     let device: Device = hosted(near_builder()).open().unwrap();
     let ends = Ends { near: device.clone(), far: device.clone() };
     let outcome = host(device.poller(), async {
-        let (near, far) = ends.rings::<Ud>().await?;
-        near.tell(numbered(near.pool(), 7).await?).await?;
-        Outcome::Ok(serial_of(&far.recv().await?))
+        async fn pass<T: Tested>(ends: &Ends) -> Outcome<usize> {
+            let (near, far) = ends.rings::<T>().await?;
+            near.tell(numbered(near.pool(), 7).await?).await?;
+            Ok(serial_of(&far.recv().await?))
+        }
+        match device.capabilities().unreliable_datagram {
+            true => pass::<Ud>(&ends).await,
+            false => pass::<verbline::queue::Rc>(&ends).await,
+        }
     });
     // A new thread has its parent's name until it has run.
     let settled = (0..3000).any(|_| {
@@ -306,6 +312,7 @@ fn a_future_that_parks_beside_an_abandoned_one_has_the_reactor_watch_the_device(
     }
 
     skippable(|| {
+        needs(Feature::Datagrams);
         let watches = Arc::new(AtomicBool::new(false));
         let wait = Wait::SpinThenSleep(Duration::from_millis(20));
         let device = near_builder().wait(wait).reactor(Idle(watches.clone())).open()?;

@@ -82,6 +82,7 @@ fn tokio_runs_spawned_tasks_on_several_threads() {
 #[test]
 fn threads_that_share_both_ends_of_a_link_lose_no_message() {
     skippable(|| {
+        needs(Feature::RnrRetry);
         let each = scaled(1000);
         for wait in [Wait::Sleep, Wait::default()] {
             let ends = Ends::with(|builder| builder.wait(wait));

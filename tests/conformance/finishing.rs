@@ -58,6 +58,7 @@ fn sleepers() -> Ends {
 #[test]
 fn a_queue_pair_that_has_finished_owes_its_peer_nothing() {
     run(async {
+        needs(Feature::RnrRetry);
         let ends = sleepers();
         let ring = |pair: QueuePairBuilder<Rc>| pair.receive_ring(LARGEST).receive_depth(4);
         let (near, far) = ends.link(ring, ring).await?;
@@ -89,6 +90,7 @@ fn a_connection_that_has_finished_owes_its_peer_nothing() {
 #[test]
 fn an_endpoint_that_has_finished_owes_its_peer_nothing() {
     run(async {
+        needs(Feature::Datagrams);
         let ends = sleepers();
         let sides = [ends.near.endpoint().build()?, ends.far.endpoint().build()?];
         in_rounds(sides, |own: &Endpoint, other, round| {

@@ -161,6 +161,7 @@ async fn a_busy_neighbour_is_not_disturbed_by_closing<T: Tested>() -> Outcome {
 #[test]
 fn closing_ends_each_send_once_whether_posted_or_waiting() {
     run(async {
+        needs(Feature::RnrRetry);
         let (near, far) = Ends::open().link::<Rc>(|near| near.send_depth(8), |far| far).await?;
         let receives = join_all([(); 3].map(|()| far.recv_into(far.pool().try_alloc(8).unwrap())));
         let first = near.post_batch(numbered_batch(near.pool(), 0..3).await?);
@@ -179,6 +180,7 @@ fn closing_ends_each_send_once_whether_posted_or_waiting() {
 #[test]
 fn a_batch_that_is_cut_short_tells_how_far_it_got() {
     run(async {
+        needs(Feature::RnrRetry);
         let (near, far) =
             Ends::open().link::<Rc>(|near| near.signal_interval(1), |far| far).await?;
         let batch = near.post_batch(numbered_batch(near.pool(), 0..10).await?);
@@ -249,6 +251,7 @@ fn closing_with_nothing_queued_succeeds_although_it_stops_at_that_moment() {
 #[test]
 fn a_peer_that_vanishes_fails_what_is_sent_to_it() {
     run(async {
+        needs(Feature::RnrRetry);
         let (near, far) = Ends::open().lists::<Rc>().await?;
         let receive = near.recv_into(near.pool().alloc(64).await?);
         let batch = near.post_batch(numbered_batch(near.pool(), 0..300).await?);
@@ -316,6 +319,7 @@ fn handles_may_be_dropped_in_any_order() {
 #[test]
 fn closing_fails_if_any_request_that_waited_for_room_does() {
     run(async {
+        needs(Feature::RnrRetry);
         let (near, far) = Ends::open().link::<Rc>(|near| near.send_depth(1), |far| far).await?;
         let sends: Vec<_> = (0..3).map(|_| near.send(())).collect();
         let take_two = async {

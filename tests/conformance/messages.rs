@@ -84,12 +84,14 @@ async fn an_empty_message_arrives_with_or_without_buffers<T: Tested>() -> Outcom
     }
 
     let receive = near.recv_into(());
-    far.post(T::immediate(far.message(()), 5)).await?;
-    assert_eq!(receive.await?.immediate(), Some(5));
+    let immediate = far.device().capabilities().immediate_data.then_some(5);
+    far.post(immediate.into_iter().fold(far.message(()), T::immediate)).await?;
+    assert_eq!(receive.await?.immediate(), immediate);
     Ok(())
 }
 
 async fn immediate_data_arrives_beside_the_payload<T: Tested>() -> Outcome {
+    needs(Feature::ImmediateData);
     let (near, far) = Ends::open().rings::<T>().await?;
     for (value, len) in [(0, 10), (0x0102_0304, 0), (u32::MAX, 1000)] {
         let payload = patterned(near.pool(), 1, len).await?;
@@ -144,8 +146,9 @@ async fn a_message_fills_each_buffer_before_the_next<T: Tested>() -> Outcome {
 
 async fn receives_are_filled_in_the_order_of_their_calls<T: Tested>() -> Outcome {
     // RC waits for a receive, so there more may be asked for than the queue holds.
-    let depth = if T::RELIABLE { 4 } else { 20 };
-    let (near, far) = Ends::open().link::<T>(|near| near, |far| far.receive_depth(depth)).await?;
+    let ends = Ends::open();
+    let depth = if T::RELIABLE && ends.far.capabilities().rnr_retry { 4 } else { 20 };
+    let (near, far) = ends.link::<T>(|near| near, |far| far.receive_depth(depth)).await?;
     let mut receives = Vec::new();
     for _ in 0..20 {
         receives.push(far.recv_into(far.pool().alloc(8).await?));
@@ -178,9 +181,9 @@ async fn a_batch_may_be_longer_than_the_send_queue<T: Tested>() -> Outcome {
 
 async fn a_sink_feeds_a_stream<T: Tested>() -> Outcome {
     // Only RC slows a sender down to its reader.
-    let count = if T::RELIABLE { scaled(5000) } else { 100 };
-    let (near, far) =
-        Ends::open().link::<T>(|near| near.send_depth(16), |far| far.receive_ring(8)).await?;
+    let ends = Ends::open();
+    let count = if T::RELIABLE && ends.far.capabilities().rnr_retry { scaled(5000) } else { 100 };
+    let (near, far) = ends.link::<T>(|near| near.send_depth(16), |far| far.receive_ring(8)).await?;
     let feed = async {
         let mut sink = near.sink();
         for serial in 0..count {
@@ -249,6 +252,7 @@ async fn one_frozen_payload_goes_to_many_peers<T: Tested>() -> Outcome {
 }
 
 async fn a_connected_queue_pair_knows_its_peer<T: Tested + Connected>() -> Outcome {
+    needs(Feature::ConnectByAddress);
     let (near, far) = Ends::open().builders::<T>();
     let (near, far) = (near.build()?, far.build()?);
     assert_eq!(near.peer_address(), None);
@@ -263,6 +267,7 @@ async fn a_connected_queue_pair_knows_its_peer<T: Tested + Connected>() -> Outco
 #[test]
 fn a_reliable_send_waits_for_a_late_receive() {
     run(async {
+        needs(Feature::RnrRetry);
         let (near, far) = Ends::open().lists::<Rc>().await?;
         let mut send = near.send(patterned(near.pool(), 6, 100).await?);
         pause(30).await;

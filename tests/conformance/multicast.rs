@@ -121,6 +121,7 @@ fn a_membership_outlasts_a_reset_and_the_queue_pairs_other_handles() {
 #[test]
 fn joining_needs_the_capability_and_a_multicast_address() {
     run(async {
+        needs(Feature::Datagrams);
         let member = member_on(&open_device())?;
         let joined = member.join(Ipv4Addr::LOCALHOST.into()).await;
         if member.device().capabilities().multicast {

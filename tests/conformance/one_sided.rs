@@ -45,6 +45,7 @@ async fn a_write_changes_its_slice_and_nothing_else<T: Tested + Connected>() -> 
 }
 
 async fn a_write_with_immediate_uses_up_a_receive<T: Tested + Connected>() -> Outcome {
+    needs(Feature::ImmediateData);
     let (near, far) = Ends::open().link::<T>(|near| near, |far| far.receive_ring(0)).await?;
     let window = window_of(&far, 20_000, Access::WRITE).await?;
     for len in [0, 10, 20_000] {

@@ -4,7 +4,7 @@ use crate::{messages::expect_in_order, support::*};
 use futures::future::try_join_all;
 use verbline::{
     PollerCounters,
-    address::{Mtu, PKey, Psn},
+    address::{Mtu, Psn},
     info::FabricKind,
     queue::*,
 };
@@ -57,6 +57,7 @@ async fn only_some_sends_are_signalled<T: Tested>() -> Outcome {
 #[test]
 fn sends_of_one_turn_share_a_doorbell() {
     run(async {
+        needs(Feature::RnrRetry);
         let ends = Ends::with(|builder| builder.hosted().wait(verbline::Wait::Spin));
         // With no receive posted yet, the first send is still under way when the others come.
         let (near, far) = ends.lists::<Rc>().await?;
@@ -159,7 +160,11 @@ async fn the_smallest_queues_carry_traffic<T: Tested>() -> Outcome {
 
 async fn settings_of_the_path_carry_traffic<T: Tested>() -> Outcome {
     let path = |both: QueuePairBuilder<T>| both.service_level(3).traffic_class(0x68).hop_limit(9);
-    echo_with(&Ends::open(), |both| path(both).pkey(PKey::new(0xffff))).await?;
+    let ends = Ends::open();
+    // iWARP has no partitions.
+    let full = ends.near.info().ports[0].pkeys.iter().find(|pkey| pkey.get() & 0x8000 != 0);
+    echo_with(&ends, |both| full.into_iter().copied().fold(path(both), QueuePairBuilder::pkey))
+        .await?;
     Ok(())
 }
 
@@ -186,6 +191,7 @@ fn ends_with_different_mtus_agree_on_the_smaller() {
 #[test]
 fn a_limit_on_retries_fails_a_send_that_finds_no_receive() {
     run(async {
+        needs(Feature::RnrRetry);
         let (near, _far) = Ends::open().link::<Rc>(|near| near.rnr_retries(1), |far| far).await?;
         let sent = near.send(patterned(near.pool(), 3, 50).await?).await;
         assert_eq!(assert_fails!(sent, ReceiverNotReady).into_buffers(), pattern(3, 50));

@@ -105,6 +105,7 @@ fn a_thousand_queue_pairs_share_one_poller_and_one_queue() {
 #[test]
 fn a_dry_shared_queue_makes_reliable_senders_wait() {
     run(async {
+        needs(Feature::RnrRetry);
         let ends = Ends::open();
         let (near, far) = links::<Rc>(&ends, &shared_queue(&ends, 2)?, 1).await?.remove(0);
         let batch = near.post_batch(numbered_batch(near.pool(), 0..50).await?);
@@ -124,9 +125,10 @@ fn a_message_too_large_fails_its_own_queue_pair_alone() {
         let [(bad, its_peer), (near, far)] = &links[..] else { unreachable!("there are two") };
         drop(bad.send(patterned(bad.pool(), 1, 65).await?));
         assert_fails!(its_peer.recv().await, ReceiveTooSmall);
-        let batch = near.post_batch(numbered_batch(near.pool(), 0..20).await?);
-        expect_in_order(far, 20).await?;
-        assert_eq!(batch.await?.len(), 20);
+        let count = if ends.far.capabilities().rnr_retry { 20 } else { 3 };
+        let batch = near.post_batch(numbered_batch(near.pool(), 0..count).await?);
+        expect_in_order(far, count).await?;
+        assert_eq!(batch.await?.len(), count);
         Ok(())
     });
 }

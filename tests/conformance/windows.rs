@@ -5,7 +5,9 @@ use crate::{
     support::*,
 };
 use verbline::{
+    ErrorKind, Failed,
     address::{RemoteAddress, RemoteKey},
+    memory::Buffer,
     memory::{Access, RemoteWindow},
     queue::*,
 };
@@ -13,15 +15,37 @@ use verbline::{
 /// Both a WRITE and a READ of `remote` fail, each on a link of its own, as each stops its link.
 async fn expect_refused(ends: &Ends, remote: RemoteWindow) -> Outcome {
     let len = remote.len() as usize;
-    let (near, _far) = ends.lists::<Rc>().await?;
-    let written = near.write(patterned(near.pool(), 7, len).await?, remote).await;
-    let buffer = assert_fails!(written, RemoteAccess, "refused the access").into_buffers();
-    assert_fails!(near.send(()).await, RemoteAccess);
+    let (near, far) = ends.lists::<Rc>().await?;
+    let buffer = refused_write(&near, &far, patterned(near.pool(), 7, len).await?, remote).await;
 
     let (near, _far) = ends.lists::<Rc>().await?;
-    let buffer = assert_fails!(near.read(buffer, remote).await, RemoteAccess).into_buffers();
+    let buffer = refusal(&near, near.read(buffer, remote).await);
     assert_eq!(buffer, pattern(7, len), "a refused READ brings no byte");
     Ok(())
+}
+
+/// The buffer of a request that was refused. An iWARP card may tell only that the connection ended.
+fn refusal(near: &End<Rc>, outcome: Result<Buffer, Failed<Buffer>>) -> Buffer {
+    let failed = outcome.expect_err("it was refused");
+    assert!(is_refusal(near, failed.kind()), "{failed}");
+    failed.into_buffers()
+}
+
+fn is_refusal(near: &End<Rc>, kind: ErrorKind) -> bool {
+    kind == ErrorKind::RemoteAccess
+        || (kind == ErrorKind::Disconnected && !near.device().capabilities().acknowledged_sends)
+}
+
+/// Makes a WRITE that is refused. On iWARP it may complete first, and then only the target knows why.
+async fn refused_write(near: &End<Rc>, far: &End<Rc>, buffer: Buffer, to: RemoteWindow) -> Buffer {
+    let written = near.write(buffer, to).await;
+    if !near.device().capabilities().acknowledged_sends {
+        futures::join!(near.closed(), far.closed());
+        return written.unwrap_or_else(Failed::into_buffers);
+    }
+    let buffer = assert_fails!(written, RemoteAccess, "refused the access").into_buffers();
+    assert_fails!(near.send(()).await, RemoteAccess);
+    buffer
 }
 
 /// The same key, for `len` bytes at `offset` from the start.
@@ -79,8 +103,7 @@ fn a_revoked_or_dropped_window_stays_shut_when_its_memory_is_opened_again() {
         let revoked = window.remote();
         near.read(near.pool().alloc(64).await?, revoked).await?;
         let window = far.pool().open_window(window.revoke().await?, access)?;
-        let written = near.write(patterned(near.pool(), 1, 64).await?, revoked).await;
-        assert_fails!(written, RemoteAccess);
+        refused_write(&near, &far, patterned(near.pool(), 1, 64).await?, revoked).await;
         expect_refused(&ends, revoked).await?;
 
         let (dropped, mut bytes) = (window.remote(), [0; 64]);
@@ -104,6 +127,11 @@ fn each_right_allows_its_own_operation_alone() {
                 let (near, far) = ends.lists::<Rc>().await?;
                 let window = window_of(&far, 8, access).await?;
                 let (buffer, remote) = (numbered(near.pool(), 1).await?, window.remote());
+                if tried == 1 && tried != granted {
+                    assert_eq!(serial_of(&refused_write(&near, &far, buffer, remote).await), 1);
+                    assert_eq!(window.revoke().await?, pattern(0, 8));
+                    continue;
+                }
                 let outcome = match tried {
                     0 => near.read(buffer, remote).await,
                     1 => near.write(buffer, remote).await,
@@ -112,7 +140,7 @@ fn each_right_allows_its_own_operation_alone() {
                 if tried == granted {
                     outcome?;
                 } else {
-                    assert_eq!(serial_of(&assert_fails!(outcome, RemoteAccess).into_buffers()), 1);
+                    assert_eq!(serial_of(&refusal(&near, outcome)), 1);
                     assert_eq!(window.revoke().await?, pattern(0, 8));
                 }
             }
@@ -124,6 +152,7 @@ fn each_right_allows_its_own_operation_alone() {
 #[test]
 fn a_refused_write_fails_the_rest_of_its_batch_before_they_run() {
     run(async {
+        needs(Feature::AcknowledgedSends);
         let (near, far) = Ends::open().lists::<Rc>().await?;
         let window = window_of(&far, 80, Access::WRITE).await?;
         let buffers = numbered_batch(near.pool(), 0..10).await?.into_iter();
@@ -151,7 +180,7 @@ fn no_write_lands_once_revoking_has_returned() {
             block_on(async {
                 loop {
                     if let Err(failed) = near.post_batch(vec![write.clone(); 4]).await {
-                        return failed.kind();
+                        return is_refusal(&near, failed.kind());
                     }
                 }
             })
@@ -159,7 +188,7 @@ fn no_write_lands_once_revoking_has_returned() {
         pause(5).await;
         let mut buffer = window.revoke().await?;
         buffer.fill(0);
-        assert_eq!(writer.join().expect("the writer ends"), verbline::ErrorKind::RemoteAccess);
+        assert!(writer.join().expect("the writer ends"));
         assert!(buffer == [0; LEN]);
         Ok(())
     });

@@ -106,3 +106,21 @@ fn a_connection_leaves_a_silent_card_that_never_times_out_and_loses_nothing() {
         support::block_on(run).unwrap();
     });
 }
+
+#[test]
+fn closing_a_queue_pair_waits_until_the_peer_has_its_sends() {
+    on(IWARP, async |a, b| {
+        let (near, far) = support::link(with_ring(a).build()?, with_ring(b).build()?).await?;
+        standin::cut(1, true);
+        near.send(message(a, 1)?).await?;
+        let mut close = pin!(near.close());
+        for _ in 0..2 {
+            assert!(support::poll_once(&mut close).is_pending());
+            pause(30).await;
+        }
+        standin::cut(1, false);
+        close.await?;
+        assert_eq!(far.recv().await?[..], [1; LONG]);
+        Ok(())
+    });
+}

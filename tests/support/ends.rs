@@ -7,7 +7,9 @@ use std::{
 };
 use verbline::{
     Device, DeviceBuilder,
+    address::QueuePairAddress,
     info::{Capabilities, FabricKind, GidKind},
+    queue::{Rc, Ud},
 };
 
 /// Two devices, each with its own pool and poller. The near end calls and the far end listens.
@@ -38,6 +40,39 @@ pub fn far_builder() -> DeviceBuilder {
 /// The near end's device, for a test that needs only one.
 pub fn open_device() -> Device {
     near_builder().open().expect("the near device opens")
+}
+
+/// What some cards lack. iWARP lacks all of it.
+#[derive(Clone, Copy, Debug)]
+pub enum Feature {
+    Datagrams,
+    ConnectByAddress,
+    ImmediateData,
+    RnrRetry,
+    AcknowledgedSends,
+}
+
+/// Skips the test unless the near end's device has `feature`.
+#[track_caller]
+pub fn needs(feature: Feature) {
+    let device = open_device();
+    let has = device.capabilities();
+    let present = match feature {
+        Feature::Datagrams => has.unreliable_datagram,
+        Feature::ConnectByAddress => has.connect_by_address,
+        Feature::ImmediateData => has.immediate_data,
+        Feature::RnrRetry => has.rnr_retry,
+        Feature::AcknowledgedSends => has.acknowledged_sends,
+    };
+    require(&device, present, &format!("{feature:?}"));
+}
+
+/// The address of a new queue pair, of a transport that the device has.
+pub fn any_address(device: &Device) -> verbline::Result<QueuePairAddress> {
+    Ok(match device.capabilities().reliable_connected {
+        true => device.queue_pair::<Rc>().build()?.address(),
+        false => device.queue_pair::<Ud>().build()?.address(),
+    })
 }
 
 impl Ends {
@@ -80,7 +115,7 @@ impl Ends {
         if let Ok(text) = env::var("VERBLINE_TEST_PEER_ADDRESS") {
             return text.parse().expect("VERBLINE_TEST_PEER_ADDRESS is an IP address");
         }
-        let standin = Ipv4Addr::new(127, 77, 0, 1 + standin::cards()[1]).into();
+        let standin = Ipv4Addr::new(127, 77, 0, self.far_host()).into();
         self.find_ip(Ipv4Addr::LOCALHOST.into(), standin, IpAddr::is_ipv4)
     }
 
@@ -90,8 +125,7 @@ impl Ends {
         if self.far.fabric() == FabricKind::Net && std::net::UdpSocket::bind("[::1]:0").is_err() {
             skip("this machine has no IPv6 loopback address");
         }
-        let standin =
-            Ipv6Addr::new(0xfd77, 0, 0, 0, 0, 0, 0, 1 + u16::from(standin::cards()[1])).into();
+        let standin = Ipv6Addr::new(0xfd77, 0, 0, 0, 0, 0, 0, self.far_host().into()).into();
         let routable = |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if !ip.is_unicast_link_local());
         self.find_ip(Ipv6Addr::LOCALHOST.into(), standin, routable)
     }
@@ -99,6 +133,11 @@ impl Ends {
     /// Where the far end listens, on a free port. Dial the listener's `local_addr`.
     pub fn listen_address(&self) -> SocketAddr {
         (self.far_ip(), 0).into()
+    }
+
+    /// On the stand-in, the last byte of the far card's addresses.
+    fn far_host(&self) -> u8 {
+        self.far.name().strip_prefix("standin").and_then(|card| card.parse().ok()).unwrap_or(0) + 1
     }
 
     fn find_ip(&self, software: IpAddr, standin: IpAddr, fits: impl Fn(&IpAddr) -> bool) -> IpAddr {

@@ -22,7 +22,7 @@ mod work;
 
 pub use census::Census;
 pub use connections::{expect_patterns, mixed_sizes, send_patterns, transfer};
-pub use ends::{Ends, far_builder, near_builder, open_device};
+pub use ends::{Ends, Feature, any_address, far_builder, near_builder, needs, open_device};
 pub use layers::{Layer, Side, Temper, new_group};
 pub use link::{End, Tested, link};
 pub use payload::{numbered, numbered_batch, pattern, patterned, serial_of};

@@ -3,12 +3,31 @@
 use super::{QueuePair, State};
 use crate::{
     Error, ErrorKind, Failed, Result,
-    fabric::{Completion, Status},
+    address::{RemoteAddress, RemoteKey},
+    fabric::{Completion, Status, Verb},
     poller::{Io, QueueKind},
-    qp::{Refusal, Staged},
+    qp::{Chain, Keeper, Refusal, Staged},
 };
 
+/// An empty READ, which the peer's card answers once all before it has arrived.
+struct EmptyRead;
+
+// SAFETY: it names no memory.
+unsafe impl Staged for EmptyRead {
+    fn stage(&self, chain: &mut Chain) -> Result<(), Refusal> {
+        let (address, key) = (RemoteAddress::new(0), RemoteKey::new(0));
+        chain.scatter(&(), 0, Verb::Read { address, key }, 0)
+    }
+
+    fn keep(self, _: &mut Keeper<'_>) {}
+}
+
 impl QueuePair {
+    /// Posts a request whose success shows that all before it have arrived, if the peer serves READs.
+    pub(crate) fn confirm_delivery(&mut self, io: &mut Io) -> bool {
+        self.peer.is_some_and(|peer| peer.max_reads > 0) && self.send(io, EmptyRead).is_ok()
+    }
+
     /// Stages all of the requests, or none. A full queue holds them, in order,
     /// until there is room.
     ///

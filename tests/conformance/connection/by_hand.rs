@@ -63,6 +63,10 @@ impl Hand {
         listener: &Listener,
         is_deaf: bool,
     ) -> Outcome<(Self, Connection)> {
+        if ends.near.fabric() != FabricKind::Net {
+            // It does not write plain frames.
+            needs(Feature::ConnectByAddress);
+        }
         let dial = async {
             let (socket, join) = Self::greet(ends, listener.local_addr()).await?;
             let mut hand = Self { socket, pair: None };

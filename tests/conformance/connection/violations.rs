@@ -130,6 +130,7 @@ fn frames_on_a_path_that_was_not_proposed_end_the_handshake() {
         let ends = Ends::open();
         let listener = ends.far.listen(ends.listen_address()).await?;
         require_queue_pairs(&ends);
+        needs(Feature::ConnectByAddress);
         let (socket, join) = Hand::greet(&ends, listener.local_addr()).await?;
         let (private_data, at) = join.ok_or("nothing is offered")?;
         let join = async |private_data: Vec<u8>| {

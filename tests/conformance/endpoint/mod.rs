@@ -21,6 +21,15 @@ const LARGE: usize = 100_000;
 /// For a peer that is known to be silent. No live peer is held to it.
 const SHORT_TIMEOUT: Duration = Duration::from_millis(200);
 
+/// Runs a test's body on a device that has datagrams.
+#[track_caller]
+fn run(body: impl Future<Output = Outcome>) {
+    crate::support::run(async {
+        needs(Feature::Datagrams);
+        body.await
+    });
+}
+
 /// An endpoint on each of two devices.
 struct Pair {
     ends: Ends,
