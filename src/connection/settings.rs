@@ -1,7 +1,7 @@
 use crate::{
     address::{Mtu, Psn, QKey},
-    fabric::{CompletionQueues, Path, PortChoice, QueueSpec, TransportKind},
-    info::{DeviceInfo, FabricKind},
+    fabric::{CompletionQueues, Fabric, QueueSpec, TransportKind},
+    info::FabricKind,
     proto::connection::{Fabrics, Liveness, MAX_FETCHES},
     qp::{QueueSettings, Receiving},
 };
@@ -33,12 +33,12 @@ pub(super) struct Settings {
 
 impl Settings {
     /// Those of a main queue pair, but for its receives.
-    pub fn main_queue(&self, device: &DeviceInfo, port: PortChoice, mtu: Mtu) -> QueueSettings {
-        let capabilities = &device.capabilities;
+    pub fn main_queue(&self, device: &dyn Fabric, mtu: Mtu) -> QueueSettings {
+        let (capabilities, site) = (&device.info().capabilities, device.site());
         let spec = QueueSpec {
             transport: TransportKind::ReliableConnected,
-            port,
-            path: Path { service_level: 0, traffic_class: 0, path_bits: 0, hop_limit: 64 },
+            port: device.default_port(),
+            path: site.path(),
             send_depth: SEND_DEPTH.min(capabilities.max_queue_depth),
             receive_depth: MAX_FETCHES.min(capabilities.max_queue_depth),
             send_segments: self.parts,
@@ -47,10 +47,12 @@ impl Settings {
             shared_receives: None,
             is_mtu_agreed: true,
             confirms_delivery: true,
+            is_exclusive: true,
+            ece: None,
             completion_queues: CompletionQueues::Shared,
             psn: Psn::default(),
             qkey: QKey::default(),
-            pkey: None,
+            pkey: site.pkey,
             mtu,
             max_reads: capabilities.max_reads.min(16),
             ack_timeout: Liveness::ACK_TIMEOUT,

@@ -1,6 +1,7 @@
 use super::handle::{Device, Shards};
 use crate::{
     Error, Result, Wait,
+    address::PKey,
     fabric::{self, Fabric, OpenOptions},
     poller::{Driving, PollerSettings},
     reactor::Reactor,
@@ -34,7 +35,7 @@ impl Device {
     /// Opens the device that `VERBLINE_DEVICE` names, else all that this host has.
     ///
     /// Each connection then takes the best [path](crate::Connection::path) to its peer: shared memory,
-    /// a card or TCP. All else is on the first card with an active port, or without one on `net`.
+    /// a card or TCP. All else is on the best card that has an active port, or without one on `net`.
     /// [`name`](Self::name) tells which.
     ///
     /// # Errors
@@ -64,13 +65,21 @@ impl DeviceBuilder {
         self
     }
 
-    /// The port, from 1. By default, the first active one.
+    /// The cards that the default device may use, best first, beside shared memory and TCP. By
+    /// default those in `VERBLINE_CARDS`, and else all.
+    pub fn cards(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.options.cards = Some(names.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// The port, from 1. By default `VERBLINE_DEVICE_PORT` on a card, and else the first active one.
     pub fn port(mut self, number: u8) -> Self {
         self.options.port = Some(number);
         self
     }
 
-    /// The entry of the port's GID table. By default on RoCE, a v2 one, IPv4 before IPv6.
+    /// The entry of the port's GID table. By default `VERBLINE_GID_INDEX` on a card, and else on RoCE
+    /// a v2 one of this network namespace, IPv4 before IPv6.
     pub fn gid_index(mut self, index: u8) -> Self {
         self.options.gid_index = Some(index);
         self
@@ -79,6 +88,27 @@ impl DeviceBuilder {
     /// The local IP address. It picks the GID on RoCE, and is where `net`'s queue pairs listen.
     pub fn address(mut self, address: IpAddr) -> Self {
         self.options.address = Some(address);
+        self
+    }
+
+    /// The partition of all traffic on its cards. By default `VERBLINE_PKEY`, and else that of the
+    /// connection manager's path, or the first in which the port is a full member.
+    pub fn pkey(mut self, pkey: PKey) -> Self {
+        self.options.site.pkey = Some(pkey);
+        self
+    }
+
+    /// The service level of all traffic on its cards, 0 to 15. By default `VERBLINE_SERVICE_LEVEL`, and
+    /// else that of the connection manager's path, or 0.
+    pub fn service_level(mut self, level: u8) -> Self {
+        self.options.site.service_level = Some(level);
+        self
+    }
+
+    /// The traffic class of all traffic on its cards: on Ethernet the TOS byte, which is four times the
+    /// DSCP. By default `VERBLINE_TRAFFIC_CLASS`, and else that of the connection manager's path, or 0.
+    pub fn traffic_class(mut self, class: u8) -> Self {
+        self.options.site.traffic_class = Some(class);
         self
     }
 
@@ -122,7 +152,8 @@ impl DeviceBuilder {
     ///
     /// # Errors
     /// `NotFound`, with the devices present, if the named one is missing; there is no fallback.
-    /// `PortDown` if its port is not active. `InvalidInput` for a setting out of range.
+    /// `PortDown` if its port is not active. `InvalidInput` for a setting out of range, here or in
+    /// the environment.
     pub fn open(self) -> Result<Device> {
         let fabric = fabric::open(&self.options)?;
         let info = fabric.info();
@@ -131,8 +162,8 @@ impl DeviceBuilder {
     }
 
     /// Opens `device` again for another core: a new pool and a new poller, which share nothing with
-    /// the first on the steady path. Buffers, windows and address handles work on both. The name,
-    /// port, GID and address are `device`'s.
+    /// the first on the steady path. Buffers, windows and address handles work on both. The cards
+    /// and their settings are `device`'s.
     ///
     /// ```
     /// use verbline::Device;

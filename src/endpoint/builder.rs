@@ -140,7 +140,7 @@ impl EndpointBuilder {
         check_range(device, "the number of queue pairs", rails, ports..=MAX_RAILS)?;
         let segments = capabilities.max_segments.min(8);
         let depth = CHANNEL_DEPTH.min(capabilities.max_queue_depth);
-        let channel = device.queue_pair::<Rc>().port(self.ports[0]).inline_limit(0);
+        let channel = device.queue_pair::<Rc>().exclusive(true).port(self.ports[0]).inline_limit(0);
         let channel = channel.send_depth(depth).receive_depth(depth);
         let channel = channel.send_segments(segments).receive_segments(segments);
         let has_channels = capabilities.reliable_connected && capabilities.connect_by_address;
@@ -161,7 +161,7 @@ impl EndpointBuilder {
         let (device, capabilities) = (&self.device, self.device.capabilities());
         // A header and at least one part of a message.
         let segments = capabilities.max_segments.clamp(2, 4);
-        let rail = device.queue_pair::<Ud>().port(port).send_segments(segments);
+        let rail = device.queue_pair::<Ud>().exclusive(true).port(port).send_segments(segments);
         // Whatever the port's MTU: a stray datagram that is larger than its receive would stop the
         // queue pair, and a link may carry more than the MTU that it is rounded down to.
         let size = Mtu::MAX.bytes();

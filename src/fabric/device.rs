@@ -2,6 +2,7 @@
 
 use super::{
     driver::Driver,
+    options::Site,
     region::{Exposure, Region},
     request::Sge,
     route::{Route, RouteTarget},
@@ -13,7 +14,9 @@ use crate::{
     address::RemoteKey,
     info::{DeviceInfo, PortInfo},
 };
-use std::{ffi::c_void, net::SocketAddr, os::fd::BorrowedFd, ptr::NonNull, sync::Arc};
+use std::{
+    ffi::c_void, net::SocketAddr, os::fd::BorrowedFd, ptr::NonNull, sync::Arc, time::Instant,
+};
 
 /// An open device with one protection domain. Whatever it returns keeps it open.
 pub(crate) trait Fabric: Send + Sync + 'static {
@@ -33,10 +36,24 @@ pub(crate) trait Fabric: Send + Sync + 'static {
     /// The port and GID that queues use unless told otherwise.
     fn default_port(&self) -> PortChoice;
 
+    /// What its queue pairs take unless told otherwise.
+    fn site(&self) -> Site {
+        Site::default()
+    }
+
+    /// Whether a port is down, or has been seen down after `since`. Under a lock it does not ask
+    /// the card until that has been left, and otherwise it may block.
+    fn has_fallen(&self, _port: u8, _since: Instant) -> bool {
+        false
+    }
+
+    /// Has pages that are yet to be touched come from the device's NUMA node.
+    fn place(&self, _start: NonNull<u8>, _len: usize) {}
+
     /// Checks a port and picks its best GID if none is given. A port that is down is an error.
     fn choose_port(&self, number: u8, gid_index: Option<u8>) -> Result<PortChoice>;
 
-    /// The ports as they are now.
+    /// The ports as they are now or, under a lock, as they were last seen.
     fn ports(&self) -> Result<Vec<PortInfo>> {
         Ok(self.info().ports.clone())
     }

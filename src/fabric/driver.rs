@@ -58,7 +58,7 @@ pub(crate) trait Driver: ConnectionManager + Send {
     /// On a composite device: makes queues and ids on this member from now on.
     fn select_member(&mut self, _member: u8) {}
 
-    /// Gives `to` the port, GID, partition, service level, traffic class and MTU by which the
+    /// Gives `to` the port, GID, partition, service level, traffic class, MTU and ECE by which the
     /// connection manager has connected `queue`.
     fn copy_path(&self, _queue: QueueId, _to: &mut QueueSpec) {}
 

@@ -9,6 +9,7 @@ mod dead;
 mod descriptor;
 mod device;
 mod driver;
+mod environment;
 mod event;
 mod ids;
 mod mapping;
@@ -37,13 +38,13 @@ pub(crate) use event::{CmAddresses, CmEvent, Event};
 pub(crate) use ids::{CmId, QueueId, SharedQueueId};
 pub(crate) use mapping::{HUGE_PAGE, Mapping, locked_memory_limit};
 pub(crate) use open::{list, open};
-pub(crate) use options::OpenOptions;
+pub(crate) use options::{OpenOptions, Site};
 pub(crate) use region::{Exposure, Region};
 pub(crate) use request::{ReceiveRequest, SendRequest, Sge, Verb, WorkId};
 pub(crate) use route::{Route, RouteTarget};
 pub(crate) use selector::{Interest, Ready, Selector};
 pub use spec::{Access, CompletionQueues};
-pub(crate) use spec::{Path, PortChoice, QueueGrant, QueueSpec, Service, TransportKind};
+pub(crate) use spec::{Ece, Path, PortChoice, QueueGrant, QueueSpec, Service, TransportKind};
 
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz {

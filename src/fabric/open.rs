@@ -1,6 +1,6 @@
 //! Finds a device by name. This is the one place that knows which fabrics exist.
 
-use super::{Fabric, composite::Composite, options::OpenOptions};
+use super::{Fabric, composite::Composite, environment::Environment, options::OpenOptions};
 use crate::{
     Error, ErrorKind, Result,
     info::{DeviceInfo, DeviceList, GidKind, PortInfo, PortState},
@@ -34,20 +34,31 @@ fn cards() -> DeviceList {
 
 /// Opens the named device, else the one in `VERBLINE_DEVICE`, else all that is here.
 pub(crate) fn open(options: &OpenOptions) -> Result<Arc<dyn Fabric>> {
-    let from_environment = || std::env::var("VERBLINE_DEVICE").ok().filter(|name| !name.is_empty());
-    match options.name.clone().or_else(from_environment) {
-        Some(name) => open_named(&name, options),
-        None => open_all(options),
+    if let Some(level @ 16..) = options.site.service_level {
+        return Err(Error::invalid(format!("a service level is from 0 to 15, not {level}")));
+    }
+    let environment = Environment::read();
+    let of_site = environment.options()?;
+    let for_cards = options.or(&of_site);
+    match for_cards.name.as_deref() {
+        Some(super::shm::NAME) => super::shm::open(options),
+        Some(super::net::NAME) => super::net::open(options),
+        Some(name) => open_card(name, &for_cards).map_err(|error| environment.blame(error)),
+        None => {
+            let for_others = OpenOptions { site: for_cards.site, ..of_site };
+            let cards = open_cards(&for_cards, &for_others);
+            let mut members = cards.map_err(|error| environment.blame(error))?;
+            if members.is_empty() {
+                members.push(super::net::open(options)?);
+            }
+            members.extend(or_go_without(super::shm::open(&OpenOptions::default())));
+            Ok(Arc::new(Composite::new(members)))
+        }
     }
 }
 
-fn open_named(name: &str, options: &OpenOptions) -> Result<Arc<dyn Fabric>> {
-    if name == super::shm::NAME {
-        return super::shm::open(options);
-    }
-    if name == super::net::NAME {
-        return super::net::open(options);
-    }
+#[cfg_attr(not(feature = "verbs"), allow(unused_variables, reason = "only a card has options"))]
+fn open_card(name: &str, options: &OpenOptions) -> Result<Arc<dyn Fabric>> {
     #[cfg(feature = "verbs")]
     if let Some(card) = super::verbs::open(name, options) {
         return card;
@@ -55,35 +66,46 @@ fn open_named(name: &str, options: &OpenOptions) -> Result<Arc<dyn Fabric>> {
     Err(missing(name))
 }
 
-/// The best card that opens, or else net, is the primary. The options are for that one.
-fn open_all(options: &OpenOptions) -> Result<Arc<dyn Fabric>> {
-    let mut cards = ranked(cards().devices, options.address);
+fn or_go_without(member: Result<Arc<dyn Fabric>>) -> Option<Arc<dyn Fabric>> {
+    member.inspect_err(|error| crate::log::info!(%error, "connections go without a device")).ok()
+}
+
+/// The cards of the default device. The first is the best that opens with `options`.
+fn open_cards(options: &OpenOptions, for_others: &OpenOptions) -> Result<Vec<Arc<dyn Fabric>>> {
+    let present = cards().devices;
+    let mut cards = match &options.cards {
+        Some(names) => named(present, names)?,
+        None => ranked(present, options.address),
+    };
+    cards.truncate(MOST_CARDS);
     let mut failure = None;
     let found = cards.iter().enumerate().find_map(|(place, card)| {
-        let opened = open_named(&card.name, options);
+        let opened = open_card(&card.name, options);
         Some((place, opened.map_err(|error| _ = failure.get_or_insert(error)).ok()?))
     });
-    let primary = match (found, failure) {
-        (Some((place, card)), _) => {
-            cards.remove(place);
-            card
-        }
+    let (place, primary) = match (found, failure) {
+        (Some(found), _) => found,
         (None, Some(error)) if options.narrow_the_choice() => return Err(error),
         (None, failure) => {
             failure.inspect(|error| crate::log::warn!(%error, "going without a card"));
-            cards.clear();
-            open_named(super::net::NAME, options)?
+            return Ok(Vec::new());
         }
     };
-    let mut members = vec![primary];
-    let others = cards.into_iter().filter(|card| card.capabilities.reliable_connected);
-    for name in others.map(|card| card.name).chain([super::shm::NAME.into()]) {
-        match open_named(&name, &OpenOptions::default()) {
-            Ok(member) => members.push(member),
-            Err(error) => crate::log::info!(%error, "connections go without a device"),
-        }
+    cards.remove(place);
+    let others = cards.iter().filter(|card| card.capabilities.reliable_connected);
+    let others = others.filter_map(|card| or_go_without(open_card(&card.name, for_others)));
+    Ok([primary].into_iter().chain(others).collect())
+}
+
+/// The cards with these names, in their order and each once.
+fn named(mut present: Vec<DeviceInfo>, names: &[String]) -> Result<Vec<DeviceInfo>> {
+    if let Some(name) = names.iter().find(|&name| present.iter().all(|card| card.name != *name)) {
+        return Err(missing(name));
     }
-    Ok(Arc::new(Composite::new(members)))
+    let place = |card: &DeviceInfo| names.iter().position(|name| *name == card.name);
+    present.retain(|card| place(card).is_some());
+    present.sort_by_key(place);
+    Ok(present)
 }
 
 /// The cards with an active port, best first.
@@ -101,7 +123,6 @@ fn ranked(mut cards: Vec<DeviceInfo>, address: Option<IpAddr>) -> Vec<DeviceInfo
             active_ports(card).map(|port| port.rate).max(),
         ))
     });
-    cards.truncate(MOST_CARDS);
     cards
 }
 

@@ -29,6 +29,13 @@ pub(crate) struct Path {
     pub hop_limit: u8,
 }
 
+/// Enhanced connection establishment: a vendor's own features, such as selective repeat.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Ece {
+    pub vendor: u32,
+    pub options: u32,
+}
+
 /// Where a queue pair's completions go on a card. Its poller polls all of them either way.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -65,6 +72,12 @@ pub(crate) struct QueueSpec {
     /// A send may succeed only once the peer has it, also where that costs a round trip of its own.
     #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only a card uses it"))]
     pub confirms_delivery: bool,
+    /// Only its driver posts to it, so the provider need not lock it.
+    #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only a card uses it"))]
+    pub is_exclusive: bool,
+    /// What two cards have agreed on for an earlier queue pair on the same path.
+    #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only a card uses it"))]
+    pub ece: Option<Ece>,
     pub psn: Psn,
     pub qkey: QKey,
     /// `None` is the port's first full membership, or what the connection manager chooses.

@@ -261,7 +261,7 @@ impl Io {
         result
     }
 
-    /// Runs the blocking step of connecting a queue pair, which then gets `Connected` or `Failed`.
+    /// Runs a queue pair's blocking step, such as that of connecting. It then gets `Connected` or `Failed`.
     pub fn connect_later(&mut self, queue: Tag, job: Job) {
         let job = self.offload(job);
         self.connecting.push((queue, job));

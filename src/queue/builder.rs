@@ -37,6 +37,7 @@ pub struct QueuePairBuilder<T: Transport> {
     signal_interval: usize,
     inline_limit: usize,
     completion_queues: CompletionQueues,
+    exclusive: bool,
     path: Path,
     psn: Option<Psn>,
     qkey: QKey,
@@ -52,6 +53,7 @@ pub struct QueuePairBuilder<T: Transport> {
 impl Device {
     /// Starts building a queue pair of transport `T`.
     pub fn queue_pair<T: Transport>(&self) -> QueuePairBuilder<T> {
+        let site = self.seam().site();
         QueuePairBuilder {
             device: self.clone(),
             port: None,
@@ -67,10 +69,11 @@ impl Device {
             signal_interval: 64,
             inline_limit: 128,
             completion_queues: CompletionQueues::default(),
-            path: Path { service_level: 0, traffic_class: 0, path_bits: 0, hop_limit: 64 },
+            exclusive: false,
+            path: site.path(),
             psn: None,
             qkey: DEFAULT_QKEY,
-            pkey: None,
+            pkey: site.pkey,
             mtu: Mtu::MAX,
             max_reads: None,
             ack_timeout: Duration::from_millis(67),
@@ -120,20 +123,22 @@ impl<T: Transport> QueuePairBuilder<T> {
         refill_batch(buffers: usize) => refill_batch;
         /// Whether it shares its completion queue. By default it does.
         completion_queues(choice: CompletionQueues) => completion_queues;
+        /// Promises that nothing is posted through its [raw](QueuePair::raw) handle, so that a card
+        /// with thread domains need not lock it for each doorbell. By default it is locked.
+        exclusive(is_exclusive: bool) => exclusive;
         /// The port. By default the device's.
         port(number: u8) => port;
         /// The entry of the port's GID table. By default the device's, or the best of another port.
         gid_index(index: u8) => gid_index;
         /// The first packet sequence number. By default a random one.
         psn(psn: Psn) => psn;
-        /// The partition, which the port must belong to. By default the first in which it is a
-        /// full member.
+        /// The partition, which the port must belong to. By default the device's.
         pkey(pkey: PKey) => pkey;
         /// The largest MTU to use. By default the port's.
         mtu(mtu: Mtu) => mtu;
-        /// The service level, 0 to 15. By default 0.
+        /// The service level, 0 to 15. By default the device's.
         service_level(level: u8) => path.service_level;
-        /// The traffic class, which on RoCE v2 holds the DSCP and ECN bits. By default 0.
+        /// The traffic class, which on RoCE v2 holds the DSCP and ECN bits. By default the device's.
         traffic_class(class: u8) => path.traffic_class;
         /// Which of the port's LIDs to send from. By default 0.
         path_bits(bits: u8) => path.path_bits;
@@ -219,6 +224,8 @@ impl<T: Transport> QueuePairBuilder<T> {
             shared_receives: None,
             is_mtu_agreed: false,
             confirms_delivery: false,
+            is_exclusive: self.exclusive,
+            ece: None,
             completion_queues: self.completion_queues,
             psn: match self.psn {
                 Some(psn) => psn,

@@ -83,7 +83,8 @@ impl Handle {
 ///
 /// Using them is `unsafe`: they live only as long as the [`QueuePair`], and the poller goes on
 /// using them. It does not count requests posted by hand, and drops their completions; give those
-/// a `wr_id` with bits 30 and 31 set.
+/// a `wr_id` with bits 30 and 31 set. Do not poll the completion queues, which may have no lock, or
+/// post to a queue pair that is [exclusive](super::QueuePairBuilder::exclusive).
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct RawQueuePair {
@@ -195,6 +196,8 @@ impl<T: Transport> QueuePair<T> {
     /// Cancelling leaves it closed.
     pub async fn reset(&self) -> Result<()> {
         self.abort().await;
+        // Under the lock the port is known only as it was last seen.
+        self.device().seam().choose_port(self.port(), Some(self.handle.local.port.gid_index))?;
         self.handle.poller().with(|core| self.handle.key.reset(core))
     }
 

@@ -89,6 +89,13 @@ layouts! {
         gid: Gid, gid_index: u32, port_num: u32, gid_type: u32, ndev_ifindex: u32
     }
     AsyncEvent = ibv_async_event { element: usize, event_type: u32 }
+    Td = ibv_td { context: Handle<Context> }
+    ParentAttr = ibv_parent_domain_init_attr, .. { pd: Handle<Pd>, td: Handle<Td>, comp_mask: u32 }
+    CqAttr = ibv_cq_init_attr_ex {
+        cqe: u32, cq_context: usize, channel: Handle<CompChannel>, comp_vector: u32, wc_flags: u64,
+        comp_mask: u32, flags: u32, parent_domain: Handle<Pd>
+    }
+    Ece = ibv_ece { vendor_id: u32, options: u32, comp_mask: u32 }
     Pd = ibv_pd { context: Handle<Context>, handle: u32 }
     Mr = ibv_mr {
         context: Handle<Context>, pd: Handle<Pd>, addr: u64, length: u64, handle: u32, lkey: u32,
@@ -203,6 +210,37 @@ pub mod op {
     pub const POST_RECV: usize = 26;
 }
 
+#[test]
+fn the_places_of_the_extended_operations_are_those_of_the_bindings() {
+    use rdma_sys::verbs_context as Ops;
+    use std::mem::offset_of;
+    let ours = [
+        extended::ALLOC_PARENT_DOMAIN,
+        extended::DEALLOC_TD,
+        extended::ALLOC_TD,
+        extended::CREATE_CQ,
+        extended::SIZE,
+    ];
+    let theirs = [
+        offset_of!(Ops, alloc_parent_domain),
+        offset_of!(Ops, dealloc_td),
+        offset_of!(Ops, alloc_td),
+        offset_of!(Ops, create_cq_ex),
+        offset_of!(Ops, sz),
+    ];
+    let before = theirs.map(|offset| (offset_of!(Ops, context) - offset) / size_of::<usize>());
+    assert_eq!(ours, before);
+}
+
+/// Places in `verbs_context`, in words before the `ibv_context` that ends it.
+pub mod extended {
+    pub const ALLOC_PARENT_DOMAIN: usize = 25;
+    pub const DEALLOC_TD: usize = 24;
+    pub const ALLOC_TD: usize = 23;
+    pub const CREATE_CQ: usize = 14;
+    pub const SIZE: usize = 1;
+}
+
 /// `ibv_qp_type`.
 pub mod transport {
     pub const RC: u32 = 2;
@@ -246,6 +284,7 @@ pub mod access {
     pub const REMOTE_WRITE: u32 = 2;
     pub const REMOTE_READ: u32 = 4;
     pub const REMOTE_ATOMIC: u32 = 8;
+    pub const RELAXED_ORDERING: u32 = 1 << 20;
 }
 
 /// `ibv_wr_opcode`.

@@ -1,7 +1,7 @@
 //! Completion queues and their channels.
 
 use crate::{
-    abi::{CompChannel, Context, Cq, Qp, Wc, status},
+    abi::{CompChannel, Context, Cq, Pd, Qp, Wc, status},
     control::Hold,
     handle::Handle,
     mailbox::Mailbox,
@@ -22,6 +22,9 @@ pub struct CompletionQueue {
     pub owed: usize,
     armed: Option<Armed>,
     pub failed: bool,
+    pub vector: i32,
+    /// Null unless it is single-threaded.
+    pub parent: Handle<Pd>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -164,7 +167,7 @@ extern "C" fn ibv_destroy_comp_channel(channel: Handle<CompChannel>) -> i32 {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_create_cq(
+pub extern "C" fn ibv_create_cq(
     context: Handle<Context>,
     cqe: u32,
     cq_context: usize,
@@ -183,6 +186,8 @@ extern "C" fn ibv_create_cq(
             owed: 0,
             armed: None,
             failed: false,
+            vector,
+            parent: Handle::NULL,
         };
         world.completion_queues.insert(handle, queue);
         Ok(handle)

@@ -1,7 +1,7 @@
 //! The functions by which tests steer the stand-in and look into it. They find them with `dlsym`.
 
 use crate::{
-    abi::{Context, Qp, event},
+    abi::{Context, Qp, access, event, state},
     device::names_object,
     handle::{Handle, Tailed},
     port::Port,
@@ -247,6 +247,8 @@ extern "C" fn standin_live_objects() -> usize {
     let world = lock();
     world.contexts.len()
         + world.domains.len()
+        + world.thread_domains.len()
+        + world.parents.len()
         + world.regions.len()
         + world.routes.len()
         + world.channels.len()
@@ -263,4 +265,53 @@ extern "C" fn standin_traffic() -> Traffic {
     let mut traffic = world.past_traffic;
     world.queue_pairs.keys().for_each(|&handle| traffic.add(Counters::of(handle)));
     traffic
+}
+
+/// How the live objects are set up. A set has a bit for each of its numbers.
+#[derive(Default)]
+#[repr(C)]
+pub struct Setup {
+    relaxed_regions: usize,
+    ordered_regions: usize,
+    lockless_queue_pairs: usize,
+    lockless_completion_queues: usize,
+    completion_vectors: u64,
+    /// Of the queue pairs that can send: how many there are, and what all of them have, or -1.
+    queue_pairs: usize,
+    partition: i64,
+    service_level: i64,
+    traffic_class: i64,
+    ece: i64,
+    /// What the connection manager's ids have.
+    type_of_service: i64,
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn standin_setup() -> Setup {
+    fn common(mut values: impl Iterator<Item = Option<u32>>) -> i64 {
+        let first = values.next().flatten();
+        first.filter(|_| values.all(|value| value == first)).map_or(-1, i64::from)
+    }
+    let world = lock();
+    let relaxed = world.regions.values().filter(|it| it.rights & access::RELAXED_ORDERING != 0);
+    let queues = || world.completion_queues.values();
+    let pairs = || world.queue_pairs.values().filter(|queue| queue.state() == state::RTS);
+    let routes =
+        || pairs().filter_map(|queue| queue.route).chain(world.routes.values().map(|it| it.1));
+    let relaxed_regions = relaxed.count();
+    Setup {
+        relaxed_regions,
+        ordered_regions: world.regions.len() - relaxed_regions,
+        lockless_queue_pairs: pairs().filter(|queue| !queue.parent.is_null()).count(),
+        lockless_completion_queues: queues().filter(|queue| !queue.parent.is_null()).count(),
+        completion_vectors: queues().fold(0, |set, queue| set | 1 << queue.vector),
+        queue_pairs: pairs().count(),
+        partition: common(
+            pairs().map(|it| it.stream.is_none().then(|| u32::from(it.pkey() & 0x7fff))),
+        ),
+        service_level: common(routes().map(|route| Some(route.attributes.sl.into()))),
+        traffic_class: common(routes().map(|it| Some(it.attributes.grh.traffic_class.into()))),
+        ece: common(pairs().map(|queue| queue.ece)),
+        type_of_service: common(world.manager.types_of_service().map(|it| it.map(u32::from))),
+    }
 }

@@ -2,7 +2,7 @@
 
 use crate::{
     abi::{AsyncEvent, Context, Device, DeviceAttr, Gid, GidEntry, PortAttr, Qp, event, op},
-    completion,
+    completion, extended,
     handle::Handle,
     mailbox::Mailbox,
     null,
@@ -76,14 +76,18 @@ pub fn new_context(card: usize, async_fd: i32) -> Handle<Context> {
         ops[place] = function.expose_provenance();
     }
     let device = DEVICES[card];
-    Handle::new(Context {
+    let context = Context {
         device,
         ops,
         cmd_fd: -1,
         async_fd,
         num_comp_vectors: CARDS[card].completion_vectors,
         ..Context::default()
-    })
+    };
+    match CARDS[card].thread_domains {
+        true => Handle::with_head(extended::operations(), Context { abi_compat: !0, ..context }),
+        false => Handle::new(context),
+    }
 }
 
 impl World {
@@ -167,6 +171,7 @@ extern "C" fn ibv_open_device(device: Handle<Device>) -> Handle<Context> {
 extern "C" fn ibv_close_device(context: Handle<Context>) -> i32 {
     destroy(c"ibv_close_device", context, |world| {
         let in_use = world.domains.values().any(|&owner| owner == context)
+            || world.thread_domains.keys().any(|domain| domain.read().context == context)
             || world.channels.keys().any(|channel| channel.read().context == context)
             || world.completion_queues.keys().any(|queue| queue.read().context == context);
         world.check_unused(in_use, context, "the device")?;

@@ -28,6 +28,12 @@ impl<C> Handle<C> {
         Self(Box::into_raw(Box::new(Tailed { public, tail })).expose_provenance(), PhantomData)
     }
 
+    /// Puts `head` just before the struct.
+    pub fn with_head<const N: usize>(head: [usize; N], public: C) -> Self {
+        let whole = Box::leak(Box::new(Tailed { public: head, tail: public }));
+        Self(std::ptr::from_mut(whole).expose_provenance() + size_of_val(&head), PhantomData)
+    }
+
     pub fn is_null(self) -> bool {
         self.0 == 0
     }

@@ -12,6 +12,7 @@ mod cm;
 mod completion;
 mod control;
 mod device;
+mod extended;
 mod handle;
 mod mailbox;
 mod memory;

@@ -12,7 +12,7 @@ pub struct Region {
     domain: Handle<Pd>,
     start: u64,
     len: u64,
-    rights: u32,
+    pub rights: u32,
     /// Where a dma-buf is mapped. Its `start` is only a name.
     mapping: Option<u64>,
 }
@@ -180,7 +180,16 @@ extern "C" fn ibv_alloc_pd(context: Handle<Context>) -> Handle<Pd> {
 #[unsafe(no_mangle)]
 extern "C" fn ibv_dealloc_pd(domain: Handle<Pd>) -> i32 {
     destroy(c"ibv_dealloc_pd", domain, |world| {
-        let in_use = world.regions.values().any(|region| region.domain == domain)
+        if world.parents.contains_key(&domain) {
+            let in_use = world.queue_pairs.values().any(|queue| queue.parent == domain)
+                || world.shared_queues.values().any(|queue| queue.parent == domain)
+                || world.completion_queues.values().any(|queue| queue.parent == domain);
+            world.check_unused(in_use, domain.read().context, "the parent domain")?;
+            world.parents.take(domain);
+            return Ok(());
+        }
+        let in_use = world.parents.values().any(|parent| parent.pd == domain)
+            || world.regions.values().any(|region| region.domain == domain)
             || world.routes.values().any(|&(owner, _)| owner == domain)
             || world.queue_pairs.values().any(|queue| queue.domain == domain)
             || world.shared_queues.keys().any(|queue| queue.read().pd == domain);
@@ -197,6 +206,21 @@ extern "C" fn ibv_reg_mr(domain: Handle<Pd>, start: u64, len: u64, rights: u32) 
         world.register(Region { domain, start, len, rights, mapping: None })
     })
     .or_value(Handle::NULL)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_reg_mr_iova2(
+    domain: Handle<Pd>,
+    start: u64,
+    len: u64,
+    iova: u64,
+    rights: u32,
+) -> Handle<Mr> {
+    let is_ordered = rights & access::RELAXED_ORDERING == 0 || rights & access::REMOTE_WRITE == 0;
+    require!(is_ordered, Rule::OrderedWindows, "rights {rights:#x}");
+    ensure(iova == start, libc::EOPNOTSUPP)
+        .map(|()| ibv_reg_mr(domain, start, len, rights))
+        .or_value(Handle::NULL)
 }
 
 /// A memfd named `dma-buf` stands in for a dma-buf.

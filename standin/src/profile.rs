@@ -64,6 +64,10 @@ pub struct Profile {
     pub resizes_completion_queues: bool,
     pub completion_channels: bool,
     pub completion_vectors: i32,
+    /// It has the extended verbs for thread domains and their completion queues.
+    pub thread_domains: bool,
+    /// The options that it offers in enhanced connection establishment, if it has that.
+    pub ece: Option<u32>,
     pub unsignalled_sends: bool,
     pub order: Order,
     /// Whether a request posted in the error state ever completes.
@@ -120,6 +124,8 @@ const INFINIBAND: Profile = Profile {
     resizes_completion_queues: true,
     completion_channels: true,
     completion_vectors: 4,
+    thread_domains: true,
+    ece: None,
     unsignalled_sends: true,
     order: Order::AsPosted,
     flushes_late_requests: true,
@@ -158,6 +164,7 @@ const SMALL: Profile = Profile {
     max_reads: 8,
     shared_queues: false,
     completion_vectors: 1,
+    thread_domains: false,
     flushes_unsignalled: false,
     ..ROCE
 };
@@ -203,6 +210,7 @@ const IRDMA_ROCE: Profile = Profile {
     transports: &[transport::RC, transport::UD],
     verbs: NO_ATOMICS,
     max_depth: 4_063,
+    thread_domains: false,
     max_reads: 127,
     shared_queues: false,
     resets: false,
@@ -221,6 +229,7 @@ const SIW: Profile = Profile {
     max_receive_segments: 6,
     max_read_segments: 1,
     max_reads: 128,
+    thread_domains: false,
     multicast: false,
     order: Order::ReadsLate,
     resets: false,
@@ -278,7 +287,10 @@ fn host(name: &str) -> Option<Vec<Profile>> {
         "infiniband" => infiniband(INFINIBAND),
         "loopback" => infiniband(Profile { prompt: true, ..INFINIBAND }),
         "null" => infiniband(Profile { null: true, ..INFINIBAND }),
-        "roce" => vec![Profile { max_reads: 128, ..ROCE }, ROCE],
+        "roce" => vec![
+            Profile { max_reads: 128, ece: Some(0b011), ..ROCE },
+            Profile { ece: Some(0b110), ..ROCE },
+        ],
         "small" => vec![SMALL, Profile { max_reads: 2, ..SMALL }],
         "datagram" => vec![Profile { completion_channels: false, ..EFA }; 2],
         "efa" => vec![EFA; 2],

@@ -22,6 +22,10 @@ pub struct QueuePair {
     pub number: u32,
     pub transport: u32,
     pub domain: Handle<Pd>,
+    /// Null unless it is in a thread domain.
+    pub parent: Handle<Pd>,
+    /// The options that were set, of those that its card has.
+    pub ece: Option<u32>,
     pub send_completions: Handle<Cq>,
     pub receive_completions: Handle<Cq>,
     pub shared: Handle<Srq>,
@@ -55,6 +59,7 @@ pub struct Receives {
 }
 
 pub struct SharedQueue {
+    pub parent: Handle<Pd>,
     pub depth: u32,
     pub max_segments: u32,
     pub receives: Receives,
@@ -170,6 +175,7 @@ impl World {
 #[unsafe(no_mangle)]
 extern "C" fn ibv_create_qp(domain: Handle<Pd>, asked: &QpInitAttr) -> Handle<Qp> {
     call(c"ibv_create_qp", |world| {
+        let (domain, parent) = world.resolve(domain);
         let context = world.domains[domain];
         let card = world.working_card(context)?;
         let QpInitAttr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all } = *asked;
@@ -206,6 +212,8 @@ extern "C" fn ibv_create_qp(domain: Handle<Pd>, asked: &QpInitAttr) -> Handle<Qp
             number,
             transport: qp_type,
             domain,
+            parent,
+            ece: None,
             send_completions: send_cq,
             receive_completions: recv_cq,
             shared: srq,
@@ -270,6 +278,7 @@ extern "C" fn ibv_destroy_qp(handle: Handle<Qp>) -> i32 {
 #[unsafe(no_mangle)]
 extern "C" fn ibv_create_srq(domain: Handle<Pd>, asked: &SrqInitAttr) -> Handle<Srq> {
     call(c"ibv_create_srq", |world| {
+        let (domain, parent) = world.resolve(domain);
         let context = world.domains[domain];
         let profile = &CARDS[world.working_card(context)?];
         ensure(profile.shared_queues, libc::EOPNOTSUPP)?;
@@ -285,9 +294,10 @@ extern "C" fn ibv_create_srq(domain: Handle<Pd>, asked: &SrqInitAttr) -> Handle<
             pd: domain,
             ..Srq::default()
         });
-        world
-            .shared_queues
-            .insert(handle, SharedQueue { depth, max_segments, receives: Receives::default() });
+        world.shared_queues.insert(
+            handle,
+            SharedQueue { parent, depth, max_segments, receives: Receives::default() },
+        );
         Ok(handle)
     })
     .or_value(Handle::NULL)

@@ -43,6 +43,10 @@ pub enum Rule {
     ResponderResources,
     /// A request is one that the card and the transport have.
     SupportedRequest,
+    /// Memory that peers write to has no relaxed ordering, under which a later WRITE may land first.
+    OrderedWindows,
+    /// Both ends of a connection have the same options of enhanced connection establishment.
+    AgreedOptions,
     /// A chain of receives is no longer than the card's doorbell can count.
     ChainLength,
     /// Some cards take only signalled sends.

@@ -138,6 +138,7 @@ extern "C" fn ibv_modify_qp(handle: Handle<Qp>, given: &QpAttr, mask: u32) -> i3
             RESET => {
                 queue.attributes = QpAttr::default();
                 (queue.route, queue.established, queue.owes_last_event) = (None, false, false);
+                queue.ece = None;
                 world.forget_requests(handle);
             }
             _ => advance(queue, to, given, mask)?,

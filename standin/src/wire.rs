@@ -410,6 +410,8 @@ impl World {
         let target = self.peer_of(queue).ok_or(Setback::Unanswered)?;
         let (ours, theirs) = (queue.attributes, self.queue_pairs[target].attributes);
         require!(ours.path_mtu == theirs.path_mtu, Rule::Mtu, "the two ends use different MTUs");
+        let options = [queue, &self.queue_pairs[target]].map(|end| end.ece.unwrap_or(0));
+        require!(options[0] == options[1], Rule::AgreedOptions, "the two ends have {options:?}");
         let opcode = queue.current().opcode;
         if opcode >= verb::READ {
             let (asked, served) = (ours.max_rd_atomic, theirs.max_dest_rd_atomic);

@@ -1,7 +1,7 @@
 //! All the stand-in's state under one lock, and the way that calls enter and leave it.
 
 use crate::{
-    abi::{Ah, CmId, CompChannel, Context, Cq, Mr, Pd, Qp, Srq},
+    abi::{Ah, CmId, CompChannel, Context, Cq, Mr, ParentAttr, Pd, Qp, Srq, Td},
     address::Route,
     cm::Manager,
     completion::{CompletionQueue, Notifications},
@@ -33,6 +33,9 @@ pub struct World {
     pub ports_down: BTreeSet<Port>,
     pub contexts: Table<Context, OpenDevice>,
     pub domains: Table<Pd, Handle<Context>>,
+    pub thread_domains: Table<Td, ()>,
+    /// Each stands for a protection domain within a thread domain.
+    pub parents: Table<Pd, ParentAttr>,
     pub regions: Table<Mr, Region>,
     /// Regions by lkey. A region's rkey is its lkey plus 1.
     pub keys: BTreeMap<u32, Handle<Mr>>,
@@ -83,7 +86,7 @@ macro_rules! objects {
     )*};
 }
 
-objects!(Pd, Mr, Ah, CompChannel, Cq, Srq, Qp);
+objects!(Pd, Td, Mr, Ah, CompChannel, Cq, Srq, Qp);
 
 impl Object for Context {
     fn context(handle: Handle<Self>) -> Handle<Context> {
@@ -117,6 +120,11 @@ pub fn destroy<C: Object>(
 }
 
 impl World {
+    /// The protection domain that `domain` is or stands for, and `domain` if it is a parent.
+    pub fn resolve(&self, domain: Handle<Pd>) -> (Handle<Pd>, Handle<Pd>) {
+        self.parents.get(&domain).map_or((domain, Handle::NULL), |parent| (parent.pd, domain))
+    }
+
     /// Whether packets pass between two ports.
     pub fn joins(&self, ports: [Port; 2]) -> bool {
         ports.iter().all(|port| {

@@ -12,6 +12,8 @@ mod paths;
 mod raw;
 mod rig;
 mod rules;
+mod site;
+mod speed;
 #[path = "../support/mod.rs"]
 mod support;
 mod sweep;

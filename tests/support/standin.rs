@@ -175,3 +175,23 @@ pub struct Traffic {
 pub fn traffic() -> Traffic {
     control!(c"standin_traffic"() -> Traffic)
 }
+
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Setup {
+    pub relaxed_regions: usize,
+    pub ordered_regions: usize,
+    pub lockless_queue_pairs: usize,
+    pub lockless_completion_queues: usize,
+    pub completion_vectors: u64,
+    pub queue_pairs: usize,
+    pub partition: i64,
+    pub service_level: i64,
+    pub traffic_class: i64,
+    pub ece: i64,
+    pub type_of_service: i64,
+}
+
+pub fn setup() -> Setup {
+    control!(c"standin_setup"() -> Setup)
+}

@@ -59,7 +59,7 @@ impl Session {
         mtu: Mtu,
     ) -> Result<&mut QueuePath> {
         let device = env.io.allocator.fabric().member(member);
-        let settings = self.settings.main_queue(device.info(), device.default_port(), mtu);
+        let settings = self.settings.main_queue(device, mtu);
         self.add_spare(env, member, settings)
     }
 

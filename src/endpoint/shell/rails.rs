@@ -45,6 +45,8 @@ pub struct Rail {
     fell_at: Instant,
     rose_at: Option<Instant>,
     reset_at: Option<Instant>,
+    /// When it failed, if that was for no known fall of its port.
+    doubted_at: Option<Instant>,
 }
 
 impl Rail {
@@ -57,17 +59,28 @@ impl Rail {
         let now = io.now();
         match self.reset_at {
             Some(at) if now < at || self.qp.stopped().is_none() => return Ok(()),
-            Some(_) if self.qp.fallen_port(io).is_none() && self.qp.reset(io).is_ok() => {
-                (self.reset_at, self.rose_at) = (None, Some(now));
+            Some(_)
+                if self.qp.fallen_port(io, Instant::now()).is_none()
+                    && self.qp.reset(io).is_ok() =>
+            {
+                (self.reset_at, self.doubted_at, self.rose_at) = (None, None, Some(now));
                 return Ok(());
             }
             Some(_) if now - self.fell_at >= patience => return Err(cause),
             Some(_) => {}
-            None if cause.kind() == ErrorKind::PortDown || self.qp.fallen_port(io).is_some() => {
+            None if cause.kind() == ErrorKind::PortDown
+                || self.qp.fallen_port(io, self.doubted_at.unwrap_or(now)).is_some() =>
+            {
                 self.fell_at = now
             }
             None if self.rose_at.is_some_and(|at| now - at < AFTERMATH)
                 && now - self.fell_at < patience => {}
+            // A send can fail before its port is known to be down, which is asked after this turn.
+            None if self.doubted_at.is_none() => {
+                self.qp.set_deadline(io, *self.doubted_at.insert(now) + RESET_PAUSE);
+                return Ok(());
+            }
+            None if self.doubted_at.is_some_and(|at| now < at + RESET_PAUSE) => return Ok(()),
             None => return Err(cause),
         }
         self.qp.set_deadline(io, *self.reset_at.insert(now + RESET_PAUSE));
@@ -150,6 +163,7 @@ impl Rails {
             fell_at: io.now(),
             rose_at: None,
             reset_at: None,
+            doubted_at: None,
         });
         Ok(())
     }

@@ -7,7 +7,7 @@ mod driver;
 mod keys;
 
 use super::{
-    Access, Driver, Exposure, Fabric, PortChoice, Region, Route, RouteTarget, Selector, Sge,
+    Access, Driver, Exposure, Fabric, PortChoice, Region, Route, RouteTarget, Selector, Sge, Site,
 };
 use crate::{
     Result,
@@ -63,6 +63,10 @@ impl Fabric for Composite {
         self.primary().default_port()
     }
 
+    fn site(&self) -> Site {
+        self.primary().site()
+    }
+
     fn choose_port(&self, number: u8, gid_index: Option<u8>) -> Result<PortChoice> {
         self.primary().choose_port(number, gid_index)
     }
@@ -75,7 +79,10 @@ impl Fabric for Composite {
         // An arena that shm cannot make, for want of a descriptor, still serves every path.
         let shared = self.shm.and_then(|shm| Some((shm, self.members[shm].allocate(len).ok()?)));
         match (&self.keys, shared) {
-            (Some(keys), Some((shm, arena))) => keys.add_arena(shm, arena, len),
+            (Some(keys), Some((shm, arena))) => {
+                self.primary().place(arena.start(), len);
+                keys.add_arena(shm, arena, len)
+            }
             (Some(keys), None) => Ok(keys.add(self.primary().allocate(len)?, len, true)),
             (None, Some((_, arena))) => Ok(arena),
             (None, None) => self.primary().allocate(len),

@@ -36,6 +36,8 @@ pub fn spec(transport: TransportKind) -> QueueSpec {
         shared_receives: None,
         is_mtu_agreed: false,
         confirms_delivery: false,
+        is_exclusive: true,
+        ece: None,
         completion_queues: CompletionQueues::Shared,
         psn: Psn::new(5),
         qkey: QKey::new(9),

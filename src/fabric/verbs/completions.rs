@@ -2,10 +2,11 @@
 
 use super::{
     context::{Context, limit},
-    handle::{Owned, check, is_empty, is_unsupported, set_nonblocking},
+    handle::{Owned, Plain, check, is_empty, is_unsupported, set_nonblocking},
     mailbox::Tag,
     notices::Subscription,
     sys::*,
+    thread_domain::ThreadDomain,
     watch::{Source, Watch},
 };
 use crate::{
@@ -117,6 +118,8 @@ pub(super) struct Completions {
     /// `None` on a card that cannot notify. Dropped in this order.
     watch: Option<Watch>,
     channel: Option<Owned<ibv_comp_channel>>,
+    /// It is made with the first queue, as a card has few.
+    pub thread_domain: Option<ThreadDomain>,
     context: Arc<Context>,
 }
 
@@ -148,6 +151,7 @@ impl Completions {
             deadline: None,
             watch: watch.transpose()?,
             channel,
+            thread_domain: None,
             context: Arc::clone(context),
         })
     }
@@ -188,12 +192,20 @@ impl Completions {
         let (tag, context) = (mail.new_tag(), self.context.handle.as_ptr());
         // SAFETY: the context is live.
         let vectors = limit(unsafe { (*context).num_comp_vectors });
-        // Pollers on different cores should not share an interrupt.
-        let vector = (mail.index() % vectors.max(1)) as i32;
+        // Pollers should not share an interrupt, nor should the first ones of all processes.
+        let vector = ((std::process::id() as usize + mail.index()) % vectors.max(1)) as i32;
+        if self.queues.is_empty() && self.thread_domain.is_none() {
+            self.thread_domain = ThreadDomain::new(&self.context);
+        }
         let size = capacity.try_into().unwrap_or(i32::MAX);
-        // SAFETY: the context and the channel outlive the new queue.
-        let create = |channel, vector| unsafe {
-            Owned::new(ibv_create_cq(context, size, tag.as_context(), channel, vector))
+        let (domain, cq_context) = (self.thread_domain.as_ref(), tag.as_context());
+        // SAFETY: the context, the channel and the thread domain outlive the new queue.
+        let create = |channel, vector: i32| unsafe {
+            let (cqe, comp_vector) = (size as u32, vector as u32);
+            let wish =
+                ibv_cq_init_attr_ex { cqe, cq_context, channel, comp_vector, ..Plain::zeroed() };
+            let plain = || Owned::new(ibv_create_cq(context, size, cq_context, channel, vector));
+            domain.and_then(|domain| domain.create_cq(wish)).map_or_else(plain, Ok)
         };
         let handle = match self.watch.as_ref().and(self.channel.as_ref()) {
             None => create(null_mut(), 0),

@@ -3,7 +3,9 @@
 use super::{
     handle::{Object, Owned, Plain, check, is_unsupported, set_nonblocking, text},
     mailbox::Notices,
+    numa::Node,
     quirks::Quirks,
+    snapshot::Known,
     sys::*,
 };
 use crate::{
@@ -16,7 +18,7 @@ use std::{
     io,
     os::fd::BorrowedFd,
     ptr::NonNull,
-    sync::{Arc, Once},
+    sync::{Arc, Once, Weak},
 };
 
 pub(super) struct Context {
@@ -25,6 +27,10 @@ pub(super) struct Context {
     pub is_iwarp: bool,
     pub quirks: Quirks,
     pub notices: Notices,
+    pub ports: Box<[Known]>,
+    /// The NUMA node that it is plugged into, on a host that has several.
+    pub node: Option<Node>,
+    pub this: Weak<Self>,
     // Dropped in this order.
     pub domain: Owned<ibv_pd>,
     _commands: CloseOnFork,
@@ -57,21 +63,26 @@ impl Context {
         // SAFETY: the context is live, and the domain is new.
         let domain = unsafe { Owned::new(ibv_alloc_pd(handle.as_ptr())) }.map_err(failed)?;
         let is_iwarp = transport == ibv_transport_type::IBV_TRANSPORT_IWARP;
-        let context = Self {
+        // SAFETY: as for the name.
+        let folder = unsafe { text(&device.as_ref().ibdev_path) };
+        let context = Arc::new_cyclic(|this| Self {
             name: name.clone(),
             attributes,
             is_iwarp,
             quirks: Quirks::of(attributes.vendor_id, is_iwarp),
             notices: Notices::default(),
+            ports: (0..attributes.phys_port_cnt).map(|_| Known::default()).collect(),
+            node: Node::of_card(folder.as_ref()),
+            this: this.clone(),
             domain,
             // SAFETY: the context is live, and keeps the descriptor open for longer.
             _commands: unsafe { CloseOnFork::new((*handle.as_ptr()).cmd_fd) },
             handle,
-        };
+        });
         if let Some(fd) = context.event_fd() {
             set_nonblocking(fd).map_err(failed)?;
         }
-        Ok(Arc::new(context))
+        Ok(context)
     }
 
     /// The descriptor of asynchronous events, which a few providers lack.

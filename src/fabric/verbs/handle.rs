@@ -30,6 +30,7 @@ macro_rules! objects {
 objects! {
     ibv_context: ibv_close_device,
     ibv_pd: ibv_dealloc_pd,
+    ibv_td: ibv_dealloc_td,
     ibv_mr: ibv_dereg_mr,
     ibv_ah: ibv_destroy_ah,
     ibv_comp_channel: ibv_destroy_comp_channel,
@@ -159,4 +160,4 @@ macro_rules! plain {
 }
 
 plain!(ibv_device_attr, ibv_port_attr, ibv_gid_entry, ibv_ah_attr, ibv_qp_attr, ibv_qp_init_attr);
-plain!(ibv_send_wr, ibv_recv_wr, rdma_conn_param);
+plain!(ibv_send_wr, ibv_recv_wr, rdma_conn_param, ibv_cq_init_attr_ex, ibv_parent_domain_init_attr);

@@ -1,7 +1,12 @@
 //! Memory regions: arenas and the user's memory for local use, and one more for each window.
 
-use super::sys::{ibv_access_flags as Rights, ibv_mr, ibv_reg_dmabuf_mr, ibv_reg_mr};
-use super::{context::Context, handle::Owned};
+use super::sys::{
+    ibv_access_flags as Rights, ibv_mr, ibv_reg_dmabuf_mr, ibv_reg_mr, ibv_reg_mr_iova2,
+};
+use super::{
+    context::Context,
+    handle::{Owned, is_unsupported},
+};
 use crate::{
     Result,
     address::{LocalKey, RemoteAddress, RemoteKey},
@@ -20,6 +25,10 @@ use std::{
 pub(super) const READ_ONLY: Rights = Rights(0);
 pub(super) const WRITABLE: Rights = Rights::IBV_ACCESS_LOCAL_WRITE;
 
+/// Lets the bus reorder the card's accesses. A completion still follows all of them, so only a window,
+/// whose WRITEs must land in order, cannot have it.
+pub(super) const RELAXED: Rights = Rights::IBV_ACCESS_RELAXED_ORDERING;
+
 pub(super) struct Registration {
     handle: Option<Owned<ibv_mr>>,
 
@@ -34,8 +43,9 @@ pub(super) struct Registration {
 impl Registration {
     pub fn allocate(context: &Arc<Context>, len: usize) -> Result<Self> {
         let mapping = Mapping::new(len)?;
+        context.node.inspect(|node| node.prefer(mapping.start(), len));
         // SAFETY: the registration keeps the mapping.
-        let mut arena = unsafe { Self::new(context, mapping.start(), len, WRITABLE) }?;
+        let mut arena = unsafe { Self::new(context, mapping.start(), len, WRITABLE | RELAXED) }?;
         arena.mapping = Some(mapping);
         Ok(arena)
     }
@@ -50,7 +60,18 @@ impl Registration {
     ) -> Result<Self> {
         let (domain, address) = (context.domain.as_ptr(), start.as_ptr().cast::<c_void>());
         // SAFETY: the caller's promise; the domain is live, and the region is new.
-        let handle = unsafe { Owned::new(ibv_reg_mr(domain, address, len, rights.0 as i32)) };
+        let handle = unsafe {
+            let iova = address.addr() as u64;
+            match Owned::new(ibv_reg_mr_iova2(domain, address, len, iova, rights.0)) {
+                // The call and the flag came with rdma-core 28, and a provider may refuse the flag.
+                Err(cause)
+                    if is_unsupported(&cause) || cause.raw_os_error() == Some(libc::EINVAL) =>
+                {
+                    Owned::new(ibv_reg_mr(domain, address, len, (rights.0 & !RELAXED.0) as i32))
+                }
+                outcome => outcome,
+            }
+        };
         address.expose_provenance();
         Self::wrap(context, handle, start.addr(), format_args!("{}", ByteSize(len)))
     }

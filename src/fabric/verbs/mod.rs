@@ -7,6 +7,7 @@ mod completions;
 mod context;
 mod discovery;
 mod driver;
+mod ece;
 mod fork;
 mod gids;
 mod handle;
@@ -14,20 +15,24 @@ mod mailbox;
 mod memory;
 mod namespace;
 mod notices;
+mod numa;
 mod port;
 mod probe;
+mod query;
 mod queue_pair;
 mod queues;
 mod quirks;
 mod reorder;
 mod route;
+mod snapshot;
 mod sys;
+mod thread_domain;
 mod timers;
 mod watch;
 
 use super::{
     Access, Driver, Exposure, Fabric, OpenOptions, PortChoice, Region, Route, RouteTarget,
-    Selector, Sge,
+    Selector, Sge, Site,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -36,9 +41,9 @@ use crate::{
 };
 use context::Context;
 use discovery::Cards;
-use memory::{READ_ONLY, Registration, WRITABLE, remote_rights};
+use memory::{READ_ONLY, RELAXED, Registration, WRITABLE, remote_rights};
 use port::Port;
-use std::{ffi::c_void, net::IpAddr, os::fd::BorrowedFd, ptr::NonNull, sync::Arc};
+use std::{ffi::c_void, net::IpAddr, os::fd::BorrowedFd, ptr::NonNull, sync::Arc, time::Instant};
 
 /// Adds the cards to `list`, and what keeps any from being used.
 pub(super) fn list(list: &mut DeviceList) {
@@ -82,7 +87,13 @@ impl Card {
             options.address.map(|ip| ip.to_canonical()).filter(|ip| !cm::is_this_host(*ip));
         let numbers = options.port.map_or(1..=context.attributes.phys_port_cnt, |port| port..=port);
         // Of several ports that will not do, an active one has the most telling error.
-        let outcomes = numbers.map(|number| choose(&context, number, options.gid_index, address));
+        let outcomes = numbers.map(|number| {
+            let chosen = choose(&context, number, options.gid_index, address)?;
+            if let Some(pkey) = options.site.pkey {
+                Port::query(&context, number)?.pkey_index(pkey)?;
+            }
+            Ok::<_, Error>(chosen)
+        });
         let (port, gid, ip) = outcomes
             .min_by_key(|outcome| {
                 outcome.as_ref().err().map(|error| error.kind() == ErrorKind::PortDown)
@@ -91,7 +102,7 @@ impl Card {
                 Err(Error::new(ErrorKind::NotFound, format!("{} has no port", context.name)))
             })?;
         let address = ip.filter(|_| options.gid_index.is_some()).or(address);
-        Ok(Self { context, info, origin: cm::Origin { port, address }, gid })
+        Ok(Self { context, info, origin: cm::Origin { port, address, site: options.site }, gid })
     }
 }
 
@@ -106,7 +117,7 @@ fn choose(
     let entry = if let Some(index) = gid_index {
         port.gid(index)?
     } else {
-        let (table, address) = (port.gids()?, address.filter(|_| port.is_roce()));
+        let (table, address) = (port.gids(), address.filter(|_| port.is_roce()));
         let best = gids::best(&table, |ip| address.is_none_or(|address| address == ip));
         best.cloned().ok_or_else(|| {
             let wanted = address.map_or(String::new(), |address| format!(" for {address}"));
@@ -129,7 +140,7 @@ impl Fabric for Card {
             if port.gid(gid_index).is_ok_and(|entry| is_same(&entry)) {
                 return None;
             }
-            let table = port.gids().ok()?;
+            let table = port.gids();
             let best = || gids::best(&table, |_| self.origin.address.is_none());
             table.iter().find(|entry| is_same(entry)).or_else(best).map(|entry| entry.index)
         });
@@ -142,10 +153,19 @@ impl Fabric for Card {
     }
 
     fn ports(&self) -> Result<Vec<PortInfo>> {
-        if self.context.quirks.port_query_lags {
-            Port::all(&self.context)?;
-        }
-        Port::all(&self.context)?.iter().map(Port::info).collect()
+        Ok(Port::all(&self.context)?.iter().map(Port::info).collect())
+    }
+
+    fn site(&self) -> Site {
+        self.origin.site
+    }
+
+    fn has_fallen(&self, port: u8, since: Instant) -> bool {
+        self.context.has_fallen(port, since)
+    }
+
+    fn place(&self, start: NonNull<u8>, len: usize) {
+        self.context.node.inspect(|node| node.prefer(start, len));
     }
 
     fn allocate(&self, len: usize) -> Result<Box<dyn Region>> {
@@ -158,7 +178,7 @@ impl Fabric for Card {
         len: usize,
         writable: bool,
     ) -> Result<Box<dyn Region>> {
-        let rights = if writable { WRITABLE } else { READ_ONLY };
+        let rights = RELAXED | if writable { WRITABLE } else { READ_ONLY };
         // SAFETY: the caller's promise.
         Ok(Box::new(unsafe { Registration::new(&self.context, start, len, rights) }?))
     }

@@ -22,6 +22,16 @@ impl Context {
         self.notices.0.lock().fail(&self.name, reason);
     }
 
+    fn note_port(&self, notice: &Notice) {
+        match *notice {
+            Notice::Device(DeviceEvent::PortDown(port)) => self.note_change(port, true),
+            Notice::Device(DeviceEvent::PortActive(port) | DeviceEvent::PortChanged(port)) => {
+                self.note_change(port, false);
+            }
+            _ => {}
+        }
+    }
+
     /// Mails the events that are waiting. When it returns, so are those that others were reading.
     pub fn read_events(&self) {
         if self.event_fd().is_none() || self.handle.is_inherited() {
@@ -40,7 +50,10 @@ impl Context {
             // SAFETY: the event has just been read, and is acknowledged after its last use.
             unsafe {
                 match interpret(event) {
-                    Interpreted::Notice(notice) => mailboxes.deliver(notice),
+                    Interpreted::Notice(notice) => {
+                        self.note_port(&notice);
+                        mailboxes.deliver(notice);
+                    }
                     Interpreted::Fatal => mailboxes.fail(&self.name, "has failed, or was removed"),
                     Interpreted::Nothing => {}
                 }

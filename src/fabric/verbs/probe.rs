@@ -53,7 +53,7 @@ pub(super) fn describe(context: &Context) -> Result<DeviceInfo> {
         name: context.name.clone(),
         fabric: FabricKind::Verbs,
         description: description(context),
-        ports: ports.iter().map(Port::info).collect::<Result<_>>()?,
+        ports: ports.iter().map(Port::info).collect(),
         capabilities,
     })
 }

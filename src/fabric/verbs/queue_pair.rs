@@ -3,6 +3,7 @@
 use super::sys::{ibv_qp_attr_mask as Mask, ibv_qp_state::*, ibv_qp_type::*, *};
 use super::{
     context::Context,
+    ece,
     handle::{Owned, Plain, check},
     memory::remote_rights,
     port::Port,
@@ -12,7 +13,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Result,
     address::{Gid, Lid, Mtu, Psn, QueuePairAddress, QueuePairNumber},
-    fabric::{Access, Job, QueueSpec, RouteTarget, TransportKind},
+    fabric::{Access, Ece, Job, QueueSpec, RouteTarget, TransportKind},
     info::FabricKind,
     sync::Mutex,
 };
@@ -55,15 +56,18 @@ pub(super) struct ConnectParams {
     pub send_psn: Psn,
     pub reads_served: u8,
     pub reads_issued: u8,
+    /// What the peer offers, or has agreed to.
+    pub ece: Option<Ece>,
 }
 
 impl QueuePair {
     /// Makes a queue pair in the RESET state, and gives its inline limit.
     ///
     /// # Safety
-    /// The queues that `wish` names stay alive until [`Self::destroy`].
+    /// `domain` and the queues that `wish` names stay alive until [`Self::destroy`].
     pub unsafe fn create(
         context: &Arc<Context>,
+        domain: *mut ibv_pd,
         spec: &QueueSpec,
         mut wish: ibv_qp_init_attr,
     ) -> Result<(Arc<Self>, NonNull<ibv_qp>, usize)> {
@@ -83,12 +87,11 @@ impl QueuePair {
                 max_recv_sge: own_receives(spec.receive_segments.max(1)),
                 max_inline_data: count(inline_limit),
             };
-            // SAFETY: the caller's promise; the domain is live, and the queue pair is new.
-            let cause =
-                match unsafe { Owned::new(ibv_create_qp(context.domain.as_ptr(), &mut wish)) } {
-                    Ok(handle) => break handle,
-                    Err(cause) => cause,
-                };
+            // SAFETY: the caller's promise, and the queue pair is new.
+            let cause = match unsafe { Owned::new(ibv_create_qp(domain, &mut wish)) } {
+                Ok(handle) => break handle,
+                Err(cause) => cause,
+            };
             let too_large =
                 matches!(cause.raw_os_error(), Some(libc::EINVAL | libc::ENOMEM | libc::E2BIG));
             let lower = INLINE_STEPS.into_iter().find(|&step| too_large && step < inline_limit);
@@ -181,6 +184,7 @@ impl QueuePair {
             send_psn: self.state.lock().psn,
             reads_served: spec.max_reads,
             reads_issued: spec.max_reads.min(peer.max_reads),
+            ece: spec.ece,
         };
         let attempt = self.attempt();
         if !port.is_roce() {
@@ -199,9 +203,9 @@ impl QueuePair {
     /// As `Driver::copy_path`.
     pub fn copy_path(&self, to: &mut QueueSpec) {
         let state = self.state.lock();
-        let Some(&ConnectParams { vector, mtu, .. }) = state.params.as_deref() else { return };
+        let Some(&ConnectParams { vector, mtu, ece, .. }) = state.params.as_deref() else { return };
         let (number, pkey_index) = state.place;
-        (to.port.number, to.mtu) = (number, mtu);
+        (to.port.number, to.mtu, to.ece) = (number, mtu, ece.and(state.ece()));
         (to.path.service_level, to.path.path_bits) = (vector.sl, vector.src_path_bits);
         to.pkey = Port::query(&self.context, number).ok().and_then(|port| port.pkey(pkey_index));
         if vector.is_global != 0 {
@@ -209,6 +213,11 @@ impl QueuePair {
             (to.path.traffic_class, to.path.hop_limit) =
                 (vector.grh.traffic_class, vector.grh.hop_limit);
         }
+    }
+
+    /// What its card offers, and once it is connected, what that has agreed to.
+    pub fn ece(&self) -> Option<Ece> {
+        self.state.lock().ece()
     }
 
     pub fn attempt(self: &Arc<Self>) -> Attempt {
@@ -334,6 +343,20 @@ impl State {
         self.handle.as_ref().map(Owned::as_ptr).ok_or_else(|| io::Error::other("it is destroyed"))
     }
 
+    fn ece(&self) -> Option<Ece> {
+        let raw = self.raw().ok()?;
+        // SAFETY: the queue pair is live.
+        ece::read(|ece| unsafe { ibv_query_ece(raw, ece) })
+    }
+
+    /// Has the next steps take those of the peer's options that the card has.
+    fn set_ece(&self, peer: Ece) {
+        let (Some(own), Ok(raw)) = (self.ece(), self.raw()) else { return };
+        let options = if peer.vendor == own.vendor { peer.options } else { 0 };
+        // SAFETY: the queue pair is live.
+        ece::write(Ece { options, ..own }, |ece| unsafe { ibv_set_ece(raw, ece) });
+    }
+
     fn change_membership(
         &self,
         group: Gid,
@@ -373,6 +396,7 @@ impl Attempt {
             retries => (retries, spec.ack_timeout),
         };
         state.params = Some(Box::new(*params));
+        params.ece.inspect(|&peer| state.set_ece(peer));
         let attributes = || ibv_qp_attr {
             ah_attr: params.vector,
             path_mtu: params.mtu.code().into(),

@@ -8,7 +8,9 @@ use super::{
     notices::Subscription,
     port::Port,
     queue_pair::QueuePair,
-    sys::{ibv_create_srq, ibv_qp, ibv_qp_init_attr, ibv_srq, ibv_srq_attr, ibv_srq_init_attr},
+    sys::{
+        ibv_create_srq, ibv_pd, ibv_qp, ibv_qp_init_attr, ibv_srq, ibv_srq_attr, ibv_srq_init_attr,
+    },
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -124,6 +126,12 @@ impl Queues {
         Ok((queue, QueueGrant { address, send_depth, inline_limit, copies_inline: true }))
     }
 
+    /// The protection domain, in the thread domain for a queue that only this driver posts to.
+    fn domain(&self, is_exclusive: bool) -> *mut ibv_pd {
+        let own = self.completions.thread_domain.as_ref().filter(|_| is_exclusive);
+        own.map_or(&self.context.domain, |domain| &domain.parent).as_ptr()
+    }
+
     /// One in the RESET state, and its inline limit.
     fn make_pair(&self, spec: &QueueSpec, completions: [Room; 2]) -> Result<(Queue, usize)> {
         let (tag, shared) =
@@ -136,8 +144,11 @@ impl Queues {
             sq_sig_all: self.signals_all.into(),
             ..Plain::zeroed()
         };
-        // SAFETY: room is given back, and a shared queue destroyed, only after the queue pair is.
-        let (pair, raw, inline_limit) = unsafe { QueuePair::create(&self.context, spec, wish) }?;
+        let domain = self.domain(spec.is_exclusive);
+        // SAFETY: room is given back, and a shared queue or a domain destroyed, only after the queue
+        // pair is.
+        let (pair, raw, inline_limit) =
+            unsafe { QueuePair::create(&self.context, domain, spec, wish) }?;
         let queue = Queue {
             raw,
             pair,
@@ -224,7 +235,7 @@ impl Queues {
             attr: ibv_srq_attr { max_wr, max_sge: 1, srq_limit: 0 },
         };
         // SAFETY: the domain is live, and the queue is new.
-        match unsafe { Owned::new(ibv_create_srq(self.context.domain.as_ptr(), &mut wish)) } {
+        match unsafe { Owned::new(ibv_create_srq(self.domain(true), &mut wish)) } {
             Ok(handle) => Ok(SharedQueueId(self.shared.insert(SharedQueue {
                 raw: handle.raw(),
                 handle: Some(handle),

@@ -5,7 +5,8 @@ use super::{
     context::Context,
     gids,
     handle::{Owned, Plain},
-    port::{Port, to_gid},
+    port::Port,
+    snapshot::to_gid,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -20,7 +21,7 @@ pub(super) fn route(context: &Arc<Context>, target: &RouteTarget) -> Result<Rout
     let mut from = target.from;
     if port.is_roce() && !same_version(port.gid(from.gid_index)?.gid, target.gid) {
         // A datagram queue pair is tied to no GID, so it can serve both versions of IP.
-        let table = port.gids()?;
+        let table = port.gids();
         from.gid_index = gids::best_towards(&table, target.gid.to_ip())
             .map_or(from.gid_index, |entry| entry.index);
     }

@@ -131,6 +131,9 @@ library!(Verbs in "libibverbs.so.1" {
     fn ibv_alloc_pd(context: *mut ibv_context) -> *mut ibv_pd;
     fn ibv_dealloc_pd(pd: *mut ibv_pd) -> c_int;
     fn ibv_reg_mr(pd: *mut ibv_pd, addr: *mut c_void, length: usize, access: c_int) -> *mut ibv_mr;
+    fn ibv_reg_mr_iova2(
+        pd: *mut ibv_pd, addr: *mut c_void, length: usize, iova: u64, access: c_uint
+    ) -> *mut ibv_mr;
     fn ibv_reg_dmabuf_mr(
         pd: *mut ibv_pd, offset: u64, length: usize, iova: u64, fd: c_int, access: c_int
     ) -> *mut ibv_mr;
@@ -151,6 +154,8 @@ library!(Verbs in "libibverbs.so.1" {
     fn ibv_create_qp(pd: *mut ibv_pd, wish: *mut ibv_qp_init_attr) -> *mut ibv_qp;
     fn ibv_modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask: c_int) -> c_int;
     fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int;
+    fn ibv_query_ece(qp: *mut ibv_qp, ece: *mut ibv_ece) -> c_int;
+    fn ibv_set_ece(qp: *mut ibv_qp, ece: *mut ibv_ece) -> c_int;
     fn ibv_create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *mut ibv_ah;
     fn ibv_destroy_ah(ah: *mut ibv_ah) -> c_int;
     fn ibv_attach_mcast(qp: *mut ibv_qp, gid: *const ibv_gid, lid: u16) -> c_int;
@@ -187,6 +192,11 @@ library!(ConnectionManager in "librdmacm.so.1" {
     ) -> c_int;
     fn rdma_get_cm_event(channel: *mut rdma_event_channel, event: *mut *mut rdma_cm_event) -> c_int;
     fn rdma_ack_cm_event(event: *mut rdma_cm_event) -> c_int;
+    fn rdma_set_option(
+        id: *mut rdma_cm_id, level: c_int, name: c_int, value: *mut c_void, len: usize
+    ) -> c_int;
+    fn rdma_set_local_ece(id: *mut rdma_cm_id, ece: *mut ibv_ece) -> c_int;
+    fn rdma_get_remote_ece(id: *mut rdma_cm_id, ece: *mut ibv_ece) -> c_int;
     fn rdma_get_devices(count: *mut c_int) -> *mut *mut ibv_context;
     fn rdma_free_devices(list: *mut *mut ibv_context);
     fn rdma_init_qp_attr(id: *mut rdma_cm_id, attr: *mut ibv_qp_attr, mask: *mut c_int) -> c_int;

@@ -49,7 +49,10 @@ impl QueuePair {
             self.post_lists(io);
         } else if self.lists.posted() > 0 {
             let cause = self.note_failure(io, completion, QueueKind::Receive);
-            self.lists.complete(Err(cause));
+            match &mut self.state {
+                State::Stopping { awaits_port: Some(flushed), .. } => *flushed += 1,
+                _ => self.lists.complete(Err(cause)),
+            }
         }
     }
 
@@ -71,6 +74,10 @@ impl QueuePair {
                 self.peer = established.as_ref().map(|it| it.peer).or(self.peer);
                 (self.state, self.established) = (State::Ready, established);
                 self.ring_doorbell(io);
+            }
+            (QueueEvent::Connected(None), State::Stopping { .. }) => self.on_port_answer(None),
+            (QueueEvent::Failed(cause), State::Stopping { awaits_port: Some(_), .. }) => {
+                self.on_port_answer(Some(cause));
             }
             (QueueEvent::Failed(cause), _) => self.fail(io, cause),
             (QueueEvent::LastReceive, State::Stopping { takes_shared_receives, .. }) => {

@@ -5,7 +5,7 @@ use crate::{
     Error, Result,
     address::Psn,
     fabric::{Completion, Status},
-    info::{PortInfo, PortState},
+    info::FabricKind,
     poller::{Io, QueueKind},
     qp::ring::Inbox,
 };
@@ -34,7 +34,9 @@ impl QueuePair {
             && io.with_member(self.id.member(), |io| io.check_device().is_ok());
         let deadline = Instant::now() + if flushes { FLUSH_PATIENCE } else { Duration::ZERO };
         let takes_shared_receives = self.is_shared;
-        self.state = State::Stopping { cause, is_unexplained, deadline, takes_shared_receives };
+        let awaits_port = None;
+        self.state =
+            State::Stopping { cause, is_unexplained, deadline, takes_shared_receives, awaits_port };
         self.cm.take().into_iter().for_each(|id| io.cm().close(id));
         io.set_queue_deadline(self.tag, deadline);
         // Its owner hears of this in the next turn, whoever has called.
@@ -63,23 +65,55 @@ impl QueuePair {
         }
         let is_vague = flushed || completion.status == Status::RETRIES_EXCEEDED;
         let found = flushed.then(|| io.cause_of_flush(self.id, self.cm)).flatten();
-        let found = found.or_else(|| is_vague.then(|| self.fallen_port(io))?);
-        let (is_unexplained, cause) = (flushed && found.is_none(), found.unwrap_or_else(reported));
-        self.begin_stopping(io, cause.clone(), is_unexplained);
+        let found = found.or_else(|| is_vague.then(|| self.fallen_port(io, Instant::now()))?);
+        let is_in_doubt = is_vague && found.is_none();
+        let cause = found.unwrap_or_else(reported);
+        self.begin_stopping(io, cause.clone(), flushed && is_in_doubt);
+        if is_in_doubt {
+            self.ask_about_port(io);
+        }
         cause
     }
 
-    /// Requests can fail before the device announces that their port fell.
-    pub(crate) fn fallen_port(&self, io: &mut Io) -> Option<Error> {
-        let is_down = |port: &PortInfo| port.number == self.port && port.state != PortState::Active;
+    /// Requests can fail before the card announces that their port fell, and asking it may block.
+    fn ask_about_port(&mut self, io: &mut Io) {
+        let (fabric, member, port) = (io.allocator.fabric().clone(), self.id.member(), self.port);
+        let State::Stopping { awaits_port, .. } = &mut self.state else { return };
+        if fabric.member(member).info().fabric == FabricKind::Verbs {
+            *awaits_port = Some(0);
+            let (fallen, since) = (io.with_member(member, |io| io.port_down(port)), Instant::now());
+            let ask = move || {
+                if fabric.member(member).has_fallen(port, since) { Err(fallen) } else { Ok(()) }
+            };
+            io.connect_later(self.tag, Box::new(ask));
+        }
+    }
+
+    /// Takes the answer, or a cause that makes it needless.
+    pub(super) fn on_port_answer(&mut self, found: Option<Error>) {
+        let State::Stopping { cause, is_unexplained, awaits_port, .. } = &mut self.state else {
+            return;
+        };
+        if let Some(found) = found {
+            (*cause, *is_unexplained) = (found, false);
+        }
+        for _ in 0..awaits_port.take().unwrap_or(0) {
+            self.lists.complete(Err(cause.clone()));
+        }
+        self.check_stopped();
+    }
+
+    /// As far as the card has told, or was seen to be after `since`.
+    pub(crate) fn fallen_port(&self, io: &mut Io, since: Instant) -> Option<Error> {
         let (member, port) = (self.id.member(), self.port);
-        let has_fallen = io.allocator.fabric().member(member).ports().ok()?.iter().any(is_down);
+        let has_fallen = io.allocator.fabric().member(member).has_fallen(port, since);
         has_fallen.then(|| io.with_member(member, |io| io.port_down(port)))
     }
 
     #[cold]
     pub(super) fn check_stopped(&mut self) {
-        if let State::Stopping { takes_shared_receives: false, cause, .. } = &self.state
+        if let State::Stopping { takes_shared_receives: false, awaits_port: None, cause, .. } =
+            &self.state
             && self.sends.is_flushed()
             && self.inbox.posted() + self.lists.posted() == 0
         {
@@ -90,6 +124,7 @@ impl QueuePair {
     /// Makes the device let go by a reset, or else by destroying the queue pair.
     pub(super) fn force_stop(&mut self, io: &mut Io) {
         let State::Stopping { cause, .. } = &self.state else { return };
+        io.cancel_connect(self.tag);
         io.discard_events(self.id);
         if io.driver.reset_queue(self.id, self.address.psn).is_err() {
             if let Err(error) = io.driver.destroy_queue(self.id) {

@@ -135,7 +135,9 @@ impl World {
         };
         let CmId { channel, context, ps, .. } = listener.read();
         let new = manager.new_id(channel, context, ps);
+        let type_of_service = manager.ids[listener].type_of_service;
         let passive = &mut manager.ids[new];
+        (passive.type_of_service, passive.ece[1]) = (type_of_service, id.ece[0]);
         (passive.stage, passive.peer) = (Stage::Asked, Some(handle));
         (passive.local, passive.port) = (Some(remote), Some(to));
         passive.remote = Some((local, Some(from)));
@@ -217,7 +219,9 @@ impl Manager {
         let (offer, psn, datagram) = (id.offer(given)?, id.psn, id.datagram);
         id.stage = Stage::Accepted;
         let Some(peer) = id.peer else { return Ok(()) };
+        let ece = id.ece[0];
         let active = &mut self.ids[peer];
+        active.ece[1] = ece;
         if datagram {
             let ud = UdParam {
                 private_data: private_data.as_ptr().expose_provenance(),

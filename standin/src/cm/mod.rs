@@ -4,7 +4,9 @@ mod connect;
 mod resolve;
 
 use crate::{
-    abi::{CmEvent, CmId, ConnParam, Context, EventChannel, Param, UdParam, cm_event, transport},
+    abi::{
+        CmEvent, CmId, ConnParam, Context, Ece, EventChannel, Param, UdParam, cm_event, transport,
+    },
     device::new_context,
     handle::{Handle, Table},
     mailbox::Mailbox,
@@ -77,6 +79,9 @@ struct Id {
     heard: Option<(ConnParam, u32)>,
     retry_count: u8,
     ack_timeout: u8,
+    type_of_service: Option<u8>,
+    /// What it says in its request or answer, and what the peer has said.
+    ece: [Ece; 2],
     groups: Vec<IpAddr>,
 }
 
@@ -115,6 +120,10 @@ impl Manager {
         self.channels.len() + self.ids.len()
     }
 
+    pub fn types_of_service(&self) -> impl Iterator<Item = Option<u8>> {
+        self.ids.values().map(|id| id.type_of_service)
+    }
+
     pub fn announce_removal(&mut self, card: usize) {
         for id in self.ids.select(|id| id.port.is_some_and(|port| port.card == card)) {
             self.tell(Event::new(id, cm_event::DEVICE_REMOVAL, 0));
@@ -141,6 +150,8 @@ impl Manager {
             heard: None,
             retry_count: 0,
             ack_timeout: 17,
+            type_of_service: None,
+            ece: Default::default(),
             groups: Vec::new(),
         };
         self.ids.insert(handle, id);
@@ -231,15 +242,31 @@ extern "C" fn rdma_set_option(
     value: &u8,
     _len: usize,
 ) -> i32 {
+    const TOS: (i32, i32) = (0, 0);
     const ACK_TIMEOUT: (i32, i32) = (0, 3);
     call(c"rdma_set_option", |world| {
         let id = &mut world.manager.ids[handle];
-        if (level, name) == ACK_TIMEOUT {
-            id.ack_timeout = *value;
+        match (level, name) {
+            ACK_TIMEOUT => id.ack_timeout = *value,
+            TOS => id.type_of_service = Some(*value),
+            _ => {}
         }
         Ok(())
     })
     .or_minus_one()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_set_local_ece(handle: Handle<CmId>, own: &Ece) -> i32 {
+    let set = |()| lock().manager.ids[handle].ece[0] = *own;
+    ensure(own.vendor_id != 0, libc::EINVAL).map(set).or_minus_one()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_get_remote_ece(handle: Handle<CmId>, out: &mut MaybeUninit<Ece>) -> i32 {
+    // It only copies what came with the event, and cannot fail.
+    out.write(lock().manager.ids[handle].ece[1]);
+    0
 }
 
 #[unsafe(no_mangle)]

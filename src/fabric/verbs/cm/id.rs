@@ -2,13 +2,14 @@
 
 use super::super::sys::{rdma_cm_event_type::*, rdma_port_space::*, *};
 use super::super::{
+    ece,
     handle::{Owned, Plain, check, set_nonblocking, text},
     watch::{Source, Watch},
 };
 use crate::{
     Error, ErrorKind, Result,
     address::Mtu,
-    fabric::{CmAddresses, CmId, Selector, Service, descriptor::CloseOnFork},
+    fabric::{CmAddresses, CmId, Ece, Selector, Service, descriptor::CloseOnFork},
 };
 use rustix::net::SocketAddrAny;
 use std::{
@@ -191,6 +192,27 @@ impl Id {
         let mut address = SocketAddrAny::from(address);
         // SAFETY: the id and the address are live.
         check(unsafe { rdma_bind_addr(self.handle.as_ptr(), address.as_mut_ptr().cast()) })
+    }
+
+    /// Has its packets carry this TOS byte. On RoCE that also picks their priority.
+    pub fn set_type_of_service(&mut self, mut byte: u8) -> io::Result<()> {
+        const ID: i32 = 0;
+        const TOS: i32 = 0;
+        // SAFETY: the id is live, and the option is one byte.
+        check(unsafe { rdma_set_option(self.handle.as_ptr(), ID, TOS, (&raw mut byte).cast(), 1) })
+    }
+
+    /// What the peer's request or answer has said.
+    pub fn remote_ece(&self) -> Option<Ece> {
+        // SAFETY: the id is live.
+        ece::read(|ece| unsafe { rdma_get_remote_ece(self.handle.as_ptr(), ece) })
+    }
+
+    /// What its own request or answer is to say.
+    pub fn set_local_ece(&mut self, own: Option<Ece>) {
+        // SAFETY: the id is live.
+        let set = |ece| unsafe { rdma_set_local_ece(self.handle.as_ptr(), ece) };
+        own.inspect(|&own| ece::write(own, set));
     }
 
     pub fn listen(&mut self, backlog: usize) -> io::Result<()> {

@@ -13,14 +13,16 @@ pub(super) use origin::{Origin, is_this_host, owner_of};
 use super::{
     context::Context,
     handle::Plain,
-    port::to_gid,
+    port::Port,
     queue_pair::{Attempt, ConnectParams, QueuePair},
+    snapshot::to_gid,
     sys::{ibv_qp_state::*, rdma_conn_param},
 };
 use crate::{
     Error, ErrorKind, Result,
     address::{Gid, Lid, Mtu, Psn, QKey, QueuePairAddress, QueuePairNumber},
     fabric::{CmAddresses, CmEvent, CmId, Event, Selector, Service},
+    info::LinkLayer,
 };
 use errors::{handshake_error, no_route, withdrawn};
 use id::{Channel, Id, Reads};
@@ -93,7 +95,13 @@ impl Manager {
             Some(channel) => channel,
             none => none.insert(Channel::new(&self.selector)?),
         };
-        let id = channel.create_id(name, service);
+        let id = channel.create_id(name, service).and_then(|mut id| {
+            // On InfiniBand it would name a class of the subnet manager's policy instead.
+            let port = || Port::query(&self.context, self.origin.port.number);
+            let is_ethernet = || port().is_ok_and(|it| it.link_layer() == LinkLayer::Ethernet);
+            let class = self.origin.site.traffic_class.filter(|_| is_ethernet());
+            class.map_or(Ok(()), |class| id.set_type_of_service(class)).map(|()| id)
+        });
         Ok((name, id.map_err(|cause| self.context.error("create an rdma_cm id", cause))?))
     }
 
@@ -182,6 +190,7 @@ impl Manager {
         entry.check_private_data(data, "a request", [56, 180])?;
         let most = Reads { served: u8::MAX, issued: u8::MAX };
         let offer = queue_pair.map_or_else(Plain::zeroed, |queue_pair| offer(queue_pair, most));
+        entry.id.set_local_ece(queue_pair.and_then(|queue_pair| queue_pair.ece()));
         entry.id.connect(offer, data).map_err(|cause| {
             self.context.error(format_args!("connect to {}", entry.address), cause)
         })?;
@@ -207,6 +216,7 @@ impl Manager {
                 queue_pair.spec.qkey
             )));
         };
+        entry.id.set_local_ece(entry.id.remote_ece().and_then(|_| queue_pair.ece()));
         let accepted = entry.id.accept(offer(queue_pair, wanted), data);
         accepted.map_err(|cause| handshake_error(&self.context, entry.address, cause))?;
         entry.stage = stage;
@@ -316,16 +326,24 @@ impl Entry {
         let offer = offer(&attempt.queue_pair, wanted);
         let spec = &attempt.queue_pair.spec;
         let mtu = Mtu::from_code(receiving.path_mtu as u8).unwrap_or(Mtu::MIN);
+        let pkey_index = match spec.pkey {
+            Some(pkey) => Port::query(context, init.port_num)?.pkey_index(pkey)?,
+            None => init.pkey_index,
+        };
         let mut params = ConnectParams {
             vector: receiving.ah_attr,
-            place: Some((init.port_num, init.pkey_index)),
+            place: Some((init.port_num, pkey_index)),
             mtu: if spec.is_mtu_agreed { mtu.min(spec.mtu) } else { mtu },
             peer_number: QueuePairNumber::new(receiving.dest_qp_num),
             receive_psn: Psn::new(receiving.rq_psn),
             send_psn: Psn::new(sending.sq_psn),
             reads_served: offer.responder_resources,
             reads_issued: offer.initiator_depth,
+            ece: self.id.remote_ece(),
         };
+        if let level @ 1.. = spec.path.service_level {
+            params.vector.sl = level;
+        }
         if let class @ 1.. = spec.path.traffic_class {
             params.vector.grh.traffic_class = class;
         }

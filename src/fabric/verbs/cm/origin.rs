@@ -11,7 +11,7 @@ use super::{
 use crate::{
     Result,
     fabric::{
-        CmId, PortChoice, Selector, Service,
+        CmId, PortChoice, Selector, Service, Site,
         tcp::{host_addresses, routed_source},
     },
     info::GidEntry,
@@ -29,6 +29,7 @@ pub(in super::super) struct Origin {
     pub port: PortChoice,
     /// Set if the user chose it, by itself or by its GID.
     pub address: Option<IpAddr>,
+    pub site: Site,
 }
 
 /// Whether an address stands for this host, and so for no device in particular.
@@ -75,7 +76,7 @@ impl Origin {
 
 /// Also gives `peer` the scope that a link-local source needs.
 fn roce_source(port: &Port<'_>, chosen: Option<IpAddr>, peer: &mut SocketAddr) -> Result<IpAddr> {
-    let table = port.gids()?;
+    let table = port.gids();
     // The kernel's routes tell one VLAN of a port from another.
     let entry_of = |ip: IpAddr| table.iter().find(|entry| entry.gid.to_ip() == ip);
     let entry = (chosen.or_else(|| routed_source(*peer)).and_then(entry_of))

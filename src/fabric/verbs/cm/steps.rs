@@ -2,9 +2,7 @@
 
 use super::{
     super::{
-        context::Context,
-        handle::is_empty,
-        port::{Port, to_gid},
+        context::Context, handle::is_empty, port::Port, snapshot::to_gid,
         sys::rdma_cm_event_type::*,
     },
     Entry, Manager, Origin, Stage,
