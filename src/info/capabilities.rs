@@ -40,8 +40,10 @@ pub struct Capabilities {
     pub max_queue_depth: usize,
     /// The deepest shared receive queue.
     pub max_shared_queue_depth: usize,
-    /// The most buffers in one request.
+    /// The most buffers in one send or WRITE.
     pub max_segments: usize,
+    /// The most buffers in one receive.
+    pub max_receive_segments: usize,
     /// The most buffers in one READ.
     pub max_read_segments: usize,
     /// The most READs and atomics that a queue pair has outstanding, or serves at once.

@@ -201,7 +201,7 @@ impl<T: Transport> QueuePairBuilder<T> {
         };
         let receive_segments = match receiving {
             Receiving::Lists => {
-                let range = 1..=max_segments.saturating_sub(own_segments);
+                let range = 1..=capabilities.max_receive_segments.saturating_sub(own_segments);
                 own_segments + setting("receive segments", self.receive_segments, 4, range)?
             }
             _ => 1,

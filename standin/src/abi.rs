@@ -234,10 +234,10 @@ fn the_places_of_the_extended_operations_are_those_of_the_bindings() {
 
 /// Places in `verbs_context`, in words before the `ibv_context` that ends it.
 pub mod extended {
-    pub const ALLOC_PARENT_DOMAIN: usize = 25;
-    pub const DEALLOC_TD: usize = 24;
-    pub const ALLOC_TD: usize = 23;
-    pub const CREATE_CQ: usize = 14;
+    pub const ALLOC_PARENT_DOMAIN: usize = 26;
+    pub const DEALLOC_TD: usize = 25;
+    pub const ALLOC_TD: usize = 24;
+    pub const CREATE_CQ: usize = 15;
     pub const SIZE: usize = 1;
 }
 

@@ -135,7 +135,7 @@ async fn a_sink_and_a_stream<T: Tested>() -> Outcome {
 async fn lists_of_buffers<T: Tested>() -> Outcome {
     let ends = ends_on_this_thread()?;
     let (near, far) = ends.lists::<T>().await?;
-    let count = (ends.near.capabilities().max_segments - usize::from(T::DATAGRAMS)).min(4);
+    let count = (ends.near.capabilities().max_receive_segments - usize::from(T::DATAGRAMS)).min(4);
     expect_no_allocation(&ends, async || {
         let (mut source, mut target) = (BufferList::new(), BufferList::new());
         for _ in 0..count {

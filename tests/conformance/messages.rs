@@ -131,7 +131,7 @@ async fn several_buffers_arrive_as_one_message<T: Tested>() -> Outcome {
 async fn a_message_fills_each_buffer_before_the_next<T: Tested>() -> Outcome {
     let ends = Ends::open();
     // A datagram's GRH takes a segment.
-    ends.require("three segments", |has| has.max_segments >= 3);
+    ends.require("three segments", |has| has.max_receive_segments >= 3);
     let (near, far) = ends.lists::<T>().await?;
     for len in [0, 3, 10, 11, 510] {
         let list = (patterned(far.pool(), 9, 10).await?, patterned(far.pool(), 9, 500).await?);

@@ -107,7 +107,8 @@ async fn the_inline_limit_only_ever_shrinks_to_the_device<T: Tested>() -> Outcom
             ends.link::<T>(|near| near.inline_limit(asked), |far| far.receive_ring(1024)).await?;
         let limit = near.inline_limit();
         assert!(limit <= asked);
-        assert!(ends.near.fabric() != FabricKind::Verbs || limit >= asked.min(16), "{limit}");
+        // MANA has none.
+        assert!(limit == 0 || limit >= asked.min(16), "{limit}");
         for len in [limit.min(1024), (limit + 1).min(1024)] {
             near.tell(patterned(near.pool(), 1, len).await?).await?;
             assert_eq!(*far.recv().await?, pattern(1, len));

@@ -87,7 +87,8 @@ fn a_thousand_queue_pairs_share_one_poller_and_one_queue() {
         assert_eq!(silent.len(), 1000);
         let mut messages = numbered_batch(ends.near.pool(), 0..1000).await?.into_iter();
         // Hundreds of senders that retry on a dry queue would swamp an emulated kernel.
-        for wave in links.chunks(if is_emulated() { 50 } else { 1000 }) {
+        let may_run_dry = ends.far.capabilities().rnr_retry && !is_emulated();
+        for wave in links.chunks(if may_run_dry { 1000 } else { 50 }) {
             let sends = wave.iter().zip(&mut messages).map(|((near, _), body)| near.send(body));
             let sends = try_join_all(sends);
             for _ in wave {

@@ -50,6 +50,7 @@ pub(crate) fn device_info(
         max_queue_depth: 1 << 16,
         max_shared_queue_depth: 1 << 20,
         max_segments: 32,
+        max_receive_segments: 32,
         max_read_segments: 32,
         max_reads: MAX_READS,
     };

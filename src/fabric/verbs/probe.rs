@@ -42,7 +42,8 @@ pub(super) fn describe(context: &Context) -> Result<DeviceInfo> {
         // Both queues of a pair must fit into one completion queue.
         max_queue_depth: limit(card.max_qp_wr.min(card.max_cqe / 2)),
         max_shared_queue_depth: limit(card.max_srq_wr.min(card.max_cqe)),
-        max_segments,
+        max_segments: max_segments.max(quirks.least_send_segments),
+        max_receive_segments: max_segments,
         max_read_segments: match quirks.posted_reads.is_some() || quirks.reads_land_as_writes {
             true => 1,
             false => limit(card.max_sge_rd).max(1).min(max_segments),

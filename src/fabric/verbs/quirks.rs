@@ -15,6 +15,8 @@ pub(super) struct Quirks {
     pub refused_flags: u8,
     pub inline_data: bool,
     pub immediate_data: bool,
+    /// The SGEs that a send is known to take. A query gives the lesser of its limit and a receive's.
+    pub least_send_segments: usize,
     /// The most READs, each into one buffer, that its send queue holds, however deep that is.
     pub posted_reads: Option<usize>,
     /// An empty READ needs an SGE all the same, and an empty access a key that is not 0.
@@ -38,6 +40,7 @@ const NONE: Quirks = Quirks {
     refused_flags: 0,
     inline_data: true,
     immediate_data: true,
+    least_send_segments: 1,
     posted_reads: None,
     inspects_empty_requests: false,
     reads_land_as_writes: false,
@@ -73,9 +76,12 @@ impl Quirks {
                 refused_flags: SendRequest::SOLICITED | SendRequest::FENCE,
                 ..named("Amazon")
             },
-            0x1ded => {
-                Self { immediate_data: true, inspects_empty_requests: true, ..named("Alibaba") }
-            }
+            0x1ded => Self {
+                immediate_data: true,
+                least_send_segments: 6,
+                inspects_empty_requests: true,
+                ..named("Alibaba")
+            },
             // MANA grants any inline limit and copies nothing. Its READs share one page, and its
             // provider has no error completions. Older drivers report no vendor.
             0x1414 | 0 => Self {

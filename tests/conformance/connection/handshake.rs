@@ -109,7 +109,8 @@ fn ten_thousand_half_open_hellos_cost_bounded_memory_and_harm_nobody() {
                 _ = open.pop_front().ok_or("none is open")?.read_to_end(&mut Vec::new()).await;
             }
         }
-        assert!(ends.far.pool().usage().in_use <= before);
+        // A plain connection keeps one frame ready for what it sends.
+        assert!(ends.far.pool().usage().in_use <= before + 8192);
         let (late, accepted) = try_join!(ends.near.connect(address), listener.accept())?;
         try_join!(transfer(&near, &far, &[1]), transfer(&late, &accepted, &[1])).map(drop)
     });
