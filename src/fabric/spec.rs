@@ -29,6 +29,13 @@ pub(crate) struct Path {
     pub hop_limit: u8,
 }
 
+/// Enhanced connection establishment: a vendor's own features, such as selective repeat.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Ece {
+    pub vendor: u32,
+    pub options: u32,
+}
+
 /// Where a queue pair's completions go on a card. Its poller polls all of them either way.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -62,9 +69,18 @@ pub(crate) struct QueueSpec {
     pub is_mtu_agreed: bool,
     #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only a card uses it"))]
     pub completion_queues: CompletionQueues,
+    /// A send may succeed only once the peer has it, also where that costs a round trip of its own.
+    #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only a card uses it"))]
+    pub confirms_delivery: bool,
+    /// Only its driver posts to it, so the provider need not lock it.
+    #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only a card uses it"))]
+    pub is_exclusive: bool,
+    /// What two cards have agreed on for an earlier queue pair on the same path.
+    #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only a card uses it"))]
+    pub ece: Option<Ece>,
     pub psn: Psn,
     pub qkey: QKey,
-    /// `None` is the first entry of the port's table.
+    /// `None` is the port's first full membership, or what the connection manager chooses.
     pub pkey: Option<PKey>,
     /// The port's active MTU caps it.
     pub mtu: Mtu,
@@ -85,6 +101,8 @@ pub(crate) struct QueueSpec {
 pub(crate) struct QueueGrant {
     /// Its number is unique among the driver's live queue pairs.
     pub address: QueuePairAddress,
+    /// The most requests that may be outstanding, which may be fewer than were asked for.
+    pub send_depth: usize,
     pub inline_limit: usize,
     /// An inline request's memory is free again as soon as it is posted.
     pub copies_inline: bool,

@@ -1,7 +1,7 @@
 //! All the stand-in's state under one lock, and the way that calls enter and leave it.
 
 use crate::{
-    abi::{Ah, CmId, CompChannel, Context, Cq, Mr, Pd, Qp, Srq},
+    abi::{Ah, CmId, CompChannel, Context, Cq, Mr, ParentAttr, Pd, Qp, Srq, Td},
     address::Route,
     cm::Manager,
     completion::{CompletionQueue, Notifications},
@@ -9,7 +9,8 @@ use crate::{
     device::{Card, OpenDevice},
     handle::{Handle, Table},
     memory::Region,
-    profile::{CARDS, Port},
+    port::Port,
+    profile::MOST_CARDS,
     queue::{QueuePair, SharedQueue},
     rules::{Rule, require},
 };
@@ -28,10 +29,13 @@ pub const JUNK: u32 = 0x6b6b_6b6b;
 
 #[derive(Default)]
 pub struct World {
-    pub cards: [Card; CARDS],
+    pub cards: [Card; MOST_CARDS],
     pub ports_down: BTreeSet<Port>,
     pub contexts: Table<Context, OpenDevice>,
     pub domains: Table<Pd, Handle<Context>>,
+    pub thread_domains: Table<Td, ()>,
+    /// Each stands for a protection domain within a thread domain.
+    pub parents: Table<Pd, ParentAttr>,
     pub regions: Table<Mr, Region>,
     /// Regions by lkey. A region's rkey is its lkey plus 1.
     pub keys: BTreeMap<u32, Handle<Mr>>,
@@ -45,6 +49,8 @@ pub struct World {
     pub busy: BTreeSet<Handle<Qp>>,
     pub engine_runs: bool,
     pub manager: Manager,
+    /// The iWARP connections that have ended because a message found no receive.
+    pub overruns: u32,
     /// Events taken and not yet acknowledged, by their object's handle.
     unacknowledged: BTreeMap<usize, u32>,
     pub faults: Faults,
@@ -80,7 +86,7 @@ macro_rules! objects {
     )*};
 }
 
-objects!(Pd, Mr, Ah, CompChannel, Cq, Srq, Qp);
+objects!(Pd, Td, Mr, Ah, CompChannel, Cq, Srq, Qp);
 
 impl Object for Context {
     fn context(handle: Handle<Self>) -> Handle<Context> {
@@ -114,6 +120,19 @@ pub fn destroy<C: Object>(
 }
 
 impl World {
+    /// The protection domain that `domain` is or stands for, and `domain` if it is a parent.
+    pub fn resolve(&self, domain: Handle<Pd>) -> (Handle<Pd>, Handle<Pd>) {
+        self.parents.get(&domain).map_or((domain, Handle::NULL), |parent| (parent.pd, domain))
+    }
+
+    /// Whether packets pass between two ports.
+    pub fn joins(&self, ports: [Port; 2]) -> bool {
+        ports.iter().all(|port| {
+            let card = &self.cards[port.card];
+            !card.failed && !card.is_cut_off && !self.ports_down.contains(port)
+        })
+    }
+
     pub fn event_taken(&mut self, object: usize) {
         *self.unacknowledged.entry(object).or_default() += 1;
     }

@@ -135,7 +135,7 @@ async fn a_sink_and_a_stream<T: Tested>() -> Outcome {
 async fn lists_of_buffers<T: Tested>() -> Outcome {
     let ends = ends_on_this_thread()?;
     let (near, far) = ends.lists::<T>().await?;
-    let count = (ends.near.capabilities().max_segments - usize::from(T::DATAGRAMS)).min(4);
+    let count = (ends.near.capabilities().max_receive_segments - usize::from(T::DATAGRAMS)).min(4);
     expect_no_allocation(&ends, async || {
         let (mut source, mut target) = (BufferList::new(), BufferList::new());
         for _ in 0..count {
@@ -203,6 +203,7 @@ fn replies_to_the_source_of_a_datagram() {
 #[test]
 fn cancelled_flushes_do_not_pile_up_behind_a_send_that_waits() {
     run(async {
+        needs(Feature::RnrRetry);
         let ends = ends_on_this_thread()?;
         // The far end posts no receive.
         let (near, _far) = ends.lists::<Rc>().await?;

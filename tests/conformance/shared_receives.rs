@@ -87,7 +87,8 @@ fn a_thousand_queue_pairs_share_one_poller_and_one_queue() {
         assert_eq!(silent.len(), 1000);
         let mut messages = numbered_batch(ends.near.pool(), 0..1000).await?.into_iter();
         // Hundreds of senders that retry on a dry queue would swamp an emulated kernel.
-        for wave in links.chunks(if is_emulated() { 50 } else { 1000 }) {
+        let may_run_dry = ends.far.capabilities().rnr_retry && !is_emulated();
+        for wave in links.chunks(if may_run_dry { 1000 } else { 50 }) {
             let sends = wave.iter().zip(&mut messages).map(|((near, _), body)| near.send(body));
             let sends = try_join_all(sends);
             for _ in wave {
@@ -105,6 +106,7 @@ fn a_thousand_queue_pairs_share_one_poller_and_one_queue() {
 #[test]
 fn a_dry_shared_queue_makes_reliable_senders_wait() {
     run(async {
+        needs(Feature::RnrRetry);
         let ends = Ends::open();
         let (near, far) = links::<Rc>(&ends, &shared_queue(&ends, 2)?, 1).await?.remove(0);
         let batch = near.post_batch(numbered_batch(near.pool(), 0..50).await?);
@@ -124,9 +126,10 @@ fn a_message_too_large_fails_its_own_queue_pair_alone() {
         let [(bad, its_peer), (near, far)] = &links[..] else { unreachable!("there are two") };
         drop(bad.send(patterned(bad.pool(), 1, 65).await?));
         assert_fails!(its_peer.recv().await, ReceiveTooSmall);
-        let batch = near.post_batch(numbered_batch(near.pool(), 0..20).await?);
-        expect_in_order(far, 20).await?;
-        assert_eq!(batch.await?.len(), 20);
+        let count = if ends.far.capabilities().rnr_retry { 20 } else { 3 };
+        let batch = near.post_batch(numbered_batch(near.pool(), 0..count).await?);
+        expect_in_order(far, count).await?;
+        assert_eq!(batch.await?.len(), count);
         Ok(())
     });
 }

@@ -3,12 +3,17 @@
 //! Each test runs again in a process of its own, which has the stand-in in place of rdma-core.
 
 mod cards;
+mod families;
 mod faults;
+mod hosts;
+mod iwarp;
 mod layers;
 mod paths;
 mod raw;
 mod rig;
 mod rules;
+mod site;
+mod speed;
 #[path = "../support/mod.rs"]
 mod support;
 mod sweep;

@@ -1,13 +1,15 @@
 //! The devices of a test's two ends, and the far one's IP addresses.
 
-use super::{eventually, require, skip};
+use super::{eventually, require, skip, standin};
 use std::{
     env,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
 };
 use verbline::{
     Device, DeviceBuilder,
+    address::QueuePairAddress,
     info::{Capabilities, FabricKind, GidKind},
+    queue::{Rc, Ud},
 };
 
 /// Two devices, each with its own pool and poller. The near end calls and the far end listens.
@@ -17,15 +19,10 @@ pub struct Ends {
     pub far: Device,
 }
 
-fn standin_profile() -> Option<String> {
-    env::var("VERBLINE_STANDIN").ok()
-}
-
-/// An InfiniBand port's GIDs do not tell its IP address, and the stand-in's is on no interface.
 fn builder_for(card: u8) -> DeviceBuilder {
-    match standin_profile().as_deref() {
-        Some("infiniband") => Device::builder().address([127, 77, 0, card + 1].into()),
-        _ => Device::builder(),
+    match standin::hides_addresses() {
+        true => Device::builder().address([127, 77, 0, card + 1].into()),
+        false => Device::builder(),
     }
 }
 
@@ -45,6 +42,39 @@ pub fn open_device() -> Device {
     near_builder().open().expect("the near device opens")
 }
 
+/// What some cards lack. iWARP lacks all of it.
+#[derive(Clone, Copy, Debug)]
+pub enum Feature {
+    Datagrams,
+    ConnectByAddress,
+    ImmediateData,
+    RnrRetry,
+    AcknowledgedSends,
+}
+
+/// Skips the test unless the near end's device has `feature`.
+#[track_caller]
+pub fn needs(feature: Feature) {
+    let device = open_device();
+    let has = device.capabilities();
+    let present = match feature {
+        Feature::Datagrams => has.unreliable_datagram,
+        Feature::ConnectByAddress => has.connect_by_address,
+        Feature::ImmediateData => has.immediate_data,
+        Feature::RnrRetry => has.rnr_retry,
+        Feature::AcknowledgedSends => has.acknowledged_sends,
+    };
+    require(&device, present, &format!("{feature:?}"));
+}
+
+/// The address of a new queue pair, of a transport that the device has.
+pub fn any_address(device: &Device) -> verbline::Result<QueuePairAddress> {
+    Ok(match device.capabilities().reliable_connected {
+        true => device.queue_pair::<Rc>().build()?.address(),
+        false => device.queue_pair::<Ud>().build()?.address(),
+    })
+}
+
 impl Ends {
     pub fn open() -> Self {
         Self::with(|builder| builder)
@@ -52,7 +82,7 @@ impl Ends {
 
     /// Opens both so that they can meet at [`far_ipv6`](Self::far_ipv6).
     pub fn open_for_ipv6() -> Self {
-        if standin_profile().as_deref() != Some("infiniband") {
+        if !standin::hides_addresses() {
             return Self::open();
         }
         let open = |builder: DeviceBuilder, host| {
@@ -85,7 +115,7 @@ impl Ends {
         if let Ok(text) = env::var("VERBLINE_TEST_PEER_ADDRESS") {
             return text.parse().expect("VERBLINE_TEST_PEER_ADDRESS is an IP address");
         }
-        let standin = Ipv4Addr::new(127, 77, 0, 2).into();
+        let standin = Ipv4Addr::new(127, 77, 0, self.far_host()).into();
         self.find_ip(Ipv4Addr::LOCALHOST.into(), standin, IpAddr::is_ipv4)
     }
 
@@ -95,7 +125,7 @@ impl Ends {
         if self.far.fabric() == FabricKind::Net && std::net::UdpSocket::bind("[::1]:0").is_err() {
             skip("this machine has no IPv6 loopback address");
         }
-        let standin = Ipv6Addr::new(0xfd77, 0, 0, 0, 0, 0, 0, 2).into();
+        let standin = Ipv6Addr::new(0xfd77, 0, 0, 0, 0, 0, 0, self.far_host().into()).into();
         let routable = |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if !ip.is_unicast_link_local());
         self.find_ip(Ipv6Addr::LOCALHOST.into(), standin, routable)
     }
@@ -105,10 +135,15 @@ impl Ends {
         (self.far_ip(), 0).into()
     }
 
+    /// On the stand-in, the last byte of the far card's addresses.
+    fn far_host(&self) -> u8 {
+        self.far.name().strip_prefix("standin").and_then(|card| card.parse().ok()).unwrap_or(0) + 1
+    }
+
     fn find_ip(&self, software: IpAddr, standin: IpAddr, fits: impl Fn(&IpAddr) -> bool) -> IpAddr {
         if self.far.fabric() != FabricKind::Verbs {
             return software;
-        } else if standin_profile().is_some() {
+        } else if standin::is_in_use() {
             return standin;
         }
         let ports = self.far.info().ports.iter().filter(|port| port.number == self.far.port());

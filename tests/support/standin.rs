@@ -16,6 +16,18 @@ pub fn is_in_use() -> bool {
     std::env::var_os("VERBLINE_STANDIN").is_some()
 }
 
+/// Whether its cards must be opened with their IP addresses, which no GID or interface tells.
+pub fn hides_addresses() -> bool {
+    let hidden = ["infiniband", "partitioned", "siw", "erdma", "chelsio", "irdma"];
+    std::env::var("VERBLINE_STANDIN").is_ok_and(|profile| hidden.contains(&&*profile))
+}
+
+/// Which of its cards are the near and the far end's.
+pub fn cards() -> [u8; 2] {
+    let is_several = std::env::var("VERBLINE_STANDIN").is_ok_and(|profile| profile == "several");
+    if is_several { [2, 3] } else { [0, 1] }
+}
+
 pub fn is_loaded() -> bool {
     std::env::var_os(INSIDE).is_some()
 }
@@ -133,6 +145,14 @@ pub fn stop(card: usize, number: u32) {
     control!(c"standin_stop"(card => usize, number => u32) -> ())
 }
 
+pub fn cut(card: usize, is_cut: bool) {
+    control!(c"standin_cut"(card => usize, is_cut => bool) -> ())
+}
+
+pub fn overruns() -> u32 {
+    control!(c"standin_overruns"() -> u32)
+}
+
 pub fn miss_neighbour(count: u32) {
     control!(c"standin_miss_neighbour"(count => u32) -> ())
 }
@@ -154,4 +174,24 @@ pub struct Traffic {
 
 pub fn traffic() -> Traffic {
     control!(c"standin_traffic"() -> Traffic)
+}
+
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Setup {
+    pub relaxed_regions: usize,
+    pub ordered_regions: usize,
+    pub lockless_queue_pairs: usize,
+    pub lockless_completion_queues: usize,
+    pub completion_vectors: u64,
+    pub queue_pairs: usize,
+    pub partition: i64,
+    pub service_level: i64,
+    pub traffic_class: i64,
+    pub ece: i64,
+    pub type_of_service: i64,
+}
+
+pub fn setup() -> Setup {
+    control!(c"standin_setup"() -> Setup)
 }

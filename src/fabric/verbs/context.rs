@@ -3,6 +3,9 @@
 use super::{
     handle::{Object, Owned, Plain, check, is_unsupported, set_nonblocking, text},
     mailbox::Notices,
+    numa::Node,
+    quirks::Quirks,
+    snapshot::Known,
     sys::*,
 };
 use crate::{
@@ -15,14 +18,19 @@ use std::{
     io,
     os::fd::BorrowedFd,
     ptr::NonNull,
-    sync::{Arc, Once},
+    sync::{Arc, Once, Weak},
 };
 
 pub(super) struct Context {
     pub name: String,
     pub attributes: ibv_device_attr,
     pub is_iwarp: bool,
+    pub quirks: Quirks,
     pub notices: Notices,
+    pub ports: Box<[Known]>,
+    /// The NUMA node that it is plugged into, on a host that has several.
+    pub node: Option<Node>,
+    pub this: Weak<Self>,
     // Dropped in this order.
     pub domain: Owned<ibv_pd>,
     _commands: CloseOnFork,
@@ -54,20 +62,27 @@ impl Context {
         check(unsafe { ibv_query_device(handle.as_ptr(), &mut attributes) }).map_err(failed)?;
         // SAFETY: the context is live, and the domain is new.
         let domain = unsafe { Owned::new(ibv_alloc_pd(handle.as_ptr())) }.map_err(failed)?;
-        let context = Self {
+        let is_iwarp = transport == ibv_transport_type::IBV_TRANSPORT_IWARP;
+        // SAFETY: as for the name.
+        let folder = unsafe { text(&device.as_ref().ibdev_path) };
+        let context = Arc::new_cyclic(|this| Self {
             name: name.clone(),
             attributes,
-            is_iwarp: transport == ibv_transport_type::IBV_TRANSPORT_IWARP,
+            is_iwarp,
+            quirks: Quirks::of(attributes.vendor_id, is_iwarp),
             notices: Notices::default(),
+            ports: (0..attributes.phys_port_cnt).map(|_| Known::default()).collect(),
+            node: Node::of_card(folder.as_ref()),
+            this: this.clone(),
             domain,
             // SAFETY: the context is live, and keeps the descriptor open for longer.
             _commands: unsafe { CloseOnFork::new((*handle.as_ptr()).cmd_fd) },
             handle,
-        };
+        });
         if let Some(fd) = context.event_fd() {
             set_nonblocking(fd).map_err(failed)?;
         }
-        Ok(Arc::new(context))
+        Ok(context)
     }
 
     /// The descriptor of asynchronous events, which a few providers lack.
@@ -77,10 +92,6 @@ impl Context {
             let fd = (*self.handle.as_ptr()).async_fd;
             (fd >= 0).then(|| BorrowedFd::borrow_raw(fd))
         }
-    }
-
-    pub fn is_soft_roce(&self) -> bool {
-        self.attributes.vendor_id == 0xff_ffff
     }
 
     pub fn has_atomics(&self) -> bool {
@@ -99,6 +110,18 @@ impl Context {
             }
             None => Error::os(attempt, cause),
         }
+    }
+
+    /// The same for a post. An iWARP card may refuse one because the connection has ended.
+    #[cold]
+    pub fn posting_error(&self, what: &str, cause: io::Error) -> Error {
+        let may_have_ended =
+            matches!(cause.raw_os_error(), Some(libc::EINVAL | libc::ENOTCONN | libc::EIO));
+        let error = self.error(format_args!("post {what}"), cause);
+        if !(self.is_iwarp && may_have_ended) || self.notices.failure().is_some() {
+            return error;
+        }
+        Error::new(ErrorKind::Disconnected, format!("the connection has ended: {error}"))
     }
 
     /// The same for a call that pins memory, as registering and making queues do.

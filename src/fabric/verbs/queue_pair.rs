@@ -3,6 +3,7 @@
 use super::sys::{ibv_qp_attr_mask as Mask, ibv_qp_state::*, ibv_qp_type::*, *};
 use super::{
     context::Context,
+    ece,
     handle::{Owned, Plain, check},
     memory::remote_rights,
     port::Port,
@@ -12,7 +13,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Result,
     address::{Gid, Lid, Mtu, Psn, QueuePairAddress, QueuePairNumber},
-    fabric::{Access, Job, QueueSpec, RouteTarget, TransportKind},
+    fabric::{Access, Ece, Job, QueueSpec, RouteTarget, TransportKind},
     info::FabricKind,
     sync::Mutex,
 };
@@ -55,15 +56,18 @@ pub(super) struct ConnectParams {
     pub send_psn: Psn,
     pub reads_served: u8,
     pub reads_issued: u8,
+    /// What the peer offers, or has agreed to.
+    pub ece: Option<Ece>,
 }
 
 impl QueuePair {
     /// Makes a queue pair in the RESET state, and gives its inline limit.
     ///
     /// # Safety
-    /// The queues that `wish` names stay alive until [`Self::destroy`].
+    /// `domain` and the queues that `wish` names stay alive until [`Self::destroy`].
     pub unsafe fn create(
         context: &Arc<Context>,
+        domain: *mut ibv_pd,
         spec: &QueueSpec,
         mut wish: ibv_qp_init_attr,
     ) -> Result<(Arc<Self>, NonNull<ibv_qp>, usize)> {
@@ -74,7 +78,7 @@ impl QueuePair {
         };
         let count = |value: usize| u32::try_from(value).unwrap_or(u32::MAX);
         let own_receives = |value| if spec.shared_receives.is_some() { 0 } else { count(value) };
-        let mut inline_limit = spec.inline_limit;
+        let mut inline_limit = if context.quirks.inline_data { spec.inline_limit } else { 0 };
         let handle = loop {
             wish.cap = ibv_qp_cap {
                 max_send_wr: count(spec.send_depth),
@@ -83,12 +87,11 @@ impl QueuePair {
                 max_recv_sge: own_receives(spec.receive_segments.max(1)),
                 max_inline_data: count(inline_limit),
             };
-            // SAFETY: the caller's promise; the domain is live, and the queue pair is new.
-            let cause =
-                match unsafe { Owned::new(ibv_create_qp(context.domain.as_ptr(), &mut wish)) } {
-                    Ok(handle) => break handle,
-                    Err(cause) => cause,
-                };
+            // SAFETY: the caller's promise, and the queue pair is new.
+            let cause = match unsafe { Owned::new(ibv_create_qp(domain, &mut wish)) } {
+                Ok(handle) => break handle,
+                Err(cause) => cause,
+            };
             let too_large =
                 matches!(cause.raw_os_error(), Some(libc::EINVAL | libc::ENOMEM | libc::E2BIG));
             let lower = INLINE_STEPS.into_iter().find(|&step| too_large && step < inline_limit);
@@ -124,9 +127,13 @@ impl QueuePair {
             qkey: spec.qkey,
             max_reads: spec.max_reads,
         };
+        let pkey_index = match spec.pkey {
+            Some(pkey) => port.pkey_index(pkey)?,
+            None => port.default_pkey_index(),
+        };
         let mut state = self.state.lock();
         state.psn = psn;
-        state.place = (port.number, spec.pkey.map_or(Ok(0), |pkey| port.pkey_index(pkey))?);
+        state.place = (port.number, pkey_index);
         self.enter_init(&state)?;
         if spec.transport == TransportKind::UnreliableDatagram {
             self.enter(&state, IBV_QPS_RTR, Plain::zeroed(), Mask(0))?;
@@ -177,6 +184,7 @@ impl QueuePair {
             send_psn: self.state.lock().psn,
             reads_served: spec.max_reads,
             reads_issued: spec.max_reads.min(peer.max_reads),
+            ece: spec.ece,
         };
         let attempt = self.attempt();
         if !port.is_roce() {
@@ -195,9 +203,9 @@ impl QueuePair {
     /// As `Driver::copy_path`.
     pub fn copy_path(&self, to: &mut QueueSpec) {
         let state = self.state.lock();
-        let Some(&ConnectParams { vector, mtu, .. }) = state.params.as_deref() else { return };
+        let Some(&ConnectParams { vector, mtu, ece, .. }) = state.params.as_deref() else { return };
         let (number, pkey_index) = state.place;
-        (to.port.number, to.mtu) = (number, mtu);
+        (to.port.number, to.mtu, to.ece) = (number, mtu, ece.and(state.ece()));
         (to.path.service_level, to.path.path_bits) = (vector.sl, vector.src_path_bits);
         to.pkey = Port::query(&self.context, number).ok().and_then(|port| port.pkey(pkey_index));
         if vector.is_global != 0 {
@@ -205,6 +213,11 @@ impl QueuePair {
             (to.path.traffic_class, to.path.hop_limit) =
                 (vector.grh.traffic_class, vector.grh.hop_limit);
         }
+    }
+
+    /// What its card offers, and once it is connected, what that has agreed to.
+    pub fn ece(&self) -> Option<Ece> {
+        self.state.lock().ece()
     }
 
     pub fn attempt(self: &Arc<Self>) -> Attempt {
@@ -233,6 +246,10 @@ impl QueuePair {
         })?;
         state.groups.push((group, lid));
         Ok(())
+    }
+
+    pub fn groups(&self) -> Vec<(Gid, Lid)> {
+        self.state.lock().groups.clone()
     }
 
     pub fn detach(&self, group: Gid, lid: Lid) -> Result<()> {
@@ -326,6 +343,20 @@ impl State {
         self.handle.as_ref().map(Owned::as_ptr).ok_or_else(|| io::Error::other("it is destroyed"))
     }
 
+    fn ece(&self) -> Option<Ece> {
+        let raw = self.raw().ok()?;
+        // SAFETY: the queue pair is live.
+        ece::read(|ece| unsafe { ibv_query_ece(raw, ece) })
+    }
+
+    /// Has the next steps take those of the peer's options that the card has.
+    fn set_ece(&self, peer: Ece) {
+        let (Some(own), Ok(raw)) = (self.ece(), self.raw()) else { return };
+        let options = if peer.vendor == own.vendor { peer.options } else { 0 };
+        // SAFETY: the queue pair is live.
+        ece::write(Ece { options, ..own }, |ece| unsafe { ibv_set_ece(raw, ece) });
+    }
+
     fn change_membership(
         &self,
         group: Gid,
@@ -357,13 +388,15 @@ impl Attempt {
             state.place = place;
             queue_pair.enter_init(&state)?;
         }
-        // Soft-RoCE takes 7 retries to mean for ever, and would never notice a lost peer. One
-        // fewer, each twice as patient, waits at least as long as was asked.
+        // One retry fewer, each twice as patient, waits at least as long as was asked.
         let (retries, ack_timeout) = match spec.retries {
-            7 if queue_pair.context.is_soft_roce() => (6, spec.ack_timeout.saturating_mul(2)),
+            7 if queue_pair.context.quirks.retries_without_end => {
+                (6, spec.ack_timeout.saturating_mul(2))
+            }
             retries => (retries, spec.ack_timeout),
         };
         state.params = Some(Box::new(*params));
+        params.ece.inspect(|&peer| state.set_ece(peer));
         let attributes = || ibv_qp_attr {
             ah_attr: params.vector,
             path_mtu: params.mtu.code().into(),

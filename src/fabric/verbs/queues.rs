@@ -8,7 +8,9 @@ use super::{
     notices::Subscription,
     port::Port,
     queue_pair::QueuePair,
-    sys::{ibv_create_srq, ibv_qp, ibv_qp_init_attr, ibv_srq, ibv_srq_attr, ibv_srq_init_attr},
+    sys::{
+        ibv_create_srq, ibv_pd, ibv_qp, ibv_qp_init_attr, ibv_srq, ibv_srq_attr, ibv_srq_init_attr,
+    },
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -93,6 +95,15 @@ impl Queues {
 
     fn build(&mut self, spec: &QueueSpec, reserved: &mut Reserved) -> Result<(Queue, QueueGrant)> {
         let port = Port::query(&self.context, spec.port.number)?.active()?;
+        let send_depth =
+            spec.send_depth.min(self.context.quirks.posted_reads.unwrap_or(usize::MAX));
+        // Only iWARP has to ask, with a READ behind each chain.
+        let confirms_delivery = spec.confirms_delivery && self.context.is_iwarp;
+        let spec = &QueueSpec {
+            send_depth: send_depth << usize::from(confirms_delivery),
+            confirms_delivery,
+            ..spec.clone()
+        };
         let shared = spec.shared_receives.map(|id| &self.shared[id.0]);
         self.check_support(&[], shared.map(|shared| shared.tag))?;
         let mut reserve = |entries| {
@@ -110,7 +121,21 @@ impl Queues {
             }
             (None, _) => [reserve(spec.send_depth + spec.receive_depth)?; 2],
         };
-        let tag = self.mail.new_tag();
+        let (queue, inline_limit) = self.make_pair(spec, completions)?;
+        let address = queue.pair.initialize(&port, spec.psn)?;
+        Ok((queue, QueueGrant { address, send_depth, inline_limit, copies_inline: true }))
+    }
+
+    /// The protection domain, in the thread domain for a queue that only this driver posts to.
+    fn domain(&self, is_exclusive: bool) -> *mut ibv_pd {
+        let own = self.completions.thread_domain.as_ref().filter(|_| is_exclusive);
+        own.map_or(&self.context.domain, |domain| &domain.parent).as_ptr()
+    }
+
+    /// One in the RESET state, and its inline limit.
+    fn make_pair(&self, spec: &QueueSpec, completions: [Room; 2]) -> Result<(Queue, usize)> {
+        let (tag, shared) =
+            (self.mail.new_tag(), spec.shared_receives.map(|id| &self.shared[id.0]));
         let wish = ibv_qp_init_attr {
             qp_context: tag.as_context(),
             send_cq: completions[0].raw.as_ptr(),
@@ -119,8 +144,11 @@ impl Queues {
             sq_sig_all: self.signals_all.into(),
             ..Plain::zeroed()
         };
-        // SAFETY: room is given back, and a shared queue destroyed, only after the queue pair is.
-        let (pair, raw, inline_limit) = unsafe { QueuePair::create(&self.context, spec, wish) }?;
+        let domain = self.domain(spec.is_exclusive);
+        // SAFETY: room is given back, and a shared queue or a domain destroyed, only after the queue
+        // pair is.
+        let (pair, raw, inline_limit) =
+            unsafe { QueuePair::create(&self.context, domain, spec, wish) }?;
         let queue = Queue {
             raw,
             pair,
@@ -130,11 +158,32 @@ impl Queues {
             shared_receives: shared.map(|shared| shared.tag),
             ending: Ending::default(),
         };
-        let address = queue.pair.initialize(&port, spec.psn)?;
-        Ok((queue, QueueGrant { address, inline_limit, copies_inline: true }))
+        Ok((queue, inline_limit))
+    }
+
+    /// Puts a new queue pair in the place of one that cannot be reset.
+    fn replace(&mut self, id: QueueId, psn: Psn) -> Result<QueuePairAddress> {
+        let old = &self.pairs[id.0];
+        self.check_support(&old.completions, old.shared_receives)?;
+        let port = Port::query(&self.context, old.pair.spec.port.number)?.active()?;
+        let (mut new, _) = self.make_pair(&old.pair.spec, old.completions)?;
+        let address = new.pair.initialize(&port, psn)?;
+        old.pair.groups().into_iter().try_for_each(|(group, lid)| new.pair.attach(group, lid))?;
+        self.take_completions(id);
+        self.pairs[id.0].pair.destroy()?;
+        self.take_completions(id);
+        let old = &mut self.pairs[id.0];
+        self.by_tag.remove(&old.tag);
+        self.by_tag.insert(new.tag, id);
+        new.reserved = std::mem::take(&mut old.reserved);
+        *old = new;
+        Ok(address)
     }
 
     pub fn reset(&mut self, id: QueueId, psn: Psn) -> Result<QueuePairAddress> {
+        if !self.context.quirks.resets {
+            return self.replace(id, psn);
+        }
         let port = self.pairs[id.0].pair.spec.port.number;
         // Before, because some providers delete its completions, among them a shared queue's
         // buffers. After, because others keep them, in room that the new life needs.
@@ -186,7 +235,7 @@ impl Queues {
             attr: ibv_srq_attr { max_wr, max_sge: 1, srq_limit: 0 },
         };
         // SAFETY: the domain is live, and the queue is new.
-        match unsafe { Owned::new(ibv_create_srq(self.context.domain.as_ptr(), &mut wish)) } {
+        match unsafe { Owned::new(ibv_create_srq(self.domain(true), &mut wish)) } {
             Ok(handle) => Ok(SharedQueueId(self.shared.insert(SharedQueue {
                 raw: handle.raw(),
                 handle: Some(handle),

@@ -54,6 +54,9 @@ enum State {
         is_unexplained: bool,
         deadline: Instant,
         takes_shared_receives: bool,
+        /// Its port is being looked at, as that may be the cause. This counts the receives that were
+        /// flushed meanwhile, which end with the answer.
+        awaits_port: Option<usize>,
     },
     /// The device touches none of its memory.
     Stopped(Error),
@@ -105,6 +108,7 @@ impl QueuePair {
             copies_inline: grant.copies_inline,
             datagrams,
             atomics: capabilities.atomics,
+            immediate_data: capabilities.immediate_data,
         };
         let ring = if let Receiving::Ring(ring) = settings.receiving { Some(ring) } else { None };
         let mut pair = Self {
@@ -113,7 +117,7 @@ impl QueuePair {
             state: if datagrams { State::Ready } else { State::New },
             sends: SendQueue::new(
                 limits,
-                spec.send_depth,
+                grant.send_depth,
                 settings.doorbell_batch,
                 settings.signal_interval,
             ),
