@@ -42,8 +42,8 @@ pub(crate) enum CmEvent {
     Established { peer: QueuePairAddress, private_data: Vec<u8> },
     /// The peer said no, or nothing listens there.
     Rejected { error: Error, private_data: Vec<u8> },
-    /// `cm_join` finished. Datagrams to `group` reach the members.
-    Joined { group: QueuePairAddress },
+    /// `cm_join` finished. Datagrams to `group` reach the members. On InfiniBand they must take `path`.
+    Joined { group: QueuePairAddress, path: Option<super::Path> },
     /// The peer disconnected. Completions that came before it may not have been polled yet.
     Disconnected,
     /// The step failed, and the id is good only for closing.

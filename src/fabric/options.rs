@@ -57,6 +57,6 @@ impl Site {
     pub fn path(&self) -> Path {
         let service_level = self.service_level.unwrap_or(0);
         let traffic_class = self.traffic_class.unwrap_or(0);
-        Path { service_level, traffic_class, path_bits: 0, hop_limit: 64 }
+        Path { service_level, traffic_class, hop_limit: 64, ..Path::default() }
     }
 }

@@ -21,12 +21,15 @@ pub(crate) struct PortChoice {
 }
 
 /// How packets travel. Software fabrics use what has a meaning for them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Path {
     pub service_level: u8,
     pub traffic_class: u8,
     pub path_bits: u8,
     pub hop_limit: u8,
+    /// Both are 0 unless the subnet administrator has given them, as it does for a group.
+    pub static_rate: u8,
+    pub flow_label: u32,
 }
 
 /// Enhanced connection establishment: a vendor's own features, such as selective repeat.

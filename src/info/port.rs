@@ -19,6 +19,8 @@ pub struct PortInfo {
     pub lid: Lid,
     /// The LID of the subnet manager, which also answers as the subnet administrator.
     pub subnet_manager_lid: Lid,
+    /// The service level on which that is reached.
+    pub subnet_manager_service_level: u8,
     /// The entries in use of its GID table.
     pub gids: Vec<GidEntry>,
     /// The partitions that it belongs to.

@@ -14,6 +14,9 @@ use std::{
     time::Duration,
 };
 
+/// With the subnet's prefix, it names the subnet administrator wherever that runs.
+const ADMINISTRATOR_GUID: u64 = 0x0200_0000_0000_0002;
+
 /// Sends and receives management datagrams. Clones share it, from any task or thread.
 ///
 /// ```
@@ -98,8 +101,7 @@ impl MadAgent {
         if device.fabric() != FabricKind::Verbs {
             return Err(Error::unsupported(device.name(), "general services (QP1)"));
         }
-        let port = QueuePairAddress::new(lid, gid, QueuePairNumber::new(1));
-        self.address_handle(&port.with_qkey(Self::QKEY)).await
+        self.address_handle(&Self::qp1(lid, gid)).await
     }
 
     /// A handle for the subnet administrator, where the port finds it now.
@@ -125,7 +127,17 @@ impl MadAgent {
         let port = (device.ports()?.into_iter())
             .find(|port| port.number == number && port.link_layer == LinkLayer::InfiniBand)
             .ok_or_else(|| Error::unsupported(device.name(), "a subnet administrator"))?;
-        self.general_services(port.subnet_manager_lid, Gid::UNSPECIFIED).await
+        // The GID is sent only from a port that demands one, such as a virtual function's.
+        let mut gid = port.gids.first().map_or(Gid::UNSPECIFIED, |own| own.gid).to_bytes();
+        gid[8..].copy_from_slice(&ADMINISTRATOR_GUID.to_be_bytes());
+        let to = Self::qp1(port.subnet_manager_lid, Gid::from_bytes(gid));
+        let mut from = self.0.local;
+        from.path.service_level = port.subnet_manager_service_level;
+        AddressHandle::resolve(device, &from, &to).await
+    }
+
+    fn qp1(lid: Lid, gid: Gid) -> QueuePairAddress {
+        QueuePairAddress::new(lid, gid, QueuePairNumber::new(1)).with_qkey(Self::QKEY)
     }
 
     /// Sends `mad` under a new transaction id, again if need be, and gives its response, whatever

@@ -26,9 +26,13 @@ pub struct MadAgentBuilder {
 impl Device {
     /// Starts building an agent for management datagrams.
     pub fn mad_agent(&self) -> MadAgentBuilder {
+        // The administrator need not be a member of any partition but the default one.
+        let port = self.info().ports.iter().filter(|port| port.number == self.port());
+        let pkeys = port.flat_map(|port| &port.pkeys).filter(|pkey| pkey.get() & 0x7fff == 0x7fff);
+        let pkey = pkeys.max_by_key(|pkey| pkey.get());
         MadAgentBuilder {
             device: self.clone(),
-            pair: self.queue_pair(),
+            pair: pkey.map_or_else(|| self.queue_pair(), |&pkey| self.queue_pair().pkey(pkey)),
             timeout: Duration::from_secs(1),
             retries: 3,
             max_requests: 64,
@@ -60,7 +64,7 @@ impl MadAgentBuilder {
     }
 
     /// Sets the port, the partition, the service level and the like of the agent's queue pair. Its
-    /// Q_Key and its receives are the agent's own.
+    /// Q_Key and its receives are the agent's own, and unless it is set here it is in the default partition.
     pub fn queue_pair(
         self,
         set: impl FnOnce(QueuePairBuilder<Ud>) -> QueuePairBuilder<Ud>,

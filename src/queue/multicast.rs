@@ -1,11 +1,11 @@
 use super::{
-    AddressHandle, QueuePair, Ud,
+    AddressHandle, Local, QueuePair, Ud,
     cm::{DEFAULT_TIMEOUT, OwnedId, deadline_after},
 };
 use crate::{
     Error, ErrorKind, Result,
     address::{Gid, Lid, Psn, QueuePairAddress, QueuePairNumber},
-    fabric::CmEvent,
+    fabric::{CmEvent, Path},
 };
 use std::net::IpAddr;
 
@@ -103,6 +103,7 @@ impl QueuePair<Ud> {
         let (number, psn) = (QueuePairNumber::new(u32::MAX), Psn::default());
         self.enter(
             QueuePairAddress { gid, lid, number, psn, ..self.handle.local.address },
+            None,
             true,
             None,
         )
@@ -114,9 +115,10 @@ impl QueuePair<Ud> {
         let id = self.handle.with(|_, io| io.cm().join(ip, !listens, DEFAULT_TIMEOUT))?;
         let (id, deadline) =
             (OwnedId::new(self.device().poller(), id), deadline_after(DEFAULT_TIMEOUT));
-        let group = loop {
-            if let CmEvent::Joined { group } = id.next(deadline, format!("join {ip}")).await? {
-                break group;
+        let (group, path) = loop {
+            if let CmEvent::Joined { group, path } = id.next(deadline, format!("join {ip}")).await?
+            {
+                break (group, path);
             }
         };
         if listens && group.qkey != self.handle.local.address.qkey {
@@ -126,16 +128,18 @@ impl QueuePair<Ud> {
                  Build the queue pair with the group's"
             )));
         }
-        self.enter(group, listens, Some(id)).await
+        self.enter(group, path, listens, Some(id)).await
     }
 
     async fn enter(
         &self,
         group: QueuePairAddress,
+        path: Option<Path>,
         listens: bool,
         id: Option<OwnedId>,
     ) -> Result<Membership> {
-        let handle = self.address_handle(&group).await?;
+        let from = Local { path: path.unwrap_or(self.handle.local.path), ..self.handle.local };
+        let handle = AddressHandle::resolve(self.device(), &from, &group).await?;
         if listens {
             self.handle.with(|pair, io| pair.qp.attach(io, group.gid, group.lid))?;
         }

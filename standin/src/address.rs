@@ -6,6 +6,7 @@ use crate::{
     port::{Port, ROCE_V2},
     profile::{CARDS, Link, Profile},
     rules::{Rule, require},
+    subnet,
     world::{JUNK, Outcome, Report, call, destroy, ensure},
 };
 use std::net::IpAddr;
@@ -18,6 +19,7 @@ pub const MULTICAST_NUMBER: u32 = 0xff_ffff;
 pub enum Destination {
     Port(Port),
     Group(Gid, u16),
+    SubnetManager,
     /// Packets leave, and arrive nowhere.
     Nowhere,
 }
@@ -41,9 +43,15 @@ impl Route {
         let target = grh.dgid.ip();
         let has_gid = |port: &Port| port.gids().iter().any(|entry| entry.gid == grh.dgid);
         require!(sl < 16, Rule::Addressing, "service level {sl}");
+        ensure(is_global != 0 || !from.profile().needs_grh, libc::EINVAL)?;
         let to = match from.profile().link {
+            Link::InfiniBand if dlid == subnet::MANAGER_LID => {
+                subnet::check_way_to_manager(attributes);
+                Destination::SubnetManager
+            }
             Link::InfiniBand if dlid >= FIRST_MULTICAST_LID => {
                 require!(is_global != 0, Rule::Addressing, "multicast needs a global route");
+                subnet::check_way_to_group(attributes);
                 Destination::Group(grh.dgid, dlid)
             }
             Link::InfiniBand => {

@@ -9,6 +9,7 @@ use crate::{
     port::{Port, ROCE_V2, guid, mtu_bytes},
     post,
     profile::{CARDS, Link, Profile},
+    subnet,
     world::{Outcome, Report, World, call, destroy, ensure, lock},
 };
 use std::{collections::BTreeMap, mem::MaybeUninit, sync::LazyLock};
@@ -249,13 +250,14 @@ extern "C" fn ibv_query_port(
             max_msg_sz,
             pkey_tbl_len: port.pkeys().len() as u16,
             lid: port.lid(),
-            sm_lid: infiniband.into(),
+            sm_lid: if infiniband { subnet::MANAGER_LID } else { 0 },
+            sm_sl: if infiniband { subnet::MANAGER_SL } else { 0 },
             lmc: if infiniband { Port::LMC } else { 0 },
             active_width: 2,
             active_speed: 32,
             link_layer,
             // `IBV_QPF_GRH_REQUIRED`.
-            flags: (profile.link == Link::Ethernet).into(),
+            flags: (profile.link == Link::Ethernet || profile.needs_grh).into(),
             ..PortAttr::default()
         });
         Ok(())

@@ -23,6 +23,7 @@ mod profile;
 mod queue;
 mod rules;
 mod stream;
+mod subnet;
 mod transition;
 mod wire;
 mod world;

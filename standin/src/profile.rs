@@ -41,6 +41,8 @@ pub struct Profile {
     pub pkeys: &'static [u16],
     /// Its GID table begins with the addresses of other network namespaces.
     pub foreign_gids: bool,
+    /// Even on InfiniBand, every packet needs a global route header, as on a virtual function.
+    pub needs_grh: bool,
     pub transports: &'static [u32],
     /// The `ibv_wr_opcode`s and `ibv_send_flags` that a post takes.
     pub verbs: &'static [u32],
@@ -106,6 +108,7 @@ const INFINIBAND: Profile = Profile {
     mtus: &[5, 4],
     pkeys: &[0xffff, 0, 0x8001, 0x8002],
     foreign_gids: false,
+    needs_grh: false,
     transports: &[transport::RC, transport::UC, transport::UD],
     verbs: EVERY_VERB,
     send_flags: 15,
@@ -285,6 +288,7 @@ fn host(name: &str) -> Option<Vec<Profile>> {
     let infiniband = |card| vec![card, Profile { pkeys: &[0xffff, 0x8001, 0, 0], ..card }];
     Some(match name {
         "infiniband" => infiniband(INFINIBAND),
+        "virtual" => infiniband(Profile { needs_grh: true, ..INFINIBAND }),
         "loopback" => infiniband(Profile { prompt: true, ..INFINIBAND }),
         "null" => infiniband(Profile { null: true, ..INFINIBAND }),
         "roce" => vec![
@@ -305,6 +309,11 @@ fn host(name: &str) -> Option<Vec<Profile>> {
         "partitioned" => vec![
             Profile { pkeys: &[0x7fff, 0, 0x8001, 0x8002, 0x8003], ..INFINIBAND },
             Profile { pkeys: &[0x7fff, 0x8001, 0x0002, 0], ..INFINIBAND },
+        ],
+        // The second card is the subnet manager's, which is in the default partition alone.
+        "managed" => vec![
+            Profile { pkeys: &[0x7fff, 0x8001], ..INFINIBAND },
+            Profile { pkeys: &[0xffff], ..INFINIBAND },
         ],
         // The cards that are listed first can do the least.
         "several" => vec![EFA, IRDMA, ROCE, ROCE],

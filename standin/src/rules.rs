@@ -31,6 +31,8 @@ pub enum Rule {
     PostInState,
     /// RoCE goes by a global route with a hop limit above 1, and InfiniBand by LID.
     Addressing,
+    /// The subnet administrator, and a group that was joined, are reached on the path that was given.
+    SubnetPaths,
     /// A datagram fits the MTU, and both ends of a connection use one that both ports carry.
     Mtu,
     /// Inline data fits what the queue pair was granted, and is only sent or written.

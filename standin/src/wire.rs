@@ -17,6 +17,7 @@ use crate::{
     profile::{Link, Order},
     queue::QueuePair,
     rules::{Rule, require},
+    subnet,
     world::{World, lock},
 };
 use std::{
@@ -368,6 +369,12 @@ impl World {
             Destination::Group(..) if send.ud.remote_qpn == MULTICAST_NUMBER => {
                 self.queue_pairs.select(|member| {
                     member.groups.contains(&route.to) && self.hears(queue, member, member.port())
+                })
+            }
+            Destination::SubnetManager if send.ud.remote_qpn == 1 => {
+                self.queue_pairs.select(|it| {
+                    it.attributes.qkey == subnet::MAD_QKEY
+                        && self.hears(queue, it, subnet::MANAGER_PORT)
                 })
             }
             to => Vec::from_iter(self.listener(queue, to, send.ud.remote_qpn)),

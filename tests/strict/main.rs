@@ -8,12 +8,14 @@ mod faults;
 mod hosts;
 mod iwarp;
 mod layers;
+mod opensm;
 mod paths;
 mod raw;
 mod rig;
 mod rules;
 mod site;
 mod speed;
+mod subnet;
 #[path = "../support/mod.rs"]
 mod support;
 mod sweep;

@@ -18,7 +18,7 @@ pub fn is_in_use() -> bool {
 
 /// Whether its cards must be opened with their IP addresses, which no GID or interface tells.
 pub fn hides_addresses() -> bool {
-    let hidden = ["infiniband", "partitioned", "siw", "erdma", "chelsio", "irdma"];
+    let hidden = ["infiniband", "virtual", "managed", "partitioned", "siw", "erdma", "chelsio", "irdma"];
     std::env::var("VERBLINE_STANDIN").is_ok_and(|profile| hidden.contains(&&*profile))
 }
 
@@ -54,6 +54,14 @@ pub fn command(profile: &str) -> Command {
 
 /// Runs the calling test on `profile`. Inside that run, it calls `body` and returns `None`.
 pub fn rerun(profile: &str, body: impl FnOnce()) -> Option<Output> {
+    rerun_with(profile, |_| {}, body)
+}
+
+fn rerun_with(
+    profile: &str,
+    prepare: impl FnOnce(&mut Command),
+    body: impl FnOnce(),
+) -> Option<Output> {
     if is_loaded() {
         if std::env::var("VERBLINE_STANDIN").unwrap() == profile {
             // SAFETY: it takes no pointer. A hang then ends in `SIGALRM`.
@@ -63,21 +71,22 @@ pub fn rerun(profile: &str, body: impl FnOnce()) -> Option<Output> {
         return None;
     }
     let test = std::thread::current().name().unwrap().to_owned();
-    let output = command(profile).args(["--exact", &test, "--nocapture"]).output().unwrap();
+    let mut command = command(profile);
+    prepare(command.args(["--exact", &test, "--nocapture", "--include-ignored"]));
+    let output = command.output().unwrap();
     assert!(String::from_utf8_lossy(&output.stdout).contains("running 1 test"), "{output:?}");
     Some(output)
 }
 
 /// Runs `body` on each of `profiles`, and fails if it fails or breaks a rule.
 pub fn on(profiles: &[&str], body: impl Fn()) {
-    for profile in profiles {
-        if let Some(Output { status, stderr, .. }) = rerun(profile, &body) {
-            assert!(
-                status.success(),
-                "on {profile}: {status}\n{}",
-                String::from_utf8_lossy(&stderr)
-            );
-        }
+    profiles.iter().for_each(|profile| on_with(profile, |_| {}, &body));
+}
+
+/// Likewise on one, in a process whose command `prepare` has changed.
+pub fn on_with(profile: &str, prepare: impl FnOnce(&mut Command), body: impl FnOnce()) {
+    if let Some(Output { status, stderr, .. }) = rerun_with(profile, prepare, body) {
+        assert!(status.success(), "on {profile}: {status}\n{}", String::from_utf8_lossy(&stderr));
     }
 }
 

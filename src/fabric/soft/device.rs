@@ -27,6 +27,7 @@ pub(crate) fn device_info(
         rate: 0,
         lid: Lid::default(),
         subnet_manager_lid: Lid::default(),
+        subnet_manager_service_level: 0,
         gids: gid.into_iter().collect(),
         pkeys: vec![PARTITION],
     };

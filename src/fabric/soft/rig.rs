@@ -14,7 +14,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-const PATH: Path = Path { service_level: 0, traffic_class: 0, path_bits: 0, hop_limit: 1 };
+const PATH: Path = Path {
+    service_level: 0,
+    traffic_class: 0,
+    path_bits: 0,
+    hop_limit: 1,
+    static_rate: 0,
+    flow_label: 0,
+};
 
 #[cfg(test)]
 pub fn pattern(seed: usize, len: usize) -> Vec<u8> {

@@ -93,6 +93,7 @@ impl<'a> Port<'a> {
             rate: self.rate(),
             lid: self.lid(),
             subnet_manager_lid: Lid::new(self.seen.attributes.sm_lid),
+            subnet_manager_service_level: self.seen.attributes.sm_sl,
             gids: self.gids(),
             pkeys: self.pkeys().map(|(_, pkey)| pkey).collect(),
         }

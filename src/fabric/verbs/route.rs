@@ -86,6 +86,7 @@ pub(super) fn address_vector(port: &Port<'_>, target: &RouteTarget) -> Result<ib
         dlid: lid.get(),
         sl: path.service_level,
         src_path_bits: path.path_bits,
+        static_rate: path.static_rate,
         port_num: from.number,
         ..Plain::zeroed()
     };
@@ -97,6 +98,7 @@ pub(super) fn address_vector(port: &Port<'_>, target: &RouteTarget) -> Result<ib
         // Some cards take a limit of 1 to mean that there is no header.
         vector.grh.hop_limit = path.hop_limit.max(2);
         vector.grh.traffic_class = path.traffic_class;
+        vector.grh.flow_label = path.flow_label;
     }
     Ok(vector)
 }

@@ -7,6 +7,7 @@ use crate::{
     handle::Handle,
     port::{Port, ROCE_V1},
     profile::Link,
+    subnet,
     world::{Outcome, Report, call, ensure},
 };
 use libc::{sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage};
@@ -210,10 +211,13 @@ impl Manager {
         });
         let (mut gid, mut lid) = (Gid::from(group), 0);
         if from.profile().link == Link::InfiniBand {
-            gid.0[..6].copy_from_slice(&[0xff, 0x12, 0x40, 0x1b, 0xff, 0xff]);
+            gid.0[..6].copy_from_slice(&subnet::GROUP_PREFIX);
             lid = FIRST_MULTICAST_LID + place as u16;
         }
-        let ah_attr = address_vector(from, group, gid, lid);
+        let mut ah_attr = address_vector(from, group, gid, lid);
+        if lid != 0 {
+            subnet::set_group_path(&mut ah_attr);
+        }
         let ud = UdParam {
             private_data: context,
             private_data_len: 0,

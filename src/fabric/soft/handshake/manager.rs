@@ -51,7 +51,7 @@ impl<D: HasConnector> ConnectionManager for D {
 
     fn cm_join(&mut self, ip: IpAddr, _send_only: bool, _: Duration) -> Result<CmId> {
         let group = self.group(ip)?;
-        Ok(self.connector_mut().announce(CmEvent::Joined { group }))
+        Ok(self.connector_mut().announce(CmEvent::Joined { group, path: None }))
     }
 
     fn cm_addresses(&self, id: CmId) -> CmAddresses {

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Result,
     address::{Lid, Mtu, QKey, QueuePairAddress, QueuePairNumber},
-    fabric::{CmEvent, CmId, Event, Service},
+    fabric::{CmEvent, CmId, Event, Path, Service},
 };
 use std::io;
 
@@ -112,6 +112,19 @@ impl RawEvent {
         let address = QueuePairAddress::new(lid, gid, QueuePairNumber::new(number));
         Ok(address.with_qkey(QKey::new(qkey)).with_mtu(mtu))
     }
+
+    /// The path that an InfiniBand subnet's administrator has given.
+    fn subnet_path(&self) -> Option<Path> {
+        let Detail::Datagram { vector, .. } = self.detail else { return None };
+        (vector.dlid != 0).then_some(Path {
+            service_level: vector.sl,
+            traffic_class: vector.grh.traffic_class,
+            path_bits: vector.src_path_bits,
+            hop_limit: vector.grh.hop_limit,
+            static_rate: vector.static_rate,
+            flow_label: vector.grh.flow_label,
+        })
+    }
 }
 
 impl Entry {
@@ -146,7 +159,8 @@ impl Entry {
                 return Err(no_route(context, address, raw_event.cause()));
             }
             (RDMA_CM_EVENT_MULTICAST_JOIN, _) => {
-                (Stage::Member, CmEvent::Joined { group: datagram_address(&self.id)? })
+                let (group, path) = (datagram_address(&self.id)?, raw_event.subnet_path());
+                (Stage::Member, CmEvent::Joined { group, path })
             }
             (RDMA_CM_EVENT_MULTICAST_ERROR, _) => {
                 return Err(not_joined(context, address, raw_event.cause()));
