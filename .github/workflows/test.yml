@@ -16,7 +16,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        legs: ["", slow, package, minimum, aarch64, sanitize]
+        legs: ["", slow, families, package, minimum, aarch64, sanitize]
     env:
       VERBLINE_NO_SKIP: 1
     steps:

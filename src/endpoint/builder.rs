@@ -138,7 +138,7 @@ impl EndpointBuilder {
         let ports = check_range(device, "the number of ports", self.ports.len(), 1..=MAX_RAILS)?;
         let rails = self.queue_pairs.unwrap_or(ports);
         check_range(device, "the number of queue pairs", rails, ports..=MAX_RAILS)?;
-        let segments = capabilities.max_segments.min(8);
+        let segments = capabilities.max_segments.min(capabilities.max_receive_segments).min(8);
         let depth = CHANNEL_DEPTH.min(capabilities.max_queue_depth);
         let channel = device.queue_pair::<Rc>().exclusive(true).port(self.ports[0]).inline_limit(0);
         let channel = channel.send_depth(depth).receive_depth(depth);

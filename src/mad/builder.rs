@@ -26,9 +26,12 @@ pub struct MadAgentBuilder {
 impl Device {
     /// Starts building an agent for management datagrams.
     pub fn mad_agent(&self) -> MadAgentBuilder {
+        // Managers are in the default partition, whichever one the site's other traffic takes.
+        let pkeys = self.info().ports.iter().flat_map(|port| &port.pkeys);
+        let default = pkeys.copied().filter(|pkey| pkey.get() & 0x7fff == 0x7fff).max();
         MadAgentBuilder {
             device: self.clone(),
-            pair: self.queue_pair(),
+            pair: default.into_iter().fold(self.queue_pair(), QueuePairBuilder::pkey),
             timeout: Duration::from_secs(1),
             retries: 3,
             max_requests: 64,

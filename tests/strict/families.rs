@@ -156,7 +156,7 @@ fn a_queue_pair_is_as_new_after_a_reset_on_each_family() {
 fn an_endpoint_on_irdma_keeps_its_address_when_its_port_falls() {
     on(&["irdma-roce"], async |a, b| {
         let (near, far) = (a.endpoint().build()?, b.endpoint().build()?);
-        let to_far = near.peer(&far.address())?;
+        let to_far = near.peer(far.address())?;
         for round in 0..2 {
             let send = async { Ok(near.send(to_far, 7, message(a, round)?).await?) };
             assert_eq!(try_join!(send, far.recv(7))?.1[..], [round; LONG]);

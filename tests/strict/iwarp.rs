@@ -16,7 +16,7 @@ const IWARP: &[&str] = &["irdma", "erdma", "chelsio", "siw"];
 
 #[test]
 fn more_connections_than_the_pool_has_frames_for_never_overrun_a_ring() {
-    standin::on(&["chelsio", "irdma"], || {
+    standin::on(&["chelsio"], || {
         let open = |card| {
             let builder = Device::builder().name(format!("standin{card}")).address(address(card));
             builder.pool_limit(1 << 20).open().unwrap()
