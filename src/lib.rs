@@ -37,7 +37,7 @@
 //!
 //! | feature | adds |
 //! |---|---|
-//! | `verbs` (default) | InfiniBand and RoCE cards; needs cmake and libclang to build |
+//! | `verbs` (default) | InfiniBand, RoCE and iWARP cards; needs cmake and libclang to build |
 //! | `tokio` (default) | waiting in the tokio runtime that polls a future, and tokio's I/O traits |
 //! | `serde` | `Serialize` and `Deserialize` for addresses and remote windows |
 //!
