@@ -56,6 +56,9 @@ impl Rail {
     #[cold]
     pub fn revive(&mut self, io: &mut Io, cause: Error, patience: Duration) -> Result<()> {
         io.check_device()?;
+        if !io.device_info().capabilities.reset_in_place {
+            return Err(cause);
+        }
         let now = io.now();
         match self.reset_at {
             Some(at) if now < at || self.qp.stopped().is_none() => return Ok(()),

@@ -85,7 +85,8 @@ impl Context {
 
     fn read_port_soon(&self, port: u8) {
         let Ok(known) = self.known(port) else { return };
-        if self.handle.is_inherited() || std::mem::replace(&mut known.0.lock().is_due, true) {
+        let is_queued = defer::is_locked() && std::mem::replace(&mut known.0.lock().is_due, true);
+        if is_queued || self.handle.is_inherited() {
             return;
         }
         let this = self.this.clone();

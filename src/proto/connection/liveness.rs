@@ -26,6 +26,6 @@ impl Liveness {
 
     /// The looks after which a card's path that has no timeout of its own is given up.
     pub fn most_unanswered(&self) -> u32 {
-        self.grace.div_duration_f32(self.interval.min(Self::CARD_INTERVAL)) as u32
+        (self.grace.as_nanos() / self.interval.min(Self::CARD_INTERVAL).as_nanos()) as u32
     }
 }
