@@ -34,6 +34,35 @@ pub enum Command {
     },
     /// Run random, checked traffic with cancellations and reconnects, and watch for leaks
     Soak(SoakFlags),
+    /// Try each feature of a card for a minute in all, and print a report to paste into a bug
+    Selftest(SelftestFlags),
+}
+
+#[derive(Debug, Args)]
+pub struct SelftestFlags {
+    /// A host that runs `selftest --serve` [default: both ends run here]
+    pub host: Option<String>,
+    /// Be the other end for one run from another host
+    #[arg(long, conflicts_with = "host")]
+    pub serve: bool,
+    /// The TCP port on which the ends meet
+    #[arg(short, long, default_value_t = 18515)]
+    pub port: u16,
+    /// A card, shm or net [default: VERBLINE_DEVICE, else the best card, else net]
+    #[arg(short, long = "ib-dev", visible_alias = "device")]
+    pub device: Option<String>,
+    /// The card's IP address, which only RoCE tells by itself [default: VERBLINE_ADDRESS]
+    #[arg(long, value_name = "IP")]
+    pub address: Option<IpAddr>,
+    /// The other end's device, if both run here [default: the same]
+    #[arg(long, value_name = "DEVICE", conflicts_with_all = ["host", "serve"])]
+    pub peer_device: Option<String>,
+    /// Its IP address
+    #[arg(long, value_name = "IP", requires = "peer_device")]
+    pub peer_address: Option<IpAddr>,
+    /// Run for about so long
+    #[arg(short = 'D', long, value_name = "SECONDS", default_value = "60", value_parser = parse_seconds)]
+    pub duration: Duration,
 }
 
 #[derive(Debug, Args)]
@@ -248,17 +277,11 @@ pub struct Flags {
     #[arg(short, long, value_name = "COUNT", value_parser = value_parser!(u8).range(1..), help_heading = "Tuning")]
     pub outs: Option<u8>,
     /// The service level
-    #[arg(
-        short = 'S',
-        long = "sl",
-        value_name = "LEVEL",
-        default_value_t = 0,
-        help_heading = "Tuning"
-    )]
-    pub service_level: u8,
+    #[arg(short = 'S', long = "sl", value_name = "LEVEL", help_heading = "Tuning")]
+    pub service_level: Option<u8>,
     /// The traffic class
-    #[arg(long = "tclass", value_name = "CLASS", default_value_t = 0, help_heading = "Tuning")]
-    pub traffic_class: u8,
+    #[arg(long = "tclass", value_name = "CLASS", help_heading = "Tuning")]
+    pub traffic_class: Option<u8>,
     /// Receive through one shared receive queue
     #[arg(long, help_heading = "Tuning")]
     pub use_srq: bool,

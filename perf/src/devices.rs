@@ -44,7 +44,7 @@ fn limits(has: &Capabilities) -> [(&'static str, usize); 6] {
     ]
 }
 
-fn describe(device: &DeviceInfo, is_default: bool) -> Result<()> {
+pub fn describe(device: &DeviceInfo, is_default: bool) -> Result<()> {
     let DeviceInfo { name, fabric, description, ports, capabilities, .. } = device;
     let mark = if is_default { ", the default" } else { "" };
     print(format_args!("{name} ({fabric}{mark}): {description}"))?;

@@ -95,8 +95,14 @@ fn examine(device: &DeviceInfo) -> Vec<Finding> {
             findings.extend(checks.map(|(health, text)| finding(health, &subject, text)));
         }
     }
-    if is_usable {
-        let subject = format!("{} loopback", device.name);
+    let subject = format!("{} loopback", device.name);
+    if is_usable
+        && device.capabilities.reliable_connected
+        && !device.capabilities.connect_by_address
+    {
+        let text = "not tried, as iWARP connects only by IP address. Run `selftest --address IP`";
+        findings.push(finding(Health::Note, subject, text));
+    } else if is_usable {
         findings.push(match loopback(&device.name) {
             Ok(()) => finding(Health::Ok, subject, "a message came back whole"),
             Err(error) => finding(Health::Fault, subject, format!("{error:#}")),
@@ -122,6 +128,9 @@ fn why_inactive(port: &PortInfo) -> String {
 }
 
 fn addresses(port: &PortInfo) -> (Health, String) {
+    if port.gids.iter().any(|entry| entry.kind == GidKind::Other) {
+        return (Health::Ok, format!("{} GIDs", port.gids.len()));
+    }
     if port.link_layer != LinkLayer::Ethernet {
         return (Health::Ok, format!("LID {}, {} GIDs", port.lid, port.gids.len()));
     }

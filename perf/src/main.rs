@@ -13,6 +13,7 @@ mod payload;
 mod report;
 mod run;
 mod runtime;
+mod selftest;
 mod session;
 mod settings;
 mod soak;
@@ -38,6 +39,7 @@ fn main() -> ExitCode {
         Command::Doctor { host: None } => doctor::run(),
         Command::Doctor { host: Some(host) } => doctor::trace(&host),
         Command::Soak(flags) => soak::run(&flags),
+        Command::Selftest(flags) => selftest::run(&flags),
         Command::Benchmark(benchmark) => match Settings::new(benchmark) {
             Ok(settings) => benchmark_here(settings),
             Err(error) => return fail(&error.to_string(), ExitCode::from(BAD_USAGE)),

@@ -72,8 +72,8 @@ impl Settings {
             (flags.mtu.is_some(), "-m"),
             (flags.inline_size.is_some(), "-I"),
             (flags.cq_mod.is_some(), "-Q"),
-            (flags.service_level != 0, "-S"),
-            (flags.traffic_class != 0, "--tclass"),
+            (flags.service_level.is_some(), "-S"),
+            (flags.traffic_class.is_some(), "--tclass"),
             (flags.use_srq, "--use-srq"),
         ];
         let ignored = tuning.into_iter().filter(|(given, _)| *given && self.is_protocol());

@@ -11,6 +11,7 @@ use std::{
 /// That of the port which a test uses, and the manager's.
 pub const LID: u16 = 3;
 const MANAGER_LID: u16 = 2;
+const ADMINISTRATION: u8 = 3;
 const TOPOLOGY: &str = "\
 Switch 4 \"switch\"\n[1] \"manager\"[1]\n[2] \"client\"[1]\n\n\
 Hca 1 \"manager\"\n[1] \"switch\"[1]\n\n\
@@ -115,7 +116,10 @@ impl Port {
         // SAFETY: the signatures are those of `infiniband/umad.h`, and the mask has its 128 bits.
         unsafe {
             let id = umad!(c"umad_open_port", null() => *const c_char, 0 => c_int);
-            let agent = umad!(c"umad_register", id => c_int, 3 => c_int, 2 => c_int, 0 => u8, reports.as_mut_ptr() => *mut c_long);
+            // ibsim crashes over a packet with no agent, and the manager asks this port whether it is one.
+            let [_, _, agent] = [(0x01, 1), (0x81, 1), (ADMINISTRATION.into(), 2)].map(|(class, version)| {
+                umad!(c"umad_register", id => c_int, class => c_int, version => c_int, 0 => u8, reports.as_mut_ptr() => *mut c_long)
+            });
             let header_len = umad!(c"umad_size") as usize;
             assert!(id >= 0 && agent >= 0 && header_len <= 64, "{id}, {agent}, {header_len}");
             Self { id, agent, header_len }
@@ -141,6 +145,9 @@ impl Port {
         let agent = unsafe {
             umad!(c"umad_recv", self.id => c_int, packet.0.as_mut_ptr() => *mut u8, &mut len => *mut c_int, 1 => c_int)
         };
-        packet.0[self.header_len..].first_chunk().copied().filter(|_| agent >= 0)
+        packet.0[self.header_len..]
+            .first_chunk()
+            .copied()
+            .filter(|mad| agent >= 0 && mad[1] == ADMINISTRATION)
     }
 }

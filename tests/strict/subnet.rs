@@ -90,14 +90,23 @@ fn opensm_answers_queries_takes_a_subscription_and_reports() {
         let manager = b.mad_agent().build().unwrap();
         let relay = async {
             let to_agent = manager.address_handle(&agent.address()).await?;
+            // A port of the kernel's kind takes the upper half of a request's transaction id for itself.
+            let mut upper_half = [0; 4];
             loop {
-                while let Some(request) = manager.recv().now_or_never() {
-                    port.send(&request?.to_bytes());
+                while let Some(mad) = manager.recv().now_or_never().transpose()? {
+                    if !mad.header.method.is_response() {
+                        upper_half.copy_from_slice(&mad.to_bytes()[8..12]);
+                    }
+                    port.send(&mad.to_bytes());
                 }
-                match port.try_recv() {
-                    Some(bytes) => manager.send(&to_agent, &Mad::from_bytes(&bytes)?).await?,
-                    None => support::pause(1).await,
+                let Some(mut bytes) = port.try_recv() else {
+                    support::pause(1).await;
+                    continue;
+                };
+                if Method::new(bytes[3]).is_response() {
+                    bytes[8..12].copy_from_slice(&upper_half);
                 }
+                manager.send(&to_agent, &Mad::from_bytes(&bytes)?).await?;
             }
         };
         support::block_on(smol::future::or(talk_to_opensm(&agent, crate::opensm::LID), relay))

@@ -18,7 +18,8 @@ pub fn is_in_use() -> bool {
 
 /// Whether its cards must be opened with their IP addresses, which no GID or interface tells.
 pub fn hides_addresses() -> bool {
-    let hidden = ["infiniband", "virtual", "managed", "partitioned", "siw", "erdma", "chelsio", "irdma"];
+    let hidden =
+        ["infiniband", "virtual", "managed", "partitioned", "siw", "erdma", "chelsio", "irdma"];
     std::env::var("VERBLINE_STANDIN").is_ok_and(|profile| hidden.contains(&&*profile))
 }
 

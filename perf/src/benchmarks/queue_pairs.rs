@@ -150,9 +150,13 @@ impl Session<'_> {
         let mut builder = (self.device.queue_pair::<T>())
             .mtu(self.control.mtu)
             .send_depth(self.settings.send_depth())
-            .send_segments(1)
-            .service_level(flags.service_level)
-            .traffic_class(flags.traffic_class);
+            .send_segments(1);
+        if let Some(level) = flags.service_level {
+            builder = builder.service_level(level);
+        }
+        if let Some(class) = flags.traffic_class {
+            builder = builder.traffic_class(class);
+        }
         if let Some(bytes) = flags.inline_size {
             builder = builder.inline_limit(bytes);
         }

@@ -14,7 +14,7 @@ use std::{
 };
 use verbline::{
     Device, ErrorKind, Poller,
-    info::LinkLayer,
+    info::GidKind,
     queue::{CmListener, ConnectOptions, QueuePair, Rc},
 };
 
@@ -283,7 +283,7 @@ pub fn card_ip(device: &Device) -> Option<IpAddr> {
     let entry = port.gids.iter().find(|entry| entry.index == device.gid_index())?;
     let ip = entry.gid.to_ip();
     let link_local = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
-    (port.link_layer == LinkLayer::Ethernet && !link_local).then_some(ip)
+    (matches!(entry.kind, GidKind::RoceV1 | GidKind::RoceV2) && !link_local).then_some(ip)
 }
 
 /// Lets the executor run other futures.
