@@ -22,6 +22,10 @@ struct Agents {
 async fn agents(set: impl Fn(MadAgentBuilder) -> MadAgentBuilder) -> Outcome<Agents> {
     let ends = Ends::open();
     ends.require("source addresses", |has| has.datagram_sources);
+    // Limited members of the default partition reach the subnet's managers, but not each other.
+    let full = ends.near.info().ports[0].pkeys.iter().find(|pkey| pkey.get() & 0x8000 != 0);
+    let pkey = *full.ok_or("the port is a full member of no partition")?;
+    let set = |agent: MadAgentBuilder| set(agent.queue_pair(|pair| pair.pkey(pkey)));
     let client = match set(ends.near.mad_agent().timeout(Duration::MAX)).build() {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => skip(error),
         built => built?,

@@ -280,6 +280,7 @@ fn an_exit_gives_up_on_a_connection_that_is_not_read_and_its_peer_gets_an_error(
 #[test]
 fn an_endpoint_that_gives_up_with_a_message_undelivered_says_no_goodbye() {
     run(async {
+        needs(Feature::Datagrams);
         let ends = Ends::open();
         let sender = ends.near.endpoint().peer_timeout(TIMEOUT).build()?;
         let receiver = ends.far.endpoint().build()?;

@@ -25,7 +25,7 @@ async fn first_census() -> Outcome<Census> {
     let census = Census::take();
     // Hosted pollers let go of everything before their drop returns.
     let ends = Ends::with(|builder| builder.hosted().wait(Wait::Spin));
-    if ends.near.fabric() == FabricKind::Verbs && ends.layers().contains(&Layer::Managed) {
+    if ends.near.fabric() == FabricKind::Verbs && ends.near.capabilities().reliable_connected {
         // librdmacm opens each card for itself.
         ends.sides(&[Layer::Managed], Temper::Patient).await?;
     }

@@ -66,6 +66,7 @@ struct Side {
 impl Side {
     fn new(builder: verbline::DeviceBuilder, is_tagged: bool) -> Outcome<Self> {
         let device = builder.pool_limit(POOL).open()?;
+        require(&device, !is_tagged || device.capabilities().unreliable_datagram, "datagrams");
         let endpoint = is_tagged.then(|| device.endpoint().build()).transpose()?;
         Ok(Self { device, endpoint })
     }

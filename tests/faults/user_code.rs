@@ -201,6 +201,7 @@ async fn survives(kind: Kind, place: usize) -> Outcome<bool> {
 #[test]
 fn a_panic_wherever_the_users_code_runs_harms_no_other_operation() {
     run_alone(async |_| {
+        needs(Feature::Datagrams);
         tracing::subscriber::set_global_default(Log)?;
         for kind in [Kind::Owner, Kind::Subscriber, Kind::Waker, Kind::Reactor] {
             let mut place = 0;

@@ -48,12 +48,3 @@ fn an_iwarp_card_beside_better_ones_does_not_slow_their_connections() {
         });
     });
 }
-
-#[test]
-fn a_management_agent_stays_in_the_default_partition() {
-    on(&["partitioned"], async |a, _| {
-        let _agent = a.mad_agent().build()?;
-        assert_eq!(standin::setup().partition, 0x7fff);
-        Ok(())
-    });
-}

@@ -67,11 +67,13 @@ impl Layer {
     pub fn all_on(device: &Device) -> Vec<Self> {
         let has = device.capabilities();
         let is_denied = |error: verbline::Error| error.kind() == ErrorKind::PermissionDenied;
-        let has_mad = has.reliable_connected && !device.mad_agent().build().is_err_and(is_denied);
+        let has_mad = has.datagram_sources && !device.mad_agent().build().is_err_and(is_denied);
+        // Their bursts wait for receives, which iWARP's would not.
+        let has_rc = Rc::is_in(has) && has.rnr_retry;
         let layers = [
-            (Self::Rc, Rc::is_in(has)),
-            (Self::Managed, has.reliable_connected),
-            (Self::Shared, Rc::is_in(has) && has.shared_receive_queues),
+            (Self::Rc, has_rc),
+            (Self::Managed, has_rc),
+            (Self::Shared, has_rc && has.shared_receive_queues),
             (Self::Uc, Uc::is_in(has)),
             (Self::Ud, Ud::is_in(has)),
             (Self::Connection, has.reliable_connected),
