@@ -85,6 +85,9 @@ fn a_host_name_connects() {
         let device = open_device();
         let ends = Ends { near: device.clone(), far: device };
         ends.require("a connection manager", |has| has.reliable_connected);
+        if ends.far.name().starts_with("siw") {
+            skip("each siw device binds a socket to a loopback address, so the second fails");
+        }
         let listener = CmListener::bind(&ends.far, "localhost:0").await?;
         let (near, far) = (new_pair(&ends.near)?, new_pair(&ends.far)?);
         connect(&near, ("localhost", listener.local_addr().port()), &listener, &far).await?;

@@ -49,8 +49,6 @@ impl OpenSm {
     /// Makes [`Port::open`] work in `command`.
     pub fn attach(&self, command: &mut Command) {
         self.put_on_node(command, "client");
-        // ibsim hands what comes unasked only to such a client.
-        command.env("SIM_SET_ISSM", "1");
     }
 
     fn put_on_node(&self, command: &mut Command, node: &str) {
@@ -116,10 +114,12 @@ impl Port {
         // SAFETY: the signatures are those of `infiniband/umad.h`, and the mask has its 128 bits.
         unsafe {
             let id = umad!(c"umad_open_port", null() => *const c_char, 0 => c_int);
-            // ibsim crashes over a packet with no agent, and the manager asks this port whether it is one.
+            // ibsim crashes over a packet with no agent, and the manager queries a port that says it is one.
             let [_, _, agent] = [(0x01, 1), (0x81, 1), (ADMINISTRATION.into(), 2)].map(|(class, version)| {
                 umad!(c"umad_register", id => c_int, class => c_int, version => c_int, 0 => u8, reports.as_mut_ptr() => *mut c_long)
             });
+            // ibsim hands what comes unasked only to a port that says so.
+            assert!(libc::open(c"/dev/infiniband/issm0".as_ptr(), libc::O_RDONLY) >= 0);
             let header_len = umad!(c"umad_size") as usize;
             assert!(id >= 0 && agent >= 0 && header_len <= 64, "{id}, {agent}, {header_len}");
             Self { id, agent, header_len }

@@ -67,7 +67,7 @@ async fn talk_to_opensm(agent: &MadAgent, own_lid: u16) -> Result<()> {
 
     let subscription = InformInfo::generic(TrapNumber::GROUP_CREATED);
     agent.subscribe(&to, subscription).await?;
-    let group = (0xff12_a01b_u128 << 96 | 77).to_be_bytes();
+    let group = (0xff12_0077_u128 << 96 | 77).to_be_bytes();
     assert_eq!(ask(creating_join(group, port_gid)).await?.header.status, Status::SUCCESS);
     let report = agent.recv().await?;
     let notice = Notice::from_mad(&report).expect("a notice");
@@ -97,7 +97,13 @@ fn opensm_answers_queries_takes_a_subscription_and_reports() {
                     if !mad.header.method.is_response() {
                         upper_half.copy_from_slice(&mad.to_bytes()[8..12]);
                     }
-                    port.send(&mad.to_bytes());
+                    let mut bytes = mad.to_bytes();
+                    if let Some(info) = InformInfo::from_mad(&mad) {
+                        // OpenSM goes by the queue pair that it hears from, which is the port's QP1.
+                        assert_eq!(info.queue_pair, agent.address().number());
+                        bytes[84..87].copy_from_slice(&[0, 0, 1]);
+                    }
+                    port.send(&bytes);
                 }
                 let Some(mut bytes) = port.try_recv() else {
                     support::pause(1).await;

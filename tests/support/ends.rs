@@ -112,8 +112,12 @@ impl Ends {
     pub fn far_ip(&self) -> IpAddr {
         // The cards that lack RC have no connection manager either.
         self.require("a connection manager", |has| has.reliable_connected);
-        if let Ok(text) = env::var("VERBLINE_TEST_PEER_ADDRESS") {
-            return text.parse().expect("VERBLINE_TEST_PEER_ADDRESS is an IP address");
+        // Some tests put both ends on the near device.
+        let is_peer =
+            env::var("VERBLINE_TEST_PEER_DEVICE").map_or(true, |name| name == self.far.name());
+        let variable = if is_peer { "VERBLINE_TEST_PEER_ADDRESS" } else { "VERBLINE_TEST_ADDRESS" };
+        if let Ok(text) = env::var(variable) {
+            return text.parse().unwrap_or_else(|_| panic!("{variable} is an IP address"));
         }
         let standin = Ipv4Addr::new(127, 77, 0, self.far_host()).into();
         self.find_ip(Ipv4Addr::LOCALHOST.into(), standin, IpAddr::is_ipv4)

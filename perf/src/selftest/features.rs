@@ -357,9 +357,8 @@ impl End {
         let other = self.line.swap(own).await?;
         let pair = self.device.queue_pair::<Ud>().receive_ring(SMALL).build()?;
         let membership = pair.join(if self.is_server { own } else { other }.into()).await?;
-        let send = async |message: Buffer| {
-            Ok(pair.send_to(message, membership.address_handle()).await?)
-        };
+        let send =
+            async |message: Buffer| Ok(pair.send_to(message, membership.address_handle()).await?);
         self.repeat(send, async || Ok(pair.recv().await?.into_buffers())).await
     }
 

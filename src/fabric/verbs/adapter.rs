@@ -3,6 +3,7 @@
 use super::{
     chain::Refused,
     context::Context,
+    flush::{FlushRegion, FlushTarget},
     memory::{Registration, WRITABLE, remote_rights},
     reorder::{Proof, Reorder, Request, Window},
 };
@@ -17,8 +18,7 @@ use std::{ptr::NonNull, sync::Arc};
 const BLANK_KEY: u32 = 2;
 const BLANK: Sge = Sge { address: 0, len: 0, key: LocalKey::new(BLANK_KEY) };
 
-/// An empty READ. The peer's card answers it only when all before it has arrived.
-const PROBE: SendRequest = SendRequest {
+const EMPTY_READ: SendRequest = SendRequest {
     len: 0,
     segments: 1,
     flags: SendRequest::SIGNALLED,
@@ -26,7 +26,12 @@ const PROBE: SendRequest = SendRequest {
     verb: Verb::Read { address: RemoteAddress::new(0), key: RemoteKey::new(BLANK_KEY) },
 };
 
+/// A READ, which the peer's card answers only when all before it has arrived, and its buffer.
+type Probe = (SendRequest, Sge);
+
 pub(super) struct Adapter {
+    /// Made for the first queue pair that confirms delivery.
+    flush_region: Option<FlushRegion>,
     pub reorder: Reorder,
     context: Arc<Context>,
     /// Scratch space for the chain as the card gets it.
@@ -38,10 +43,17 @@ pub(super) struct Adapter {
 impl Adapter {
     pub fn new(context: &Arc<Context>) -> Self {
         let (reorder, requests, sges, receives) = Default::default();
-        Self { reorder, context: Arc::clone(context), requests, sges, receives }
+        Self { flush_region: None, reorder, context: Arc::clone(context), requests, sges, receives }
     }
 
-    /// Gives `post` the chain that stands for `requests`. With `confirms`, that ends in a READ.
+    pub fn flush_region(&mut self) -> Result<&FlushRegion> {
+        let region =
+            self.flush_region.take().map_or_else(|| FlushRegion::new(&self.context), Ok)?;
+        Ok(self.flush_region.insert(region))
+    }
+
+    /// Gives `post` the chain that stands for `requests`. With `confirms`, that ends in a READ, which
+    /// is empty unless the peer has named a `target`.
     ///
     /// # Safety
     /// As for `Driver::post_sends`.
@@ -49,9 +61,15 @@ impl Adapter {
         &mut self,
         (queue, first): (QueueId, WorkId),
         (requests, mut sges): (&[SendRequest], &[Sge]),
-        confirms: bool,
+        (confirms, target): (bool, Option<FlushTarget>),
         post: impl FnOnce(WorkId, &[SendRequest], &[Sge]) -> Result<(), Refused>,
     ) -> Result<Result<(), Refused>> {
+        let probe = match target.zip(self.flush_region.as_ref()) {
+            Some((target, own)) => {
+                (SendRequest { len: 1, verb: target.read(), ..EMPTY_READ }, own.sink())
+            }
+            None => (EMPTY_READ, BLANK),
+        };
         let window = self.reorder.window(queue, first);
         let (start, start_id) = (window.requests.len(), window.next_id());
         self.requests.clear();
@@ -61,7 +79,7 @@ impl Adapter {
             (own, sges) = sges.split_at(request.segments.into());
             // SAFETY: the caller's promise.
             let rewritten =
-                unsafe { rewrite(&self.context, request, own, confirms, &mut self.sges) };
+                unsafe { rewrite(&self.context, request, own, (confirms, probe), &mut self.sges) };
             let (request, sink) = rewritten.inspect_err(|_| window.requests.truncate(start))?;
             let is_awaited = confirms && !matches!(request.verb, Verb::Read { .. });
             let proof = if is_awaited { Proof::Awaited } else { Proof::Enough };
@@ -72,7 +90,8 @@ impl Adapter {
         }
         if window.requests.back().is_some_and(|last| last.proof == Proof::Awaited) {
             window.requests.push_back(Request::new(None, Proof::Enough));
-            self.requests.push(PROBE);
+            self.requests.push(probe.0);
+            self.sges.push(probe.1);
         }
         // Also for a last request that has none: Chelsio's provider looks at the first in any case.
         self.sges.push(BLANK);
@@ -96,14 +115,17 @@ impl Adapter {
         post(&self.receives).inspect_err(|refused| cut(window, start, refused))
     }
 
-    /// Gives `post` the id under which one receive goes to the card.
+    /// Gives `post` the id and the SGEs with which one receive goes to the card.
     pub fn post_scatter<E>(
         &mut self,
         (queue, id): (QueueId, WorkId),
-        post: impl FnOnce(WorkId) -> Result<(), E>,
+        sges: &[Sge],
+        post: impl FnOnce(WorkId, &[Sge]) -> Result<(), E>,
     ) -> Result<(), E> {
         let window = self.reorder.window(queue, id);
-        post(window.next_id())?;
+        // siw refuses a receive with no SGE.
+        let is_blank = sges.is_empty() && self.context.quirks.inspects_empty_requests;
+        post(window.next_id(), if is_blank { &[BLANK] } else { sges })?;
         window.requests.push_back(Request::new(Some(id), Proof::Enough));
         Ok(())
     }
@@ -126,7 +148,7 @@ unsafe fn rewrite(
     context: &Arc<Context>,
     mut request: SendRequest,
     own: &[Sge],
-    confirms: bool,
+    (confirms, probe): (bool, Probe),
     sges: &mut Vec<Sge>,
 ) -> Result<(SendRequest, Option<Registration>)> {
     let quirks = &context.quirks;
@@ -135,9 +157,9 @@ unsafe fn rewrite(
     let is_read = matches!(request.verb, Verb::Read { .. });
     match (&mut request.verb, own) {
         (Verb::Read { .. } | Verb::Write { .. }, _) if is_blank && (is_read || confirms) => {
-            sges.push(BLANK);
-            let flags = request.flags & SendRequest::FENCE | PROBE.flags;
-            return Ok((SendRequest { flags, ..PROBE }, None));
+            sges.push(probe.1);
+            let flags = request.flags & SendRequest::FENCE | probe.0.flags;
+            return Ok((SendRequest { flags, ..probe.0 }, None));
         }
         (Verb::Write { key, .. }, _) if is_blank && key.get() == 0 => {
             *key = RemoteKey::new(BLANK_KEY);

@@ -136,6 +136,15 @@ impl CardDriver {
         Polled { completions: count, busy: has_more || !completions.failed.is_empty() }
     }
 
+    /// A queue pair that confirms delivery also tells its peer what to READ for that.
+    fn private_data(&mut self, queue: Option<QueueId>, given: &[u8]) -> Result<Vec<u8>> {
+        let confirms = queue.is_some_and(|it| self.queues.pairs[it.0].pair.spec.confirms_delivery);
+        match self.adapter.as_mut().filter(|_| confirms) {
+            Some(adapter) => Ok(adapter.flush_region()?.announce(given)),
+            None => Ok(given.to_vec()),
+        }
+    }
+
     /// Follows a reset or a destruction that has succeeded.
     fn forget_requests(&mut self, queue: QueueId) {
         let Some(adapter) = &mut self.adapter else { return };
@@ -288,7 +297,7 @@ impl CardDriver {
             return unsafe { self.post_chain(queue, first, requests, sges) };
         };
         let Queue { raw, pair, .. } = &self.queues.pairs[queue.0];
-        let confirms = pair.spec.confirms_delivery;
+        let confirms = (pair.spec.confirms_delivery, pair.flush_target.get().copied());
         // SAFETY: the queue pair is live; the rest is the caller's promise.
         let outcome = unsafe {
             adapter.post_sends((queue, first), (requests, sges), confirms, |id, requests, sges| {
@@ -387,10 +396,10 @@ impl Driver for CardDriver {
     unsafe fn post_scatter(&mut self, queue: QueueId, id: WorkId, sges: &[Sge]) -> Result<()> {
         let raw = self.queues.pairs[queue.0].raw.as_ptr();
         // SAFETY: the queue pair is live; the rest is the caller's promise.
-        let post = |id| unsafe { chain::post_scatter(raw, id, sges) };
+        let post = |id, sges: &[Sge]| unsafe { chain::post_scatter(raw, id, sges) };
         let outcome = match &mut self.adapter {
-            Some(adapter) => adapter.post_scatter((queue, id), post),
-            None => post(id),
+            Some(adapter) => adapter.post_scatter((queue, id), sges, post),
+            None => post(id, sges),
         };
         outcome.map_err(|cause| self.queues.context.posting_error("a receive", cause))
     }
@@ -486,12 +495,14 @@ impl ConnectionManager for CardDriver {
 
     fn cm_connect(&mut self, id: CmId, queue: Option<QueueId>, private_data: &[u8]) -> Result<()> {
         self.begin_change()?;
-        self.manager.connect(id, queue.map(|queue| &self.queues.pairs[queue.0].pair), private_data)
+        let data = self.private_data(queue, private_data)?;
+        self.manager.connect(id, queue.map(|queue| &self.queues.pairs[queue.0].pair), &data)
     }
 
     fn cm_accept(&mut self, id: CmId, queue: QueueId, private_data: &[u8]) -> Result<()> {
         self.begin_change()?;
-        self.manager.accept(id, &self.queues.pairs[queue.0].pair, private_data)
+        let data = self.private_data(Some(queue), private_data)?;
+        self.manager.accept(id, &self.queues.pairs[queue.0].pair, &data)
     }
 
     fn cm_reject(&mut self, id: CmId, private_data: &[u8]) -> Result<()> {

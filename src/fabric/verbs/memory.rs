@@ -42,10 +42,15 @@ pub(super) struct Registration {
 
 impl Registration {
     pub fn allocate(context: &Arc<Context>, len: usize) -> Result<Self> {
+        Self::with_rights(context, len, WRITABLE | RELAXED)
+    }
+
+    /// Of new memory.
+    pub fn with_rights(context: &Arc<Context>, len: usize, rights: Rights) -> Result<Self> {
         let mapping = Mapping::new(len)?;
         context.node.inspect(|node| node.prefer(mapping.start(), len));
         // SAFETY: the registration keeps the mapping.
-        let mut arena = unsafe { Self::new(context, mapping.start(), len, WRITABLE | RELAXED) }?;
+        let mut arena = unsafe { Self::new(context, mapping.start(), len, rights) }?;
         arena.mapping = Some(mapping);
         Ok(arena)
     }

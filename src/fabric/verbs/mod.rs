@@ -8,6 +8,7 @@ mod context;
 mod discovery;
 mod driver;
 mod ece;
+mod flush;
 mod fork;
 mod gids;
 mod handle;

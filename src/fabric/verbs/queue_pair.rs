@@ -4,6 +4,7 @@ use super::sys::{ibv_qp_attr_mask as Mask, ibv_qp_state::*, ibv_qp_type::*, *};
 use super::{
     context::Context,
     ece,
+    flush::FlushTarget,
     handle::{Owned, Plain, check},
     memory::remote_rights,
     port::Port,
@@ -17,7 +18,11 @@ use crate::{
     info::FabricKind,
     sync::Mutex,
 };
-use std::{io, ptr::NonNull, sync::Arc};
+use std::{
+    io,
+    ptr::NonNull,
+    sync::{Arc, OnceLock},
+};
 
 /// The inline limit cannot be queried. These are tried in turn below a wish that was refused.
 const INLINE_STEPS: [usize; 10] = [512, 256, 192, 128, 96, 64, 48, 32, 16, 0];
@@ -26,6 +31,7 @@ const INLINE_STEPS: [usize; 10] = [512, 256, 192, 128, 96, 64, 48, 32, 16, 0];
 pub(super) struct QueuePair {
     pub spec: QueueSpec,
     pub number: QueuePairNumber,
+    pub flush_target: OnceLock<FlushTarget>,
     /// Never held across a call that waits for the network.
     state: Mutex<State>,
     context: Arc<Context>,
@@ -111,7 +117,17 @@ impl QueuePair {
         };
         let (state, context) = (Mutex::new(state), Arc::clone(context));
         let granted = inline_limit.min(wish.cap.max_inline_data as usize);
-        Ok((Arc::new(Self { spec: spec.clone(), number, state, context }), raw, granted))
+        Ok((
+            Arc::new(Self {
+                flush_target: OnceLock::new(),
+                spec: spec.clone(),
+                number,
+                state,
+                context,
+            }),
+            raw,
+            granted,
+        ))
     }
 
     /// From RESET: ready for receives and, for datagrams, sends.

@@ -12,6 +12,7 @@ pub(super) use origin::{Origin, is_this_host, owner_of};
 
 use super::{
     context::Context,
+    flush::FlushTarget,
     handle::Plain,
     port::Port,
     queue_pair::{Attempt, ConnectParams, QueuePair},
@@ -47,6 +48,8 @@ pub(super) struct Manager {
 }
 
 struct Entry {
+    /// What the peer's private data has named.
+    flush_target: Option<FlushTarget>,
     id: Id,
     service: Service,
     /// What a listener was bound to, or the peer or the group, for messages.
@@ -111,6 +114,23 @@ impl Manager {
         service: Service,
         backlog: usize,
     ) -> Result<CmId> {
+        // On iWARP the port that rdma_cm finds free may be one that a TCP socket has.
+        let mut retries = if self.context.is_iwarp && address.port() == 0 { 0..16 } else { 0..0 };
+        loop {
+            match self.try_listen(address, service, backlog) {
+                Err(error)
+                    if error.kind() == ErrorKind::AddressInUse && retries.next().is_some() => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn try_listen(
+        &mut self,
+        address: SocketAddr,
+        service: Service,
+        backlog: usize,
+    ) -> Result<CmId> {
         let (name, mut id) = self.new_id(service)?;
         let mut bound = id.bind(address);
         // The kernel says this of a port in use too, if either of its claimants is a wildcard.
@@ -138,7 +158,10 @@ impl Manager {
             return Err(foreign(&owner));
         }
         id.listen(backlog).map_err(failed)?;
-        self.entries.insert(name, Entry { id, service, address, stage: Stage::Listening });
+        self.entries.insert(
+            name,
+            Entry { flush_target: None, id, service, address, stage: Stage::Listening },
+        );
         Ok(name)
     }
 
@@ -172,7 +195,7 @@ impl Manager {
         id.resolve_address(source, address, timeout)
             .map_err(|cause| no_route(&self.context, address, cause))?;
         let stage = Stage::Resolving { since: Instant::now(), timeout, join };
-        self.entries.insert(name, Entry { id, service, address, stage });
+        self.entries.insert(name, Entry { flush_target: None, id, service, address, stage });
         Ok(name)
     }
 
@@ -312,6 +335,10 @@ impl Entry {
         wanted: Reads,
     ) -> Result<QueuePairAddress> {
         if context.is_iwarp {
+            let pair = &attempt.queue_pair;
+            if let Some(target) = self.flush_target.filter(|_| pair.spec.confirms_delivery) {
+                pair.flush_target.get_or_init(|| target);
+            }
             // The kernel connects the queue pair itself, and tells nothing about the peer's.
             let gid = Gid::from(self.address.ip());
             let peer = QueuePairAddress::new(Lid::default(), gid, QueuePairNumber::default());

@@ -2,7 +2,7 @@
 
 use super::{
     super::{
-        context::Context, handle::is_empty, port::Port, snapshot::to_gid,
+        context::Context, flush::FlushTarget, handle::is_empty, port::Port, snapshot::to_gid,
         sys::rdma_cm_event_type::*,
     },
     Entry, Manager, Origin, Stage,
@@ -83,7 +83,8 @@ impl Manager {
         let name = self.new_name();
         id.set_name(name);
         let stage = Stage::Requested(raw_event.reads());
-        self.entries.insert(name, Entry { id, service, address, stage });
+        let flush_target = FlushTarget::announced_in(&raw_event.private_data);
+        self.entries.insert(name, Entry { flush_target, id, service, address, stage });
         Some(CmEvent::Request { id: name, private_data: raw_event.private_data })
     }
 }
@@ -173,6 +174,7 @@ impl Entry {
                 RDMA_CM_EVENT_CONNECT_RESPONSE | RDMA_CM_EVENT_ESTABLISHED,
                 Stage::Connecting(Some(attempt)),
             ) => {
+                self.flush_target = FlushTarget::announced_in(&raw_event.private_data);
                 let peer = self.connect_queue_pair(context, &attempt.clone(), raw_event.reads())?;
                 // On iWARP the handshake has no third step.
                 if raw_event.kind == RDMA_CM_EVENT_CONNECT_RESPONSE {
