@@ -12,6 +12,11 @@ use verbline::{
 const ROUNDS: usize = 5;
 const SIZE: usize = 100;
 
+/// `rxe0`, unless the machine has siw in its place.
+fn near_device() -> Result<Device> {
+    Device::open(&std::env::var("VERBLINE_DEVICE").unwrap_or_else(|_| "rxe0".into()))
+}
+
 /// Tries again until the other program listens.
 async fn once_listening<T>(mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
     loop {
@@ -43,7 +48,7 @@ async fn advertised(pair: &QueuePair<Rc>) -> Result<RemoteWindow> {
 #[ignore = "needs Soft-RoCE: run scripts/test"]
 fn an_rping_server_reads_our_window_and_writes_it_back() {
     run(async {
-        let device = Device::open("rxe0")?;
+        let device = near_device()?;
         for (far, port) in FAR.into_iter().zip([7101, 7102]) {
             let rping = Program::start(&format!("rping -s -v -a {far} -p {port} -S {SIZE}"));
             let pair = once_listening(async || {
@@ -75,7 +80,7 @@ fn an_rping_server_reads_our_window_and_writes_it_back() {
 #[ignore = "needs Soft-RoCE: run scripts/test"]
 fn an_rping_client_gets_its_data_back_from_us() {
     run(async {
-        let device = Device::open("rxe0")?;
+        let device = near_device()?;
         for (near, far) in NEAR.into_iter().zip(FAR) {
             let listener = CmListener::<Rc>::bind(&device, (ip(near), 0)).await?;
             let port = listener.local_addr().port();
