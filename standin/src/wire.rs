@@ -83,7 +83,7 @@ impl QueuePair {
     /// Counts a retry, or gives the status that ends the request.
     fn retry(&mut self, setback: Setback) -> Result<(), u32> {
         const FOR_EVER: u8 = 7;
-        const OWN_TIMEOUT: Duration = Duration::from_secs(4);
+        const OWN_TIMEOUT: Duration = Duration::from_secs(1);
         let obeys_timeout = self.profile().obeys_ack_timeout;
         let (retries, attributes) = (&mut self.retries, &self.attributes);
         let wait = match setback {
