@@ -203,7 +203,8 @@ fn simulate(devices: &[Device; 2], fabrics: &[FabricKind], moment: Moment, delay
                 (0..2).for_each(|card| set_port(card, false));
                 (0..2).for_each(|card| set_port(card, moment == Moment::Leaving));
                 reached.set(Moment::Leaving);
-            } else if was_on_tcp && !path.is_up {
+            } else if was_on_tcp && (!path.is_up || path.fabric == Verbs) {
+                // The whole change may fall within one poll.
                 reached.set(Moment::Returning);
             }
             if path.is_up && path.fabric == Net && !std::mem::replace(&mut was_on_tcp, true) {
