@@ -43,8 +43,10 @@ pub(crate) use region::{Exposure, Region};
 pub(crate) use request::{ReceiveRequest, SendRequest, Sge, Verb, WorkId};
 pub(crate) use route::{Route, RouteTarget};
 pub(crate) use selector::{Interest, Ready, Selector};
+#[cfg(feature = "verbs")]
+pub(crate) use spec::Ece;
 pub use spec::{Access, CompletionQueues};
-pub(crate) use spec::{Ece, Path, PortChoice, QueueGrant, QueueSpec, Service, TransportKind};
+pub(crate) use spec::{Path, PortChoice, QueueGrant, QueueSpec, Service, TransportKind};
 
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz {
