@@ -15,7 +15,7 @@ use verbline::{
 const IWARP: &[&str] = &["irdma", "erdma", "chelsio", "siw"];
 
 #[test]
-fn more_connections_than_the_pool_has_frames_for_never_overrun_a_ring() {
+fn more_connections_than_the_pool_has_frames_for_all_finish() {
     standin::on(&["chelsio"], || {
         let open = |card| {
             let builder = Device::builder().name(format!("standin{card}")).address(address(card));
