@@ -51,7 +51,6 @@ impl Route {
             }
             Link::InfiniBand if dlid >= FIRST_MULTICAST_LID => {
                 require!(is_global != 0, Rule::Addressing, "multicast needs a global route");
-                subnet::check_way_to_group(attributes);
                 Destination::Group(grh.dgid, dlid)
             }
             Link::InfiniBand => {

@@ -367,6 +367,8 @@ impl World {
         };
         let receivers = match route.to {
             Destination::Group(..) if send.ud.remote_qpn == MULTICAST_NUMBER => {
+                // Only now, since one that merely attaches has a handle and cannot know the path.
+                subnet::check_way_to_group(route.attributes);
                 self.queue_pairs.select(|member| {
                     member.groups.contains(&route.to) && self.hears(queue, member, member.port())
                 })
