@@ -100,7 +100,7 @@ fn a_window_covers_a_buffers_length_and_not_its_capacity() {
         assert_eq!(remote.len(), 10);
         let wider = verbline::memory::RemoteWindow::new(remote.address(), 11, remote.key());
         let read = near.read(near.pool().alloc(64).await?, wider).await;
-        assert!(assert_fails!(read, RemoteAccess).into_buffers().is_empty());
+        assert!(crate::windows::refusal(&near, read).is_empty());
         Ok(())
     });
 }

@@ -25,7 +25,7 @@ async fn expect_refused(ends: &Ends, remote: RemoteWindow) -> Outcome {
 }
 
 /// The buffer of a request that was refused. An iWARP card may tell only that the connection ended.
-fn refusal(near: &End<Rc>, outcome: Result<Buffer, Failed<Buffer>>) -> Buffer {
+pub fn refusal(near: &End<Rc>, outcome: Result<Buffer, Failed<Buffer>>) -> Buffer {
     let failed = outcome.expect_err("it was refused");
     assert!(is_refusal(near, failed.kind()), "{failed}");
     failed.into_buffers()

@@ -54,6 +54,7 @@ impl CardDriver {
     ) -> Result<Self> {
         let queues = Queues {
             pairs: Default::default(),
+            abandoned: Vec::new(),
             shared: Default::default(),
             mail: Subscription::new(context, Arc::clone(selector))?,
             completions: Completions::new(context, selector)?,
@@ -333,6 +334,8 @@ impl Driver for CardDriver {
         let queue = &mut self.queues.pairs[id.0];
         queue.pair.stop()?;
         queue.ending.is_stopped = true;
+        queue.ending.took_last_receive |=
+            queue.shared_receives.is_some() && !self.queues.context.quirks.tells_last_receive;
         self.report_last_receive(id);
         Ok(())
     }
@@ -431,6 +434,7 @@ impl Driver for CardDriver {
             }
             if Source::ConnectionManager.is_in(ready) {
                 self.manager.read_events(&mut self.events);
+                self.queues.destroy_answered();
             }
             if Source::DeviceEvents.is_in(ready) {
                 self.queues.context.read_events();

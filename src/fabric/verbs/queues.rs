@@ -72,6 +72,8 @@ unsafe impl Send for SharedQueue {}
 /// Dropped in this order, so that each object goes before those that it uses.
 pub(super) struct Queues {
     pub pairs: Slab<Queue>,
+    /// Stopped ones that an iWARP request still names. Destroying one would wait for the peer's answer.
+    pub abandoned: Vec<Queue>,
     pub shared: Slab<SharedQueue>,
     pub completions: Completions,
     pub by_tag: HashMap<Tag, QueueId>,
@@ -213,11 +215,26 @@ impl Queues {
     pub fn destroy(&mut self, id: QueueId) -> Result<()> {
         // As for a reset; `release` does the second half.
         self.take_completions(id);
-        self.pairs[id.0].pair.destroy()?;
+        let Queue { pair, ending, shared_receives, .. } = &self.pairs[id.0];
+        let is_dialling = self.context.is_iwarp && Arc::strong_count(pair) > 1;
+        if !(is_dialling && ending.is_stopped && shared_receives.is_none()) {
+            pair.destroy()?;
+        }
         let queue = self.pairs.remove(id.0);
         self.by_tag.remove(&queue.tag);
-        queue.reserved.iter().for_each(|&room| self.completions.release(room));
+        self.abandoned.push(queue);
+        self.destroy_answered();
         Ok(())
+    }
+
+    /// Destroys those of `abandoned` whose requests have ended.
+    pub fn destroy_answered(&mut self) {
+        let has_ended = |it: &mut Queue| !self.context.is_iwarp || Arc::strong_count(&it.pair) == 1;
+        for mut queue in self.abandoned.extract_if(.., has_ended) {
+            let reserved = std::mem::take(&mut queue.reserved);
+            drop(queue);
+            reserved.into_iter().for_each(|room| self.completions.release(room));
+        }
     }
 
     fn take_completions(&mut self, id: QueueId) {

@@ -25,6 +25,8 @@ pub(super) struct Quirks {
     pub reads_land_as_writes: bool,
     /// A queue pair that has been used can go through RESET and start again.
     pub resets: bool,
+    /// It announces that a stopped queue pair takes no more shared receives. Otherwise that holds at once.
+    pub tells_last_receive: bool,
     /// A request to a lost peer fails when its ack timeout and its retries are spent.
     pub times_out: bool,
     /// It takes 7 retries to mean for ever.
@@ -45,6 +47,7 @@ const NONE: Quirks = Quirks {
     inspects_empty_requests: false,
     reads_land_as_writes: false,
     resets: true,
+    tells_last_receive: true,
     times_out: true,
     retries_without_end: false,
     port_query_lags: false,
@@ -95,6 +98,7 @@ impl Quirks {
             0x62_6d74 => Self {
                 keeps_order: false,
                 reads_land_as_writes: false,
+                tells_last_receive: false,
                 is_emulated: true,
                 ..named("Soft-iWARP")
             },

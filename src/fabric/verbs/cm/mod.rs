@@ -68,6 +68,10 @@ enum Stage {
     Resolved,
     /// With no queue pair, a look-up.
     Connecting(Option<Attempt>),
+    /// Closed while it was connecting on iWARP, where destroying it would wait for the peer's answer.
+    Abandoned {
+        _attempt: Attempt,
+    },
     Requested(Reads),
     Accepted(QueuePairAddress),
     Connected,
@@ -265,12 +269,18 @@ impl Manager {
     }
 
     pub fn close(&mut self, name: CmId) {
-        self.entries.remove(&name);
+        let Some(mut entry) = self.entries.remove(&name) else { return };
+        if let (Stage::Connecting(attempt), true) = (&mut entry.stage, self.context.is_iwarp)
+            && let Some(_attempt) = attempt.take()
+        {
+            entry.stage = Stage::Abandoned { _attempt };
+            self.entries.insert(name, entry);
+        }
     }
 
     pub fn fail_all(&mut self, error: &Error, events: &mut Vec<Event>) {
         for (&name, entry) in &mut self.entries {
-            if !matches!(entry.stage, Stage::Ended | Stage::Lost(_)) {
+            if !matches!(entry.stage, Stage::Ended | Stage::Lost(_) | Stage::Abandoned { .. }) {
                 entry.stage = Stage::Lost(error.clone());
                 events.push(Event::Cm(name, CmEvent::Failed(error.clone())));
             }

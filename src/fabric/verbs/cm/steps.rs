@@ -49,6 +49,9 @@ impl Manager {
         {
             return self.context.fail("was removed");
         }
+        if matches!(entry.stage, Stage::Abandoned { .. }) {
+            return drop(self.entries.remove(&name));
+        }
         if let (RDMA_CM_EVENT_DISCONNECTED, &Stage::Accepted(peer)) = (raw_event.kind, &entry.stage)
         {
             // The peer's confirmation was lost, but it had connected, and may have sent messages.
