@@ -25,7 +25,8 @@ const LATE_FACTOR: u32 = 20;
 enum State {
     /// The user chose a reactor, or the runtime has none.
     Barred,
-    Absent,
+    /// With the runtime whose end has ended it, which would still accept a task and drop it.
+    Absent(Option<Place>),
     Starting(Place),
     Running(Place),
 }
@@ -48,7 +49,7 @@ pub(super) struct Task {
 impl Task {
     pub fn new(is_wanted: bool) -> Self {
         Self {
-            state: if is_wanted { State::Absent } else { State::Barred },
+            state: if is_wanted { State::Absent(None) } else { State::Barred },
             waker: None,
             woken_at: None,
             has_waited_long: false,
@@ -62,13 +63,20 @@ impl Task {
 
     /// Whether the task is to be spawned now, as this thread is in a runtime.
     pub fn begin(&mut self) -> bool {
-        let place = (self.state == State::Absent).then(runtime::place).flatten();
+        let State::Absent(ended) = self.state else { return false };
+        let place =
+            runtime::place().filter(|here| ended.is_none_or(|it| it.runtime != here.runtime));
         place.inspect(|&place| self.state = State::Starting(place)).is_some()
     }
 
     /// It has ended. One that never ran is not tried again.
     pub fn end(&mut self) {
-        *self = Self::new(matches!(self.state, State::Running(_)));
+        let state = match self.state {
+            State::Running(place) => State::Absent(Some(place)),
+            _ => State::Barred,
+        };
+        *self = Self::new(false);
+        self.state = state;
     }
 
     /// Whether the reactor may leave the descriptor to it.
@@ -99,6 +107,7 @@ impl Task {
             return false;
         };
         self.shared_until.take_if(|until| *until <= now);
+        self.stands_back = false;
         if !self.is_responsive {
             // If the runtime is running again, this shows it.
             to_wake.extend(self.waker.take());

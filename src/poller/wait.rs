@@ -130,7 +130,8 @@ impl Shared {
 /// Lets other tasks run, as this one has had its share.
 #[cold]
 fn give_way<T>(mut guard: Guard<'_>, cx: &mut Context<'_>) -> Poll<T> {
-    guard.task.stands_back = true;
+    guard.hand_over();
+    guard.task.stands_back = guard.task.is_coming();
     guard.unlock();
     runtime::yield_now(cx);
     Poll::Pending

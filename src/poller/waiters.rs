@@ -216,7 +216,8 @@ impl Waiters {
     fn resign(&mut self, waiter: u32) {
         self.newest.take_if(|newest| *newest == waiter);
         if self.leader.take_if(|leader| *leader == waiter).is_some() {
-            self.slow_unlock |= self.parked > 0;
+            // Nobody else has been turning the poller.
+            self.slow_unlock = true;
         }
     }
 

@@ -50,7 +50,7 @@ impl QueuePair {
         } else if self.lists.posted() > 0 {
             let cause = self.note_failure(io, completion, QueueKind::Receive);
             match &mut self.state {
-                State::Stopping { awaits_port: Some(flushed), .. } => *flushed += 1,
+                State::Stopping { awaits_cause: Some(flushed), .. } => *flushed += 1,
                 _ => self.lists.complete(Err(cause)),
             }
         }
@@ -75,9 +75,9 @@ impl QueuePair {
                 (self.state, self.established) = (State::Ready, established);
                 self.ring_doorbell(io);
             }
-            (QueueEvent::Connected(None), State::Stopping { .. }) => self.on_port_answer(None),
-            (QueueEvent::Failed(cause), State::Stopping { awaits_port: Some(_), .. }) => {
-                self.on_port_answer(Some(cause));
+            (QueueEvent::Connected(None), State::Stopping { .. }) => self.on_cause(None),
+            (QueueEvent::Failed(cause), State::Stopping { awaits_cause: Some(_), .. }) => {
+                self.on_cause(Some(cause));
             }
             (QueueEvent::Failed(cause), _) => self.fail(io, cause),
             (QueueEvent::LastReceive, State::Stopping { takes_shared_receives, .. }) => {

@@ -54,9 +54,9 @@ enum State {
         is_unexplained: bool,
         deadline: Instant,
         takes_shared_receives: bool,
-        /// Its port is being looked at, as that may be the cause. This counts the receives that were
+        /// Its port is being looked at, or the connection manager is about to tell why. This counts the receives that were
         /// flushed meanwhile, which end with the answer.
-        awaits_port: Option<usize>,
+        awaits_cause: Option<usize>,
     },
     /// The device touches none of its memory.
     Stopped(Error),

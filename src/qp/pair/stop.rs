@@ -2,7 +2,7 @@
 
 use super::{QueuePair, State};
 use crate::{
-    Error, Result,
+    Error, ErrorKind, Result,
     address::Psn,
     fabric::{Completion, Status},
     info::FabricKind,
@@ -34,13 +34,22 @@ impl QueuePair {
             && io.with_member(self.id.member(), |io| io.check_device().is_ok());
         let deadline = Instant::now() + if flushes { FLUSH_PATIENCE } else { Duration::ZERO };
         let takes_shared_receives = self.is_shared;
-        let awaits_port = None;
-        self.state =
-            State::Stopping { cause, is_unexplained, deadline, takes_shared_receives, awaits_port };
-        self.cm.take().into_iter().for_each(|id| io.cm().close(id));
+        let awaits_cause = None;
+        self.state = State::Stopping {
+            cause,
+            is_unexplained,
+            deadline,
+            takes_shared_receives,
+            awaits_cause,
+        };
+        self.close_cm(io);
         io.set_queue_deadline(self.tag, deadline);
         // Its owner hears of this in the next turn, whoever has called.
         io.resume_soon(self.tag);
+    }
+
+    fn close_cm(&mut self, io: &mut Io) {
+        self.cm.take().into_iter().for_each(|id| io.cm().close(id));
     }
 
     /// Stops it over a failed completion, and gives the first cause of its failure.
@@ -68,8 +77,13 @@ impl QueuePair {
         let found = found.or_else(|| is_vague.then(|| self.fallen_port(io, Instant::now()))?);
         let is_in_doubt = is_vague && found.is_none();
         let cause = found.unwrap_or_else(reported);
+        // On iWARP the flush can come before the event that tells why.
+        let has = &io.allocator.fabric().member(self.id.member()).info().capabilities;
+        let cm = self.cm.take_if(|_| flushed && is_in_doubt && !has.connect_by_address);
         self.begin_stopping(io, cause.clone(), flushed && is_in_doubt);
-        if is_in_doubt {
+        if let (Some(_), State::Stopping { awaits_cause, .. }) = (cm, &mut self.state) {
+            (self.cm, *awaits_cause) = (cm, Some(0));
+        } else if is_in_doubt {
             self.ask_about_port(io);
         }
         cause
@@ -78,9 +92,9 @@ impl QueuePair {
     /// Requests can fail before the card announces that their port fell, and asking it may block.
     fn ask_about_port(&mut self, io: &mut Io) {
         let (fabric, member, port) = (io.allocator.fabric().clone(), self.id.member(), self.port);
-        let State::Stopping { awaits_port, .. } = &mut self.state else { return };
+        let State::Stopping { awaits_cause, .. } = &mut self.state else { return };
         if fabric.member(member).info().fabric == FabricKind::Verbs {
-            *awaits_port = Some(0);
+            *awaits_cause = Some(0);
             let (fallen, since) = (io.with_member(member, |io| io.port_down(port)), Instant::now());
             let ask = move || {
                 if fabric.member(member).has_fallen(port, since) { Err(fallen) } else { Ok(()) }
@@ -90,14 +104,14 @@ impl QueuePair {
     }
 
     /// Takes the answer, or a cause that makes it needless.
-    pub(super) fn on_port_answer(&mut self, found: Option<Error>) {
-        let State::Stopping { cause, is_unexplained, awaits_port, .. } = &mut self.state else {
+    pub(super) fn on_cause(&mut self, found: Option<Error>) {
+        let State::Stopping { cause, is_unexplained, awaits_cause, .. } = &mut self.state else {
             return;
         };
         if let Some(found) = found {
             (*cause, *is_unexplained) = (found, false);
         }
-        for _ in 0..awaits_port.take().unwrap_or(0) {
+        for _ in 0..awaits_cause.take().unwrap_or(0) {
             self.lists.complete(Err(cause.clone()));
         }
         self.check_stopped();
@@ -112,7 +126,7 @@ impl QueuePair {
 
     #[cold]
     pub(super) fn check_stopped(&mut self) {
-        if let State::Stopping { takes_shared_receives: false, awaits_port: None, cause, .. } =
+        if let State::Stopping { takes_shared_receives: false, awaits_cause: None, cause, .. } =
             &self.state
             && self.sends.is_flushed()
             && self.inbox.posted() + self.lists.posted() == 0
@@ -123,10 +137,15 @@ impl QueuePair {
 
     /// Makes the device let go by a reset, or else by destroying the queue pair.
     pub(super) fn force_stop(&mut self, io: &mut Io) {
+        self.close_cm(io);
         let State::Stopping { cause, .. } = &self.state else { return };
         io.cancel_connect(self.tag);
         io.discard_events(self.id);
-        if io.driver.reset_queue(self.id, self.address.psn).is_err() {
+        let in_place =
+            io.allocator.fabric().member(self.id.member()).info().capabilities.reset_in_place;
+        // A port that is down only keeps it from starting again.
+        let was_reset = |error: &Error| in_place && error.kind() == ErrorKind::PortDown;
+        if io.driver.reset_queue(self.id, self.address.psn).is_err_and(|error| !was_reset(&error)) {
             if let Err(error) = io.driver.destroy_queue(self.id) {
                 crate::log::error!(%error, "the device will not let go of a queue pair's buffers");
                 return io.set_queue_deadline(self.tag, io.now() + FLUSH_PATIENCE);
@@ -170,6 +189,7 @@ impl QueuePair {
             return self.live_id().map(drop);
         }
         let psn = Psn::new(u32::from_ne_bytes(crate::random::bytes()?));
+        self.close_cm(io);
         self.discard_arrivals();
         (self.address, self.peer) = (io.driver.reset_queue(self.id, psn)?, None);
         io.discard_events(self.id);
@@ -182,6 +202,7 @@ impl QueuePair {
 
     /// Destroys one that has stopped, which is then only dropped.
     pub(crate) fn destroy(&mut self, io: &mut Io) {
+        self.close_cm(io);
         io.queues.remove(self.tag);
         if !self.is_gone {
             io.discard_events(self.id);

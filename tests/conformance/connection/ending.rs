@@ -76,7 +76,8 @@ fn two_ends_that_close_with_unread_messages_do_not_wait_for_each_other() {
     run(async {
         let ends = with_small_pools();
         let (near, far) = ends.connections().await?;
-        try_join!(fill(&near, 1 << 20), fill(&far, 64))?;
+        // One end's queue may drain while the other's fills.
+        while try_join!(fill(&near, 1 << 20), fill(&far, 64))? != (0, 0) {}
         let (first, second) = futures::join!(near.close(), far.close());
         assert_fails!(first, Disconnected);
         assert_fails!(second, Disconnected);
