@@ -51,7 +51,7 @@ pub struct SelftestFlags {
     /// A card, shm or net [default: VERBLINE_DEVICE, else the best card, else net]
     #[arg(short, long = "ib-dev", visible_alias = "device")]
     pub device: Option<String>,
-    /// The card's IP address, which only RoCE tells by itself [default: VERBLINE_ADDRESS]
+    /// The card's IP address, which only RoCE tells by itself
     #[arg(long, value_name = "IP")]
     pub address: Option<IpAddr>,
     /// The other end's device, if both run here [default: the same]

@@ -21,7 +21,7 @@ import charts
 import ucx
 from hosts import Failure, OneHost, TwoHosts, is_emulated, serve
 from rows import all_rows
-from tools import COSTS, RELEASE, ROOT, UCX, UNITS, Example, Ucx
+from tools import COSTS, RELEASE, ROOT, UCX, UNITS, Example, PacedLoop, Ucx
 
 # The version of results.json.
 FORMAT = 1
@@ -64,8 +64,8 @@ def parse_arguments():
 def is_possible(name, options):
     row = all_rows(True).get(name)
     if options.is_remote:
-        return row is not None and row.is_on_card and not row.ours.loss
-    return row is None or not row.ours.loss or not options.device or "SOFTROCE_VM" in os.environ
+        return row is not None and row.is_on_card and not row.ours.needs_vm
+    return row is None or not row.ours.needs_vm or not options.device or "SOFTROCE_VM" in os.environ
 
 
 def call(*command, **more):
@@ -107,6 +107,8 @@ def prepare(options):
     call(*build)
     if any(isinstance(tool, Example) for tool in tools):
         call(*build, "--examples")
+    if any(isinstance(tool, PacedLoop) for tool in tools):
+        call("gcc", "-O2", "-o", PacedLoop.PROGRAM, PacedLoop.SOURCE, "-lrdmacm", "-libverbs")
     if has_null:
         call("cargo", "bench", "--package", "verbline", "--bench", "null", "--no-run")
 

@@ -1,9 +1,10 @@
 """What is compared with what, and the target of each comparison."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tools import BANDWIDTH, CPU, LATENCY, RATE
-from tools import Example, Ordinary, Perftest, Sockperf, Tool, TunedPerftest, TunedUcx, Ucx, Verbline
+from tools import Example, Ordinary, OrdinaryOnCard, PacedLoop, Perftest
+from tools import Sockperf, Tool, TunedPerftest, TunedUcx, Ucx, Verbline
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -91,6 +92,7 @@ def card_rows(is_emulated):
             ours, theirs = Verbline(f"{verb}-bw", size, count), TunedPerftest(f"ib_{verb}_bw", size, count)
             rows.append(Row(f"verbs-{verb}-{kind}", figure, 1, ours, theirs))
     send_latency, tag_rate = Verbline("send-lat", 8, trips, "-I 8"), Verbline("tag-bw", 64, packed)
+    conn_bandwidth = Verbline("conn-bw", 64 * KIB, large)
     return rows + [
         Row("verbs-send-latency", LATENCY, 1, send_latency, Perftest("ib_send_lat", 8, trips, "-I 8")),
         Row("verbs-conn-latency", LATENCY, 1.25, Verbline("conn-lat", 8, trips), send_latency),
@@ -98,6 +100,8 @@ def card_rows(is_emulated):
         # With a receive for each message, the stock server loses none and so does not wait for more.
         Row("verbs-tag-rate", RATE, 10, tag_rate,
             Perftest("ib_send_bw", 64, small, f"-c UD -r {min(small, 16_000)}")),
+        Row("verbs-paced-cpu", CPU, 1.3, OrdinaryOnCard("paced", 64, 2000), PacedLoop("paced", 64, 2000)),
+        Row("verbs-conn-loss", BANDWIDTH, 0.5, replace(conn_bandwidth, loss=1), conn_bandwidth),
         Row("verbs-tag-loss", RATE, 0.7, Verbline("tag-bw", 64, packed, loss=1), tag_rate),
     ]
 

@@ -12,7 +12,7 @@ import ucx
 ROOT = Path(__file__).resolve().parents[2]
 RELEASE = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve() / "release"
 UCX = ucx.Installation(RELEASE.parent)
-LOOPBACK = "127.0.0.1"
+LOOPBACK, VM_CARD = "127.0.0.1", "192.0.2.1"
 
 # The figures that a run can give, under verbline-perf's names.
 RATE, BANDWIDTH, LATENCY, CPU = "msg_rate_mpps", "bw_mib_s", "t_typical_us", "cpu_us"
@@ -49,6 +49,10 @@ class Tool:
     packages = ()
     has_server = True
     server_ends_by_itself = True
+
+    @property
+    def needs_vm(self):
+        return self.loss > 0
 
     def command(self, end):
         raise NotImplementedError
@@ -182,3 +186,22 @@ class Ordinary(Example):
     def command(self, end):
         words = [RELEASE / "examples" / "ordinary", self.test, "--over", self.fabric, "--size", self.size]
         return words + ["--milliseconds", self.count, *self.flags.split()]
+
+
+class OrdinaryOnCard(Ordinary):
+    """Both its ends are on the VM's first card."""
+
+    needs_vm = True
+
+    def command(self, end):
+        return Ordinary.command(replace(self, fabric=end.device), end) + ["--address", f"{VM_CARD}:0"]
+
+
+class PacedLoop(Example):
+    """paced.c, likewise."""
+
+    packages = ("gcc", "librdmacm-dev")
+    SOURCE, PROGRAM = Path(__file__).with_name("paced.c"), RELEASE / "paced"
+
+    def command(self, end):
+        return [self.PROGRAM, VM_CARD, end.port, self.count]

@@ -50,6 +50,8 @@ pub fn command(profile: &str) -> Command {
     }
     let mut command = Command::new(program);
     command.env("LD_LIBRARY_PATH", folder).env("VERBLINE_STANDIN", profile).env(INSIDE, "1");
+    // It is meant for the tests on other fabrics.
+    command.env_remove("VERBLINE_DEVICE");
     command
 }
 

@@ -59,7 +59,6 @@ fn open(name: Option<&str>, address: Option<IpAddr>) -> Result<(Device, Option<I
         || Device::open_default().map(|it| it.name().to_owned()),
         |it| Ok(it.to_owned()),
     )?;
-    let address = address.or_else(|| std::env::var("VERBLINE_ADDRESS").ok()?.trim().parse().ok());
     let builder = Device::builder().name(name).wait(Wait::Sleep);
     let device = address.into_iter().fold(builder, |builder, ip| builder.address(ip)).open()?;
     let ip = address.or_else(|| card_ip(&device));

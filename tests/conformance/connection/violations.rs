@@ -108,6 +108,9 @@ fn a_peer_that_grants_credits_and_takes_no_frame_is_cut_off() {
         let ends = Ends::open();
         let listener = ends.far.listen(ends.listen_address()).await?;
         require_queue_pairs(&ends);
+        if is_emulated() {
+            skip("under emulation the path can time out first, and a peer by hand cannot rejoin");
+        }
         let (deaf, connection) = Hand::connect(&ends, &listener, true).await?;
         let message = ends.far.pool().copy_from_slice(&[7; 3000]).await?.freeze();
         let flood = async {
