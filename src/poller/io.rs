@@ -185,6 +185,7 @@ impl Io {
     /// Runs `owner` in the next turn. The poller does not sleep before that.
     #[inline]
     pub fn run_soon(&mut self, owner: OwnerId) {
+        self.waiters.on_work_left();
         self.schedule.wake(owner);
     }
 
@@ -216,6 +217,7 @@ impl Io {
     /// Sends a queue the event `Resume` in the next turn.
     #[inline]
     pub fn resume_soon(&mut self, queue: Tag) {
+        self.waiters.on_work_left();
         self.deferred.push(queue);
     }
 

@@ -66,6 +66,8 @@ pub(crate) struct Waiters {
     pub(super) to_drop: SmallVec<[Waker; 2]>,
     /// Leaving the lock takes more than an unlock.
     pub(super) slow_unlock: bool,
+    /// A leader has left, and may have been the only one to turn the poller.
+    is_unattended: bool,
 }
 
 impl Waiters {
@@ -216,9 +218,15 @@ impl Waiters {
     fn resign(&mut self, waiter: u32) {
         self.newest.take_if(|newest| *newest == waiter);
         if self.leader.take_if(|leader| *leader == waiter).is_some() {
-            // Nobody else has been turning the poller.
-            self.slow_unlock = true;
+            self.slow_unlock |= self.parked > 0;
+            self.is_unattended = true;
         }
+    }
+
+    /// Work is left for the next turn, so somebody must take that.
+    #[inline]
+    pub(super) fn on_work_left(&mut self) {
+        self.slow_unlock |= std::mem::take(&mut self.is_unattended);
     }
 
     /// Whether `waiter` can park for the task of `waker`.
