@@ -44,8 +44,9 @@ pub(crate) struct Status(pub u32);
 impl Status {
     pub const SUCCESS: Self = Self(0);
     pub const LOCAL_LENGTH: Self = Self(1);
-    /// What Soft-RoCE reports for a receive that is too small.
-    const LOCAL_OPERATION: Self = Self(2);
+    /// What Soft-RoCE reports for a receive that is too small, and siw for a send that the end of its
+    /// connection cuts short.
+    pub const LOCAL_OPERATION: Self = Self(2);
     pub const LOCAL_PROTECTION: Self = Self(4);
     pub const FLUSHED: Self = Self(5);
     pub const REMOTE_INVALID_REQUEST: Self = Self(9);

@@ -180,7 +180,7 @@ fn no_write_lands_once_revoking_has_returned() {
             block_on(async {
                 loop {
                     if let Err(failed) = near.post_batch(vec![write.clone(); 4]).await {
-                        return is_refusal(&near, failed.kind());
+                        return assert!(is_refusal(&near, failed.kind()), "{failed}");
                     }
                 }
             })
@@ -188,7 +188,7 @@ fn no_write_lands_once_revoking_has_returned() {
         pause(5).await;
         let mut buffer = window.revoke().await?;
         buffer.fill(0);
-        assert!(writer.join().expect("the writer ends"));
+        writer.join().expect("the writer is refused");
         assert!(buffer == [0; LEN]);
         Ok(())
     });

@@ -89,7 +89,8 @@ impl Session {
                     self.tick.unanswered = 0;
                     let message = "the peer's card does not answer";
                     path.fail(env.io, &Error::new(ErrorKind::PeerLost, message));
-                } else if is_idle || (is_quiet && !is_heard && !path.times_out) {
+                } else if path.is_card && (is_idle || (is_quiet && !is_heard && !path.times_out)) {
+                    // On shm the kernel tells of the peer's end.
                     path.probe(env.io);
                 }
             }

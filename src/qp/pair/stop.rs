@@ -60,7 +60,11 @@ impl QueuePair {
         completion: &Completion,
         queue: QueueKind,
     ) -> Error {
-        let flushed = completion.status == Status::FLUSHED;
+        let device = io.allocator.fabric().member(self.id.member()).info();
+        let is_iwarp = !device.capabilities.connect_by_address;
+        let was_cut =
+            is_iwarp && queue == QueueKind::Send && completion.status == Status::LOCAL_OPERATION;
+        let flushed = completion.status == Status::FLUSHED || was_cut;
         let reported =
             || completion.status.to_error(queue == QueueKind::Receive, completion.vendor_error);
         // With two completion queues, a flush can be polled before the failure that caused it.
@@ -78,8 +82,7 @@ impl QueuePair {
         let is_in_doubt = is_vague && found.is_none();
         let cause = found.unwrap_or_else(reported);
         // On iWARP the flush can come before the event that tells why.
-        let has = &io.allocator.fabric().member(self.id.member()).info().capabilities;
-        let cm = self.cm.take_if(|_| flushed && is_in_doubt && !has.connect_by_address);
+        let cm = self.cm.take_if(|_| flushed && is_in_doubt && is_iwarp);
         self.begin_stopping(io, cause.clone(), flushed && is_in_doubt);
         if let (Some(_), State::Stopping { awaits_cause, .. }) = (cm, &mut self.state) {
             (self.cm, *awaits_cause) = (cm, Some(0));
