@@ -182,7 +182,13 @@ impl CardDriver {
             }
             Notice::QueuePairFailed(tag, kind, reason) => {
                 if let Some(&id) = self.queues.by_tag.get(&tag) {
-                    self.fail_queue(id, kind, reason);
+                    // That is how iWARP reports a TCP connection that breaks under a send.
+                    match kind == ErrorKind::DeviceFailed && self.queues.context.is_iwarp {
+                        true => {
+                            self.fail_queue(id, ErrorKind::Disconnected, "its connection broke")
+                        }
+                        false => self.fail_queue(id, kind, reason),
+                    }
                 }
             }
             Notice::SupportFailed(tag, reason) => self.fail_users(tag, reason),
