@@ -96,8 +96,7 @@ fn an_idle_connection_outlives_its_peer_timeout_and_gets_its_credits_again() {
         let before = near.counters().requests;
         pause(2500).await;
         // On shm it only gives its credits back, as the kernel tells of a peer's death.
-        let heartbeats =
-            if near.device().fabric() == verbline::info::FabricKind::Shm { 0 } else { 2 };
+        let heartbeats = if near.path().fabric == verbline::info::FabricKind::Shm { 0 } else { 2 };
         eventually("requests were sent", || near.counters().requests > before + heartbeats).await;
         transfer(&near, &far, &[5000; 200]).await
     });
