@@ -1,9 +1,10 @@
 //! One end's settings: the flags, checked against each other, with their defaults.
 
-use crate::cli::{
-    Benchmark, Flags, Metric, Operation, Test, TransportName, WaitName, doubling, spelling,
-};
-use anyhow::{Result, bail};
+mod checks;
+mod terms;
+
+use crate::cli::{Benchmark, Flags, Metric, Operation, Test, TransportName, WaitName, doubling};
+use anyhow::Result;
 use verbline::{Device, DeviceBuilder, Wait, address::Mtu};
 
 pub const ATOMIC_SIZE: usize = 8;
@@ -24,60 +25,6 @@ impl Settings {
         let settings = Self { test, flags };
         settings.check()?;
         Ok(settings)
-    }
-
-    fn check(&self) -> Result<()> {
-        use Operation::{Atomic, Connection, Read, Send, Tagged, Write};
-        let (Test { name, operation, .. }, flags) = (self.test, &self.flags);
-        let (latency, transport) = (self.is_latency(), flags.connection);
-        let has_transport = match operation {
-            Send => true,
-            Tagged => transport == TransportName::Ud,
-            Write => transport != TransportName::Ud,
-            Read | Atomic | Connection => transport == TransportName::Rc,
-        };
-        if !has_transport {
-            bail!("{name} does not run on {}", spelling(transport));
-        }
-        let watches_memory = latency && operation == Write;
-        let sizes = self.sizes(Mtu::MAX);
-        for (wrong, flag) in [
-            (latency && flags.bidirectional, "-b"),
-            (latency && flags.queue_pairs > 1, "-q"),
-            (latency && flags.post_list.is_some(), "-l"),
-            (latency && flags.iters < 2, "-n below 2"),
-            (!latency && flags.report_histogram, "-H"),
-            (self.is_one_sided() && flags.use_srq, "--use-srq"),
-            (operation == Atomic && sizes != [ATOMIC_SIZE], "a size other than 8"),
-            (watches_memory && sizes.contains(&0), "a size of 0"),
-            (watches_memory && flags.events, "-e, because a WRITE raises no event"),
-        ] {
-            if wrong {
-                bail!("{name} does not take {flag}");
-            }
-        }
-        if flags.rdma_cm && self.is_lossy() {
-            bail!("-R needs -c RC");
-        }
-        if flags.post_list > Some(self.send_depth()) {
-            bail!("-l is above the send depth of {}: raise -t", self.send_depth());
-        }
-        Ok(())
-    }
-
-    /// The flags that were given, but tune what this test's protocol chooses by itself.
-    pub fn ignored_flags(&self) -> Vec<&'static str> {
-        let flags = &self.flags;
-        let tuning = [
-            (flags.mtu.is_some(), "-m"),
-            (flags.inline_size.is_some(), "-I"),
-            (flags.cq_mod.is_some(), "-Q"),
-            (flags.service_level.is_some(), "-S"),
-            (flags.traffic_class.is_some(), "--tclass"),
-            (flags.use_srq, "--use-srq"),
-        ];
-        let ignored = tuning.into_iter().filter(|(given, _)| *given && self.is_protocol());
-        ignored.map(|(_, flag)| flag).collect()
     }
 
     pub fn is_client(&self) -> bool {
@@ -176,30 +123,5 @@ impl Settings {
             builder = builder.gid_index(index);
         }
         builder
-    }
-
-    /// What two verbline ends must agree on.
-    pub fn terms(&self, device: &Device, mtu: Mtu) -> Vec<(String, String)> {
-        let flags = &self.flags;
-        let switch = |on| if on { "on" } else { "off" }.to_owned();
-        let length = match flags.duration {
-            Some(duration) => format!("-D {}", duration.as_secs_f64()),
-            None => format!("-n {}", flags.iters),
-        };
-        let sizes: Vec<_> = self.sizes(mtu).iter().map(usize::to_string).collect();
-        // In the order in which a difference is worth telling, as one often causes later ones.
-        let terms = [
-            ("the test", self.test.name.to_owned()),
-            ("the fabric", device.fabric().to_string()),
-            ("-c", spelling(flags.connection)),
-            ("the size", sizes.join(",")),
-            ("the length", length),
-            ("--warm-up", self.warm_up().to_string()),
-            ("-q", flags.queue_pairs.to_string()),
-            ("-b", switch(flags.bidirectional)),
-            ("-A", spelling(flags.atomic_type)),
-            ("--verify", switch(flags.verify)),
-        ];
-        terms.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
     }
 }
