@@ -37,15 +37,16 @@
 //!
 //! | feature | adds |
 //! |---|---|
-//! | `verbs` (default) | InfiniBand, RoCE and iWARP cards; needs cmake and libclang to build |
+//! | `verbs` (default) | InfiniBand, RoCE and iWARP cards, through rdma-core if it is installed |
 //! | `tokio` (default) | waiting in the tokio runtime that polls a future, and tokio's I/O traits |
 //! | `serde` | `Serialize` and `Deserialize` for addresses and remote windows |
+//! | `rdma-sys` | `verbline::rdma_sys`, the C types and functions for [`RawDevice`]'s pointers; needs cmake and libclang to build |
 //!
 //! # What stays stable
 //!
 //! Handles, futures and streams are `Send`. Types of these crates are part of the interface: `bytes`
-//! 1; `futures-core`, `futures-io` and `futures-sink` 0.3; and with their features, `tokio` 1 and
-//! `serde` 1. The words of an error's message and of `Debug` output are not.
+//! 1; `futures-core`, `futures-io` and `futures-sink` 0.3; and with their features, `tokio` 1,
+//! `serde` 1 and `rdma-mummy-sys` 0.2. The words of an error's message and of `Debug` output are not.
 
 // A sealed trait's supertrait is private, so that its methods are too.
 #![allow(private_bounds)]
@@ -90,3 +91,5 @@ pub use device::{Device, DeviceBuilder, DeviceEvents, HostPort, RawDevice};
 pub use endpoint::Endpoint;
 pub use error::{Error, ErrorKind, Failed, Result};
 pub use poller::{Poller, PollerCounters, Wait};
+#[cfg(feature = "rdma-sys")]
+pub use rdma_sys;

@@ -1,7 +1,6 @@
 //! The same work as a C programmer would write it: raw handles, requests linked once, a free list.
 
-use crate::{BATCH, PAYLOAD, library};
-use rdma_sys::*;
+use crate::{BATCH, PAYLOAD, library, sys::*};
 use std::{hint::black_box, mem::zeroed, ptr::null_mut};
 use verbline::{
     Result,

@@ -10,6 +10,9 @@ mod report;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../../tests/support/standin.rs"]
 mod standin;
+#[allow(unused, reason = "the hand-written loops need a few of the bindings")]
+#[path = "../../src/fabric/verbs/sys/mod.rs"]
+mod sys;
 
 use ping_pong::{Setup, Tagged, in_batches, singly};
 use std::{

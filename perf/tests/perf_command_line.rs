@@ -206,7 +206,7 @@ fn the_doctor_passes_a_message_and_finds_a_wrong_default_device() {
     }
 }
 
-/// The loader is under the GPL. `src/fabric/verbs/sys.rs` tells how it is kept out.
+/// The loader is under the GPL, and comes with the `rdma-sys` feature. Only a call links it.
 #[test]
 fn the_program_holds_none_of_the_c_loader_of_the_bindings() {
     let listing =
@@ -217,7 +217,7 @@ fn the_program_holds_none_of_the_c_loader_of_the_bindings() {
     let is_of_the_loader =
         |symbol: &&str| ["ibv_", "rdma_", "mlx5dv_"].iter().any(|start| symbol.starts_with(start));
     let found: Vec<_> = symbols.into_iter().filter(is_of_the_loader).collect();
-    assert!(found.is_empty(), "a call goes past src/fabric/verbs/sys.rs, and links {found:?}");
+    assert!(found.is_empty(), "a call goes past src/fabric/verbs/sys, and links {found:?}");
 }
 
 /// Run it with `--release` too: memcheck also reports branches that only the optimiser makes.

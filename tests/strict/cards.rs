@@ -171,7 +171,7 @@ fn a_dropped_datagram_keeps_its_address_handle() {
         drop(to);
         // A change to the port empties the cache of handles.
         let mut events = a.events();
-        standin::raise(0, rdma_sys::ibv_event_type::IBV_EVENT_GID_CHANGE as u32, 1);
+        standin::raise(0, crate::sys::ibv_event_type::IBV_EVENT_GID_CHANGE as u32, 1);
         futures::StreamExt::next(&mut events).await;
         standin::release();
         assert_eq!(peer.recv().await?[..], [1; LONG]);

@@ -1,12 +1,12 @@
 //! What sets each family of cards apart does no harm.
 
+use crate::sys::ibv_event_type::{IBV_EVENT_PORT_ACTIVE, IBV_EVENT_PORT_ERR};
 use crate::{
     rig::*,
     standin,
     support::{self, assert_fails, link, mixed_sizes, pause, transfer},
 };
 use futures::{future::try_join_all, try_join};
-use rdma_sys::ibv_event_type::{IBV_EVENT_PORT_ACTIVE, IBV_EVENT_PORT_ERR};
 use verbline::{
     Device, Result,
     address::{RemoteAddress, RemoteKey},

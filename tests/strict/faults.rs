@@ -1,8 +1,8 @@
 //! Faults with work in flight: each operation ends once, with its cause and its buffers.
 
+use crate::sys::ibv_event_type::{self, *};
 use crate::{rig::*, standin};
 use futures::{FutureExt, StreamExt, future::join_all};
-use rdma_sys::ibv_event_type::{self, *};
 use std::{
     io,
     os::fd::OwnedFd,

@@ -1,12 +1,12 @@
 //! A port that falls and a card that is removed, under every layer at once.
 
+use crate::sys::ibv_event_type::*;
 use crate::{
     rig::*,
     standin,
     support::{self, Ends, Outcome, Temper, assert_fails, converse},
 };
 use futures::StreamExt;
-use rdma_sys::ibv_event_type::*;
 use verbline::{Device, ErrorKind, endpoint::PeerEvent, info::DeviceEvent};
 
 /// Nothing may be left behind; see [`on`].

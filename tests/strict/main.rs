@@ -10,8 +10,10 @@ mod iwarp;
 mod layers;
 mod opensm;
 mod paths;
+#[cfg(feature = "rdma-sys")]
 mod raw;
 mod rig;
+#[cfg(feature = "rdma-sys")]
 mod rules;
 mod site;
 mod speed;
@@ -19,5 +21,7 @@ mod subnet;
 #[path = "../support/mod.rs"]
 mod support;
 mod sweep;
+#[path = "../../src/fabric/verbs/sys/types.rs"]
+mod sys;
 
 use support::standin;

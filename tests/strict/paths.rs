@@ -1,12 +1,12 @@
 //! The path that a connection takes on a host with two cards, and how it outlives that path.
 
+use crate::sys::ibv_event_type::{IBV_EVENT_PORT_ACTIVE, IBV_EVENT_PORT_ERR};
 use crate::{
     rig::{address, eventually, is_unused},
     standin,
     support::{self, Outcome, assert_fails, mixed_sizes, pause, transfer},
 };
 use futures::{FutureExt, try_join};
-use rdma_sys::ibv_event_type::{IBV_EVENT_PORT_ACTIVE, IBV_EVENT_PORT_ERR};
 use std::{
     pin::pin,
     time::{Duration, Instant},
