@@ -112,6 +112,19 @@ impl DeviceBuilder {
         self
     }
 
+    /// Whether a card may reorder its accesses to the pool and to registered memory. By default it may.
+    pub fn relaxed_ordering(mut self, is_allowed: bool) -> Self {
+        self.options.site.relaxed_ordering = Some(is_allowed);
+        self
+    }
+
+    /// The completion vector, and so the interrupt, by which a card wakes its pollers, from 0. By default
+    /// each poller has the next one.
+    pub fn completion_vector(mut self, vector: u16) -> Self {
+        self.options.site.completion_vector = Some(vector);
+        self
+    }
+
     /// The most memory that the pool registers, from 64 KiB. By default 4 GiB, or on a card three
     /// quarters of the locked-memory limit if that is less.
     pub fn pool_limit(mut self, bytes: usize) -> Self {

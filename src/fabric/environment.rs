@@ -49,6 +49,7 @@ impl Environment {
                 pkey: self.number("PKEY", 1..=0xffff)?.map(|pkey| PKey::new(pkey as u16)),
                 service_level: byte("SERVICE_LEVEL", 0..=15)?,
                 traffic_class: byte("TRAFFIC_CLASS", 0..=255)?,
+                ..Site::default()
             },
         })
     }

@@ -17,12 +17,14 @@ pub(crate) struct OpenOptions {
     pub site: Site,
 }
 
-/// What a site demands of all traffic on its cards.
+/// What a site demands of its cards, and of all traffic on them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Site {
     pub pkey: Option<PKey>,
     pub service_level: Option<u8>,
     pub traffic_class: Option<u8>,
+    pub relaxed_ordering: Option<bool>,
+    pub completion_vector: Option<u16>,
 }
 
 impl OpenOptions {
@@ -47,6 +49,8 @@ impl OpenOptions {
                 pkey: self.site.pkey.or(other.site.pkey),
                 service_level: self.site.service_level.or(other.site.service_level),
                 traffic_class: self.site.traffic_class.or(other.site.traffic_class),
+                relaxed_ordering: self.site.relaxed_ordering.or(other.site.relaxed_ordering),
+                completion_vector: self.site.completion_vector.or(other.site.completion_vector),
             },
         }
     }

@@ -27,8 +27,9 @@ pub(crate) struct Path {
     pub traffic_class: u8,
     pub path_bits: u8,
     pub hop_limit: u8,
-    /// Both are 0 unless the subnet administrator has given them, as it does for a group.
+    /// InfiniBand's code for it, or 0 for the port's own rate.
     pub static_rate: u8,
+    /// 0 unless the subnet administrator has given it, as it does for a group.
     pub flow_label: u32,
 }
 

@@ -1,6 +1,6 @@
 use super::{
     CompletionQueues, QueuePair, Rc, SharedReceiveQueue, Transport, Ud,
-    settings::{check_range, ring_settings},
+    settings::{check_range, ring_settings, static_rate_code},
     transport::is_datagram,
 };
 use crate::{
@@ -39,6 +39,7 @@ pub struct QueuePairBuilder<T: Transport> {
     completion_queues: CompletionQueues,
     exclusive: bool,
     path: Path,
+    static_rate: Option<u32>,
     psn: Option<Psn>,
     qkey: QKey,
     pkey: Option<PKey>,
@@ -71,6 +72,7 @@ impl Device {
             completion_queues: CompletionQueues::default(),
             exclusive: false,
             path: site.path(),
+            static_rate: None,
             psn: None,
             qkey: DEFAULT_QKEY,
             pkey: site.pkey,
@@ -144,6 +146,9 @@ impl<T: Transport> QueuePairBuilder<T> {
         path_bits(bits: u8) => path.path_bits;
         /// The hop limit of routed packets. By default 64.
         hop_limit(hops: u8) => path.hop_limit;
+        /// The rate in Mb/s to which a card holds its packets: that of an InfiniBand link, such as
+        /// 2,500 or 100,000. Software devices have no such limit. By default the port's.
+        static_rate(megabits: u32) => static_rate;
     }
 
     /// Receives come from a queue shared with other queue pairs, instead of a ring of its own.
@@ -215,7 +220,10 @@ impl<T: Transport> QueuePairBuilder<T> {
         let spec = QueueSpec {
             transport: T::KIND,
             port: device.seam().choose_port(number, gid_index)?,
-            path: self.path,
+            path: Path {
+                static_rate: self.static_rate.map_or(Ok(0), static_rate_code)?,
+                ..self.path
+            },
             send_depth: setting("send depth", self.send_depth, DEFAULT_DEPTH, depths)?,
             receive_depth,
             send_segments: setting("send segments", self.send_segments, 4, 1..=max_segments)?,

@@ -281,6 +281,7 @@ pub struct Setup {
     partition: i64,
     service_level: i64,
     traffic_class: i64,
+    static_rate: i64,
     ece: i64,
     /// What the connection manager's ids have.
     type_of_service: i64,
@@ -311,6 +312,7 @@ extern "C" fn standin_setup() -> Setup {
         ),
         service_level: common(routes().map(|route| Some(route.attributes.sl.into()))),
         traffic_class: common(routes().map(|it| Some(it.attributes.grh.traffic_class.into()))),
+        static_rate: common(routes().map(|route| Some(route.attributes.static_rate.into()))),
         ece: common(pairs().map(|queue| queue.ece)),
         type_of_service: common(world.manager.types_of_service().map(|it| it.map(u32::from))),
     }

@@ -1,7 +1,11 @@
 //! What a card offers for speed is used where it is there, and is never needed.
 
 use crate::{rig::*, standin, support::transfer};
-use verbline::{Device, memory::Access, queue::Rc};
+use verbline::{
+    Device,
+    memory::Access,
+    queue::{CmListener, ConnectOptions, Rc},
+};
 
 #[test]
 fn the_pool_has_relaxed_ordering_and_a_window_does_not() {
@@ -56,6 +60,41 @@ fn all_queue_pairs_of_a_connection_take_the_options_that_both_cards_have() {
         transfer(&near, &far, &[100_000]).await.unwrap();
         let setup = standin::setup();
         assert_eq!((setup.queue_pairs, setup.ece), (4, 0b010));
+        Ok(())
+    });
+}
+
+#[test]
+fn relaxed_ordering_can_be_turned_off_and_the_completion_vector_chosen() {
+    standin::on(&["roce"], || {
+        let card = || Device::builder().name("standin0");
+        let device = card().relaxed_ordering(false).completion_vector(2).open().unwrap();
+        let sibling = Device::builder().open_sibling(&device).unwrap();
+        let _pairs = [&device, &sibling].map(|device| with_ring(device).build().unwrap());
+        let _own = device.pool().register(vec![0u8; 100]).unwrap();
+        let setup = standin::setup();
+        assert_eq!((setup.relaxed_regions, setup.completion_vectors), (0, 0b100));
+        assert!(setup.ordered_regions >= 3, "{setup:?}");
+        let error = card().completion_vector(4).open().unwrap_err();
+        assert!(error.to_string().contains("has 0 to 3"), "{error}");
+    });
+}
+
+#[test]
+fn a_static_rate_reaches_the_card_by_address_and_through_the_connection_manager() {
+    on(&["infiniband"], async |a, b| {
+        let limited = |device: &Device| device.queue_pair::<Rc>().static_rate(25_000);
+        let _pairs = connect(limited(a), limited(b)).await?;
+        let (near, far) = (limited(a).build()?, limited(b).build()?);
+        let (listener, options) =
+            (CmListener::<Rc>::bind(b, (address(1), 0)).await?, ConnectOptions::new());
+        let accepting = async { listener.accept().await?.accept(&far, &[]).await };
+        futures::try_join!(near.connect_to(listener.local_addr(), &options), accepting)?;
+        let setup = standin::setup();
+        // IBV_RATE_25_GBPS.
+        assert_eq!((setup.queue_pairs, setup.static_rate), (4, 15));
+        let error = limited(a).static_rate(1000).build().unwrap_err();
+        assert!(error.to_string().contains("one of [2500, 5000,"), "{error}");
         Ok(())
     });
 }

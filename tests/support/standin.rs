@@ -200,6 +200,7 @@ pub struct Setup {
     pub partition: i64,
     pub service_level: i64,
     pub traffic_class: i64,
+    pub static_rate: i64,
     pub ece: i64,
     pub type_of_service: i64,
 }

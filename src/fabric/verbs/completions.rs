@@ -118,13 +118,24 @@ pub(super) struct Completions {
     /// `None` on a card that cannot notify. Dropped in this order.
     watch: Option<Watch>,
     channel: Option<Owned<ibv_comp_channel>>,
+    /// The completion vector, if the user has chosen it.
+    vector: Option<u16>,
     /// It is made with the first queue, as a card has few.
     pub thread_domain: Option<ThreadDomain>,
     context: Arc<Context>,
 }
 
 impl Completions {
-    pub fn new(context: &Arc<Context>, selector: &Arc<Selector>) -> Result<Self> {
+    pub fn new(
+        context: &Arc<Context>,
+        selector: &Arc<Selector>,
+        vector: Option<u16>,
+    ) -> Result<Self> {
+        let (name, last) = (&context.name, context.completion_vectors() - 1);
+        if let Some(vector) = vector.filter(|&vector| usize::from(vector) > last) {
+            let message = format!("the completion vector is {vector}, but {name} has 0 to {last}");
+            return Err(crate::Error::invalid(message));
+        }
         let failed = |cause| context.error("create a completion channel", cause);
         // SAFETY: the context is live, and the channel is new.
         let channel = match unsafe { Owned::new(ibv_create_comp_channel(context.handle.as_ptr())) }
@@ -140,6 +151,7 @@ impl Completions {
         });
         Ok(Self {
             queues: Vec::new(),
+            vector,
             hot: 0,
             polls: 0,
             direct_polls: 0,
@@ -190,10 +202,10 @@ impl Completions {
 
     fn create(&mut self, capacity: usize, mail: &Subscription) -> Result<usize> {
         let (tag, context) = (mail.new_tag(), self.context.handle.as_ptr());
-        // SAFETY: the context is live.
-        let vectors = limit(unsafe { (*context).num_comp_vectors });
         // Pollers should not share an interrupt, nor should the first ones of all processes.
-        let vector = ((std::process::id() as usize + mail.index()) % vectors.max(1)) as i32;
+        let in_turn =
+            (std::process::id() as usize + mail.index()) % self.context.completion_vectors();
+        let vector = self.vector.map_or(in_turn as i32, i32::from);
         if self.queues.is_empty() && self.thread_domain.is_none() {
             self.thread_domain = ThreadDomain::new(&self.context);
         }

@@ -94,6 +94,12 @@ impl Context {
         }
     }
 
+    /// How many there are, which is at least 1.
+    pub fn completion_vectors(&self) -> usize {
+        // SAFETY: the context is live.
+        unsafe { (*self.handle.as_ptr()).num_comp_vectors }.max(1) as usize
+    }
+
     pub fn has_atomics(&self) -> bool {
         self.attributes.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE
     }

@@ -51,13 +51,14 @@ impl CardDriver {
         selector: &Arc<Selector>,
         manager: Manager,
         signals_all: bool,
+        vector: Option<u16>,
     ) -> Result<Self> {
         let queues = Queues {
             pairs: Default::default(),
             abandoned: Vec::new(),
             shared: Default::default(),
             mail: Subscription::new(context, Arc::clone(selector))?,
-            completions: Completions::new(context, selector)?,
+            completions: Completions::new(context, selector, vector)?,
             by_tag: Default::default(),
             signals_all,
             context: Arc::clone(context),

@@ -41,10 +41,6 @@ pub(super) struct Registration {
 }
 
 impl Registration {
-    pub fn allocate(context: &Arc<Context>, len: usize) -> Result<Self> {
-        Self::with_rights(context, len, WRITABLE | RELAXED)
-    }
-
     /// Of new memory.
     pub fn with_rights(context: &Arc<Context>, len: usize, rights: Rights) -> Result<Self> {
         let mapping = Mapping::new(len)?;

@@ -105,6 +105,11 @@ impl Card {
         let address = ip.filter(|_| options.gid_index.is_some()).or(address);
         Ok(Self { context, info, origin: cm::Origin { port, address, site: options.site }, gid })
     }
+
+    /// `rights`, with relaxed ordering unless that is turned off.
+    fn ordered(&self, rights: sys::ibv_access_flags) -> sys::ibv_access_flags {
+        if self.origin.site.relaxed_ordering.unwrap_or(true) { rights | RELAXED } else { rights }
+    }
 }
 
 /// Checks a port and picks its GID, which on RoCE is also an IP address.
@@ -170,7 +175,7 @@ impl Fabric for Card {
     }
 
     fn allocate(&self, len: usize) -> Result<Box<dyn Region>> {
-        Ok(Box::new(Registration::allocate(&self.context, len)?))
+        Ok(Box::new(Registration::with_rights(&self.context, len, self.ordered(WRITABLE))?))
     }
 
     unsafe fn register(
@@ -179,7 +184,7 @@ impl Fabric for Card {
         len: usize,
         writable: bool,
     ) -> Result<Box<dyn Region>> {
-        let rights = RELAXED | if writable { WRITABLE } else { READ_ONLY };
+        let rights = self.ordered(if writable { WRITABLE } else { READ_ONLY });
         // SAFETY: the caller's promise.
         Ok(Box::new(unsafe { Registration::new(&self.context, start, len, rights) }?))
     }
@@ -223,7 +228,8 @@ impl Fabric for Card {
     fn driver(&self, selector: Arc<Selector>) -> Result<Box<dyn Driver>> {
         let manager = cm::Manager::new(&self.context, &selector, self.origin);
         let signals_all = !self.info.capabilities.selective_signalling;
-        Ok(Box::new(driver::CardDriver::new(&self.context, &selector, manager, signals_all)?))
+        let (context, vector) = (&self.context, self.origin.site.completion_vector);
+        Ok(Box::new(driver::CardDriver::new(context, &selector, manager, signals_all, vector)?))
     }
 
     fn raw_handles(&self) -> Option<[NonNull<c_void>; 2]> {

@@ -384,6 +384,9 @@ impl Entry {
         if let class @ 1.. = spec.path.traffic_class {
             params.vector.grh.traffic_class = class;
         }
+        if let rate @ 1.. = spec.path.static_rate {
+            params.vector.static_rate = rate;
+        }
         attempt.finish(&params)?;
         let (lid, gid) = (Lid::new(params.vector.dlid), to_gid(params.vector.grh.dgid));
         let peer = QueuePairAddress::new(lid, gid, params.peer_number);
