@@ -81,13 +81,13 @@ pub enum ErrorKind {
     Misaligned,
     /// The peer refused a one-sided access: a wrong or revoked key, its bounds or its rights.
     RemoteAccess,
-    /// The peer could not carry out a request, such as a send larger than its receive.
+    /// The peer could not carry out a request, such as a send larger than its receive, or a call.
     RemoteOperation,
     /// The peer had no receive posted, and the retries ran out.
     ReceiverNotReady,
     /// The queue pair is not connected yet.
     NotConnected,
-    /// The peer rejected the connection, or nothing listens there.
+    /// The peer rejected the connection or the call, or nothing listens there.
     Rejected,
     /// The peer does not answer: it died, or the path to it is cut.
     PeerLost,
@@ -165,7 +165,8 @@ impl Error {
         Self(Arc::new(Details { kind, message: message.clone(), os_code, rejection }))
     }
 
-    /// The private data with which a peer rejected a connection. It may be padded with zeros.
+    /// The private data with which a peer rejected a connection, which may be padded with zeros. For a
+    /// call, the text of its handler's error.
     pub fn rejection_data(&self) -> Option<&[u8]> {
         self.0.rejection.as_deref()
     }

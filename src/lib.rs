@@ -20,6 +20,7 @@
 //! | for | start at |
 //! |---|---|
 //! | a client and a server, as with TCP | [`Connection`] and [`Listener`] |
+//! | requests and replies, with deadlines | [`call`] |
 //! | tagged messages among thousands of peers | [`Endpoint`] |
 //! | all of verbs: RC, UC, UD, one-sided operations, multicast, rdma_cm | [`queue`] |
 //! | management datagrams | [`mad`] |
@@ -44,9 +45,10 @@
 //!
 //! # What stays stable
 //!
-//! Handles, futures and streams are `Send`. Types of these crates are part of the interface: `bytes`
-//! 1; `futures-core`, `futures-io` and `futures-sink` 0.3; and with their features, `tokio` 1,
-//! `serde` 1 and `rdma-mummy-sys` 0.2. The words of an error's message and of `Debug` output are not.
+//! Handles, futures and streams are `Send`. Types of these crates are part of the interface:
+//! `bytes` 1; `futures-core`, `futures-io` and `futures-sink` 0.3; `tower-service` 0.3; and with
+//! their features, `tokio` 1, `serde` 1 and `rdma-mummy-sys` 0.2. The words of an error's message
+//! and of `Debug` output are not.
 
 // A sealed trait's supertrait is private, so that its methods are too.
 #![allow(private_bounds)]
@@ -62,6 +64,7 @@ struct Readme;
 
 pub mod address;
 mod buffers;
+pub mod call;
 pub mod connection;
 mod copy;
 mod defer;

@@ -1,8 +1,9 @@
-use super::{ConnectionCounters, Path, RecvHalf, SendHalf, key::Unclaimed};
+use super::{ConnectionCounters, Path, RecvHalf, SendHalf, key::Unclaimed, session::Session};
 use crate::{
     Device, Error, Failed, Result,
     fabric::CmAddresses,
     memory::{Buffer, Gather},
+    poller::Waiting,
 };
 use futures_core::{FusedStream, Stream};
 use futures_sink::Sink;
@@ -235,6 +236,30 @@ impl Connection {
         let (sender, receiver) = self.split();
         drop(receiver);
         sender.shutdown().await
+    }
+
+    /// Waits, without reading, until the peer has closed the connection or dropped its receiving
+    /// half. A [`shutdown`](Self::shutdown) of either end does not count. What the peer sent before
+    /// can still be read.
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// client.send_copy(b"unread").await?;
+    /// drop(client);
+    /// server.closed().await?;
+    /// assert_eq!(server.recv().await?.unwrap(), b"unread");
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// What broke the connection instead, such as `PeerLost`.
+    ///
+    /// # Cancel safety
+    /// Cancelling changes nothing.
+    pub fn closed(&self) -> impl Future<Output = Result<()>> + Send {
+        let (key, device) = (self.receiver.key, self.device());
+        let mut waiting = Waiting::in_background(&*device.poller().0);
+        std::future::poll_fn(move |cx| key.poll((device, &mut waiting), cx, Session::closed))
     }
 
     /// Two halves that can move to different tasks.

@@ -3,11 +3,11 @@
 use super::{owner::Connections, resources::Env, session::Session, stream::SocketCall};
 use crate::{
     Device, Poller,
-    poller::{Core, Key, PollerRef, Waiting},
+    poller::{Core, Key, Listening, PollerRef, Waiting},
 };
 use std::{
     borrow::Borrow,
-    task::{Context, Poll, ready},
+    task::{Context, Poll, Waker, ready},
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -123,6 +123,25 @@ impl SessionKey {
                 )
             },
         )
+    }
+
+    /// See [`Waiting::listen`]. Says whether it has then made a call on the socket, after which
+    /// another attempt may get further.
+    pub fn listen(
+        self,
+        (device, waiting): (&Device, &mut Waiting<impl Borrow<PollerRef>>),
+        waker: &Waker,
+        attempt: impl FnOnce(&mut Session, &mut Env<'_>) -> Listening,
+    ) -> bool {
+        let mut call = None;
+        waiting.listen(waker, |core| {
+            self.call(core, |session, env| {
+                let listening = attempt(session, env);
+                session.lend_call(listening == Listening::On, &mut call);
+                listening
+            })
+        });
+        call.map(|call| self.make_call(device, call)).is_some()
     }
 
     #[inline(never)]

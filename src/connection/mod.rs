@@ -31,6 +31,7 @@ pub(crate) mod fuzz;
 mod greeter;
 mod key;
 mod listener;
+mod locked;
 mod messages;
 mod offers;
 mod owner;
@@ -55,3 +56,6 @@ pub use messages::Messages;
 pub use path::{PassedOver, Path};
 pub use recv_half::RecvHalf;
 pub use send_half::SendHalf;
+
+pub(crate) use locked::Locked;
+pub(crate) use session::{Departure, Flush};

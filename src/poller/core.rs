@@ -542,6 +542,12 @@ impl Core {
         self.backing == Backing::Reactor && self.hosts == 0
     }
 
+    /// Whether nothing but futures turns it, so that each must spin.
+    #[inline]
+    pub fn is_unbacked(&self) -> bool {
+        matches!(self.backing, Backing::Nothing | Backing::Exit) && self.hosts == 0
+    }
+
     /// A future is about to wait. Says whether the poller's task turns the poller for it.
     pub(super) fn leave_to_task(&mut self) -> bool {
         let (is_watched, waiters) = (self.is_watched(), &mut self.io.waiters);

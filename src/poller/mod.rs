@@ -41,5 +41,5 @@ pub(crate) use schedule::OwnerId;
 pub(crate) use shared::Shared as PollerRef;
 pub(crate) use table::{QueueKind, Tag, Target};
 pub(crate) use timers::RETRY_PAUSE;
-pub(crate) use wait::Waiting;
-pub(crate) use waiters::{Ticket, WaitList, WaitQueue};
+pub(crate) use wait::{Listening, Waiting};
+pub(crate) use waiters::{Ticket, WaitList, WaitQueue, Waiters};

@@ -1,7 +1,7 @@
 //! How a future waits: it turns the poller, and then spins or parks.
 
 use super::{
-    core::{Backing, Core},
+    core::Core,
     shared::{Guard, Shared},
     waiters::Ticket,
 };
@@ -9,7 +9,7 @@ use crate::reactor::runtime;
 use std::{
     borrow::Borrow,
     future::PollFn,
-    task::{Context, Poll},
+    task::{Context, Poll, Waker},
     time::Instant,
 };
 
@@ -184,8 +184,7 @@ impl Shared {
         let is_driver = !(is_left_to_task || is_background);
         let leads = is_driver && *waiters.leader.get_or_insert(me) == me;
         let may_spin = leads || (is_driver && waiters.newest == Some(me));
-        let unbacked = matches!(core.backing, Backing::Nothing | Backing::Exit) && core.hosts == 0;
-        if unbacked || (may_spin && core.may_spin()) {
+        if core.is_unbacked() || (may_spin && core.may_spin()) {
             core.spin.has_spun = true;
             return (may_burst && !early && self.burst(core)).then_some(Step::Last);
         }
@@ -201,6 +200,15 @@ impl Shared {
         core.io.waiters.begin_parking(me);
         Some(Step::Parking)
     }
+}
+
+/// When a waker that [listens](Waiting::listen) is to be woken.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Listening {
+    /// By what its attempt has registered for.
+    On,
+    NextTurn,
+    Off,
 }
 
 /// A ticket that gives itself back. `P` is a reference to a [`Shared`], or an `Arc` of it.
@@ -230,6 +238,28 @@ impl<P: Borrow<Shared>> Waiting<P> {
             #[inline(always)]
             |core| (core.io.budget > 1 && core.spend_budget()).then(|| attempt(core))?,
         )
+    }
+
+    /// Makes one attempt for a waker that has no task, but does its work when it is woken. So it
+    /// neither turns the poller nor spins. It must wait [in the background](Self::in_background).
+    pub fn listen(&mut self, waker: &Waker, attempt: impl FnOnce(&mut Core) -> Listening) {
+        let (waker, waiter) = (waker.clone(), &mut self.ticket.waiter);
+        self.poller.borrow().with(|core| {
+            let me = *waiter.get_or_insert_with(|| core.io.waiters.join(true));
+            core.io.waiters.set_waker(me, waker);
+            core.io.waiters.begin_parking(me);
+            match attempt(core) {
+                Listening::On => {}
+                Listening::NextTurn => {
+                    core.io.register_for_wakeup();
+                    core.io.wakeup.raise();
+                }
+                Listening::Off => {
+                    waiter.take().into_iter().for_each(|me| core.io.waiters.leave(me))
+                }
+            }
+            core.io.waiters.end_parking();
+        });
     }
 
     #[inline(always)]

@@ -155,9 +155,15 @@ impl Waiters {
         if let Some(waker) = entry.waker.take() {
             self.parked -= 1;
             self.parked_in_front -= usize::from(!entry.is_background);
-            self.to_wake.push(waker);
-            self.slow_unlock = true;
+            self.wake_later(waker);
         }
+    }
+
+    /// Wakes `waker` once the lock is left.
+    #[inline]
+    pub fn wake_later(&mut self, waker: Waker) {
+        self.to_wake.push(waker);
+        self.slow_unlock = true;
     }
 
     pub(super) fn wake_everyone(&mut self) {

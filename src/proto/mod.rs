@@ -4,6 +4,7 @@
 //! The files here serve connections and endpoints alike.
 
 mod backlog;
+pub(crate) mod call;
 pub(crate) mod connection;
 pub(crate) mod endpoint;
 mod pack;

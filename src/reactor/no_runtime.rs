@@ -1,5 +1,6 @@
 //! What stands for `runtime.rs` without the feature `tokio`: there never is one.
 
+use futures_core::future::BoxFuture;
 use std::{
     os::fd::OwnedFd,
     task::{Context, Poll},
@@ -29,3 +30,7 @@ pub(crate) fn yield_now(cx: &mut Context<'_>) {
 }
 
 pub(crate) fn spawn(_: OwnedFd, _: impl FnMut(&mut Context<'_>, bool) -> Poll<()>) {}
+
+pub(crate) fn spread(work: BoxFuture<'static, ()>) -> BoxFuture<'static, ()> {
+    work
+}

@@ -1,5 +1,6 @@
 //! The tokio runtime that a future is polled in, which the default way of waiting uses unasked.
 
+use futures_core::future::BoxFuture;
 use std::{
     future::poll_fn,
     os::fd::OwnedFd,
@@ -72,4 +73,19 @@ pub(crate) fn spawn(
         })
         .await;
     });
+}
+
+/// Gives `work` a task of its own inside a runtime, and a future that waits for that and aborts it when
+/// it is dropped. Elsewhere it gives `work` back.
+pub(crate) fn spread(work: BoxFuture<'static, ()>) -> BoxFuture<'static, ()> {
+    struct Abort(tokio::task::JoinHandle<()>);
+    impl Drop for Abort {
+        fn drop(&mut self) {
+            self.0.abort();
+        }
+    }
+
+    let Ok(runtime) = Handle::try_current() else { return work };
+    let task = Abort(runtime.spawn(work));
+    Box::pin(async move { _ = (&mut { task }.0).await })
 }

@@ -3,8 +3,17 @@
 use std::path::Path;
 
 /// The return types that are awaited or polled, beside an `async fn`'s.
-const POLLED: [&str; 8] =
-    ["impl Future", "Post<", "PostBatch<", "Recv<", "RecvInto<", "Messages", "Events", "Sink<"];
+const POLLED: [&str; 9] = [
+    "impl Future",
+    "Post<",
+    "PostBatch<",
+    "Recv<",
+    "RecvInto<",
+    "Messages",
+    "Events",
+    "Sink<",
+    "Call<",
+];
 
 /// A method of an exported type.
 pub struct Method {
@@ -16,7 +25,8 @@ pub struct Method {
 
 impl Method {
     pub fn output(&self) -> &str {
-        self.signature.rsplit_once(") -> ").map_or("", |(_, output)| output)
+        let before_bounds = self.signature.split("where").next().unwrap_or_default();
+        before_bounds.rsplit_once(") -> ").map_or("", |(_, output)| output)
     }
 
     pub fn is_async(&self) -> bool {

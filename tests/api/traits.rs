@@ -3,7 +3,16 @@
 use crate::source;
 use std::{collections::HashSet, fmt::Debug, fmt::Display, hash::Hash, io, str::FromStr};
 use verbline::{
-    address::*, connection::*, endpoint::*, info::*, mad::*, memory::*, queue::*, reactor::*, *,
+    address::*,
+    call::{BoxError, Call, Client, Server},
+    connection::*,
+    endpoint::*,
+    info::*,
+    mad::*,
+    memory::*,
+    queue::*,
+    reactor::*,
+    *,
 };
 
 macro_rules! assert_bounds {
@@ -19,7 +28,7 @@ assert_bounds!([Send + Sync + Unpin + Debug + Clone] for
     Device, Poller, Pool, SharedBuffer, BufferList<SharedBuffer>, IntoIter<SharedBuffer>, Error,
     QueuePair<Rc>, QueuePair<Uc>, QueuePair<Ud>, SharedReceiveQueue<Rc>, AddressHandle, Endpoint,
     MadAgent, QueuePairBuilder<Rc>, ConnectOptions, ConnectionBuilder, EndpointBuilder,
-    MadAgentBuilder, Message<()>, Datagram<()>, Write<()>, DeviceEvent, DeviceList,
+    MadAgentBuilder, Message<()>, Datagram<()>, Write<()>, DeviceEvent, DeviceList, Client, Server,
 );
 
 assert_bounds!([Send + Sync + Unpin + Debug] for
@@ -28,6 +37,7 @@ assert_bounds!([Send + Sync + Unpin + Debug] for
     endpoint::Received, Post<'_, Buffer>, PostBatch<'_, Buffer>, queue::RecvInto<'_, Ud, Buffer>,
     Recv<'_>, endpoint::RecvInto<'_, Buffer>, queue::Messages<Rc>, connection::Messages<'_>,
     endpoint::Messages, mad::Messages, SendSink<Rc, Buffer>, DeviceEvents, PeerEvents,
+    Call<Buffer>, call::Request, BoxError,
 );
 
 assert_bounds!([Send + Unpin + Debug + Default] for DeviceBuilder);
@@ -79,6 +89,11 @@ mod futures_are_send {
         send!(builder.connect(host), builder.listen(host), listener.accept());
         send!(it.send::<B>(any()), it.send_copy(b""), it.send_batch::<B>(any()), it.flush());
         send!(it.recv(), it.recv_batch(any(), 0), it.messages(), it.shutdown(), it.close());
+    }
+
+    fn calls<B: Gather>(client: Client, server: Server) {
+        send!(client.call::<B>(0, any()), client.call_copy(0, b""), server.serve(any()));
+        send!(server.serve_with_shutdown(any(), async {}), server.serve_connection(any()));
     }
 
     fn endpoint<B: Scatter>(it: Endpoint, peer: Peer) {

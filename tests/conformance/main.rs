@@ -8,6 +8,7 @@ mod allocations;
 mod back_pressure;
 mod bad_input;
 mod buffers;
+mod call;
 mod cancellation;
 mod connection;
 mod connection_manager;

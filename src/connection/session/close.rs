@@ -12,7 +12,7 @@ const LINGER: Duration = Duration::from_secs(60);
 
 /// The messages that a flush waits for.
 #[derive(Debug)]
-pub(in crate::connection) struct Flush {
+pub(crate) struct Flush {
     accepted: Mark,
     messages: u64,
     /// The frames up to the last of them, once that is posted, and the epoch in which it was.
@@ -74,6 +74,15 @@ impl Session {
         }
         let has_arrived = self.ending.fin_posted.is_some_and(|posted| self.delivery().0 >= posted);
         if has_arrived || self.sender.stopped_by_peer().is_some() {
+            return Some(Ok(()));
+        }
+        env.io.waiters.register(&mut self.watchers);
+        self.failure.clone().map(Err)
+    }
+
+    /// Waits until the peer reads no more, or the session has failed.
+    pub fn closed(&mut self, env: &mut Env<'_>) -> Option<Result<()>> {
+        if self.sender.stopped_by_peer().is_some() {
             return Some(Ok(()));
         }
         env.io.waiters.register(&mut self.watchers);

@@ -12,6 +12,7 @@ mod frames;
 mod greeting;
 mod joining;
 mod liveness;
+mod multiplex;
 mod progress;
 mod recv;
 mod rendezvous;
@@ -25,7 +26,8 @@ mod steer;
 mod steering;
 mod transmit;
 
-pub(super) use close::Flush;
+pub(crate) use close::Flush;
 pub(super) use greeting::Dialled;
+pub(crate) use multiplex::Departure;
 pub(super) use send::LongCopy;
 pub(super) use state::{Phase, Session};

@@ -8,7 +8,7 @@ use crate::{Result, proto::SOCKET_BUFFER};
 use std::time::{Duration, Instant};
 
 /// The most frames that wait for a credit while credits keep coming.
-const MAX_QUEUED: usize = 16;
+pub(super) const MAX_QUEUED: usize = 16;
 /// No event says that the peer's kernel has a socket's last bytes, so it is asked after growing pauses.
 const DELIVERY_PAUSES: [Duration; 2] = [Duration::from_micros(250), Duration::from_millis(200)];
 

@@ -188,14 +188,14 @@ impl Session {
     }
 
     #[inline]
-    fn count_sent(&mut self, messages: usize, bytes: usize) {
+    pub(super) fn count_sent(&mut self, messages: usize, bytes: usize) {
         self.counters.messages_sent += messages as u64;
         self.counters.bytes_sent += bytes as u64;
     }
 
     /// Whether the next message has no company in sight, and so should leave within its call.
     #[inline]
-    fn is_alone(&mut self, env: &Env<'_>) -> bool {
+    pub(super) fn is_alone(&mut self, env: &Env<'_>) -> bool {
         self.sender.unsent() == 0
             && match self.carrier {
                 Carrier::Stream => {
@@ -206,7 +206,7 @@ impl Session {
     }
 
     #[inline]
-    fn take_message(
+    pub(super) fn take_message(
         &mut self,
         env: &mut Env<'_>,
         message: impl Gather,

@@ -69,7 +69,7 @@ impl Session {
 
     /// Likewise for messages that wait for room in the queue, whose futures the above wakes.
     #[cold]
-    pub(super) fn relieve_pool_of<'a>(
+    pub fn relieve_pool_of<'a>(
         &self,
         env: &mut Env<'_>,
         messages: impl IntoIterator<Item = &'a mut (impl Gather + 'a)>,

@@ -347,6 +347,13 @@ impl Receiver {
         next
     }
 
+    /// Lets the oldest small frame go ahead of the large messages before it, if there is one. Their
+    /// announcements are all alike, so both kinds stay in order among themselves.
+    pub fn overtake(&mut self) -> bool {
+        let small = self.frames.iter().position(|unread| !matches!(unread, Unread::Rts));
+        small.inspect(|&at| self.frames.swap(0, at)).is_some_and(|at| at > 0)
+    }
+
     /// The pack that is next, if a message can be taken from it with no further effect.
     #[inline]
     pub fn open_pack(&mut self) -> Option<&mut Unpacker> {

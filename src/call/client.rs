@@ -1,0 +1,135 @@
+use super::{future::Call, outgoing::check_len, shared::Shared};
+use crate::{
+    Connection, Error, Result,
+    memory::{Buffer, Gather, Pool},
+    proto::call::Trailer,
+};
+use std::{
+    fmt,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+/// Makes calls to a [`Server`](super::Server); also a `tower::Service` of a method and a body.
+///
+/// Clones are cheap and share the connection, on which any number of tasks may call at once. Replies
+/// come in any order. The connection closes when the last clone and the last call are dropped.
+#[derive(Clone)]
+pub struct Client {
+    shared: Arc<Shared>,
+    timeout: Option<Duration>,
+}
+
+impl Client {
+    /// Takes over a connection whose other end is given to a server. It waits for nothing: a peer
+    /// that speaks another protocol or version fails the calls.
+    pub fn new(connection: Connection) -> Self {
+        Self { shared: Shared::new(connection), timeout: None }
+    }
+
+    /// Gives each call of this handle, and of its later clones, a [`timeout`](Call::timeout).
+    #[must_use]
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Calls `method` with one buffer, a list of them or `()`. It gives the reply in the buffer that
+    /// the device wrote it into.
+    ///
+    /// A call waits its turn while the server has as many of this connection's as it allows.
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// # let _serving = smol::spawn(echo.serve(listener));
+    /// let client = Client::new(device.connect(address).await?);
+    /// let key = client.pool().copy_from_slice(b"key=").await?;
+    /// let value = client.pool().copy_from_slice(b"value").await?;
+    /// let reply = client.call(7, (key, value)).timeout(std::time::Duration::from_secs(60)).await?;
+    /// assert_eq!(reply, b"key=value");
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// | kind | cause | the handler |
+    /// |---|---|---|
+    /// | `RemoteOperation` | it failed or panicked; [`Error::rejection_data`] has its error's text | ran |
+    /// | `TimedOut` | the deadline has passed | may have run |
+    /// | `TooLarge`, `ForeignBuffer` | as for [`Connection::send`] | did not run |
+    /// | `Rejected` | the server is draining | did not run |
+    /// | `Disconnected`, `PeerLost`, `Protocol` and others | the connection has ended | may have run |
+    ///
+    /// # Cancel safety
+    /// Dropping the call drops its handler, which may have done any part of its work. Other calls
+    /// go on.
+    #[inline]
+    pub fn call<B: Gather>(&self, method: u32, body: B) -> Call<B> {
+        self.prepare(method, Ok(body))
+    }
+
+    /// Like [`call`](Self::call), with a copy of bytes that are not in the pool.
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// # let _serving = smol::spawn(echo.serve(listener));
+    /// let client = Client::new(device.connect(address).await?);
+    /// assert_eq!(client.call_copy(7, b"hello").await?, b"hello");
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`call`](Self::call), and `OutOfResources` if the system has no memory for the copy.
+    ///
+    /// # Cancel safety
+    /// As for [`call`](Self::call).
+    #[inline]
+    pub fn call_copy(&self, method: u32, bytes: &[u8]) -> Call<Buffer> {
+        // With room for the trailer, the request is one buffer.
+        let copy = check_len(self.connection(), bytes.len(), Trailer::LEN)
+            .and_then(|()| self.pool().allocator.take_for_copy(bytes.len() + 2 * Trailer::LEN));
+        let fill = |mut copy: Buffer| {
+            copy.extend_from_slice(bytes);
+            copy
+        };
+        self.prepare(method, copy.map(fill))
+    }
+
+    /// The pool for the bodies of requests.
+    #[inline]
+    pub fn pool(&self) -> &Pool {
+        self.connection().device().pool()
+    }
+
+    /// Its connection, to ask for the path, the counters or its [end](Connection::closed). Sending or
+    /// receiving messages on it breaks the calls.
+    #[inline]
+    pub fn connection(&self) -> &Connection {
+        &self.shared.connection
+    }
+
+    #[inline]
+    fn prepare<B>(&self, method: u32, body: Result<B>) -> Call<B> {
+        self.timeout.into_iter().fold(Call::new(self.shared.clone(), method, body), Call::timeout)
+    }
+}
+
+/// It is always ready: a call that finds the server's window full waits in its own future.
+impl<B: Gather> tower_service::Service<(u32, B)> for Client {
+    type Response = Buffer;
+    type Error = Error;
+    type Future = Call<B>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, (method, body): (u32, B)) -> Call<B> {
+        Self::call(self, method, body)
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Client").field(self.connection()).finish()
+    }
+}

@@ -1,0 +1,108 @@
+//! A connection under its poller's lock, for a protocol that is built on it within this crate.
+
+use super::{
+    Connection,
+    resources::Env,
+    session::{Departure, Flush, Session},
+};
+use crate::{
+    Result,
+    buffers::{Buffer, Gather},
+    poller::{Io, Listening, PollerRef, Waiting},
+};
+use std::{
+    borrow::Borrow,
+    task::{Context, Poll, Waker},
+};
+
+/// A method that gives `None` has made the future that is being polled wait.
+pub(crate) struct Locked<'a, 'b> {
+    session: &'a mut Session,
+    env: &'a mut Env<'b>,
+}
+
+impl Connection {
+    #[inline]
+    pub(crate) fn with_lock<T>(&self, work: impl FnOnce(&mut Locked<'_, '_>) -> T) -> T {
+        self.sender.with_session(|session, env| work(&mut Locked { session, env }))
+    }
+
+    /// Drives the poller until `attempt` gives a value.
+    #[inline]
+    pub(crate) fn poll_with_lock<T>(
+        &self,
+        waiting: &mut Waiting<impl Borrow<PollerRef>>,
+        cx: &mut Context<'_>,
+        mut attempt: impl FnMut(&mut Locked<'_, '_>) -> Option<T>,
+    ) -> Poll<T> {
+        let attempt = |session: &mut _, env: &mut Env<'_>| attempt(&mut Locked { session, env });
+        self.receiver.key.poll((self.device(), waiting), cx, attempt)
+    }
+
+    /// See [`Waiting::listen`]. Says whether another attempt may get further at once.
+    pub(crate) fn listen_with_lock(
+        &self,
+        waiting: &mut Waiting<impl Borrow<PollerRef>>,
+        waker: &Waker,
+        attempt: impl FnOnce(&mut Locked<'_, '_>) -> Listening,
+    ) -> bool {
+        let attempt = |session: &mut _, env: &mut Env<'_>| attempt(&mut Locked { session, env });
+        self.receiver.key.listen((self.device(), waiting), waker, attempt)
+    }
+}
+
+impl Locked<'_, '_> {
+    /// The poller's timers, wakers and pool.
+    #[inline]
+    pub fn io(&mut self) -> &mut Io {
+        self.env.io
+    }
+
+    /// See [`Session::has_room_for`].
+    #[inline]
+    pub fn has_room_for(&mut self, len: usize) -> bool {
+        self.session.has_room_for(self.env, len)
+    }
+
+    /// See [`Session::send_with_trailer`].
+    #[inline]
+    pub fn send(&mut self, body: impl Gather, trailer: &[u8], departure: Departure) -> Result<()> {
+        self.session.send_with_trailer(self.env, body, trailer, departure)
+    }
+
+    /// Sends what waits for company.
+    #[inline]
+    pub fn push(&mut self) {
+        self.session.push(self.env);
+    }
+
+    pub fn flush(&mut self, flush: &mut Option<Flush>) -> Option<Result<()>> {
+        self.session.flush(self.env, flush)
+    }
+
+    /// Takes a body that waits for room out of a pool that is short.
+    pub fn relieve_pool_of(&mut self, body: &mut impl Gather) {
+        self.session.relieve_pool_of(self.env, [body]);
+    }
+
+    /// See [`Session::recv_any`].
+    #[inline]
+    pub fn recv(&mut self, messages: &mut Vec<Buffer>, limit: usize) -> Option<Result<usize>> {
+        self.session.recv_any(self.env, messages, limit)
+    }
+
+    /// See [`Session::has_one_lane`].
+    pub fn has_one_lane(&self) -> bool {
+        self.session.has_one_lane()
+    }
+
+    pub fn max_recv_size(&self) -> usize {
+        self.session.max_recv_size()
+    }
+
+    /// Ends both directions, as dropping the connection would.
+    pub fn close(&mut self) {
+        self.session.stop_reading(self.env);
+        self.session.finish(self.env);
+    }
+}
