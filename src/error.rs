@@ -39,7 +39,7 @@ struct Details {
 /// | `PermissionDenied` | `PermissionDenied`, `RemoteAccess` |
 /// | `OutOfMemory` | `LockedMemoryLimit`, `PoolExhausted`, `OutOfResources` |
 /// | `InvalidData` | `ReceiveTooSmall`, `Protocol` |
-/// | `ResourceBusy` | `ReceiverNotReady` |
+/// | `ResourceBusy` | `ReceiverNotReady`, `Busy` |
 /// | `ConnectionRefused` | `Rejected` |
 /// | `ConnectionReset` | `PeerLost`, `RemoteOperation` |
 /// | `BrokenPipe` | `Disconnected` |
@@ -75,8 +75,10 @@ pub enum ErrorKind {
     TooLarge,
     /// A message did not fit into the buffers posted for it.
     ReceiveTooSmall,
-    /// A range lies outside its window.
+    /// A range lies outside its window, lease or region.
     OutOfBounds,
+    /// Bytes of a region are lent, in a transfer, or borrowed by the program.
+    Busy,
     /// An atomic operation's address is not a multiple of 8.
     Misaligned,
     /// The peer refused a one-sided access: a wrong or revoked key, its bounds or its rights.
@@ -210,7 +212,7 @@ impl From<ErrorKind> for io::ErrorKind {
             ReceiveTooSmall | Protocol => Io::InvalidData,
             NotConnected => Io::NotConnected,
             Rejected => Io::ConnectionRefused,
-            ReceiverNotReady => Io::ResourceBusy,
+            ReceiverNotReady | Busy => Io::ResourceBusy,
             PeerLost | RemoteOperation => Io::ConnectionReset,
             Disconnected => Io::BrokenPipe,
             Closed => Io::ConnectionAborted,

@@ -21,6 +21,7 @@
 //! |---|---|
 //! | a client and a server, as with TCP | [`Connection`] and [`Listener`] |
 //! | requests and replies, with deadlines | [`call`] |
+//! | thousands of pages, read or written in place | [`transfer`] |
 //! | tagged messages among thousands of peers | [`Endpoint`] |
 //! | all of verbs: RC, UC, UD, one-sided operations, multicast, rdma_cm | [`queue`] |
 //! | management datagrams | [`mad`] |
@@ -88,6 +89,7 @@ pub mod queue;
 mod random;
 pub mod reactor;
 mod sync;
+pub mod transfer;
 
 pub use connection::{Connection, Listener};
 pub use device::{Device, DeviceBuilder, DeviceEvents, HostPort, RawDevice};

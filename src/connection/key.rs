@@ -163,6 +163,7 @@ impl SessionKey {
         poller.0.clean_up(|core| {
             self.call(core, |session, env| {
                 release(session, env);
+                session.run_soon(env);
                 session.lose_handle(env);
             });
             // The last frames leave in the first turn, and most devices flush in the next.

@@ -29,7 +29,9 @@ mod duplex;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod greeter;
+mod hold;
 mod key;
+pub(crate) mod lease;
 mod listener;
 mod locked;
 mod messages;
@@ -46,6 +48,8 @@ mod stream;
 #[cfg(test)]
 mod tests;
 mod token;
+mod transfer;
+pub(crate) mod transferring;
 
 pub use builder::ConnectionBuilder;
 pub use byte_stream::ByteStream;
@@ -53,7 +57,7 @@ pub use counters::ConnectionCounters;
 pub use duplex::Connection;
 pub use listener::Listener;
 pub use messages::Messages;
-pub use path::{PassedOver, Path};
+pub use path::{PassedOver, Path, Rail};
 pub use recv_half::RecvHalf;
 pub use send_half::SendHalf;
 

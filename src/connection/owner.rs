@@ -205,6 +205,10 @@ impl Owner for Connections {
                     self.sessions[index as usize].path_in(slot).and_then(|it| it.bulk.as_mut());
                 (index, (bulk.map_or(1, |bulk| bulk.queue_pair.complete(io, completions)), true))
             }
+            Token::Rail(PathId { session: index, slot }) => {
+                let rail = self.sessions[index as usize].rail_in(slot);
+                (index, (rail.map_or(1, |rail| rail.complete(io, completions)), true))
+            }
             Token::Session(_) | Token::Offers => return 1,
         };
         if leaves_work && count < completions.len() {
@@ -227,6 +231,12 @@ impl Owner for Connections {
                     }
                 }
                 self.progress(io, id.session, false);
+            }
+            (Token::Rail(PathId { session, slot }), event) => {
+                if let Some(rail) = self.sessions[session as usize].rail_in(slot) {
+                    rail.on_event(io, event);
+                }
+                self.progress(io, session, false);
             }
             (Token::SharedRing(member), QueueEvent::Failed(cause)) => {
                 let paths = self.sessions.iter_mut().flat_map(|(_, session)| session.queue_paths());

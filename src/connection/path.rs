@@ -29,6 +29,21 @@ pub struct PassedOver {
     pub reason: String,
 }
 
+/// A pair of cards that carries a connection's [transfers](crate::transfer), from
+/// [`Connection::rails`](super::Connection::rails).
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Rail {
+    /// This end's card.
+    pub device: String,
+    /// The GID that packets come from.
+    pub gid: Gid,
+    /// The GID that they go to.
+    pub peer_gid: Gid,
+    /// What this end has written and read over it.
+    pub bytes: u64,
+}
+
 /// One line for the path, and one for each that was passed over.
 impl fmt::Display for Path {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

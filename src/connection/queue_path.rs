@@ -46,7 +46,7 @@ unsafe impl<B: Gather> Staged for WithHeader<B> {
 
 /// An empty RDMA WRITE. It needs no key, no receive and no code of the peer's, and its
 /// acknowledgement says that all before it has arrived.
-struct Probe;
+pub(super) struct Probe;
 
 // SAFETY: it names no memory.
 unsafe impl Staged for Probe {

@@ -37,6 +37,10 @@ impl SendHalf {
         Self { device, key, max_send_size, sink, flush: None }
     }
 
+    pub(super) fn key(&self) -> SessionKey {
+        self.key
+    }
+
     #[inline]
     fn until<T>(
         &self,

@@ -19,6 +19,8 @@ pub(super) enum Token {
     SharedRing(u8),
     Main(PathId),
     Bulk(PathId),
+    /// Rails have slots of their own.
+    Rail(PathId),
     /// A session's TCP socket, or a route that it is resolving.
     Session(u32),
     /// The listeners at which queue pairs join.
@@ -34,6 +36,7 @@ impl Token {
             Self::Bulk(path) => (2, path.slot, path.session),
             Self::Session(session) => (3, 0, session),
             Self::Offers => (4, 0, 0),
+            Self::Rail(rail) => (5, rail.slot, rail.session),
         };
         session << 8 | u32::from(slot) << 3 | kind
     }
@@ -49,7 +52,8 @@ impl Token {
             1 => Self::Main(Self::path(token)),
             2 => Self::Bulk(Self::path(token)),
             3 => Self::Session(token >> 8),
-            _ => Self::Offers,
+            4 => Self::Offers,
+            _ => Self::Rail(Self::path(token)),
         }
     }
 

@@ -10,6 +10,7 @@ mod handle;
 mod host;
 #[cfg(all(test, verbline_loom))]
 mod loom_tests;
+mod regions;
 
 pub use builder::DeviceBuilder;
 pub use events::DeviceEvents;

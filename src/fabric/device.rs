@@ -3,7 +3,7 @@
 use super::{
     driver::Driver,
     options::Site,
-    region::{Exposure, Region},
+    region::{Exposure, Region, Registered},
     request::Sge,
     route::{Route, RouteTarget},
     selector::Selector,
@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    address::RemoteKey,
+    address::{LocalKey, RemoteKey},
     info::{DeviceInfo, PortInfo},
 };
 use std::{
@@ -71,6 +71,11 @@ pub(crate) trait Fabric: Send + Sync + 'static {
         len: usize,
         writable: bool,
     ) -> Result<Box<dyn Region>>;
+
+    /// How a member knows the live region that has this `key`. It may have to register that now.
+    fn registered_with(&self, _member: u8, key: LocalKey) -> Result<Registered> {
+        Ok(Registered { key, handle: None })
+    }
 
     /// Registers part of a dma-buf. The region's `start` is the address for SGEs, not a mapping.
     fn register_dmabuf(

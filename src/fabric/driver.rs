@@ -1,11 +1,11 @@
 use super::{
-    CmAddresses, Completion, Event, QueueGrant, QueueSpec, Ready, ReceiveRequest, SendRequest,
-    Service, Sge, WorkId,
+    CmAddresses, Completion, Event, MemoryWindow, QueueGrant, QueueSpec, Ready, ReceiveRequest,
+    SendRequest, Service, Sge, WorkId,
     ids::{CmId, QueueId, SharedQueueId},
 };
 use crate::{
     Error, Result,
-    address::{Gid, Lid, Psn, QueuePairAddress},
+    address::{Gid, Lid, LocalKey, Psn, QueuePairAddress},
 };
 use std::{
     ffi::c_void,
@@ -147,6 +147,28 @@ pub(crate) trait Driver: ConnectionManager + Send {
     fn attach(&mut self, queue: QueueId, group: Gid, lid: Lid) -> Result<()>;
 
     fn detach(&mut self, queue: QueueId, group: Gid, lid: Lid) -> Result<()>;
+
+    /// Makes a window for `queue` to bind. It lasts until that is destroyed.
+    fn create_window(&mut self, _queue: QueueId) -> Result<MemoryWindow> {
+        Err(Error::unsupported("this device", "memory windows"))
+    }
+
+    /// Lets the peer of `queue` map the arena that has this member's `key`, and says whether it can.
+    fn share(&mut self, _queue: QueueId, _key: LocalKey) -> bool {
+        false
+    }
+
+    /// Where `len` bytes that the peer of `queue` has [shared](Self::share) are mapped, until the
+    /// driver's next call. The peer may write to them at any time.
+    fn reach(
+        &mut self,
+        _queue: QueueId,
+        _key: LocalKey,
+        _address: u64,
+        _len: usize,
+    ) -> Option<NonNull<u8>> {
+        None
+    }
 
     /// The `ibv_qp`, its send `ibv_cq` and its receive `ibv_cq`.
     fn raw_handles(&self, _queue: QueueId) -> Option<[NonNull<c_void>; 3]> {

@@ -39,7 +39,7 @@ pub(crate) use ids::{CmId, QueueId, SharedQueueId};
 pub(crate) use mapping::{HUGE_PAGE, Mapping, locked_memory_limit};
 pub(crate) use open::{list, open};
 pub(crate) use options::{OpenOptions, Site};
-pub(crate) use region::{Exposure, Region};
+pub(crate) use region::{Binding, Exposure, MemoryWindow, Region, Registered};
 pub(crate) use request::{ReceiveRequest, SendRequest, Sge, Verb, WorkId};
 pub(crate) use route::{Route, RouteTarget};
 pub(crate) use selector::{Interest, Ready, Selector};

@@ -1,4 +1,4 @@
-use super::Route;
+use super::{Binding, Route};
 use crate::address::{LocalKey, QKey, QueuePairNumber, RemoteAddress, RemoteKey};
 use std::ptr::NonNull;
 
@@ -69,6 +69,8 @@ impl SendRequest {
     /// Within the granted inline limit, so the payload may be copied while posting.
     pub const INLINE: u8 = 8;
     pub const IMMEDIATE: u8 = 16;
+    /// Its SGEs bear the keys of its queue's own member of the device. All of a chain agree on this.
+    pub const MEMBER_KEYS: u8 = 32;
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -101,9 +103,15 @@ pub(crate) enum Verb {
         key: RemoteKey,
         add: u64,
     },
+    /// Binds a window that was made for this queue pair. It has no SGE.
+    #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only a card uses it"))]
+    Bind(NonNull<Binding>),
+    /// Closes the window that has this key. It has no SGE.
+    #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only a card uses it"))]
+    Invalidate(RemoteKey),
 }
 
-// SAFETY: the pointer stands for a shared reference to a `Route`, which is `Sync`.
+// SAFETY: each pointer stands for a shared reference to something that is `Sync`.
 unsafe impl Send for Verb {}
 
 /// A receive into one buffer.

@@ -26,6 +26,8 @@ pub struct Capabilities {
     pub reset_in_place: bool,
     /// Compare-and-swap and fetch-and-add.
     pub atomics: bool,
+    /// Memory windows of type 2, through which the card itself serves a [lease](crate::transfer::Lease).
+    pub memory_windows: bool,
     /// Multicast groups.
     pub multicast: bool,
     /// Shared receive queues.

@@ -10,6 +10,7 @@ pub(crate) mod endpoint;
 mod pack;
 mod parts;
 mod rendezvous;
+pub(crate) mod transfer;
 
 pub(crate) use backlog::{Backlog, Mark, Outgoing, Room, SOCKET_BUFFER};
 pub(crate) use pack::{Label, Packer};

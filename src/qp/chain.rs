@@ -246,6 +246,19 @@ impl<'a> Chain<'a> {
         if (capacity as u64) < len { Err(Refusal::TooSmall { capacity, len }) } else { Ok(()) }
     }
 
+    /// Adds a one-sided request, or one with no SGE, that the caller has checked. It bears the key
+    /// of the queue's own member of the device.
+    #[inline(always)]
+    pub(crate) fn add_checked(&mut self, verb: Verb, sge: Option<Sge>) {
+        let (len, segments) = sge.map_or((0, 0), |sge| (sge.len, 1));
+        sge.into_iter().for_each(|sge| _ = self.sges[self.sge_count].write(sge));
+        let flags = SendRequest::MEMBER_KEYS;
+        let request = SendRequest { len, segments, flags, immediate: 0, verb };
+        self.requests[self.request_count].write(request);
+        self.request_count += 1;
+        self.sge_count += usize::from(segments);
+    }
+
     #[inline]
     fn add_sge(&mut self, span: &Span, sge: Sge) {
         let (len, count, is_foreign) = &mut self.open;

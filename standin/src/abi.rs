@@ -101,6 +101,9 @@ layouts! {
         context: Handle<Context>, pd: Handle<Pd>, addr: u64, length: u64, handle: u32, lkey: u32,
         rkey: u32
     }
+    Mw = ibv_mw { context: Handle<Context>, pd: Handle<Pd>, rkey: u32, handle: u32, type_: u32 }
+    BindInfo = ibv_mw_bind_info { mr: Handle<Mr>, addr: u64, length: u64, mw_access_flags: u32 }
+    BindMw = bind_mw_t { mw: Handle<Mw>, rkey: u32, bind_info: BindInfo }
     Ah = ibv_ah { context: Handle<Context>, pd: Handle<Pd>, handle: u32 }
     CompChannel = ibv_comp_channel { context: Handle<Context>, fd: i32, refcnt: i32 }
     Cq = ibv_cq {
@@ -144,9 +147,10 @@ layouts! {
     }
     Sge = ibv_sge { addr: u64, length: u32, lkey: u32 }
     RecvWr = ibv_recv_wr { wr_id: u64, next: *const RecvWr, sg_list: *const Sge, num_sge: u32 }
-    SendWr = ibv_send_wr, .. {
+    SendWr = ibv_send_wr {
         wr_id: u64, next: *const SendWr, sg_list: *const Sge, num_sge: u32, opcode: u32,
-        send_flags: u32, imm_data_invalidated_rkey_union: MaybeUninit<u32>, wr: Target
+        send_flags: u32, imm_data_invalidated_rkey_union: MaybeUninit<u32>, wr: Target,
+        qp_type: MaybeUninit<u32>, bind_mw_tso_union: MaybeUninit<BindMw>
     }
     Rdma = rdma_t { remote_addr: u64, rkey: u32 }
     Atomic = atomic_t { remote_addr: u64, compare_add: u64, swap: u64, rkey: u32 }
@@ -190,8 +194,18 @@ layouts! {
 fn the_places_of_the_operations_are_those_of_the_bindings() {
     use rdma_sys::ibv_context_ops as Ops;
     use std::mem::offset_of;
-    let ours = [op::POLL_CQ, op::REQ_NOTIFY_CQ, op::POST_SRQ_RECV, op::POST_SEND, op::POST_RECV];
+    let ours = [
+        op::ALLOC_MW,
+        op::DEALLOC_MW,
+        op::POLL_CQ,
+        op::REQ_NOTIFY_CQ,
+        op::POST_SRQ_RECV,
+        op::POST_SEND,
+        op::POST_RECV,
+    ];
     let theirs = [
+        offset_of!(Ops, alloc_mw),
+        offset_of!(Ops, dealloc_mw),
         offset_of!(Ops, poll_cq),
         offset_of!(Ops, req_notify_cq),
         offset_of!(Ops, post_srq_recv),
@@ -203,6 +217,8 @@ fn the_places_of_the_operations_are_those_of_the_bindings() {
 
 /// Places in `ibv_context_ops`.
 pub mod op {
+    pub const ALLOC_MW: usize = 7;
+    pub const DEALLOC_MW: usize = 9;
     pub const POLL_CQ: usize = 11;
     pub const REQ_NOTIFY_CQ: usize = 12;
     pub const POST_SRQ_RECV: usize = 20;
@@ -284,6 +300,7 @@ pub mod access {
     pub const REMOTE_WRITE: u32 = 2;
     pub const REMOTE_READ: u32 = 4;
     pub const REMOTE_ATOMIC: u32 = 8;
+    pub const MW_BIND: u32 = 16;
     pub const RELAXED_ORDERING: u32 = 1 << 20;
 }
 
@@ -296,6 +313,8 @@ pub mod verb {
     pub const READ: u32 = 4;
     pub const COMPARE_SWAP: u32 = 5;
     pub const FETCH_ADD: u32 = 6;
+    pub const INVALIDATE: u32 = 7;
+    pub const BIND: u32 = 8;
 }
 
 /// `ibv_send_flags`.
@@ -326,6 +345,8 @@ pub mod completed {
     pub const READ: u32 = 2;
     pub const COMPARE_SWAP: u32 = 3;
     pub const FETCH_ADD: u32 = 4;
+    pub const BIND: u32 = 5;
+    pub const INVALIDATE: u32 = 6;
     pub const RECEIVE: u32 = 128;
     pub const RECEIVE_WRITTEN: u32 = 129;
 }

@@ -250,6 +250,7 @@ extern "C" fn standin_live_objects() -> usize {
         + world.thread_domains.len()
         + world.parents.len()
         + world.regions.len()
+        + world.windows.len()
         + world.routes.len()
         + world.channels.len()
         + world.completion_queues.len()

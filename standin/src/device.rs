@@ -9,7 +9,7 @@ use crate::{
     port::{Port, ROCE_V2, guid, mtu_bytes},
     post,
     profile::{CARDS, Link, Profile},
-    subnet,
+    subnet, window,
     world::{Outcome, Report, World, call, destroy, ensure, lock},
 };
 use std::{collections::BTreeMap, mem::MaybeUninit, sync::LazyLock};
@@ -76,6 +76,8 @@ pub fn new_context(card: usize, async_fd: i32) -> Handle<Context> {
     for (place, function) in places.into_iter().zip(functions) {
         ops[place] = function.expose_provenance();
     }
+    ops[op::ALLOC_MW] = (window::allocate as *const ()).expose_provenance();
+    ops[op::DEALLOC_MW] = (window::deallocate as *const ()).expose_provenance();
     let device = DEVICES[card];
     let context = Context {
         device,
@@ -186,6 +188,7 @@ extern "C" fn ibv_close_device(context: Handle<Context>) -> i32 {
 extern "C" fn ibv_query_device(context: Handle<Context>, out: &mut MaybeUninit<DeviceAttr>) -> i32 {
     call(c"ibv_query_device", |world| {
         const MANY: u32 = 1 << 16;
+        const WINDOWS_OF_TYPE_2B: u32 = 1 << 24;
         let card = world.working_card(context)?;
         let profile = &CARDS[card];
         let reads = profile.max_reads.into();
@@ -204,6 +207,8 @@ extern "C" fn ibv_query_device(context: Handle<Context>, out: &mut MaybeUninit<D
             max_cqe: profile.max_completions,
             max_mr: MANY,
             max_pd: MANY,
+            max_mw: if_present(profile.windows, MANY),
+            device_cap_flags: if_present(profile.windows, WINDOWS_OF_TYPE_2B),
             max_qp_rd_atom: reads,
             max_res_rd_atom: reads * MANY,
             max_qp_init_rd_atom: reads,

@@ -25,5 +25,6 @@ mod rules;
 mod stream;
 mod subnet;
 mod transition;
+mod window;
 mod wire;
 mod world;

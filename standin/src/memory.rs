@@ -263,6 +263,8 @@ extern "C" fn ibv_reg_dmabuf_mr(
 extern "C" fn ibv_dereg_mr(region: Handle<Mr>) -> i32 {
     destroy(c"ibv_dereg_mr", region, |world| {
         const RULE: Rule = Rule::MemoryOutlivesRequest;
+        let has_window = world.has_window(Handle::NULL, region);
+        world.check_unused(has_window, region.read().context, "the region")?;
         let is_mapped = world.regions.take(region).is_mapped();
         let Mr { context, lkey, .. } = region.read();
         world.keys.remove(&lkey);

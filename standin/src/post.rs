@@ -2,7 +2,8 @@
 
 use crate::{
     abi::{
-        Atomic, Pd, Qp, RecvWr, SendWr, Sge, Srq, Ud, access, send_flag, state, transport, verb,
+        Atomic, BindMw, Pd, Qp, RecvWr, SendWr, Sge, Srq, Ud, access, send_flag, state, transport,
+        verb,
     },
     control::Counters,
     handle::Handle,
@@ -37,6 +38,7 @@ pub struct Send {
     /// Of a one-sided request. READ and WRITE fill only the address and the key.
     pub remote: Atomic,
     pub ud: Ud,
+    pub bind: BindMw,
     /// A completion that covers it has been polled.
     pub is_polled: bool,
 }
@@ -109,10 +111,13 @@ fn check_send(queue: &QueuePair, request: &SendWr, sges: &[Sge]) -> Outcome {
         verb::COMPARE_SWAP | verb::FETCH_ADD => {
             queue.transport == transport::RC && sges.len() == 1 && len == 8
         }
+        verb::BIND | verb::INVALIDATE => queue.transport == transport::RC && sges.is_empty(),
         _ => false,
     };
+    let is_known =
+        if opcode < verb::INVALIDATE { profile.verbs.contains(&opcode) } else { profile.windows };
     require!(
-        supported && profile.verbs.contains(&opcode) && send_flags & !profile.send_flags == 0,
+        supported && is_known && send_flags & !profile.send_flags == 0,
         Rule::SupportedRequest,
         "opcode {opcode}, flags {send_flags:#x}, {len} bytes"
     );
@@ -156,12 +161,17 @@ impl World {
         let SendWr { opcode, send_flags, .. } = *request;
         let (mut remote, mut ud, mut immediate, mut inline) =
             (Atomic::default(), Ud::default(), None, None);
+        let mut bind = BindMw::default();
         // SAFETY: the caller's promise; only what the opcode and the flags call for is read.
         unsafe {
             match opcode {
                 _ if queue.transport == transport::UD => ud = request.wr.ud,
                 verb::SEND | verb::SEND_WITH_IMM => {}
                 verb::COMPARE_SWAP | verb::FETCH_ADD => remote = request.wr.atomic,
+                verb::BIND => bind = request.bind_mw_tso_union.assume_init(),
+                verb::INVALIDATE => {
+                    remote.rkey = request.imm_data_invalidated_rkey_union.assume_init()
+                }
                 _ => {
                     (remote.remote_addr, remote.rkey) =
                         (request.wr.rdma.remote_addr, request.wr.rdma.rkey)
@@ -190,8 +200,19 @@ impl World {
         let flags = send_flags | if queue.signals_all { send_flag::SIGNALED } else { 0 };
         self.completion_queues[queue.send_completions].owe();
         let (len, segments, is_polled) = (total_len(sges), sges.len(), false);
-        let send =
-            Send { posted, opcode, flags, len, segments, inline, immediate, remote, ud, is_polled };
+        let send = Send {
+            posted,
+            opcode,
+            flags,
+            len,
+            segments,
+            inline,
+            immediate,
+            remote,
+            ud,
+            bind,
+            is_polled,
+        };
         self.queue_pairs[handle].sends.push_back(send);
         if profile.prompt {
             self.busy.insert(handle);

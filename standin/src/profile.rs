@@ -63,6 +63,8 @@ pub struct Profile {
     pub doorbell_modulus: Option<usize>,
     pub shared_queues: bool,
     pub multicast: bool,
+    /// Memory windows of type 2B.
+    pub windows: bool,
     pub resizes_completion_queues: bool,
     pub completion_channels: bool,
     pub completion_vectors: i32,
@@ -124,6 +126,7 @@ const INFINIBAND: Profile = Profile {
     doorbell_modulus: None,
     shared_queues: true,
     multicast: true,
+    windows: true,
     resizes_completion_queues: true,
     completion_channels: true,
     completion_vectors: 4,
@@ -168,6 +171,7 @@ const SMALL: Profile = Profile {
     shared_queues: false,
     completion_vectors: 1,
     thread_domains: false,
+    windows: false,
     flushes_unsignalled: false,
     ..ROCE
 };
@@ -233,6 +237,7 @@ const SIW: Profile = Profile {
     max_read_segments: 1,
     max_reads: 128,
     thread_domains: false,
+    windows: false,
     multicast: false,
     order: Order::ReadsLate,
     resets: false,

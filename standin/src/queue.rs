@@ -263,6 +263,8 @@ extern "C" fn ibv_destroy_qp(handle: Handle<Qp>) -> i32 {
         let excused = world.faults.excuses(handle.read().context);
         require!(!attached || excused, Rule::DetachBeforeDestroy, "it is still in a group");
         ensure(!attached, libc::EBUSY)?;
+        let has_window = world.has_window(handle, Handle::NULL);
+        world.check_unused(has_window, handle.read().context, "the queue pair")?;
         world.close_stream(handle);
         world.forget_requests(handle);
         let queue = world.queue_pairs.take(handle);

@@ -221,6 +221,8 @@ impl World {
             _ if send.inline.is_none() && send.posted.buffers.is_none() => {
                 Err(Setback::Failed(status::LOCAL_PROTECTION))
             }
+            _ if send.opcode == verb::BIND => self.bind(handle, send.bind),
+            _ if send.opcode == verb::INVALIDATE => self.invalidate(handle, send.remote.rkey),
             transport::RC => self.send_connected(handle),
             transport::UC => self.send_connected(handle).or(Ok(())),
             _ => {
@@ -259,6 +261,8 @@ impl World {
                 verb::WRITE | verb::WRITE_WITH_IMM => (completed::WRITE, completion.byte_len),
                 verb::READ => (completed::READ, send.len as u32),
                 verb::COMPARE_SWAP => (completed::COMPARE_SWAP, 8),
+                verb::BIND => (completed::BIND, completion.byte_len),
+                verb::INVALIDATE => (completed::INVALIDATE, completion.byte_len),
                 _ => (completed::FETCH_ADD, 8),
             };
         }
@@ -477,7 +481,7 @@ impl World {
         {
             return Err(self.refuse(target, event::QP_REQ_ERR, status::REMOTE_INVALID_REQUEST));
         }
-        let window = self.reach_remotely(peer.domain, remote_addr, send.len, rkey, right);
+        let window = self.reach_through(target, (remote_addr, send.len), rkey, right);
         let Some(window) = window.filter(|_| rkey != 0 || !peer.profile().checks_empty_key) else {
             return Err(self.refuse(target, event::QP_ACCESS_ERR, status::REMOTE_ACCESS));
         };

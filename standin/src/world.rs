@@ -1,7 +1,7 @@
 //! All the stand-in's state under one lock, and the way that calls enter and leave it.
 
 use crate::{
-    abi::{Ah, CmId, CompChannel, Context, Cq, Mr, ParentAttr, Pd, Qp, Srq, Td},
+    abi::{Ah, CmId, CompChannel, Context, Cq, Mr, Mw, ParentAttr, Pd, Qp, Srq, Td},
     address::Route,
     cm::Manager,
     completion::{CompletionQueue, Notifications},
@@ -13,6 +13,7 @@ use crate::{
     profile::MOST_CARDS,
     queue::{QueuePair, SharedQueue},
     rules::{Rule, require},
+    window::Window,
 };
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -40,6 +41,7 @@ pub struct World {
     /// Regions by lkey. A region's rkey is its lkey plus 1.
     pub keys: BTreeMap<u32, Handle<Mr>>,
     pub keys_made: u32,
+    pub windows: Table<Mw, Window>,
     pub routes: Table<Ah, (Handle<Pd>, Route)>,
     pub channels: Table<CompChannel, Notifications>,
     pub completion_queues: Table<Cq, CompletionQueue>,
@@ -86,7 +88,7 @@ macro_rules! objects {
     )*};
 }
 
-objects!(Pd, Td, Mr, Ah, CompChannel, Cq, Srq, Qp);
+objects!(Pd, Td, Mr, Mw, Ah, CompChannel, Cq, Srq, Qp);
 
 impl Object for Context {
     fn context(handle: Handle<Self>) -> Handle<Context> {

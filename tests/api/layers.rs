@@ -16,6 +16,7 @@ const LAYERS: &[&[&str]] = &[
     &["device"],
     &["queue"],
     &["connection", "endpoint", "mad"],
+    &["transfer"],
     &["call"],
     &["fuzz"],
 ];

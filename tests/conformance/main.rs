@@ -27,4 +27,5 @@ mod placement;
 mod pool;
 mod settings;
 mod shared_receives;
+mod transfer;
 mod windows;

@@ -16,3 +16,4 @@ mod paths;
 mod stock;
 #[path = "../support/mod.rs"]
 mod support;
+mod transfers;

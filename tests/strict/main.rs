@@ -23,5 +23,6 @@ mod support;
 mod sweep;
 #[path = "../../src/fabric/verbs/sys/types.rs"]
 mod sys;
+mod transfers;
 
 use support::standin;

@@ -18,7 +18,7 @@ use verbline::{
 };
 
 /// Runs `body` on two default devices, and checks that it leaves nothing behind.
-fn on_default_devices(
+pub fn on_default_devices(
     set: fn(DeviceBuilder) -> DeviceBuilder,
     body: impl Fn(&[Device; 2]) -> Outcome,
 ) {
@@ -36,11 +36,11 @@ fn on_default_devices(
     });
 }
 
-fn on(body: impl AsyncFn(&[Device; 2]) -> Outcome) {
+pub fn on(body: impl AsyncFn(&[Device; 2]) -> Outcome) {
     on_default_devices(|builder| builder, |devices| support::block_on(body(devices)));
 }
 
-async fn connect(
+pub async fn connect(
     [near, far]: &[Device; 2],
     fabrics: &[FabricKind],
 ) -> verbline::Result<[Connection; 2]> {
@@ -49,7 +49,7 @@ async fn connect(
     try_join!(dialler.connect(listener.local_addr()), listener.accept()).map(Into::into)
 }
 
-fn set_port(card: usize, is_up: bool) {
+pub fn set_port(card: usize, is_up: bool) {
     standin::raise(card, if is_up { IBV_EVENT_PORT_ACTIVE } else { IBV_EVENT_PORT_ERR } as u32, 1);
 }
 

@@ -18,6 +18,7 @@ mod payload;
 mod process;
 mod run;
 pub mod standin;
+mod transfers;
 mod work;
 
 pub use census::Census;
@@ -31,6 +32,7 @@ pub use run::{
     Outcome, PATIENCE, WakeFlag, block_on, block_on_long, eventually, is_emulated, pause,
     poll_once, require, run, scaled, skip, skippable,
 };
+pub use transfers::{expect_transfers, open_rails, race_transfers};
 pub use work::{Work, converse, is_loss};
 
 /// Makes a test of `async fn NAME<T: Tested>() -> Outcome` for each transport that is listed.

@@ -96,11 +96,15 @@ impl Session {
         self.run_soon(env);
     }
 
-    /// One of its two halves is gone.
+    pub fn add_handle(&mut self) {
+        self.handles += 1;
+    }
+
+    /// One of its halves, leases and transfers is gone.
     pub fn lose_handle(&mut self, env: &mut Env<'_>) {
-        self.run_soon(env);
-        self.ending.handles_lost += 1;
-        if self.ending.handles_lost == 2 {
+        self.handles -= 1;
+        if self.handles == 0 {
+            self.run_soon(env);
             self.phase = Phase::Lingering;
             let linger = Linger::new(LINGER.max(self.settings.peer_timeout), self.delivered());
             self.ending.linger.get_or_insert(linger);
@@ -117,7 +121,8 @@ impl Session {
 
     /// A count that changes when the peer takes something. Heartbeats leave it alone.
     fn delivered(&self) -> u64 {
-        self.sender.movement()[1] + self.ending.signs_of_reading
+        let transferred = self.transfers.as_ref().map_or(0, |transfers| transfers.moved());
+        self.sender.movement()[1] + self.ending.signs_of_reading + transferred
     }
 
     /// How much the carrier has delivered, as requests or bytes, and whether that is all it was given.
@@ -133,7 +138,9 @@ impl Session {
     #[inline]
     pub fn is_lingering(&self) -> bool {
         self.ending.linger.is_some() && self.failure.is_none() && {
-            let has_said_all = self.ending.fin_posted.is_some() && !self.receiver.owes_stop();
+            let has_said_all = self.ending.fin_posted.is_some()
+                && !self.receiver.owes_stop()
+                && self.transfers.as_ref().is_none_or(|transfers| !transfers.has_records());
             !has_said_all || !self.delivery().1
         }
     }
@@ -159,7 +166,8 @@ impl Session {
 
     /// Destroys the paths of one that is closed, and says whether none is left.
     pub fn release_paths(&mut self, env: &mut Env<'_>) -> bool {
-        if !self.queue_paths().all(|path| path.has_stopped()) {
+        let has_rails = self.transfers.as_ref().is_some_and(|transfers| transfers.has_rails());
+        if has_rails || !self.queue_paths().all(|path| path.has_stopped()) {
             return false;
         }
         self.receiver.leave_path(env.budget(self.place));

@@ -171,6 +171,7 @@ impl Session {
         let outcome = match frame {
             _ if frame.is_data() => self.receiver.on_data(frame, payload, env.budget(self.place)),
             Frame::Resume => return self.on_step(env, way, payload),
+            Frame::Transfer => return self.on_transfer_frame(env, payload),
             Frame::Cts(_) | Frame::FragmentCts | Frame::BulkAddress
                 if self.carrier == Carrier::None =>
             {

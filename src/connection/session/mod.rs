@@ -1,9 +1,9 @@
 //! One connection: the protocol's [`Sender`](crate::proto::connection::Sender) and
 //! [`Receiver`](crate::proto::connection::Receiver), joined to whichever path carries them.
 //!
-//! Each file calls only those before it: `state`, `stall`, `transmit`, `rendezvous`, then the change
-//! of path in `resume`, `joining` and `steer`, then `frames`, `socket` and `progress`, and last what
-//! handles and timers call.
+//! Each file calls only those before it: `state`, `stall`, `transmit`, `transfer_frames`,
+//! `rendezvous`, then the change of path in `resume`, `joining` and `steer`, then `frames`, `socket`,
+//! `transfer_progress` and `progress`, and last what handles and timers call.
 
 mod burst;
 mod close;
@@ -24,6 +24,9 @@ mod stall;
 mod state;
 mod steer;
 mod steering;
+mod transfer_frames;
+mod transfer_handles;
+mod transfer_progress;
 mod transmit;
 
 pub(crate) use close::Flush;

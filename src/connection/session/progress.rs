@@ -20,6 +20,9 @@ impl Session {
         if let Err(error) = self.take_stock(env) {
             self.fail(env, error);
         }
+        if self.transfers.is_some() {
+            self.advance_transfers(env);
+        }
         if self.failure.is_some() {
             // A receive that failed ends the reader's wait.
             return env.io.waiters.notify(&mut self.readers);
@@ -27,6 +30,9 @@ impl Session {
         self.transmit(env, flush);
         self.transmit_control(env);
         self.ring_doorbell(env);
+        if self.transfers.is_some() {
+            self.transmit_transfers(env);
+        }
         if self.receiver.owes_credits_for_fragments(env.budget(self.place))
             || self.receiver.owes_credits()
         {

@@ -78,11 +78,15 @@ impl Session {
             && self.carrier != Carrier::None
             && (!has_bulk || self.bulk().is_some_and(|bulk| bulk.queue_pair.is_ready()))
         {
-            let (own, allocator) = (self.receiver.fetches.bytes(), &env.io.allocator);
+            let own = self.receiver.fetches.bytes();
             let is_urgent = is_needed || (self.stall.of_reading && own + len <= SOCKET_BUFFER);
             if !(is_urgent || env.shared.fetched.allows(own, len)) || !(has_bulk || is_alone) {
                 break;
             }
+            if is_alone && self.fetch_striped(env, len) {
+                break;
+            }
+            let allocator = &env.io.allocator;
             if self.carrier == Carrier::Stream {
                 self.receiver.fetches.start_on_stream();
                 break;

@@ -161,6 +161,7 @@ impl Session {
             Ok(copy)
         })?;
         self.set_carrier(env, carrier);
+        self.transfers.iter_mut().for_each(|transfers| transfers.restart());
         self.note_path(env, medium);
         if self.phase == Phase::Meeting {
             self.phase = Phase::Waiting;

@@ -38,8 +38,10 @@ impl Session {
                 env.io.counters.doorbells += 1;
                 let is_awaited =
                     env.io.waiters.any_waits(&self.watchers) || !self.room_waiters.is_empty();
-                let leaves_work =
-                    is_awaited || stream.unwritten() > 0 || self.sender.can_transmit();
+                let leaves_work = is_awaited
+                    || stream.unwritten() > 0
+                    || self.sender.can_transmit()
+                    || self.transfers.as_ref().is_some_and(|transfers| transfers.has_frames());
                 self.confirm();
                 self.burst.resume();
                 outcome.map(|()| leaves_work || self.ending.fin_posted.is_some())
@@ -89,8 +91,9 @@ impl Session {
 
     /// Whether the socket may hold something that cannot wait for the program to ask for a message.
     pub(super) fn must_read(&self) -> bool {
-        let is_held_back =
-            self.sender.has_large() || (self.sender.unsent() > 0 && !self.sender.can_transmit());
+        let is_held_back = self.sender.has_large()
+            || (self.sender.unsent() > 0 && !self.sender.can_transmit())
+            || self.transfers.as_ref().is_some_and(|transfers| transfers.is_active());
         self.stream.as_ref().is_some_and(|stream| {
             let is_usual =
                 self.carrier == Carrier::Stream && self.phase == Phase::Held && !stream.has_hung_up;

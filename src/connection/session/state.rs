@@ -8,6 +8,7 @@ use super::{
         settings::Settings,
         stream::Stream,
         token::Token,
+        transfer::Transfers,
     },
     burst::Burst,
     routes::Attempt,
@@ -18,6 +19,7 @@ use crate::{
     fabric::{CmAddresses, tcp::Socket},
     poller::{Linger, WaitList, WaitQueue},
     proto::connection::{Receiver, Secret, Sender},
+    qp::QueuePair,
 };
 use std::{
     sync::Arc,
@@ -31,7 +33,7 @@ pub(in crate::connection) enum Phase {
     Meeting,
     /// The same, until its halves are made.
     Waiting,
-    /// One or both of its halves.
+    /// Any of its halves, leases and transfers.
     Held,
     /// Nobody: it delivers what is left.
     Lingering,
@@ -54,7 +56,6 @@ pub(super) struct Ending {
     pub fin_posted: Option<u64>,
     /// When the kernel is next asked whether it has delivered all, and the pause before that.
     pub next_check: Option<(Instant, Duration)>,
-    pub handles_lost: u8,
     pub linger: Option<Linger>,
     /// Frames by which the peer showed that it reads.
     pub signs_of_reading: u64,
@@ -101,6 +102,10 @@ pub(in crate::connection) struct Session {
     /// Paths that are joining, or stopping.
     pub(super) spares: Vec<QueuePath>,
     pub(super) steering: Box<Steering>,
+    /// Made for the first lease or transfer of either end.
+    pub(super) transfers: Option<Box<Transfers>>,
+    /// Its two halves, and its leases and transfers.
+    pub(super) handles: usize,
     /// A route or a deadline needs a look.
     pub(super) must_steer: bool,
     /// It is counted among the poller's urgent sockets.
@@ -159,6 +164,8 @@ impl Session {
             stream: socket.take().map(|socket| Box::new(Stream::new(socket, max_message_size))),
             spares: Vec::new(),
             steering: Box::new(Steering::new(secret, now)),
+            transfers: None,
+            handles: 2,
             must_steer: false,
             is_urgent: false,
             burst: Burst::new(),
@@ -205,6 +212,10 @@ impl Session {
     #[inline]
     pub fn path_in(&mut self, slot: u8) -> Option<&mut QueuePath> {
         self.queue_paths().find(|path| path.slot == slot)
+    }
+
+    pub fn rail_in(&mut self, slot: u8) -> Option<&mut QueuePair> {
+        self.transfers.as_mut()?.rail_in(slot)
     }
 
     pub(super) fn set_carrier(&mut self, env: &mut Env<'_>, carrier: Carrier) {
@@ -331,6 +342,7 @@ impl Session {
                 env.io.cm().close(id);
             }
         }
+        self.transfers.iter_mut().for_each(|transfers| transfers.fail(env.io, &cause));
         self.close_stream(env);
         self.steering.on_settled.take().into_iter().for_each(|tell| tell(false));
         self.sender.discard(cause.clone());
@@ -348,6 +360,8 @@ impl Session {
         let pairs = self.queue_paths().flat_map(QueuePath::queue_pairs_mut);
         // SAFETY: the caller's promise.
         pairs.for_each(|pair| unsafe { pair.abort(cause) });
+        // SAFETY: likewise.
+        self.transfers.take().into_iter().for_each(|transfers| unsafe { transfers.abort(cause) });
         self.stream.take().inspect(|stream| stream.socket.hang_up());
         self.failure = Some(cause.clone());
         self.sender.discard(cause.clone());

@@ -7,7 +7,10 @@ use crate::{
     Error, ErrorKind, Result,
     buffers::{Allocator, Buffer},
     fabric::tcp::Socket,
-    proto::connection::{FRAME_SIZE, Violation},
+    proto::{
+        connection::{FRAME_SIZE, Frame, Header, Violation},
+        transfer,
+    },
 };
 use bytes::Buf;
 use rustix::io::Errno;
@@ -98,7 +101,10 @@ impl Reader {
             let header = u64::from_le_bytes(self.header);
             let (bits, len) = (header as u32, (header >> 32) as usize);
             self.last_len = if len > 0 { len } else { self.last_len };
-            if len > self.longest {
+            let is_transfer = || Header::decode(bits).is_ok_and(|it| it.frame == Frame::Transfer);
+            if len > FRAME_SIZE
+                && len > if is_transfer() { transfer::Frame::MAX_LEN } else { self.longest }
+            {
                 return Err(Violation("a message above the agreed limit").into());
             } else if len == chunk.len() {
                 self.frames.push_back((bits, chunk));

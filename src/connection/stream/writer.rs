@@ -3,6 +3,7 @@
 use super::reader::HEADER_LEN;
 use crate::{
     buffers::{Allocator, SharedBuffer},
+    copy::RawSlice,
     defer::Section,
     fabric::tcp::Socket,
 };
@@ -63,6 +64,32 @@ impl Writer {
                 self.pieces.push_back(Piece::Payload(copy.freeze()));
             }
             Err(_) => self.outcome = Err(Errno::NOMEM),
+        }
+    }
+
+    /// Like [`Self::write_from`] for the payload of its only piece, a header. The first of `slices` is
+    /// a place for that.
+    ///
+    /// # Safety
+    /// The other slices are readable.
+    pub unsafe fn write_raw(&mut self, slices: &mut [RawSlice], allocator: &Allocator) {
+        let Some(Piece::Header(header, _)) = self.pieces.pop_back() else { return };
+        slices[0] = RawSlice::new(header.as_ptr(), HEADER_LEN);
+        // SAFETY: the caller's promise.
+        self.outcome = unsafe { self.socket.send_raw(slices) };
+        let (written, len) = (self.outcome.unwrap_or(0), RawSlice::total_len(slices));
+        self.is_full = written < len;
+        match written < HEADER_LEN {
+            true => self.pieces.push_back(Piece::Header(header, written as u8)),
+            false => self.headers_written += 1,
+        }
+        if let rest @ 1.. = len - written.max(HEADER_LEN) {
+            let Ok(mut copy) = allocator.take_for_copy(rest) else {
+                return self.outcome = Err(Errno::NOMEM);
+            };
+            // SAFETY: the caller's promise.
+            unsafe { RawSlice::copy_end(slices, copy.grow(rest)) };
+            self.pieces.push_back(Piece::Payload(copy.freeze()));
         }
     }
 

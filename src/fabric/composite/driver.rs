@@ -3,11 +3,11 @@
 use super::keys::{KeyCache, Keys};
 use crate::{
     Error, Result,
-    address::{Gid, Lid, Psn, QueuePairAddress},
+    address::{Gid, Lid, LocalKey, Psn, QueuePairAddress},
     fabric::{
         CmAddresses, CmEvent, CmId, Completion, ConnectionManager, Driver, Event, Fabric, Job,
-        PartlyPosted, Polled, Posted, QueueGrant, QueueId, QueueSpec, Ready, ReceiveRequest,
-        ReceiveTarget, Selector, SendRequest, Service, Sge, SharedQueueId, WorkId,
+        MemoryWindow, PartlyPosted, Polled, Posted, QueueGrant, QueueId, QueueSpec, Ready,
+        ReceiveRequest, ReceiveTarget, Selector, SendRequest, Service, Sge, SharedQueueId, WorkId,
     },
     info::{DeviceEvent, FabricKind},
 };
@@ -191,7 +191,8 @@ impl Driver for CompositeDriver {
         sges: &[Sge],
     ) -> Result<Posted, PartlyPosted> {
         let member = find(&mut self.members, queue.member());
-        let sges = if member.keys.is_some() {
+        let is_primary = |it: &SendRequest| it.flags & SendRequest::MEMBER_KEYS == 0;
+        let sges = if member.keys.is_some() && requests.first().is_some_and(is_primary) {
             let count = requests.iter().map(|request| usize::from(request.segments)).sum();
             member.translate(&sges[..count], &mut self.sges).map_err(|error| (0, error))?
         } else {
@@ -289,6 +290,18 @@ impl Driver for CompositeDriver {
 
     fn detach(&mut self, queue: QueueId, group: Gid, lid: Lid) -> Result<()> {
         self.of(queue.member()).detach(queue.local(), group, lid)
+    }
+
+    fn create_window(&mut self, queue: QueueId) -> Result<MemoryWindow> {
+        self.of(queue.member()).create_window(queue.local())
+    }
+
+    fn share(&mut self, queue: QueueId, key: LocalKey) -> bool {
+        self.of(queue.member()).share(queue.local(), key)
+    }
+
+    fn reach(&mut self, queue: QueueId, key: LocalKey, at: u64, len: usize) -> Option<NonNull<u8>> {
+        self.of(queue.member()).reach(queue.local(), key, at, len)
     }
 
     fn raw_handles(&self, queue: QueueId) -> Option<[NonNull<c_void>; 3]> {

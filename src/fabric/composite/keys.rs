@@ -3,7 +3,7 @@
 use crate::{
     Error, Result,
     address::LocalKey,
-    fabric::{Fabric, Region, Sge},
+    fabric::{Fabric, Region, Registered, Sge},
     sync::Mutex,
 };
 use std::{
@@ -75,15 +75,16 @@ impl Keys {
         Ok(known)
     }
 
-    fn key_for(&self, member: usize, key: LocalKey) -> Result<LocalKey> {
+    pub fn registered_with(&self, member: usize, key: LocalKey) -> Result<Registered> {
         let found = self.regions.lock().get(&key).cloned().ok_or_else(Error::foreign_buffer)?;
         let Registrations { len, writable, by_member, .. } = &mut *found.lock();
         let start = by_member[0].as_ref().ok_or_else(Error::foreign_buffer)?.start();
         Ok(match &mut by_member[member] {
-            Some(region) => region.key(),
+            Some(region) => region.registered(),
             none => {
                 // SAFETY: the memory is mapped for as long as these registrations last.
-                none.insert(unsafe { self.members[member].register(start, *len, *writable) }?).key()
+                let region = unsafe { self.members[member].register(start, *len, *writable) }?;
+                none.insert(region).registered()
             }
         })
     }
@@ -147,6 +148,8 @@ impl KeyCache {
         {
             self.known.clear();
         }
-        self.keys.key_for(self.member, key).inspect(|&own| self.known.push((key, own)))
+        let own = self.keys.registered_with(self.member, key)?.key;
+        self.known.push((key, own));
+        Ok(own)
     }
 }

@@ -7,11 +7,12 @@ mod driver;
 mod keys;
 
 use super::{
-    Access, Driver, Exposure, Fabric, PortChoice, Region, Route, RouteTarget, Selector, Sge, Site,
+    Access, Driver, Exposure, Fabric, PortChoice, Region, Registered, Route, RouteTarget, Selector,
+    Sge, Site,
 };
 use crate::{
     Result,
-    address::RemoteKey,
+    address::{LocalKey, RemoteKey},
     info::{DeviceInfo, FabricKind, PortInfo},
 };
 use keys::Keys;
@@ -103,6 +104,13 @@ impl Fabric for Composite {
                 }
                 None => self.unshared().register(start, len, writable),
             }
+        }
+    }
+
+    fn registered_with(&self, member: u8, key: LocalKey) -> Result<Registered> {
+        match &self.keys {
+            Some(keys) => keys.registered_with(member.into(), key),
+            None => self.primary().registered_with(member, key),
         }
     }
 

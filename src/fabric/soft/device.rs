@@ -1,4 +1,4 @@
-//! What a software fabric looks like as a device: one port, and every feature.
+//! What a software fabric looks like as a device: one port, and every feature but a card's memory windows.
 
 use crate::{
     Error, ErrorKind, Result,
@@ -43,6 +43,7 @@ pub(crate) fn device_info(
         ack_timeout: true,
         reset_in_place: true,
         atomics: true,
+        memory_windows: false,
         multicast: true,
         shared_receive_queues: true,
         selective_signalling: true,

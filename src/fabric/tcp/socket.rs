@@ -4,6 +4,7 @@ use super::{
 };
 use crate::{
     Error, Result,
+    copy::RawSlice,
     fabric::{CmAddresses, Descriptor},
 };
 use rustix::{
@@ -122,6 +123,14 @@ impl Socket {
                 net::sendmsg(self, parts, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL)
             }
         }
+    }
+
+    /// # Safety
+    /// The slices are readable.
+    pub unsafe fn send_raw(&self, parts: &[RawSlice]) -> Result<usize, Errno> {
+        // SAFETY: an `IoSlice` is an `iovec` too, and only the kernel follows its pointer.
+        let parts = unsafe { std::slice::from_raw_parts(parts.as_ptr().cast(), parts.len()) };
+        net::sendmsg(self, parts, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL)
     }
 
     /// Fills `first`, and then `second`.

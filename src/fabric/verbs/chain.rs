@@ -1,8 +1,11 @@
 //! Work requests, linked once, so that a post writes only the fields that change.
 
-use super::handle::{Plain, check};
 use super::sys::{ibv_wr_opcode::*, *};
-use crate::fabric::{ReceiveRequest, SendRequest, Sge, Verb, WorkId};
+use super::{
+    handle::{Plain, check},
+    memory::remote_rights,
+};
+use crate::fabric::{Binding, ReceiveRequest, SendRequest, Sge, Verb, WorkId};
 use std::{
     ffi::c_int,
     io,
@@ -160,7 +163,7 @@ impl Chain<ibv_send_wr> {
 }
 
 /// # Safety
-/// The request's route, if it has one, is live.
+/// The request's route or binding, if it has one, is live.
 #[inline]
 unsafe fn fill_verb(link: &mut ibv_send_wr, request: &SendRequest) {
     link.send_flags &= u32::from(SendRequest::IMMEDIATE - 1);
@@ -194,6 +197,23 @@ unsafe fn fill_verb(link: &mut ibv_send_wr, request: &SendRequest) {
             let (remote_addr, rkey) = (address.get(), key.get());
             link.wr.atomic = atomic_t { remote_addr, compare_add: add, swap: 0, rkey };
             IBV_WR_ATOMIC_FETCH_AND_ADD
+        }
+        Verb::Bind(binding) => {
+            // SAFETY: the caller's promise.
+            let Binding { window, region, address, len, access } = unsafe { binding.read() };
+            let bind_info = ibv_mw_bind_info {
+                mr: ptr::with_exposed_provenance_mut(region.0.get()),
+                addr: address,
+                length: len,
+                mw_access_flags: remote_rights(access).0,
+            };
+            let mw = ptr::with_exposed_provenance_mut(window.handle.0.get());
+            link.bind_mw_tso_union.bind_mw = bind_mw_t { mw, rkey: window.key.get(), bind_info };
+            IBV_WR_BIND_MW
+        }
+        Verb::Invalidate(key) => {
+            link.imm_data_invalidated_rkey_union.invalidated_rkey = key.get();
+            IBV_WR_LOCAL_INV
         }
     };
 }

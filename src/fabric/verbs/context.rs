@@ -100,6 +100,12 @@ impl Context {
         unsafe { (*self.handle.as_ptr()).num_comp_vectors }.max(1) as usize
     }
 
+    pub fn has_windows(&self) -> bool {
+        let type_2 = ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2A.0
+            | ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B.0;
+        self.attributes.device_cap_flags & type_2 != 0
+    }
+
     pub fn has_atomics(&self) -> bool {
         self.attributes.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE
     }

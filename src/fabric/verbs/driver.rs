@@ -16,8 +16,8 @@ use crate::{
     Error, ErrorKind, Result,
     address::{Gid, Lid, Psn, QueuePairAddress},
     fabric::{
-        CmAddresses, CmId, Completion, ConnectionManager, Driver, Event, Job, Polled, Posted,
-        QueueGrant, QueueId, QueueSpec, Ready, ReceiveRequest, ReceiveTarget, Selector,
+        CmAddresses, CmId, Completion, ConnectionManager, Driver, Event, Job, MemoryWindow, Polled,
+        Posted, QueueGrant, QueueId, QueueSpec, Ready, ReceiveRequest, ReceiveTarget, Selector,
         SendRequest, Service, Sge, SharedQueueId, WorkId, driver::PartlyPosted,
     },
     info::DeviceEvent,
@@ -479,6 +479,11 @@ impl Driver for CardDriver {
     fn detach(&mut self, queue: QueueId, group: Gid, lid: Lid) -> Result<()> {
         self.begin_change()?;
         self.queues.pairs[queue.0].pair.detach(group, lid)
+    }
+
+    fn create_window(&mut self, queue: QueueId) -> Result<MemoryWindow> {
+        self.begin_change()?;
+        self.queues.pairs[queue.0].pair.create_window()
     }
 
     fn raw_handles(&self, queue: QueueId) -> Option<[NonNull<c_void>; 3]> {

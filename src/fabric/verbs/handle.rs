@@ -32,6 +32,7 @@ objects! {
     ibv_pd: ibv_dealloc_pd,
     ibv_td: ibv_dealloc_td,
     ibv_mr: ibv_dereg_mr,
+    ibv_mw: ibv_dealloc_mw,
     ibv_ah: ibv_destroy_ah,
     ibv_comp_channel: ibv_destroy_comp_channel,
     ibv_cq: ibv_destroy_cq,

@@ -11,7 +11,7 @@ use crate::{
     Result,
     address::{LocalKey, RemoteAddress, RemoteKey},
     error::ByteSize,
-    fabric::{Access, Exposure, HUGE_PAGE, Mapping, Region},
+    fabric::{Access, Exposure, HUGE_PAGE, Mapping, Region, region::Handle},
 };
 use std::{
     ffi::c_void,
@@ -25,13 +25,19 @@ use std::{
 pub(super) const READ_ONLY: Rights = Rights(0);
 pub(super) const WRITABLE: Rights = Rights::IBV_ACCESS_LOCAL_WRITE;
 
-/// Lets the bus reorder the card's accesses. A completion still follows all of them, so only a window,
-/// whose WRITEs must land in order, cannot have it.
+/// Lets the bus reorder the card's accesses. A completion still follows all of them, so only a
+/// `Window`, whose WRITEs must land in order, cannot have it.
 pub(super) const RELAXED: Rights = Rights::IBV_ACCESS_RELAXED_ORDERING;
+
+/// Those of memory that the card may write. Only that can take windows, as the kernel pins it for
+/// writing then.
+pub(super) fn writable_rights(context: &Context) -> Rights {
+    if context.has_windows() { WRITABLE | Rights::IBV_ACCESS_MW_BIND } else { WRITABLE }
+}
 
 pub(super) struct Registration {
     handle: Option<Owned<ibv_mr>>,
-
+    takes_windows: bool,
     /// Its provenance is exposed.
     start: NonZero<usize>,
     local_key: LocalKey,
@@ -74,7 +80,7 @@ impl Registration {
             }
         };
         address.expose_provenance();
-        Self::wrap(context, handle, start.addr(), format_args!("{}", ByteSize(len)))
+        Self::wrap(context, handle, rights, start.addr(), format_args!("{}", ByteSize(len)))
     }
 
     pub fn of_dmabuf(
@@ -87,17 +93,19 @@ impl Registration {
         // Any address will do that is not 0 and lies at the same place in its page as `offset`.
         let start = const { NonZero::new(HUGE_PAGE).unwrap() } | offset as usize;
         let (domain, address) = (context.domain.as_ptr(), start.get() as u64);
-        let rights = (remote_rights(access) | WRITABLE).0 as i32;
+        let rights = remote_rights(access) | writable_rights(context);
         // SAFETY: the domain is live, the region is new, and the kernel keeps the dma-buf.
         let handle = unsafe {
-            Owned::new(ibv_reg_dmabuf_mr(domain, offset, len, address, fd.as_raw_fd(), rights))
+            let (fd, rights) = (fd.as_raw_fd(), rights.0 as i32);
+            Owned::new(ibv_reg_dmabuf_mr(domain, offset, len, address, fd, rights))
         };
-        Self::wrap(context, handle, start, format_args!("{} of a dma-buf", ByteSize(len)))
+        Self::wrap(context, handle, rights, start, format_args!("{} of a dma-buf", ByteSize(len)))
     }
 
     fn wrap(
         context: &Arc<Context>,
         handle: io::Result<Owned<ibv_mr>>,
+        rights: Rights,
         start: NonZero<usize>,
         what: std::fmt::Arguments<'_>,
     ) -> Result<Self> {
@@ -107,7 +115,7 @@ impl Registration {
         let ibv_mr { lkey, rkey, .. } = unsafe { *handle.as_ptr() };
         Ok(Self {
             handle: Some(handle),
-
+            takes_windows: rights.0 & Rights::IBV_ACCESS_MW_BIND.0 != 0,
             start,
             local_key: LocalKey::new(lkey),
             remote_key: RemoteKey::new(rkey),
@@ -140,6 +148,11 @@ impl Region for Registration {
 
     fn key(&self) -> LocalKey {
         self.local_key
+    }
+
+    fn handle(&self) -> Option<Handle> {
+        let handle = self.handle.as_ref().filter(|_| self.takes_windows)?;
+        Some(Handle(handle.raw().expose_provenance()))
     }
 }
 

@@ -42,7 +42,7 @@ use crate::{
 };
 use context::Context;
 use discovery::Cards;
-use memory::{READ_ONLY, RELAXED, Registration, WRITABLE, remote_rights};
+use memory::{READ_ONLY, RELAXED, Registration, WRITABLE, remote_rights, writable_rights};
 use port::Port;
 use std::{ffi::c_void, net::IpAddr, os::fd::BorrowedFd, ptr::NonNull, sync::Arc, time::Instant};
 
@@ -175,7 +175,8 @@ impl Fabric for Card {
     }
 
     fn allocate(&self, len: usize) -> Result<Box<dyn Region>> {
-        Ok(Box::new(Registration::with_rights(&self.context, len, self.ordered(WRITABLE))?))
+        let rights = self.ordered(writable_rights(&self.context));
+        Ok(Box::new(Registration::with_rights(&self.context, len, rights)?))
     }
 
     unsafe fn register(
@@ -184,7 +185,8 @@ impl Fabric for Card {
         len: usize,
         writable: bool,
     ) -> Result<Box<dyn Region>> {
-        let rights = self.ordered(if writable { WRITABLE } else { READ_ONLY });
+        let rights =
+            self.ordered(if writable { writable_rights(&self.context) } else { READ_ONLY });
         // SAFETY: the caller's promise.
         Ok(Box::new(unsafe { Registration::new(&self.context, start, len, rights) }?))
     }

@@ -13,8 +13,10 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    address::{Gid, Lid, Mtu, Psn, QueuePairAddress, QueuePairNumber},
-    fabric::{Access, Ece, Job, QueueSpec, RouteTarget, TransportKind},
+    address::{Gid, Lid, Mtu, Psn, QueuePairAddress, QueuePairNumber, RemoteKey},
+    fabric::{
+        Access, Ece, Job, MemoryWindow, QueueSpec, RouteTarget, TransportKind, region::Handle,
+    },
     info::FabricKind,
     sync::Mutex,
 };
@@ -38,6 +40,8 @@ pub(super) struct QueuePair {
 }
 
 struct State {
+    /// Dropped first, as one that is bound keeps its queue pair from being destroyed.
+    windows: Vec<Owned<ibv_mw>>,
     /// `None` once destroyed.
     handle: Option<Owned<ibv_qp>>,
     /// Counts stops and resets, so that a connection begun before one does not finish after it.
@@ -108,6 +112,7 @@ impl QueuePair {
         let number = QueuePairNumber::new(unsafe { (*raw.as_ptr()).qp_num });
         let place = (spec.port.number, 0);
         let state = State {
+            windows: Vec::new(),
             handle: Some(handle),
             life: 0,
             psn: spec.psn,
@@ -254,6 +259,18 @@ impl QueuePair {
         self.enter(&state, target, Plain::zeroed(), Mask(0))
     }
 
+    pub fn create_window(&self) -> Result<MemoryWindow> {
+        let domain = self.context.domain.as_ptr();
+        // SAFETY: the domain is live, and the window is new.
+        let window = unsafe { Owned::new(ibv_alloc_mw(domain, ibv_mw_type::IBV_MW_TYPE_2)) }
+            .map_err(|cause| self.context.error("make a memory window", cause))?;
+        // SAFETY: the window is live, and the library does not change the key of this type.
+        let key = RemoteKey::new(unsafe { (*window.as_ptr()).rkey });
+        let handle = Handle(window.raw().expose_provenance());
+        self.state.lock().windows.push(window);
+        Ok(MemoryWindow { handle, key })
+    }
+
     pub fn attach(&self, group: Gid, lid: Lid) -> Result<()> {
         let mut state = self.state.lock();
         state.change_membership(group, lid, ibv_attach_mcast).map_err(|cause| {
@@ -290,6 +307,7 @@ impl QueuePair {
         groups
             .retain(|&(group, lid)| state.change_membership(group, lid, ibv_detach_mcast).is_err());
         state.groups = groups;
+        state.windows.clear();
         self.context.destroy(&mut state.handle, "destroy a queue pair")
     }
 

@@ -32,6 +32,8 @@ pub(super) struct Announced {
     rest: Option<Remainder>,
     /// Those that are going in fragments, by their ids.
     fragments: VecDeque<(u64, Remainder)>,
+    /// The one that a transfer is writing, whatever becomes of the path.
+    striped: Option<u64>,
     /// The sends that the bulk queue pair was given.
     pub bulk_sends: u64,
     /// The bytes of those that are wholly posted.
@@ -94,6 +96,21 @@ impl Announced {
         Ok(())
     }
 
+    /// The buffers of the oldest message, which the receiver wants written over rails.
+    pub fn start_striped(&mut self, all: &Announcements) -> Result<Parts, Violation> {
+        if self.striped.is_some() || self.rest.is_some() {
+            return Err(UNANNOUNCED);
+        }
+        let (id, mut rest) = self.take_next(all)?;
+        (self.striped, self.cleared) = (Some(id), self.cleared + 1);
+        Ok(rest.take(usize::MAX, usize::MAX))
+    }
+
+    /// The receiver has that one whole.
+    pub fn finish_striped(&mut self) {
+        self.striped.take().into_iter().for_each(|id| self.note_posted(id, 0));
+    }
+
     /// The next fragment, which the main queue pair sends as its `request`.
     pub fn next_fragment(&mut self, room: Room, request: u64) -> Option<Parts> {
         let (id, rest) = self.fragments.front_mut()?;
@@ -132,7 +149,9 @@ impl Announced {
         (count <= messages.len()).then_some(())?;
         messages.drain(..count).for_each(|(large, _)| _ = all.finish(large.id));
         messages.iter_mut().for_each(|(_, due)| *due = None);
-        *self = Self { messages, finished: landed, ..Self::default() };
+        let striped = self.striped;
+        let cleared = messages.front().is_some_and(|(large, _)| Some(large.id) == striped).into();
+        *self = Self { messages, cleared, striped, finished: landed, ..Self::default() };
         Some(())
     }
 

@@ -1,7 +1,8 @@
 //! Large messages on their way in: announced by an RTS, then fetched into one buffer each.
 //!
 //! The bytes come over the bulk queue pair, or else in fragments that are copied into place. Either
-//! end can choose fragments: the receiver by its CTS, and the sender by an empty bulk send.
+//! end can choose fragments: the receiver by its CTS, and the sender by an empty bulk send. A very large
+//! one may be striped over rails instead.
 
 use super::{
     header::Frame,
@@ -18,6 +19,8 @@ enum State {
     Filling(Buffer),
     /// It is to come over TCP as one fragment, which brings its buffer.
     Streaming,
+    /// A transfer is writing it, which outlives any path. Nothing else is under way meanwhile.
+    Striped,
     Complete,
 }
 
@@ -102,7 +105,8 @@ impl Fetches {
         let under_way = self.started - self.complete;
         // The receives for a message's later parts must come next in the queue.
         let last = self.started.checked_sub(1).map(|last| &self.messages[last]);
-        let is_blocked = matches!(last, Some(Large { in_parts: true, state: State::Posted, .. }));
+        let is_blocked = matches!(last, Some(Large { in_parts: true, state: State::Posted, .. }))
+            || self.is_striped();
         let next =
             self.messages.get(self.started).filter(|_| !is_blocked && under_way < MAX_FETCHES)?;
         Some(Fetch {
@@ -128,6 +132,25 @@ impl Fetches {
         self.unsent_fragment_cts = true;
     }
 
+    pub fn start_striped(&mut self) {
+        self.start(State::Striped);
+    }
+
+    pub fn is_striped(&self) -> bool {
+        matches!(self.messages.get(self.complete), Some(Large { state: State::Striped, .. }))
+    }
+
+    /// Takes the message that [is striped](Self::is_striped).
+    pub fn on_striped(&mut self, whole: Buffer) {
+        self.finish_oldest(whole);
+    }
+
+    fn finish_oldest(&mut self, whole: Buffer) {
+        let message = &mut self.messages[self.complete];
+        (message.front, message.state) = (Some(whole), State::Complete);
+        self.count_complete();
+    }
+
     /// The length of the fragment that is awaited on TCP.
     pub fn streaming_len(&self) -> Option<usize> {
         let message = self.messages.get(self.complete);
@@ -138,9 +161,7 @@ impl Fetches {
         if self.streaming_len() != Some(whole.len()) {
             return Err(Violation("a fragment of no message"));
         }
-        let message = &mut self.messages[self.complete];
-        (message.front, message.state) = (Some(whole), State::Complete);
-        self.count_complete();
+        self.finish_oldest(whole);
         Ok(())
     }
 
@@ -151,11 +172,12 @@ impl Fetches {
 
     /// Their path is gone, so all after those are to be asked for anew.
     pub(super) fn restart(&mut self) {
-        for message in self.messages.range_mut(self.complete..self.started) {
+        let kept = self.complete + usize::from(self.is_striped());
+        for message in self.messages.range_mut(kept..self.started) {
             (message.state, message.front) = (State::Announced, None);
             self.bytes -= message.len;
         }
-        (self.started, self.unsent_cts, self.unsent_fragment_cts) = (self.complete, 0, false);
+        (self.started, self.unsent_cts, self.unsent_fragment_cts) = (kept, 0, false);
     }
 
     fn start(&mut self, state: State) {

@@ -25,6 +25,8 @@ pub(crate) enum Frame {
     Rejoin(u16),
     /// On TCP, only something for the peer's kernel to acknowledge. On iWARP, only a count of receives.
     Ping,
+    /// A frame of the transfer protocol.
+    Transfer,
     /// Ready to send: the next message is large. In parts, it takes more than one send on the bulk queue pair.
     Rts {
         len: u32,
@@ -85,6 +87,7 @@ impl Header {
             Frame::Resume => (9, 0),
             Frame::Rejoin(attempt) => (10, attempt),
             Frame::Ping => (11, 0),
+            Frame::Transfer => (12, 0),
             Frame::Rts { len, in_parts } => {
                 return LARGE | if in_parts { IN_PARTS } else { 0 } | (len - 1);
             }
@@ -122,6 +125,7 @@ impl Header {
             (9, 0) => Frame::Resume,
             (10, attempt) => Frame::Rejoin(attempt),
             (11, 0) => Frame::Ping,
+            (12, 0) => Frame::Transfer,
             _ => return Err(Violation("an unknown kind of frame")),
         };
         Ok(Self { frame, credits: (bits >> 16) as u16 & 0x7ff })

@@ -107,6 +107,11 @@ impl Receiver {
         self.state == State::Open
     }
 
+    /// Whether the peer has ended its stream.
+    pub fn has_finished(&self) -> bool {
+        self.state == State::Finished
+    }
+
     pub fn is_all_read(&self) -> bool {
         self.frames.is_empty()
     }
@@ -163,6 +168,7 @@ impl Receiver {
     pub fn check_coming(&self, frame: Frame, len: usize) -> Result<(), Violation> {
         match frame {
             _ if self.state == State::Stopped || len <= FRAME_SIZE => Ok(()),
+            Frame::Transfer => Ok(()),
             Frame::Message if len > self.max_message_size => Err(ABOVE_LIMIT),
             Frame::Message if credits_for(len) <= self.window.promised() => Ok(()),
             Frame::Fragment if self.fetches.streaming_len() == Some(len) => Ok(()),
@@ -254,8 +260,10 @@ impl Receiver {
 
     pub fn on_fin(&mut self, budget: &mut Budget) -> Result<(), Violation> {
         let fetches = &self.fetches;
-        let is_cut_short =
-            fetches.is_filling() || fetches.has_unstarted() || fetches.streaming_len().is_some();
+        let is_cut_short = fetches.is_filling()
+            || fetches.has_unstarted()
+            || fetches.streaming_len().is_some()
+            || fetches.is_striped();
         if self.is_open() && is_cut_short {
             return Err(CUT_SHORT);
         }

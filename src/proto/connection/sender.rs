@@ -451,6 +451,15 @@ impl Sender {
         self.announced.on_fragment_cts(&self.backlog.large)
     }
 
+    /// The buffers of the message that the peer wants written over rails, unless it has stopped reading.
+    pub fn start_striped(&mut self) -> Result<Option<Parts>, Violation> {
+        (!self.peer_stopped).then(|| self.announced.start_striped(&self.backlog.large)).transpose()
+    }
+
+    pub fn finish_striped(&mut self) {
+        self.announced.finish_striped();
+    }
+
     /// The peer reads no more.
     pub fn on_stop(&mut self, stop: Frame) {
         (self.peer_stopped, self.peer_had) = (true, stop.frames_had(self.frames));

@@ -6,7 +6,7 @@ mod flow;
 mod handshake;
 mod messages;
 mod pressure;
-mod processes;
+pub mod processes;
 mod violations;
 
 use crate::support::*;

@@ -8,7 +8,7 @@ use verbline::Connection;
 const TIMEOUT: Duration = Duration::from_secs(2);
 const SIZES: [usize; 7] = [64, 64, 64, 300_000, 5000, 20_000, 1];
 
-async fn accept(child: &mut Peer) -> Outcome<Connection> {
+pub async fn accept(child: &mut Peer) -> Outcome<Connection> {
     if std::env::var_os("VERBLINE_STANDIN").is_some() {
         skip("the stand-in card does not reach other processes");
     }
@@ -19,7 +19,7 @@ async fn accept(child: &mut Peer) -> Outcome<Connection> {
     Ok(listener.accept().await?)
 }
 
-async fn connect(parent: &mut Peer) -> Outcome<Connection> {
+pub async fn connect(parent: &mut Peer) -> Outcome<Connection> {
     let address: String = parent.hear()?;
     Ok(open_device().connection().peer_timeout(TIMEOUT).connect(address).await?)
 }

@@ -206,6 +206,7 @@ impl Requester {
             Verb::FetchAdd { address, key, add } => {
                 Frame::FetchAdd { place: Place { address, key }, add }
             }
+            Verb::Bind(_) | Verb::Invalidate(_) => unreachable!("net makes no memory windows"),
         };
         let carried = if needs_answer(request) { 0 } else { len };
         self.unframed = Progress { cursor: Cursor::default(), left: carried as usize };

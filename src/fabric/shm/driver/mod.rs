@@ -26,7 +26,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    address::{Gid, Lid, Mtu, Psn, QKey, QueuePairAddress, QueuePairNumber},
+    address::{Gid, Lid, LocalKey, Mtu, Psn, QKey, QueuePairAddress, QueuePairNumber},
     fabric::{
         Completion, Driver, Event, Job, Polled, Posted, QueueGrant, QueueId, QueueSpec, Ready,
         ReceiveRequest, ReceiveTarget, Selector, SendRequest, Sge, SharedQueueId, Verb, WorkId,
@@ -43,6 +43,7 @@ use std::{
     collections::{BTreeSet, HashMap},
     net::IpAddr,
     os::fd::OwnedFd,
+    ptr::NonNull,
     sync::Arc,
     time::Instant,
 };
@@ -220,6 +221,10 @@ impl ShmDriver {
         Polled { completions: batch.len, busy }
     }
 
+    fn peer_of(&self, queue: QueueId) -> Option<usize> {
+        self.queues[queue.0].link.map(|link| self.links[link].peer)
+    }
+
     fn set_asleep(&mut self, asleep: bool) {
         self.asleep = asleep;
         self.sleeps += u64::from(asleep);
@@ -347,6 +352,21 @@ impl Driver for ShmDriver {
         // A sender that is not told only writes datagrams that are dropped here.
         let _ = groups::tell_senders(&self.names);
         Ok(())
+    }
+
+    fn share(&mut self, queue: QueueId, key: LocalKey) -> bool {
+        let channel = self.peer_of(queue).and_then(|peer| self.peers[peer].channel.as_ref());
+        channel.is_some_and(|channel| self.exports.lend(key, channel))
+    }
+
+    fn reach(&mut self, queue: QueueId, key: LocalKey, at: u64, len: usize) -> Option<NonNull<u8>> {
+        let peer = self.peer_of(queue)?;
+        let found = self.peers[peer].reach(key, at, len).or_else(|_| {
+            // The arena was in the socket before anything named it.
+            self.catch_up(peer);
+            self.peers[peer].reach(key, at, len)
+        });
+        NonNull::new(found.ok()?)
     }
 }
 

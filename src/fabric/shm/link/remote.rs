@@ -60,7 +60,7 @@ impl<'a> WindowGuard<'a> {
             Verb::CompareSwap { address, key, .. } | Verb::FetchAdd { address, key, .. } => {
                 (address, key, Access::ATOMIC)
             }
-            Verb::Send | Verb::SendTo { .. } => {
+            Verb::Send | Verb::SendTo { .. } | Verb::Bind(_) | Verb::Invalidate(_) => {
                 return Outcome::Denied(Status::REMOTE_INVALID_REQUEST);
             }
         };
