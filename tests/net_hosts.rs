@@ -1,5 +1,5 @@
 //! The net fabric between two hosts: two threads, each in a network namespace of its own, joined by
-//! a virtual cable. That takes privileges, so `scripts/test-netns` runs these.
+//! a virtual cable. That takes privileges, so `scripts/test net` runs these.
 
 mod support;
 
@@ -100,7 +100,7 @@ async fn linked(host: &mut Host, device: &Device) -> Outcome<QueuePair<Rc>> {
 }
 
 #[test]
-#[ignore = "needs network namespaces: run scripts/test-netns"]
+#[ignore = "needs network namespaces: run scripts/test net"]
 fn a_listener_serves_another_host_although_the_device_has_no_address() {
     for addresses in [IPV4, IPV6] {
         on_two_hosts(async |host| {
@@ -123,7 +123,7 @@ fn a_listener_serves_another_host_although_the_device_has_no_address() {
 }
 
 #[test]
-#[ignore = "needs network namespaces: run scripts/test-netns"]
+#[ignore = "needs network namespaces: run scripts/test net"]
 fn a_datagram_from_loopback_to_another_host_names_the_remedy() {
     on_two_hosts(async |host| {
         let reachable = host.open(IPV4)?.queue_pair::<Ud>().build()?;
@@ -136,7 +136,7 @@ fn a_datagram_from_loopback_to_another_host_names_the_remedy() {
 }
 
 #[test]
-#[ignore = "needs network namespaces: run scripts/test-netns"]
+#[ignore = "needs network namespaces: run scripts/test net"]
 fn an_endpoint_with_no_address_given_advertises_one_that_its_peer_reaches() {
     on_two_hosts(async |host| {
         let endpoint = Device::open("net")?.endpoint().build()?;
@@ -148,7 +148,7 @@ fn an_endpoint_with_no_address_given_advertises_one_that_its_peer_reaches() {
 }
 
 #[test]
-#[ignore = "needs network namespaces: run scripts/test-netns"]
+#[ignore = "needs network namespaces: run scripts/test net"]
 fn both_hosts_hear_a_run_of_full_datagrams_to_a_group() {
     for (addresses, group) in [(IPV4, "239.1.2.3"), (IPV6, "ff15::123"), (IPV4, "ff0e::5")] {
         on_two_hosts(async |host| {
@@ -207,19 +207,19 @@ fn a_send_fails_when_the_peer_is_cut_off(len: usize, has_receive: bool, delay: u
 }
 
 #[test]
-#[ignore = "needs network namespaces: run scripts/test-netns"]
+#[ignore = "needs network namespaces: run scripts/test net"]
 fn a_send_that_waits_for_a_receive_outlasts_a_busy_peer_but_not_a_cut_cable() {
     a_send_fails_when_the_peer_is_cut_off(8, false, 2500);
 }
 
 #[test]
-#[ignore = "needs network namespaces: run scripts/test-netns"]
+#[ignore = "needs network namespaces: run scripts/test net"]
 fn a_send_behind_a_closed_window_outlasts_a_busy_peer_but_not_a_cut_cable() {
     a_send_fails_when_the_peer_is_cut_off(32 << 20, true, 2500);
 }
 
 #[test]
-#[ignore = "needs network namespaces: run scripts/test-netns"]
+#[ignore = "needs network namespaces: run scripts/test net"]
 fn connections_listen_on_no_port_but_the_listeners() {
     on_two_hosts(async |host| {
         let device = host.open(IPV4)?;
@@ -237,7 +237,7 @@ fn connections_listen_on_no_port_but_the_listeners() {
 }
 
 #[test]
-#[ignore = "needs network namespaces: run scripts/test-netns"]
+#[ignore = "needs network namespaces: run scripts/test net"]
 fn a_datagram_above_the_links_mtu_does_not_stop_an_endpoint() {
     on_two_hosts(async |host| {
         let endpoint = host.open(IPV4)?.endpoint().build()?;
@@ -260,7 +260,7 @@ fn a_datagram_above_the_links_mtu_does_not_stop_an_endpoint() {
 }
 
 #[test]
-#[ignore = "needs network namespaces: run scripts/test-netns"]
+#[ignore = "needs network namespaces: run scripts/test net"]
 fn a_pulled_cable_loses_the_peer_on_every_layer() {
     on_two_hosts(async |host| {
         let (device, mut sides) = (host.open(IPV4)?, Vec::new());
@@ -283,7 +283,7 @@ fn a_pulled_cable_loses_the_peer_on_every_layer() {
 }
 
 #[test]
-#[ignore = "needs network namespaces: run scripts/test-netns"]
+#[ignore = "needs network namespaces: run scripts/test net"]
 fn the_kernel_tells_an_idle_connection_of_a_pulled_cable() {
     on_two_hosts(async |host| {
         let settings =

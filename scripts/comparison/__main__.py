@@ -97,10 +97,9 @@ def prepare(options):
     has_null = any(name in NULL_ROWS for name in options.names)
     packages = {package for tool in tools for package in tool.packages}
     packages |= {"valgrind"} if "null-instructions" in options.names else set()
-    steps = ["need_build_tools", "need_rust", f"need_packages {' '.join(sorted(packages))}"]
+    call("scripts/xtask", "install", "libibverbs1", "librdmacm1", "ibverbs-providers", *sorted(packages))
     if any(row.is_on_card for row in rows) and not options.device and not options.is_remote:
-        steps.append("need_virtual_machine")
-    call("bash", "-ec", "; ".join(["source scripts/prerequisites.sh", *steps]), "compare")
+        call("scripts/softroce-vm", "--prepare")
     if any(map(uses_ucx, options.names)):
         UCX.install()
     build = ["cargo", "build", "--release", "--package", "verbline-perf"]

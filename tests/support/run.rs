@@ -39,7 +39,8 @@ pub fn skippable(body: impl FnOnce() -> Outcome) {
 
 struct Skipped;
 
-/// Ends the test, and prints why past the harness's capture. Call it within [`run`].
+/// Ends the test, and prints past the harness's capture the line by which `cargo xtask test` counts
+/// it as skipped. Call it within [`run`].
 pub fn skip(reason: impl std::fmt::Display) -> ! {
     let line = format!("SKIPPED {}: {reason}\n", thread::current().name().unwrap_or("a test"));
     std::io::stderr().write_all(line.as_bytes()).expect("standard error is open");

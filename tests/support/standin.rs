@@ -89,7 +89,9 @@ pub fn on(profiles: &[&str], body: impl Fn()) {
 /// Likewise on one, in a process whose command `prepare` has changed.
 pub fn on_with(profile: &str, prepare: impl FnOnce(&mut Command), body: impl FnOnce()) {
     if let Some(Output { status, stderr, .. }) = rerun_with(profile, prepare, body) {
-        assert!(status.success(), "on {profile}: {status}\n{}", String::from_utf8_lossy(&stderr));
+        // It may tell of a skip.
+        eprint!("{}", String::from_utf8_lossy(&stderr));
+        assert!(status.success(), "on {profile}: {status}");
     }
 }
 

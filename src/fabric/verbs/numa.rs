@@ -63,7 +63,8 @@ mod tests {
         }
         std::fs::remove_dir_all(folder).unwrap();
         if policy_of(None) != Some(libc::MPOL_DEFAULT) {
-            return eprintln!("SKIPPED: this process has a memory policy, or may not ask");
+            let reason = "this process has a memory policy, or may not ask";
+            return eprintln!("SKIPPED {}: {reason}", std::thread::current().name().unwrap());
         }
         let mapping = Mapping::new(64 << 10).unwrap();
         Node(0).prefer(mapping.start(), 64 << 10);

@@ -39,7 +39,7 @@ fn on_each_engine(test: impl Fn(&dyn Fn() -> Net)) {
     test(&|| net(Engine::Plain { reason: String::new() }));
     match Engine::probe() {
         Engine::Uring => test(&|| net(Engine::Uring)),
-        Engine::Plain { reason } => eprintln!("not run on io_uring: {reason}"),
+        Engine::Plain { reason } => eprintln!("SKIPPED the half on io_uring: {reason}"),
     }
 }
 
