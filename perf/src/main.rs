@@ -1,8 +1,10 @@
 //! RDMA benchmarks on verbline's public async API. On a card, either end can be a stock perftest.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod benchmarks;
+#[cfg(all(test, feature = "verbs"))]
+mod card_tests;
 mod cli;
 mod control;
 mod devices;
@@ -19,16 +21,15 @@ mod settings;
 mod soak;
 
 use anyhow::Result;
-use clap::Parser;
 use cli::{Cli, Command};
 use settings::Settings;
-use std::{io::Write, process::ExitCode};
+use std::process::ExitCode;
 
 const BAD_USAGE: u8 = 2;
 
 fn main() -> ExitCode {
-    let command = match Cli::try_parse() {
-        Ok(cli) => cli.command,
+    let (Cli { command }, invocation) = match cli::parse(std::env::args_os().collect()) {
+        Ok(parsed) => parsed,
         Err(error) => match cli::complaint(&error) {
             Some(complaint) => return fail(&complaint, ExitCode::from(BAD_USAGE)),
             None => error.exit(),
@@ -40,7 +41,7 @@ fn main() -> ExitCode {
         Command::Doctor { host: Some(host) } => doctor::trace(&host),
         Command::Soak(flags) => soak::run(&flags),
         Command::Selftest(flags) => selftest::run(&flags),
-        Command::Benchmark(benchmark) => match Settings::new(benchmark) {
+        Command::Benchmark(benchmark) => match Settings::new(benchmark, invocation) {
             Ok(settings) => benchmark_here(settings),
             Err(error) => return fail(&error.to_string(), ExitCode::from(BAD_USAGE)),
         },
@@ -52,19 +53,10 @@ fn main() -> ExitCode {
 }
 
 fn benchmark_here(settings: Settings) -> Result<()> {
-    for flag in settings.ignored_flags().into_iter().filter(|_| !settings.flags.pair_server) {
-        warn(&format!("{} chooses by itself, and ignores {flag}", settings.test.name));
-    }
     if settings.flags.pair { pair::run(settings) } else { run::run(&settings) }
 }
 
 fn fail(message: &str, code: ExitCode) -> ExitCode {
-    warn(message);
+    report::warn(message);
     code
-}
-
-fn warn(message: &str) {
-    let line = message.split_whitespace().collect::<Vec<_>>().join(" ");
-    // With no standard error, the status alone has to tell.
-    let _ = writeln!(std::io::stderr(), "{}{line}", cli::ERROR_PREFIX);
 }

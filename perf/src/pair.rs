@@ -10,6 +10,7 @@ use std::{
     fs,
     io::{BufRead, BufReader, Read},
     net::{Ipv4Addr, SocketAddr},
+    os::unix::process::CommandExt,
     process::{Child, Command, Stdio},
 };
 
@@ -22,6 +23,8 @@ fn serve(mut settings: Settings) -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL)).context("cannot follow the client")?;
     let flags = &mut settings.flags;
     flags.device = flags.server_device.take().or(flags.device.take());
+    // The files are the client's.
+    (flags.memory.mmap, flags.output.out_json) = (None, false);
     (flags.source_ip, flags.port) = (Some(Ipv4Addr::LOCALHOST.into()), 0);
     run::run(&settings)
 }
@@ -30,7 +33,7 @@ fn lead(mut settings: Settings) -> Result<()> {
     let [client_cpu, server_cpu] = choose_cpus()?;
     // The server inherits this.
     pin_to(server_cpu)?;
-    let mut server = Server::start()?;
+    let mut server = Server::start(settings.invocation.is_linked)?;
     pin_to(client_cpu)?;
     let address = server.address()?;
     (settings.flags.server, settings.flags.port) = (Some(address.ip().to_string()), address.port());
@@ -70,10 +73,12 @@ fn pin_to(cpu: usize) -> Result<()> {
 struct Server(Child);
 
 impl Server {
-    fn start() -> Result<Self> {
-        let mut arguments = std::env::args_os().skip(1);
+    fn start(is_linked: bool) -> Result<Self> {
+        let mut arguments = std::env::args_os();
         let child = Command::new(std::env::current_exe().context("cannot find this program")?)
-            .args(arguments.next())
+            .arg0(arguments.next().unwrap_or_default())
+            // The name of the test comes before any flag.
+            .args(arguments.by_ref().take(usize::from(!is_linked)))
             .arg("--pair-server")
             .args(arguments)
             .stdin(Stdio::null())

@@ -64,16 +64,26 @@ impl Pattern {
 pub struct Payloads {
     pool: Pool,
     size: usize,
-    constant: Option<SharedBuffer>,
+    /// One for all lanes, one for each, or none if each message is made anew.
+    constants: Vec<SharedBuffer>,
 }
 
 impl Payloads {
     pub async fn new(pool: &Pool, size: usize, verify: bool) -> Result<Self> {
-        let mut payloads = Self { pool: pool.clone(), size, constant: None };
+        let mut payloads = Self { pool: pool.clone(), size, constants: Vec::new() };
         if !verify {
-            payloads.constant = Some(payloads.message(Pattern { lane: 0, number: 0 }).await?);
+            payloads.constants = vec![payloads.message(Pattern { lane: 0, number: 0 }).await?];
         }
         Ok(payloads)
+    }
+
+    /// Has each lane send from its own one of these empty buffers.
+    pub fn move_to(&mut self, sources: impl Iterator<Item = Buffer>) {
+        let filled = sources.map(|mut source| {
+            self.fill(Pattern { lane: 0, number: 0 }, &mut source);
+            source.freeze()
+        });
+        self.constants = filled.collect();
     }
 
     pub fn pool(&self) -> &Pool {
@@ -85,12 +95,12 @@ impl Payloads {
     }
 
     pub fn are_verified(&self) -> bool {
-        self.constant.is_none()
+        self.constants.is_empty()
     }
 
     #[inline]
     pub async fn message(&self, pattern: Pattern) -> Result<SharedBuffer> {
-        match &self.constant {
+        match self.constants.get(pattern.lane).or(self.constants.first()) {
             Some(constant) => Ok(constant.clone()),
             None => Ok(self.buffer(pattern).await?.freeze()),
         }
@@ -99,7 +109,7 @@ impl Payloads {
     /// Writes a message into an empty buffer.
     #[inline]
     pub fn fill(&self, pattern: Pattern, buffer: &mut Buffer) {
-        match &self.constant {
+        match self.constants.first() {
             Some(constant) => buffer.extend_from_slice(constant),
             None => pattern.fill(buffer, self.size),
         }

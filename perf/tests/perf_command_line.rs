@@ -42,7 +42,18 @@ fn bad_input_gives_one_line_that_names_the_cause() {
         ("send-bw -D nan", "seconds"),
         ("send-bw -c XRC", "RC, UC, UD"),
         ("send-bw -m 1000", "an MTU is"),
-        ("send-bw -a -s 8", "cannot be used with"),
+        ("send-bw -D 2 -f 1", "more than twice -f"),
+        ("send-bw -T 4", "--rdma_cm"),
+        ("send-bw -L 256", "from 0 to 255"),
+        ("send-bw -a --run_infinitely", "one size"),
+        ("send-bw --output latency", "that figure"),
+        ("write-bw -g", "does not take -g"),
+        ("send-bw -g -M 192.0.2.1", "multicast address"),
+        ("send-bw --rate_limit 9 --rate_units p", "--rate_limit_type SW"),
+        ("send-bw -d shm --rate_limit 10", "--rate_limit_type SW"),
+        ("send-bw -d shm -O", "two ports"),
+        ("send-bw -d shm -W counters/absent", "counters/absent"),
+        ("send-bw --pair -d shm -r 4 --recv_post_list 5", "refill batch"),
         ("send-bw -t 4 -l 8", "raise -t"),
         ("send-lat -b", "does not take -b"),
         ("read-bw -c UD", "does not run on UD"),
@@ -99,6 +110,8 @@ fn ends_with_different_settings_both_say_which() {
         ("send-bw -n 7", "-n 7"),
         ("send-bw -c UC", "-c is"),
         ("send-bw --verify", "--verify is"),
+        ("send-bw --reversed", "--reversed is"),
+        ("send-bw --perform_warm_up", "--warm-up is"),
     ] {
         let (server, address) = serve("send-bw -d shm");
         run(&format!("{client} -d shm {address}")).failed_with(words);

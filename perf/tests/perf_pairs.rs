@@ -35,6 +35,10 @@ const EVERY_SHAPE: &[&str] = &[
     "send-bw -s 64 -t 1 -r 1 -I 0",
     "send-bw -s 64 -l 7 -Q 3 -m 512",
     "send-bw -s 8,64 -R -q 2",
+    "send-bw -s 64 -R -c UD -q 2",
+    "send-bw -s 64 -z --reversed --recv_post_list 7",
+    "send-bw -s 64,5000 -q 2 -r 9 --mr_per_qp",
+    "read-bw -s 64 -q 2 -t 9 --mr_per_qp",
     "write-bw -s 64 -b -q 2 -R",
     "read-bw -s 64 -b -o 1",
     "atomic-bw -b -q 2",
@@ -42,6 +46,8 @@ const EVERY_SHAPE: &[&str] = &[
     "conn-bw -s 64 -R",
     "tag-bw -s 64,50000 -b -q 3",
 ];
+
+const MULTICAST: &[&str] = &["send-lat -g", "send-bw -s 64 -b -g -M 239.77.0.9"];
 
 /// Runs a pair with `--verify`, and checks that each result is whole.
 fn verified(device: &str, test: &str, iterations: u64) -> Vec<Value> {
@@ -95,6 +101,17 @@ fn every_test_verifies_on_soft_roce() {
 #[ignore = "needs Soft-RoCE: run scripts/test"]
 fn every_shape_of_traffic_verifies_on_soft_roce() {
     each_verified(&SOFT_ROCE, EVERY_SHAPE, 20);
+}
+
+#[test]
+fn both_directions_of_a_multicast_run_verify() {
+    each_verified(&["-d shm"], MULTICAST, 150);
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: run scripts/test"]
+fn both_directions_of_a_multicast_run_verify_on_soft_roce() {
+    each_verified(&SOFT_ROCE, MULTICAST, 20);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use super::{
     lanes::on_each,
+    memory::Targets,
     pipeline::{Pipeline, Requests},
     queue_pairs::WindowLane,
 };
@@ -24,7 +25,8 @@ pub async fn run(session: &mut Session<'_>) -> Result<()> {
     let lanes = session.window_lanes::<Rc>(ATOMIC_SIZE, Access::ATOMIC).await?;
     session.report.note("Atomic type", spelling(settings.flags.atomic_type));
     let pipeline = Pipeline::new(session, ATOMIC_SIZE);
-    session.measure(ATOMIC_SIZE, &Atomics { settings, lanes: &lanes, pipeline }).await?;
+    let targets = session.targets(ATOMIC_SIZE, pipeline.depth())?;
+    session.measure(ATOMIC_SIZE, &Atomics { settings, lanes: &lanes, pipeline, targets }).await?;
     session.conclude().await
 }
 
@@ -32,12 +34,14 @@ struct Atomics<'a> {
     settings: &'a Settings,
     lanes: &'a [WindowLane<Rc>],
     pipeline: Pipeline,
+    targets: Vec<Targets>,
 }
 
 impl Workload for Atomics<'_> {
     async fn run(&self, leg: &Leg<'_>) -> Result<()> {
         on_each(self.lanes, async |index, lane| {
-            let requests = Increments { lane, by: self.settings.flags.atomic_type };
+            let (targets, by) = (&self.targets[index], self.settings.flags.atomic_type);
+            let requests = Increments { lane, targets, by };
             self.pipeline.run(self.settings, &lane.pair, &requests, index, leg).await
         })
         .await
@@ -54,6 +58,7 @@ impl Workload for Atomics<'_> {
 
 struct Increments<'a> {
     lane: &'a WindowLane<Rc>,
+    targets: &'a Targets,
     by: AtomicType,
 }
 
@@ -62,7 +67,7 @@ impl Requests<Rc> for Increments<'_> {
 
     #[inline]
     async fn make(&self, Pattern { number, .. }: Pattern) -> Result<Atomic> {
-        let buffer = self.lane.pair.device().pool().alloc(ATOMIC_SIZE).await?;
+        let buffer = self.targets.take().await?;
         let word = self.lane.remote;
         Ok(match self.by {
             AtomicType::FetchAndAdd => Atomic::fetch_add(buffer, word, 1),
@@ -70,9 +75,14 @@ impl Requests<Rc> for Increments<'_> {
         })
     }
 
-    fn check(&self, Pattern { lane, number }: Pattern, buffer: Buffer) -> Result<()> {
+    fn check(&self, Pattern { lane, number }: Pattern, buffer: &Buffer) -> Result<()> {
         let found = u64::from_ne_bytes(buffer[..].try_into()?);
         ensure!(found == number, "--verify: atomic {number} on lane {lane} found {found}");
         Ok(())
+    }
+
+    #[inline]
+    fn reclaim(&self, buffer: Buffer) {
+        self.targets.put_back(buffer);
     }
 }

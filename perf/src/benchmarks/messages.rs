@@ -8,7 +8,7 @@ use crate::{
 };
 use anyhow::Result;
 use futures_util::future::try_join;
-use verbline::memory::{Buffer, Gather, SharedBuffer};
+use verbline::memory::{Buffer, Gather, Pool, SharedBuffer};
 
 /// The most messages that are taken at once.
 const RECEIVE_BATCH: u64 = 256;
@@ -31,6 +31,16 @@ pub trait Link {
 
     /// Appends from 1 to `limit` messages.
     async fn recv_batch(&self, messages: &mut Vec<Self::Message>, limit: usize) -> Result<()>;
+
+    /// Takes back what `recv` gave.
+    #[inline]
+    fn release(&self, _: Buffer) {}
+
+    /// Takes back what `recv_batch` gave.
+    #[inline]
+    fn release_batch(&self, pool: &Pool, messages: &mut Vec<Self::Message>) {
+        pool.free_batch(messages);
+    }
 }
 
 pub struct Messages<'a, L> {
@@ -49,7 +59,7 @@ impl<L: Link> Workload for Messages<'_, L> {
             self.ping_pong(first, leg).await?;
         } else if self.settings.flags.bidirectional {
             try_join(sending, receiving).await?;
-        } else if self.settings.is_client() {
+        } else if self.settings.leads() {
             sending.await?;
             if leg.has_receipt {
                 first.recv().await?;
@@ -69,14 +79,17 @@ impl<L: Link> Workload for Messages<'_, L> {
 }
 
 impl<L: Link> Messages<'_, L> {
-    /// The client starts. All that can wait is done after a send, while that message travels.
+    /// The leader starts. All that can wait is done after a send, while that message travels.
     async fn ping_pong(&self, link: &L, leg: &Leg<'_>) -> Result<()> {
-        let (payloads, leads) = (&self.payloads, self.settings.is_client());
+        let (payloads, leads) = (&self.payloads, self.settings.leads());
         let mut stopwatch = leg.meter.stopwatch();
         let mut incoming = leg.patterns(0);
         let mut accept = |message: Buffer| {
             leg.meter.count_received(1);
-            incoming.next().map_or(Ok(()), |pattern| payloads.check(pattern, &message))
+            let checked =
+                incoming.next().map_or(Ok(()), |pattern| payloads.check(pattern, &message));
+            link.release(message);
+            checked
         };
         let mut awaits_message = !leads;
         for pattern in leg.patterns(0) {
@@ -85,6 +98,9 @@ impl<L: Link> Messages<'_, L> {
                 true => Some(link.recv().await?),
                 false => None,
             };
+            if let Some(gap) = leg.gap() {
+                gap.await;
+            }
             let sending = link.send(outgoing).await?;
             stopwatch.lap();
             leg.meter.count_sent(1);
@@ -105,7 +121,8 @@ impl<L: Link> Messages<'_, L> {
                 number += 1;
             }
             leg.meter.count_received(messages.len());
-            self.payloads.pool().free_batch(&mut messages);
+            leg.meter.count_on_port(lane, messages.len());
+            link.release_batch(self.payloads.pool(), &mut messages);
         }
         Ok(())
     }

@@ -5,6 +5,7 @@ mod atomic;
 mod batches;
 mod connection;
 mod lanes;
+mod memory;
 mod messages;
 mod pipeline;
 mod queue_pairs;
@@ -12,6 +13,7 @@ mod read;
 mod send;
 mod slots;
 mod tagged;
+mod wiring;
 mod write;
 
 use crate::{

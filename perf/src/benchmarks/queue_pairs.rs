@@ -1,128 +1,21 @@
 //! Making queue pairs as the flags say, and connecting them to a verbline or a stock peer.
 
+use super::{memory::Use, wiring::Wiring};
 use crate::{
     cli::spelling,
-    control::{Key, dial, perftest::Moment},
+    control::{Key, perftest::Moment},
+    report::End,
     session::Session,
 };
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 use verbline::{
-    address::{QKey, QueuePairAddress},
+    address::{Lid, QueuePairAddress},
     info::FabricKind,
-    memory::{Access, RemoteWindow, SharedBuffer, Window},
-    queue::{
-        AddressHandle, CmListener, Datagram, QueuePair, QueuePairBuilder, Rc, RequestOn, Transport,
-        Uc, Ud,
-    },
+    memory::{Access, RemoteWindow, Window},
+    queue::{QueuePair, QueuePairBuilder},
 };
-
-const PERFTEST_QKEY: QKey = QKey::new(0x1111_1111);
-
-/// What differs between the transports.
-pub trait Wiring: Transport + Sized {
-    /// What a send needs beside its payload.
-    type Route;
-    type Send: RequestOn<Self>;
-
-    fn tune(builder: QueuePairBuilder<Self>, _: &Session<'_>) -> QueuePairBuilder<Self> {
-        builder
-    }
-
-    async fn attach(pair: &QueuePair<Self>, peer: &QueuePairAddress) -> Result<Self::Route>;
-
-    /// Makes all the lanes' queue pairs, connected through rdma_cm.
-    async fn connect_by_cm(
-        _: &mut Session<'_>,
-        _: &QueuePairBuilder<Self>,
-    ) -> Result<Vec<(QueuePair<Self>, Self::Route)>> {
-        bail!("-R needs -c RC")
-    }
-
-    fn send(route: &Self::Route, payload: SharedBuffer) -> Self::Send;
-}
-
-impl Wiring for Rc {
-    type Route = ();
-    type Send = SharedBuffer;
-
-    fn tune(builder: QueuePairBuilder<Self>, session: &Session<'_>) -> QueuePairBuilder<Self> {
-        let most = session.device.capabilities().max_reads;
-        builder.max_reads(session.settings.flags.outs.unwrap_or(most))
-    }
-
-    async fn attach(pair: &QueuePair<Self>, peer: &QueuePairAddress) -> Result<()> {
-        Ok(pair.connect(peer).await?)
-    }
-
-    async fn connect_by_cm(
-        session: &mut Session<'_>,
-        builder: &QueuePairBuilder<Self>,
-    ) -> Result<Vec<(QueuePair<Self>, ())>> {
-        let (server, lanes) = (session.control.channel.server, session.settings.lanes());
-        let listener = match session.settings.is_client() {
-            true => None,
-            false => Some(CmListener::<Rc>::bind(session.device, server).await?),
-        };
-        session.control.barrier().await?;
-        let mut pairs = Vec::new();
-        let connecting = async {
-            while pairs.len() < lanes {
-                let pair = match &listener {
-                    None => dial(|| builder.build(), server).await?,
-                    Some(listener) => {
-                        let pair = builder.build()?;
-                        listener.accept().await?.accept(&pair, &[]).await?;
-                        pair
-                    }
-                };
-                pairs.push((pair, ()));
-            }
-            Ok(())
-        };
-        session.while_peer_lives(connecting).await?;
-        session.control.barrier().await?;
-        Ok(pairs)
-    }
-
-    #[inline]
-    fn send((): &(), payload: SharedBuffer) -> SharedBuffer {
-        payload
-    }
-}
-
-impl Wiring for Uc {
-    type Route = ();
-    type Send = SharedBuffer;
-
-    async fn attach(pair: &QueuePair<Self>, peer: &QueuePairAddress) -> Result<()> {
-        Ok(pair.connect(peer).await?)
-    }
-
-    #[inline]
-    fn send((): &(), payload: SharedBuffer) -> SharedBuffer {
-        payload
-    }
-}
-
-impl Wiring for Ud {
-    type Route = AddressHandle;
-    type Send = Datagram<SharedBuffer>;
-
-    fn tune(builder: QueuePairBuilder<Self>, _: &Session<'_>) -> QueuePairBuilder<Self> {
-        builder.qkey(PERFTEST_QKEY)
-    }
-
-    async fn attach(pair: &QueuePair<Self>, peer: &QueuePairAddress) -> Result<AddressHandle> {
-        Ok(pair.address_handle(peer).await?)
-    }
-
-    #[inline]
-    fn send(route: &AddressHandle, payload: SharedBuffer) -> Self::Send {
-        Datagram::new(payload, route)
-    }
-}
 
 /// A queue pair that is ready to reach its peer.
 pub struct Lane<T: Wiring> {
@@ -150,21 +43,23 @@ impl Session<'_> {
         let mut builder = (self.device.queue_pair::<T>())
             .mtu(self.control.mtu)
             .send_depth(self.settings.send_depth())
+            .signal_interval(self.settings.signal_interval())
             .send_segments(1);
-        if let Some(level) = flags.service_level {
-            builder = builder.service_level(level);
-        }
-        if let Some(class) = flags.traffic_class {
+        // A software fabric takes it only from its queue pairs.
+        if let Some(class) = self.settings.traffic_class() {
             builder = builder.traffic_class(class);
+        }
+        if let Some(hops) = flags.path.hop_limit {
+            builder = builder.hop_limit(hops);
+        }
+        if let Some(megabits) = self.settings.static_rate() {
+            builder = builder.static_rate(megabits);
         }
         if let Some(bytes) = flags.inline_size {
             builder = builder.inline_limit(bytes);
         }
         if let Some(requests) = flags.post_list {
             builder = builder.doorbell_batch(requests);
-        }
-        if let Some(requests) = flags.cq_mod {
-            builder = builder.signal_interval(requests);
         }
         T::tune(builder, self)
     }
@@ -185,7 +80,8 @@ impl Session<'_> {
         let (pool, len) = (self.device.pool(), len.max(self.control.page));
         let mut windows = Vec::new();
         for _ in 0..self.settings.lanes() {
-            let mut buffer = pool.try_alloc(len)?;
+            let own = self.own_buffers(Use::Target, len, 1)?.and_then(|mut one| one.pop());
+            let mut buffer = own.map_or_else(|| pool.try_alloc(len), Ok)?;
             buffer.resize(len, 0);
             windows.push(pool.open_window(buffer, access).map_err(verbline::Error::from)?);
         }
@@ -202,24 +98,26 @@ impl Session<'_> {
         builder: &QueuePairBuilder<T>,
         windows: &[Window],
     ) -> Result<(Vec<Lane<T>>, Vec<RemoteWindow>)> {
-        let (pairs, mut routes): (Vec<_>, Vec<_>) = if self.settings.flags.rdma_cm {
-            T::connect_by_cm(self, builder).await?.into_iter().unzip()
-        } else {
-            let pairs = (0..self.settings.lanes()).map(|_| builder.build());
-            (pairs.collect::<Result<_, _>>()?, Vec::new())
+        let (pairs, routes): (Vec<_>, Vec<_>) = match self.settings.flags.rdma_cm {
+            true => T::connect_by_cm(self, builder).await?.into_iter().unzip(),
+            false => self.build_pairs(builder)?.into_iter().map(|pair| (pair, None)).unzip(),
         };
-        let (mut addresses, mut remotes) = (Vec::new(), Vec::new());
         let ours = (0..).zip(&pairs).map(|(index, pair): (usize, _)| {
             (pair.address(), windows.get(index).map(Window::remote))
         });
-        for (address, window) in self.introduce(ours.collect()).await? {
-            addresses.push(address);
-            remotes.extend(window);
-        }
-        if routes.is_empty() {
-            let attaching = pairs.iter().zip(&addresses).map(|(pair, peer)| T::attach(pair, peer));
-            routes = self.while_peer_lives(try_join_all(attaching)).await?;
-        }
+        let ours: Vec<_> = ours.collect();
+        let mut theirs = self.introduce(&ours).await?;
+        theirs.iter_mut().for_each(|(address, _)| *address = self.redirect(*address));
+        let groups = self.groups(&ours[0].0);
+        let attaching = pairs.iter().zip(&theirs).zip(routes).map(
+            async |((pair, (peer, _)), route)| match route {
+                Some(route) => Ok(route),
+                None => T::attach(pair, peer, groups).await,
+            },
+        );
+        let routes = self.while_peer_lives(try_join_all(attaching)).await?;
+        let remotes = theirs.iter().filter_map(|(_, window)| *window).collect();
+        self.report.note_ends(ours, theirs);
         match self.control.is_stock {
             true => _ = self.control.follow(Moment::Connected, self.latest).await?,
             false => self.control.barrier().await?,
@@ -229,15 +127,38 @@ impl Session<'_> {
         Ok((lanes.collect(), remotes))
     }
 
+    /// A queue pair for each lane. With `-O`, the second half is on the other port.
+    fn build_pairs<T: Wiring>(&self, builder: &QueuePairBuilder<T>) -> Result<Vec<QueuePair<T>>> {
+        let flags = &self.settings.flags;
+        let second = self.settings.second_port(self.device)?.map(|port| {
+            let builder = builder.clone().port(port.number);
+            flags.gid_index.into_iter().fold(builder, QueuePairBuilder::gid_index)
+        });
+        let builders = [builder].into_iter().chain(&second);
+        let pairs = builders.flat_map(|builder| (0..flags.queue_pairs).map(|_| builder.build()));
+        Ok(pairs.collect::<Result<_, _>>()?)
+    }
+
+    /// The peer's address, with the LID of `--dlid`.
+    fn redirect(&self, peer: QueuePairAddress) -> QueuePairAddress {
+        match self.settings.flags.path.dlid {
+            Some(lid) if peer.lid().get() != 0 && peer.fabric() == FabricKind::Verbs => {
+                QueuePairAddress::new(Lid::new(lid), peer.gid(), peer.number())
+                    .with_psn(peer.psn())
+                    .with_mtu(peer.mtu())
+                    .with_qkey(peer.qkey())
+                    .with_max_reads(peer.max_reads())
+            }
+            _ => peer,
+        }
+    }
+
     /// Trades each lane's address and window for the peer's.
-    async fn introduce(
-        &mut self,
-        ours: Vec<(QueuePairAddress, Option<RemoteWindow>)>,
-    ) -> Result<Vec<(QueuePairAddress, Option<RemoteWindow>)>> {
+    async fn introduce(&mut self, ours: &[End]) -> Result<Vec<End>> {
         if self.control.is_stock {
             let keys = ours.iter().map(|(address, window)| Key::new(address, *window));
             let keys = self.control.swap_keys(keys.collect()).await?;
-            let theirs = keys.iter().zip(&ours).map(|(key, (address, window))| {
+            let theirs = keys.iter().zip(ours).map(|(key, (address, window))| {
                 (key.address(address), window.map(|window| key.window(window.len())))
             });
             return Ok(theirs.collect());
@@ -258,7 +179,7 @@ impl Session<'_> {
         let (flags, report) = (&self.settings.flags, &mut self.report);
         let switch = |on| if on { "ON" } else { "OFF" };
         report.note("Connection type", spelling(flags.connection));
-        report.note("Number of qps", flags.queue_pairs);
+        report.note("Number of qps", self.settings.lanes());
         report.note("TX depth", self.settings.send_depth());
         report.note("Max inline data", inline_limit);
         report.note("Using SRQ", switch(flags.use_srq));

@@ -2,6 +2,7 @@
 
 use super::{
     lanes::{largest, on_each},
+    memory::Targets,
     pipeline::{Pipeline, Requests},
     queue_pairs::WindowLane,
     slots::Slots,
@@ -30,14 +31,9 @@ pub async fn run(session: &mut Session<'_>, sizes: &[usize]) -> Result<()> {
                 lane.local.write(slots.offset(pattern), &payloads.message(pattern).await?)?;
             }
         }
-        if settings.sends() && !settings.is_latency() {
-            // The pool grows now, and not while the clock runs.
-            let under_way = pipeline.batch * pipeline.batches * lanes.len();
-            pool.try_alloc_batch(size, under_way, &mut Vec::new())?;
-        }
-        session
-            .measure(size, &Reads { settings, lanes: &lanes, slots, pipeline, payloads })
-            .await?;
+        let targets = session.targets(size, pipeline.depth())?;
+        let reads = Reads { settings, lanes: &lanes, slots, pipeline, payloads, targets };
+        session.measure(size, &reads).await?;
     }
     session.conclude().await
 }
@@ -48,13 +44,14 @@ struct Reads<'a> {
     slots: Slots,
     pipeline: Pipeline,
     payloads: Payloads,
+    targets: Vec<Targets>,
 }
 
 impl Workload for Reads<'_> {
     async fn run(&self, leg: &Leg<'_>) -> Result<()> {
         on_each(self.lanes, async |index, lane| {
-            let requests =
-                FromSlots { payloads: &self.payloads, slots: self.slots, remote: lane.remote };
+            let (payloads, targets) = (&self.payloads, &self.targets[index]);
+            let requests = FromSlots { payloads, targets, slots: self.slots, remote: lane.remote };
             self.pipeline.run(self.settings, &lane.pair, &requests, index, leg).await
         })
         .await
@@ -63,6 +60,7 @@ impl Workload for Reads<'_> {
 
 struct FromSlots<'a> {
     payloads: &'a Payloads,
+    targets: &'a Targets,
     slots: Slots,
     remote: RemoteWindow,
 }
@@ -72,7 +70,7 @@ impl Requests<Rc> for FromSlots<'_> {
 
     #[inline]
     async fn make(&self, pattern: Pattern) -> Result<Read<Buffer>> {
-        let mut buffer = self.payloads.pool().alloc(self.payloads.size()).await?;
+        let mut buffer = self.targets.take().await?;
         if self.payloads.are_verified() {
             // It may still hold the right bytes from an earlier READ.
             buffer.resize(self.payloads.size(), 0xff);
@@ -80,8 +78,13 @@ impl Requests<Rc> for FromSlots<'_> {
         Ok(Read::new(buffer, self.slots.of(self.remote, pattern)?))
     }
 
-    fn check(&self, pattern: Pattern, buffer: Buffer) -> Result<()> {
+    fn check(&self, pattern: Pattern, buffer: &Buffer) -> Result<()> {
         let number = pattern.number % self.slots.count();
-        self.payloads.check(Pattern { number, ..pattern }, &buffer)
+        self.payloads.check(Pattern { number, ..pattern }, buffer)
+    }
+
+    #[inline]
+    fn reclaim(&self, buffer: Buffer) {
+        self.targets.put_back(buffer);
     }
 }

@@ -2,9 +2,11 @@
 
 use super::{
     lanes::{largest, on_each},
+    memory::Use,
     pipeline::{Pipeline, Requests},
-    queue_pairs::{WindowLane, Wiring},
+    queue_pairs::WindowLane,
     slots::Slots,
+    wiring::Wiring,
 };
 use crate::{
     control::yield_now,
@@ -14,7 +16,10 @@ use crate::{
     settings::Settings,
 };
 use anyhow::{Context, Result};
-use std::time::{Duration, Instant};
+use std::{
+    cell::RefCell,
+    time::{Duration, Instant},
+};
 use verbline::{
     Error,
     memory::{Access, Buffer, RemoteWindow, SharedBuffer},
@@ -33,16 +38,34 @@ pub async fn run<T: Wiring + Connected>(session: &mut Session<'_>, sizes: &[usiz
         session.window_lanes::<T>(Slots::new(settings, largest(sizes)).len(), Access::WRITE);
     let lanes = lanes.await?;
     for &size in sizes {
+        let marked = if settings.is_latency() && !verify {
+            session.marked_sources(size).await?
+        } else {
+            Vec::new()
+        };
         let writes = Writes {
             settings,
             lanes: &lanes,
             slots: Slots::new(settings, size),
             pipeline: Pipeline::new(session, if verify { size } else { 0 }),
-            payloads: Payloads::new(session.device.pool(), size, verify).await?,
+            payloads: session.payloads(size).await?,
+            marked: marked.into(),
         };
         session.measure(size, &writes).await?;
     }
     session.conclude().await
+}
+
+impl Session<'_> {
+    /// The two buffers that a ping-pong marks and writes in turn.
+    async fn marked_sources(&self, size: usize) -> Result<Vec<Buffer>> {
+        let mut sources = self.own_buffers(Use::Source, size, 2)?.unwrap_or_default();
+        if sources.is_empty() {
+            self.device.pool().alloc_batch(size, 2, &mut sources).await?;
+        }
+        sources.iter_mut().for_each(|source| Pattern { lane: 0, number: 0 }.fill(source, size));
+        Ok(sources)
+    }
 }
 
 struct Writes<'a, T: Wiring> {
@@ -51,6 +74,8 @@ struct Writes<'a, T: Wiring> {
     slots: Slots,
     pipeline: Pipeline,
     payloads: Payloads,
+    /// Those of a ping-pong's sources that are not under way. A verified one makes each anew.
+    marked: RefCell<Vec<Buffer>>,
 }
 
 impl<T: Wiring + Connected> Workload for Writes<'_, T> {
@@ -87,29 +112,34 @@ impl<T: Wiring + Connected> Workload for Writes<'_, T> {
 impl<T: Wiring + Connected> Writes<'_, T> {
     /// As in perftest, the server starts, and the last byte of each message counts them from 1.
     async fn ping_pong(&self, lane: &WindowLane<T>, leg: &Leg<'_>) -> Result<()> {
-        let (leads, last_byte) = (!self.settings.is_client(), self.payloads.size() - 1);
+        let (leads, last_byte) = (!self.settings.leads(), self.payloads.size() - 1);
         let mut stopwatch = leg.meter.stopwatch();
         let mut incoming = leg.patterns(0);
-        let (mut previous, mut spare): (_, Option<Buffer>) = (None, None);
+        let (mut previous, mut spares) = (None, self.marked.take());
         for pattern in leg.patterns(0) {
-            let mut outgoing = match spare.take().filter(|_| !self.payloads.are_verified()) {
+            let mut outgoing = match spares.pop().filter(|_| !self.payloads.are_verified()) {
                 Some(spare) => spare,
                 None => self.payloads.buffer(pattern).await?,
             };
-            outgoing[last_byte] = mark(pattern);
             if !(leads && previous.is_none()) {
                 self.watch_for(lane, incoming.next(), leg).await?;
             }
+            if let Some(gap) = leg.gap() {
+                gap.await;
+            }
+            // Only now, since with `--mmap` the last WRITE had the same bytes for its source.
+            outgoing[last_byte] = mark(pattern);
             let writing = lane.pair.write(outgoing, lane.remote);
             stopwatch.lap();
             leg.meter.count_sent(1);
             if let Some(previous) = previous.replace(writing) {
-                spare = Some(previous.await.map_err(Error::from)?);
+                spares.push(previous.await.map_err(Error::from)?);
             }
         }
         if let Some(last) = previous {
-            last.await.map_err(Error::from)?;
+            spares.push(last.await.map_err(Error::from)?);
         }
+        self.marked.replace(spares);
         self.watch_for(lane, incoming.next(), leg).await
     }
 

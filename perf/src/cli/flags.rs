@@ -1,15 +1,20 @@
 //! The flags of a benchmark.
 
-use super::values::{
-    AtomicType, Sizes, TransportName, WaitName, parse_count, parse_mtu, parse_seconds, parse_size,
-    parse_sizes,
+use super::{
+    output::OutputFlags,
+    refused::Refused,
+    tuning::{MemoryFlags, PaceFlags, PathFlags},
+    values::{
+        AtomicType, LARGEST_COUNT, Sizes, TransportName, WaitName, parse_count, parse_mtu,
+        parse_number, parse_seconds, parse_size, parse_sizes, parse_span, parse_transport,
+    },
 };
 use crate::runtime::Runtime;
 use clap::{Args, value_parser};
 use std::{net::IpAddr, time::Duration};
 use verbline::address::Mtu;
 
-#[derive(Debug, Args)]
+#[derive(Clone, Debug, Args)]
 pub struct Flags {
     /// The server's name or IP address. Without it, this end is the server
     pub server: Option<String>,
@@ -18,19 +23,28 @@ pub struct Flags {
     #[arg(short, long, value_parser = parse_sizes, help_heading = "What to run")]
     pub size: Option<Sizes>,
     /// Run the sizes from 2 B to 8 MiB
-    #[arg(short, long, conflicts_with = "size", help_heading = "What to run")]
+    #[arg(short, long, help_heading = "What to run")]
     pub all: bool,
     /// Messages for each size and queue pair
-    #[arg(short = 'n', long, default_value_t = 1000, value_parser = value_parser!(u64).range(1..=1 << 40), help_heading = "What to run")]
+    #[arg(short = 'n', long, default_value_t = 1000, value_parser = value_parser!(u64).range(1..=LARGEST_COUNT), help_heading = "What to run")]
     pub iters: u64,
     /// Run each size for so long instead
-    #[arg(short = 'D', long, value_name = "SECONDS", value_parser = parse_seconds, conflicts_with = "iters", help_heading = "What to run")]
+    #[arg(short = 'D', long, value_name = "SECONDS", value_parser = parse_seconds, help_heading = "What to run")]
     pub duration: Option<Duration>,
-    /// Unmeasured messages before those, between two verbline ends [default: a tenth, 10000 at most]
-    #[arg(long, value_name = "MESSAGES", value_parser = value_parser!(u64).range(..=1 << 40), help_heading = "What to run")]
+    /// With -D, leave so long unmeasured at each end [default: 0, or under a stock name a quarter]
+    #[arg(short = 'f', long, value_name = "SECONDS", value_parser = parse_span, help_heading = "What to run")]
+    pub margin: Option<Duration>,
+    /// Never stop, and print a result after each -D [default: 5 s]
+    #[arg(long = "run_infinitely", help_heading = "What to run")]
+    pub run_infinitely: bool,
+    /// Fill the send queue once before measuring, also against a stock peer
+    #[arg(long = "perform_warm_up", conflicts_with = "warm_up", help_heading = "What to run")]
+    pub perform_warm_up: bool,
+    /// Unmeasured messages before the measured ones, between two verbline ends [default: a tenth, 10000 at most]
+    #[arg(long, value_name = "MESSAGES", value_parser = value_parser!(u64).range(..=LARGEST_COUNT), help_heading = "What to run")]
     pub warm_up: Option<u64>,
-    /// The transport
-    #[arg(short, long, ignore_case = true, default_value = "RC", help_heading = "What to run")]
+    /// RC, UC or UD
+    #[arg(short, long, value_name = "TRANSPORT", value_parser = parse_transport, default_value = "RC", help_heading = "What to run")]
     pub connection: TransportName,
     /// Queue pairs or connections
     #[arg(short, long = "qp", value_name = "COUNT", default_value_t = 1, value_parser = value_parser!(u16).range(1..=16384), help_heading = "What to run")]
@@ -38,6 +52,9 @@ pub struct Flags {
     /// Both ends send, and the result is the sum
     #[arg(short, long, help_heading = "What to run")]
     pub bidirectional: bool,
+    /// The server sends, and the client receives
+    #[arg(long, help_heading = "What to run")]
+    pub reversed: bool,
     /// The atomic operation
     #[arg(
         short = 'A',
@@ -73,13 +90,8 @@ pub struct Flags {
     /// The port of the handshake; a server takes 0 for a free one
     #[arg(short, long, default_value_t = 18515, help_heading = "Where")]
     pub port: u16,
-    /// The address on which a server listens [default: all]
-    #[arg(
-        long = "source_ip",
-        value_name = "IP",
-        conflicts_with = "server",
-        help_heading = "Where"
-    )]
+    /// This end's address for the handshake [default: any]
+    #[arg(long = "source_ip", value_name = "IP", help_heading = "Where")]
     pub source_ip: Option<IpAddr>,
     /// Connect through rdma_cm, the handshake too
     #[arg(short = 'R', long = "rdma_cm", help_heading = "Where")]
@@ -100,6 +112,9 @@ pub struct Flags {
     /// Requests in one batch; 1 turns batching off [default: half of -t, 64 at most]
     #[arg(short = 'l', long = "post_list", value_name = "COUNT", value_parser = parse_count, help_heading = "Tuning")]
     pub post_list: Option<usize>,
+    /// Receives that are posted again together [default: a quarter of -r, 32 at most]
+    #[arg(long = "recv_post_list", value_name = "COUNT", value_parser = parse_count, help_heading = "Tuning")]
+    pub recv_post_list: Option<usize>,
     /// Signal one request in so many, and the last of each batch [default: 64]
     #[arg(short = 'Q', long, value_name = "COUNT", value_parser = parse_count, help_heading = "Tuning")]
     pub cq_mod: Option<usize>,
@@ -107,10 +122,10 @@ pub struct Flags {
     #[arg(short, long, value_name = "COUNT", value_parser = value_parser!(u8).range(1..), help_heading = "Tuning")]
     pub outs: Option<u8>,
     /// The service level
-    #[arg(short = 'S', long = "sl", value_name = "LEVEL", help_heading = "Tuning")]
+    #[arg(short = 'S', long = "sl", value_name = "LEVEL", value_parser = parse_number::<u8>, help_heading = "Tuning")]
     pub service_level: Option<u8>,
     /// The traffic class
-    #[arg(long = "tclass", value_name = "CLASS", help_heading = "Tuning")]
+    #[arg(long = "tclass", value_name = "CLASS", value_parser = parse_number::<u8>, help_heading = "Tuning")]
     pub traffic_class: Option<u8>,
     /// Receive through one shared receive queue
     #[arg(long, help_heading = "Tuning")]
@@ -118,6 +133,9 @@ pub struct Flags {
     /// Sleep on completion events, as --wait sleep does
     #[arg(short, long, conflicts_with = "wait", help_heading = "Tuning")]
     pub events: bool,
+    /// The completion vector that raises those events
+    #[arg(short = 'X', long, help_heading = "Tuning")]
+    pub vector: Option<u16>,
     /// How to wait
     #[arg(long, default_value = "spin", help_heading = "Tuning")]
     pub wait: WaitName,
@@ -130,6 +148,16 @@ pub struct Flags {
     /// Accepted for perftest's sake: the clock here does not depend on the CPU's frequency
     #[arg(short = 'F', long = "CPU-freq", help_heading = "Tuning")]
     pub cpu_freq: bool,
+    /// Post with ibv_post_send, as is done in any case
+    #[arg(long = "use_old_post_send", help_heading = "Tuning")]
+    pub use_old_post_send: bool,
+
+    #[command(flatten)]
+    pub path: PathFlags,
+    #[command(flatten)]
+    pub memory: MemoryFlags,
+    #[command(flatten)]
+    pub pace: PaceFlags,
 
     /// Print one JSON object for each result
     #[arg(long, help_heading = "Output")]
@@ -140,4 +168,9 @@ pub struct Flags {
     /// Print every latency, sorted
     #[arg(short = 'H', long, help_heading = "Output")]
     pub report_histogram: bool,
+    #[command(flatten)]
+    pub output: OutputFlags,
+
+    #[command(flatten)]
+    _refused: Refused,
 }

@@ -1,10 +1,18 @@
 //! The command line. A flag that perftest has means the same here.
 
 mod flags;
+mod invocation;
+mod output;
+mod refused;
+mod tuning;
 mod values;
 
 pub use flags::Flags;
-pub use values::{AtomicType, TransportName, WaitName, doubling, spelling};
+pub use invocation::{Invocation, parse};
+pub use values::{
+    AtomicType, Figure, ForcedLink, LARGEST_COUNT, LARGEST_SIZE, LONGEST_TIME, LimiterKind,
+    RateUnit, Sizes, TransportName, WaitName, doubling, spelling,
+};
 
 use clap::{Args, Parser, Subcommand, error::ErrorKind};
 use std::{net::IpAddr, time::Duration};
@@ -14,7 +22,7 @@ pub const ERROR_PREFIX: &str = "verbline-perf: ";
 
 /// Measures RDMA latency and message rate, on a card or a software fabric.
 #[derive(Debug, Parser)]
-#[command(version, args_override_self = true)]
+#[command(version, propagate_version = true, args_override_self = true, infer_long_args = true)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,

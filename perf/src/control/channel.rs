@@ -1,10 +1,11 @@
-//! The byte stream that carries the handshake: TCP, or with `-R` a queue pair of its own.
+//! The byte stream that carries the handshake: TCP, or with `-R` or `-z` a queue pair of its own.
 
 use crate::{report, settings::Settings};
 use anyhow::{Context, Result, anyhow, bail};
 use async_io::{Async, Timer};
 use futures_util::future::{Either, select};
 use rustix::net::sockopt;
+use socket2::{Domain, Socket, Type};
 use std::{
     io::{self, Read, Write},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs},
@@ -65,11 +66,11 @@ pub struct Channel {
 }
 
 impl Channel {
-    /// Connects to the server, or waits for a client. `device` carries the channel with `-R`.
+    /// Connects to the server, or waits for a client. `device` carries the channel through rdma_cm.
     pub fn open(settings: &Settings, device: &Device) -> Result<Self> {
         let flags = &settings.flags;
         let Some(host) = &flags.server else {
-            return match flags.rdma_cm {
+            return match settings.meets_by_cm() {
                 true => async_io::block_on(Self::accept_by_cm(settings, device)),
                 false => Self::accept(settings),
             };
@@ -78,9 +79,9 @@ impl Channel {
             .to_socket_addrs()
             .with_context(|| format!("cannot resolve {host}"))?
             .collect();
-        match flags.rdma_cm {
+        match settings.meets_by_cm() {
             true => async_io::block_on(Self::connect_by_cm(&addresses, device)),
-            false => Self::connect(&addresses),
+            false => Self::connect(&addresses, flags.source_ip),
         }
         .with_context(|| format!("cannot reach a server at {host}, port {}", flags.port))
     }
@@ -113,12 +114,12 @@ impl Channel {
         Self::on_tcp(listener.accept().context("cannot accept a client")?.0, server)
     }
 
-    fn connect(addresses: &[SocketAddr]) -> Result<Self> {
+    fn connect(addresses: &[SocketAddr], source: Option<IpAddr>) -> Result<Self> {
         let started = Instant::now();
         loop {
             let mut failure = io::Error::other("it has no address");
             for address in addresses {
-                match TcpStream::connect_timeout(address, CONNECT_TIMEOUT) {
+                match connect_from(source, *address) {
                     // With no server there, the kernel may pick that very port for this end.
                     Ok(stream) if stream.local_addr()? == stream.peer_addr()? => {
                         failure = io::ErrorKind::ConnectionRefused.into();
@@ -136,7 +137,10 @@ impl Channel {
 
     async fn accept_by_cm(settings: &Settings, device: &Device) -> Result<Self> {
         let flags = &settings.flags;
-        let ip = flags.source_ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
+        let takes_ipv6 = flags.path.ipv6 && flags.rdma_cm;
+        let any =
+            if takes_ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
+        let ip = flags.source_ip.unwrap_or(any);
         let ip = if flags.pair { card_ip(device).unwrap_or(ip) } else { ip };
         let listener = CmListener::<Rc>::bind(device, SocketAddr::new(ip, flags.port)).await?;
         let server = listener.local_addr();
@@ -253,6 +257,16 @@ impl Channel {
     }
 }
 
+fn connect_from(source: Option<IpAddr>, server: SocketAddr) -> io::Result<TcpStream> {
+    let socket = Socket::new(Domain::for_address(server), Type::STREAM, None)?;
+    if let Some(ip) = source {
+        let blame = |cause| io::Error::other(format!("cannot use --source_ip {ip}: {cause}"));
+        socket.bind(&SocketAddr::new(ip, 0).into()).map_err(blame)?;
+    }
+    socket.connect_timeout(&server.into(), CONNECT_TIMEOUT)?;
+    Ok(socket.into())
+}
+
 fn small_pair(device: &Device) -> verbline::Result<QueuePair<Rc>> {
     device.queue_pair::<Rc>().send_depth(4).receive_ring(CHUNK).receive_depth(4).build()
 }
@@ -262,11 +276,19 @@ pub async fn dial(
     build: impl Fn() -> verbline::Result<QueuePair<Rc>>,
     server: SocketAddr,
 ) -> Result<QueuePair<Rc>> {
+    until_listening(async || {
+        let pair = build()?;
+        pair.connect_to(server, &ConnectOptions::new()).await.map(|_| pair)
+    })
+    .await
+}
+
+/// Repeats `attempt` for a while if it is rejected.
+pub async fn until_listening<T>(attempt: impl AsyncFn() -> verbline::Result<T>) -> Result<T> {
     let started = Instant::now();
     loop {
-        let pair = build()?;
-        match pair.connect_to(server, &ConnectOptions::new()).await {
-            Ok(_) => return Ok(pair),
+        match attempt().await {
+            Ok(answer) => return Ok(answer),
             Err(error)
                 if error.kind() == ErrorKind::Rejected && started.elapsed() < SERVER_START =>
             {

@@ -7,23 +7,22 @@ mod channel;
 mod key;
 pub mod perftest;
 
-pub use channel::{Channel, HungUp, News, card_ip, dial, yield_now};
+pub use channel::{Channel, HungUp, News, card_ip, dial, until_listening, yield_now};
 pub use key::Key;
 
-use crate::{measure::Bandwidth, settings::Settings};
+use crate::{
+    measure::Bandwidth,
+    settings::{Settings, device::port_of, terms::Plan},
+};
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use key::KeyForm;
 use perftest::{Moment, Step};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use std::time::Duration;
-use verbline::{
-    Device, ErrorKind,
-    address::Mtu,
-    info::{FabricKind, LinkLayer},
-};
+use verbline::{Device, ErrorKind, address::Mtu, info::FabricKind};
 
 /// perftest reads its own version up to the NUL. Ours follows, and ends with the protocol's number.
-const VERSION: &[u8; 16] = b"6.06\0verbline\0\0\x01";
+const VERSION: &[u8; 16] = b"6.06\0verbline\0\0\x02";
 const PAGE: u32 = 4096;
 const LARGEST_PAGE: u32 = 1 << 20;
 const CACHE_LINE: u32 = 64;
@@ -67,14 +66,14 @@ pub struct Control<'a> {
 impl<'a> Control<'a> {
     pub async fn greet(settings: &'a Settings, channel: Channel, device: &Device) -> Result<Self> {
         let flags = &settings.flags;
-        let port = device.info().ports.iter().find(|port| port.number == device.port());
-        let port = port.context("the device has no port")?;
-        let key_form = match port.link_layer {
-            _ if flags.rdma_cm => KeyForm::Binary,
-            LinkLayer::InfiniBand if flags.gid_index.is_none() => KeyForm::Text,
-            _ => KeyForm::TextWithGid,
+        let port = port_of(device)?;
+        let key_form = match settings.goes_by_gid(port) {
+            _ if settings.meets_by_cm() => KeyForm::Binary,
+            false => KeyForm::Text,
+            true => KeyForm::TextWithGid,
         };
-        let mtu = port.active_mtu.min(flags.mtu.unwrap_or(Mtu::MAX));
+        let second = settings.second_port(device)?.unwrap_or(port);
+        let mtu = port.active_mtu.min(second.active_mtu).min(flags.mtu.unwrap_or(Mtu::MAX));
         let keys = vec![Key::default()];
         let mut control = Self { settings, channel, is_stock: true, mtu, page: 0, key_form, keys };
         control.channel.patience = Some(flags.timeout.min(GREETING_PATIENCE));
@@ -114,7 +113,19 @@ impl<'a> Control<'a> {
             format!("has no twin of {}", self.settings.test.name)
         } else if flags.verify {
             "cannot take part in --verify".to_owned()
-        } else if flags.size.as_ref().is_some_and(|sizes| sizes.0.len() > 1) {
+        } else if flags.path.multicast {
+            "joins groups by another Q_Key than rdma_cm's, and so cannot take part in -g".to_owned()
+        } else if flags.rdma_cm
+            && self.settings.is_lossy()
+            && self.settings.sends()
+            && self.settings.peer_sends()
+        {
+            "has a handshake of its own for datagrams both ways: leave out -R".to_owned()
+        } else if flags.output.report_per_port {
+            "tells no figures for --report-per-port".to_owned()
+        } else if flags.run_infinitely && flags.bidirectional {
+            "tells nothing of its own direction in --run_infinitely: leave out -b".to_owned()
+        } else if !flags.all && self.settings.sizes(self.mtu).len() > 1 {
             "takes one size, or -a".to_owned()
         } else {
             return Ok(());
@@ -131,6 +142,18 @@ impl<'a> Control<'a> {
             }
             None => Ok(()),
         }
+    }
+
+    /// The settings of the run: this end's own, unless it only lends its memory to a verbline peer.
+    pub async fn agree_on_plan(&mut self) -> Result<Settings> {
+        let settings = self.settings;
+        if !self.is_stock && settings.has_passive_end() {
+            let theirs: Plan = self.exchange(&settings.plan(self.mtu)).await?;
+            if settings.is_passive() {
+                return settings.following(theirs);
+            }
+        }
+        Ok(settings.clone())
     }
 
     /// Trades bytes as perftest does: the client writes first.
@@ -205,7 +228,7 @@ impl<'a> Control<'a> {
                 Step::Report => theirs = Some(self.swap_reports(ours).await?),
                 Step::Done => {
                     self.barrier().await?;
-                    if !self.settings.flags.rdma_cm {
+                    if !self.settings.meets_by_cm() {
                         self.channel.write(b"done\0").await;
                     }
                     self.linger().await;

@@ -1,10 +1,17 @@
 //! A leg, which is the unit of measuring, and the work that is done in it.
 
-use super::meter::Meter;
+use super::{
+    meter::Meter,
+    outcome::Flow,
+    pacer::{Pacer, pause_until},
+};
 use crate::payload::Pattern;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use std::ops::Range;
+use std::{
+    ops::Range,
+    time::{Duration, Instant},
+};
 
 /// A stretch of messages on each lane.
 #[derive(Debug)]
@@ -14,9 +21,18 @@ pub struct Leg<'a> {
     /// Whether the receiver answers the last message, so that the sender's clock covers it.
     pub has_receipt: bool,
     pub meter: &'a Meter,
+    pub pacer: Option<Pacer>,
+    /// The pause before each message of a latency test.
+    pub(super) gap: Option<Duration>,
 }
 
 impl Leg<'_> {
+    /// The pause of `--latency_gap`, if there is one.
+    #[inline]
+    pub fn gap(&self) -> Option<impl Future<Output = ()>> {
+        self.gap.map(|gap| Box::pin(pause_until(Instant::now() + gap)))
+    }
+
     pub fn patterns(&self, lane: usize) -> impl Iterator<Item = Pattern> + use<> {
         self.numbers.clone().map(move |number| Pattern { lane, number })
     }
@@ -46,4 +62,6 @@ pub struct Tally {
     pub nanoseconds: u64,
     /// The best rate of delivered messages between two ticks.
     pub peak_rate: f64,
+    /// With `-O`, what was delivered on each port, until its last message.
+    pub ports: [Flow; 2],
 }

@@ -1,5 +1,7 @@
 //! The counters and the clock of the measured loops.
 
+use super::outcome::{Flow, Latency};
+use crate::settings::Settings;
 use anyhow::Result;
 use hdrhistogram::Histogram;
 use std::{
@@ -18,13 +20,45 @@ pub struct Meter {
     pub(super) last_arrival: Cell<Option<Instant>>,
     times_arrivals: bool,
     round_trips: RefCell<Histogram<u64>>,
+    in_order: Option<RefCell<Vec<u64>>>,
+    /// With `-O`, how many lanes each port has.
+    lanes_of_port: Option<usize>,
+    /// Each port's messages, and the time of the last.
+    ports: [Cell<Option<(u64, Instant)>>; 2],
 }
 
 impl Meter {
-    pub(super) fn new(times_arrivals: bool) -> Result<Self> {
-        let round_trips = RefCell::new(Histogram::new_with_max(LONGEST_ROUND_TRIP, 3)?);
-        let (sent, received, last_arrival) = Default::default();
-        Ok(Self { sent, received, last_arrival, times_arrivals, round_trips })
+    pub(super) fn new(settings: &Settings) -> Result<Self> {
+        let flags = &settings.flags;
+        Ok(Self {
+            sent: 0.into(),
+            received: 0.into(),
+            last_arrival: None.into(),
+            // Without a receipt, the clock of a run that ends early goes back to the last arrival.
+            times_arrivals: settings.is_lossy() && !settings.is_latency(),
+            round_trips: Histogram::new_with_max(LONGEST_ROUND_TRIP, 3)?.into(),
+            in_order: flags.output.report_unsorted.then(RefCell::default),
+            lanes_of_port: flags.path.dualport.then_some(flags.queue_pairs.into()),
+            ports: Default::default(),
+        })
+    }
+
+    /// Counts delivered messages for the port of `lane`, if there are two.
+    #[inline]
+    pub fn count_on_port(&self, lane: usize, messages: usize) {
+        if let Some(lanes) = self.lanes_of_port {
+            let port = &self.ports[usize::from(lane >= lanes)];
+            let before = port.get().map_or(0, |(count, _)| count);
+            port.set(Some((before + messages as u64, Instant::now())));
+        }
+    }
+
+    /// What each port has delivered since `started`. The counts start anew.
+    pub(super) fn take_ports(&self, started: Instant) -> [Flow; 2] {
+        self.ports.each_ref().map(|port| {
+            let (messages, last) = port.take().unwrap_or((0, started));
+            Flow { messages, nanoseconds: (last - started).as_nanos() as u64 }
+        })
     }
 
     #[inline]
@@ -49,10 +83,12 @@ impl Meter {
         self.sent.set(0);
         self.received.set(0);
         self.round_trips.borrow_mut().reset();
+        self.in_order.iter().for_each(|samples| samples.borrow_mut().clear());
     }
 
-    pub(super) fn into_round_trips(self) -> Histogram<u64> {
-        self.round_trips.into_inner()
+    pub(super) fn latency(&self, size: usize, iterations: u64) -> Latency {
+        let in_order = self.in_order.as_ref().map(RefCell::take).unwrap_or_default();
+        Latency { size, iterations, round_trips: self.round_trips.borrow().clone(), in_order }
     }
 }
 
@@ -68,7 +104,11 @@ impl Stopwatch<'_> {
     pub fn lap(&mut self) {
         let now = Instant::now();
         if let Some(last) = self.last.replace(now) {
-            self.meter.round_trips.borrow_mut().saturating_record((now - last).as_nanos() as u64);
+            let nanoseconds = (now - last).as_nanos() as u64;
+            self.meter.round_trips.borrow_mut().saturating_record(nanoseconds);
+            if let Some(samples) = &self.meter.in_order {
+                samples.borrow_mut().push(nanoseconds);
+            }
         }
     }
 }

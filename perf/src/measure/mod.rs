@@ -4,14 +4,18 @@
 //! and trade their tallies. The warm-up is a leg, `-D` adds legs until the time is up, and short
 //! legs are the credits with which `--verify` keeps an unreliable transport from losing anything.
 
+mod gauges;
+mod huge_pages;
 mod leg;
 mod meter;
 mod outcome;
+mod pacer;
 mod sequence;
 mod supervisor;
 mod ticker;
 
+pub use gauges::Gauges;
 pub use leg::{Leg, Workload};
 pub use meter::Meter;
-pub use outcome::{Bandwidth, Latency, Outcome};
+pub use outcome::{Bandwidth, Extras, Latency, Outcome};
 pub use ticker::Ticker;

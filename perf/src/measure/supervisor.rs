@@ -32,12 +32,12 @@ struct Watch {
 }
 
 impl Session<'_> {
-    /// Runs `work` until it ends, `duration` is over, or its last messages are plainly lost.
+    /// Runs `work` until it ends, `deadline` has passed, or its last messages are plainly lost.
     pub(super) async fn supervise(
         &mut self,
-        mut work: Pin<Box<dyn Future<Output = Result<()>> + '_>>,
+        mut work: Pin<&mut dyn Future<Output = Result<()>>>,
         meter: &Meter,
-        duration: Option<Duration>,
+        deadline: Option<Instant>,
     ) -> Result<Tally> {
         self.ticker.wake_me().await;
         let (sent, received) = (meter.sent.get(), meter.received.get());
@@ -55,7 +55,7 @@ impl Session<'_> {
                 return Poll::Ready(outcome.map(|()| Instant::now()));
             } else if !self.ticker.has_ticked() {
                 return Poll::Pending;
-            } else if duration.is_some_and(|duration| started.elapsed() >= duration) {
+            } else if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 return Poll::Ready(Ok(Instant::now()));
             }
             match self.is_rest_lost(&mut watch, meter) {
@@ -65,7 +65,13 @@ impl Session<'_> {
         });
         let nanoseconds = (ended.await? - started).as_nanos() as u64;
         let (sent, received) = (meter.sent.get() - sent, meter.received.get() - received);
-        Ok(Tally { sent, received, nanoseconds, peak_rate: watch.peak_rate })
+        Ok(Tally {
+            sent,
+            received,
+            nanoseconds,
+            peak_rate: watch.peak_rate,
+            ports: meter.take_ports(started),
+        })
     }
 
     /// The messages that this end knows to have been delivered. A stock receiver tells of none.

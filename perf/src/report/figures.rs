@@ -1,19 +1,35 @@
 //! The figures that the table and the JSON both show.
 
+use super::setup::Setup;
 use crate::{
     measure::{Bandwidth, Latency},
     settings::Settings,
 };
 
-/// Latencies in microseconds: half the round trip of a ping-pong, and all of any other.
-pub struct Microseconds<'a> {
+/// Latencies: half the round trip of a ping-pong, and all of any other.
+pub struct Times<'a> {
     latency: &'a Latency,
     per_nanosecond: f64,
 }
 
-impl<'a> Microseconds<'a> {
-    pub fn new(settings: &Settings, latency: &'a Latency) -> Self {
+impl<'a> Times<'a> {
+    pub fn in_microseconds(settings: &Settings, latency: &'a Latency) -> Self {
         Self { latency, per_nanosecond: if settings.is_ping_pong() { 0.0005 } else { 0.001 } }
+    }
+
+    /// In microseconds, or with `-C` in cycles.
+    pub fn as_shown(setup: &Setup<'_>, latency: &'a Latency) -> Self {
+        let mut times = Self::in_microseconds(setup.settings, latency);
+        times.per_nanosecond *= setup.cycles.map_or(1.0, |cycles| cycles * 1000.0);
+        times
+    }
+
+    pub fn average(&self) -> f64 {
+        self.latency.round_trips.mean() * self.per_nanosecond
+    }
+
+    pub fn in_order(&self) -> impl Iterator<Item = f64> {
+        self.latency.in_order.iter().map(|&time| time as f64 * self.per_nanosecond)
     }
 
     pub fn percentile(&self, percent: f64) -> f64 {
@@ -27,7 +43,7 @@ impl<'a> Microseconds<'a> {
             ("t_min_us", self.percentile(0.0)),
             ("t_max_us", self.percentile(100.0)),
             ("t_typical_us", self.percentile(50.0)),
-            ("t_avg_us", round_trips.mean() * self.per_nanosecond),
+            ("t_avg_us", self.average()),
             ("t_stdev_us", round_trips.stdev() * self.per_nanosecond),
             ("p99_us", self.percentile(99.0)),
             ("p99_9_us", self.percentile(99.9)),

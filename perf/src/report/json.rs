@@ -1,12 +1,12 @@
 //! A result as one JSON object.
 
 use super::{
-    figures::{Microseconds, iterations},
+    figures::{Times, iterations},
     setup::Setup,
 };
 use crate::{
     cli::spelling,
-    measure::{Bandwidth, Outcome},
+    measure::{Bandwidth, Extras, Outcome},
 };
 use serde_json::{Value, json};
 
@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 pub const FORMAT: u32 = 1;
 const PERCENTILES: [f64; 10] = [1.0, 10.0, 25.0, 50.0, 75.0, 90.0, 95.0, 99.0, 99.9, 99.99];
 
-pub fn object(setup: &Setup<'_>, outcome: &Outcome) -> Value {
+pub fn object(setup: &Setup<'_>, outcome: &Outcome, extras: &Extras) -> Value {
     let (settings, flags) = (setup.settings, &setup.settings.flags);
     let mut object = json!({
         "format": FORMAT,
@@ -23,7 +23,7 @@ pub fn object(setup: &Setup<'_>, outcome: &Outcome) -> Value {
         "fabric": setup.device.fabric().to_string(),
         "peer": setup.peer,
         "transport": spelling(flags.connection),
-        "queue_pairs": flags.queue_pairs,
+        "queue_pairs": settings.lanes(),
         "bidirectional": flags.bidirectional,
         "runtime": spelling(flags.runtime),
         "wait": spelling(settings.wait_name()),
@@ -32,7 +32,7 @@ pub fn object(setup: &Setup<'_>, outcome: &Outcome) -> Value {
     let mut set = |name: &str, value: Value| object[name] = value;
     match outcome {
         Outcome::Latency(latency) => {
-            let times = Microseconds::new(settings, latency);
+            let times = Times::in_microseconds(settings, latency);
             set("size", json!(latency.size));
             set("iterations", json!(latency.iterations));
             times.summary().into_iter().for_each(|(name, time)| set(name, json!(round(time))));
@@ -41,6 +41,9 @@ pub fn object(setup: &Setup<'_>, outcome: &Outcome) -> Value {
             if flags.report_histogram {
                 let steps = times.histogram().map(|(time, count)| json!([round(time), count]));
                 set("histogram_us", steps.collect());
+            }
+            if flags.output.report_unsorted {
+                set("samples_us", times.in_order().map(round).collect());
             }
         }
         Outcome::Bandwidth(bandwidth) => {
@@ -53,6 +56,13 @@ pub fn object(setup: &Setup<'_>, outcome: &Outcome) -> Value {
             set("bw_peak_mib_s", json!(round(bandwidth.peak_bytes() / mebibyte)));
             set("bw_gbit_s", json!(round(bandwidth.average_bytes() / gigabit)));
         }
+    }
+    for (name, parts) in [("directions_mpps", extras.directions), ("ports_mpps", extras.ports)] {
+        parts.inspect(|parts| set(name, json!(parts.map(|part| round(part.rate / 1e6)))));
+    }
+    extras.cpu_percent.inspect(|&percent| set("cpu_percent", json!(round(percent))));
+    if !extras.counters.is_empty() {
+        set("counters", extras.counters.iter().cloned().collect());
     }
     object
 }

@@ -1,17 +1,27 @@
 //! Results on standard output, and progress on a terminal.
 
+mod columns;
+mod cycles;
 mod figures;
 mod json;
+mod limits;
 mod output;
 mod setup;
+mod stock;
 mod table;
 
 pub use json::FORMAT;
-pub use output::{WAITING, announce, print};
+pub use output::{WAITING, announce, print, warn};
+pub use setup::End;
 
-use crate::{control::Control, measure::Outcome, settings::Settings};
+use crate::{
+    control::Control,
+    measure::{Bandwidth, Extras, Outcome},
+    settings::{Settings, length::Length},
+};
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use limits::Best;
 use setup::Setup;
 use std::time::Duration;
 use verbline::Device;
@@ -23,13 +33,23 @@ pub struct Report<'a> {
     setup: Setup<'a>,
     has_heading: bool,
     progress: ProgressBar,
+    /// Each size's two directions, which get tables of their own at the end.
+    directions: Vec<[Bandwidth; 2]>,
+    best: Best,
 }
 
 impl<'a> Report<'a> {
-    pub fn new(settings: &'a Settings, device: &'a Device, control: &Control<'_>) -> Self {
+    pub fn new(settings: &'a Settings, device: &'a Device, control: &Control<'_>) -> Result<Self> {
         let peer = if control.is_stock { "perftest" } else { "verbline" };
-        let setup = Setup { settings, device, peer, mtu: control.mtu, details: Vec::new() };
-        Self { setup, has_heading: false, progress: ProgressBar::hidden() }
+        let cycles =
+            settings.flags.output.report_cycles.then(cycles::per_nanosecond).transpose()?;
+        let (details, ends, directions, best) = Default::default();
+        let setup = Setup { settings, device, peer, mtu: control.mtu, details, ends, cycles };
+        Ok(Self { setup, has_heading: false, progress: ProgressBar::hidden(), directions, best })
+    }
+
+    pub fn note_ends(&mut self, local: Vec<End>, remote: Vec<End>) {
+        self.setup.ends = [local, remote];
     }
 
     pub fn note(&mut self, name: &'static str, value: impl ToString) {
@@ -39,22 +59,33 @@ impl<'a> Report<'a> {
     }
 
     fn has_table(&self) -> bool {
-        !self.setup.settings.flags.json && !self.setup.settings.flags.pair_server
+        let flags = &self.setup.settings.flags;
+        !flags.json && !flags.pair_server && flags.output.only.is_none()
+    }
+
+    /// The target of a latency test has a heading and no more.
+    fn has_rows(&self) -> bool {
+        self.has_table() && !(self.setup.settings.is_latency() && self.setup.settings.is_passive())
     }
 
     pub fn begin(&mut self, size: usize) -> Result<()> {
-        let flags = &self.setup.settings.flags;
-        let (bar, shape) = match flags.duration {
-            Some(_) => (ProgressBar::no_length(), "{spinner} {human_pos}, {elapsed}"),
-            None => (
-                ProgressBar::new(flags.iters * self.setup.settings.lanes() as u64),
+        let settings = self.setup.settings;
+        let (bar, shape) = match settings.length() {
+            Length::Count(count) => (
+                ProgressBar::new(count * settings.lanes() as u64),
                 "{wide_bar} {human_pos}/{human_len}, {eta} left",
             ),
+            _ => (ProgressBar::no_length(), "{spinner} {human_pos}, {elapsed}"),
         };
         let style = ProgressStyle::with_template(&format!(" {size} B {shape}"))?;
         self.progress = bar.with_style(style).with_finish(ProgressFinish::AndClear);
         if !std::mem::replace(&mut self.has_heading, true) && self.has_table() {
-            print(table::heading(&self.setup))?;
+            let heading =
+                if settings.invocation.is_linked { stock::heading } else { table::heading };
+            print(heading(&self.setup))?;
+            if self.has_rows() {
+                print(table::titles(settings))?;
+            }
         }
         Ok(())
     }
@@ -65,18 +96,30 @@ impl<'a> Report<'a> {
         }
     }
 
-    pub fn add(&mut self, outcome: &Outcome) -> Result<()> {
+    pub fn add(&mut self, outcome: &Outcome, extras: &Extras) -> Result<()> {
+        let (setup, flags) = (&self.setup, &self.setup.settings.flags);
         self.progress = ProgressBar::hidden();
-        if self.has_table() {
-            table::print_row(self.setup.settings, outcome)
-        } else if self.setup.settings.flags.pair_server {
-            Ok(())
-        } else {
-            print(json::object(&self.setup, outcome))
+        self.directions.extend(extras.directions.filter(|_| !flags.run_infinitely));
+        if let Outcome::Bandwidth(bandwidth) = outcome {
+            self.best.add(setup.settings, bandwidth);
+        }
+        if flags.output.out_json {
+            stock::write_file(setup, outcome, extras)?;
+        }
+        match flags.output.only {
+            _ if flags.pair_server => Ok(()),
+            Some(figure) => table::print_figure(setup, figure, outcome, extras),
+            None if flags.json => print(json::object(setup, outcome, extras)),
+            None => table::print_row(setup, outcome, extras),
         }
     }
 
+    /// Ends the table. Fails if the results are below a limit.
     pub fn finish(&self) -> Result<()> {
-        if self.has_table() { print(table::RULE) } else { Ok(()) }
+        if self.has_rows() {
+            print(table::RULE)?;
+            table::print_directions(&self.setup, &self.directions)?;
+        }
+        self.best.check(self.setup.settings)
     }
 }

@@ -1,44 +1,44 @@
 //! Results for people, in perftest's columns so that scripts which read those read these.
 
 use super::{
-    figures::{Microseconds, iterations},
-    print,
+    columns::{self, Column},
+    figures::Times,
+    output::{print, warn},
     setup::Setup,
 };
 use crate::{
-    cli::spelling,
-    measure::{Bandwidth, Outcome},
+    cli::{Figure, spelling},
+    measure::{Bandwidth, Extras, Latency, Outcome},
     settings::Settings,
 };
 use anyhow::Result;
 
 pub const RULE: &str =
     "---------------------------------------------------------------------------------------";
+/// Room for the largest size.
+const NARROWEST_COLUMN: usize = 9;
 
-fn titles(settings: &Settings) -> Vec<&'static str> {
-    let figures: &[_] = match (settings.is_latency(), settings.flags.report_gbits) {
-        (true, _) => &[
-            "t_min[usec]",
-            "t_max[usec]",
-            "t_typical[usec]",
-            "t_avg[usec]",
-            "t_stdev[usec]",
-            "99% percentile[usec]",
-            "99.9% percentile[usec]",
-        ],
-        (false, false) => &["BW peak[MB/sec]", "BW average[MB/sec]", "MsgRate[Mpps]"],
-        (false, true) => &["BW peak[Gb/sec]", "BW average[Gb/sec]", "MsgRate[Mpps]"],
-    };
-    [&["#bytes   ", "#iterations"], figures].concat()
-}
-
-/// Puts each cell under its title.
-fn line(settings: &Settings, cells: &[impl AsRef<str>]) -> String {
-    let padded = cells.iter().zip(titles(settings));
-    let padded = padded.map(|(cell, title)| format!(" {:1$}", cell.as_ref(), title.len() + 1));
+/// Puts each cell under its title, or where a stock tool has it.
+fn line(settings: &Settings, cells: &[String]) -> String {
+    let cells = cells.iter().zip(Column::all(settings));
+    if settings.invocation.is_linked {
+        let spaced = |(cell, Column { spacing: (gap, width), .. })| format!("{gap}{cell:width$}");
+        return cells.map(spaced).collect();
+    }
+    let width = |column: Column| column.title(settings).len().max(NARROWEST_COLUMN) + 1;
+    let padded = cells.map(|(cell, column)| format!(" {cell:0$}", width(column)));
     padded.collect::<String>().trim_end().to_owned()
 }
 
+pub fn titles(settings: &Settings) -> String {
+    let columns = Column::all(settings).into_iter();
+    match settings.invocation.is_linked {
+        true => columns.map(|column| " ".repeat(column.indent) + &column.title(settings)).collect(),
+        false => line(settings, &Vec::from_iter(columns.map(|column| column.title(settings)))),
+    }
+}
+
+/// All that comes before the titles of the columns.
 pub fn heading(setup: &Setup<'_>) -> String {
     let Setup { settings, device, .. } = setup;
     let mut details = vec![
@@ -55,41 +55,76 @@ pub fn heading(setup: &Setup<'_>) -> String {
         let cells = row.iter().map(|(name, value)| format!(" {name:16}: {value:24}"));
         cells.collect::<String>().trim_end().to_owned()
     });
-    let rows = rows.collect::<Vec<_>>().join("\n");
-    format!("{RULE}\n{rows}\n{RULE}\n{}", line(settings, &titles(settings)))
+    format!("{RULE}\n{}\n{RULE}", rows.collect::<Vec<_>>().join("\n"))
 }
 
-pub fn print_row(settings: &Settings, outcome: &Outcome) -> Result<()> {
+pub fn print_row(setup: &Setup<'_>, outcome: &Outcome, extras: &Extras) -> Result<()> {
+    let settings = setup.settings;
+    let mut row = line(settings, &columns::cells(setup, outcome, extras));
     match outcome {
-        Outcome::Latency(latency) => {
-            let times = Microseconds::new(settings, latency);
-            if settings.flags.report_histogram {
-                print("#, usec")?;
-                let each =
-                    times.histogram().flat_map(|(time, count)| (0..count).map(move |_| time));
-                (1u64..)
-                    .zip(each)
-                    .try_for_each(|(rank, time)| print(format!("{rank}, {time:.3}")))?;
-                print(format_args!("{RULE}\n{}", line(settings, &titles(settings))))?;
-            }
-            let mut cells = vec![latency.size.to_string(), latency.iterations.to_string()];
-            cells.extend(times.summary().map(|(_, time)| format!("{time:.3}")));
-            print(line(settings, &cells))
+        Outcome::Latency(latency) => print_samples(setup, latency)?,
+        Outcome::Bandwidth(Bandwidth { lost: 0, .. }) => {}
+        Outcome::Bandwidth(Bandwidth { lost, size, .. }) if settings.invocation.is_linked => {
+            warn(&format!("{lost} messages of {size} bytes were lost"));
         }
-        Outcome::Bandwidth(bandwidth) => {
-            let unit = Bandwidth::unit(settings.flags.report_gbits);
-            let digits = if settings.flags.report_gbits { 6 } else { 2 };
-            let cells = [
-                bandwidth.size.to_string(),
-                iterations(settings, bandwidth).to_string(),
-                format!("{:.digits$}", bandwidth.peak_bytes() / unit),
-                format!("{:.digits$}", bandwidth.average_bytes() / unit),
-                format!("{:.6}", bandwidth.rate / 1e6),
-            ];
-            match bandwidth.lost {
-                0 => print(line(settings, &cells)),
-                lost => print(format_args!("{}   ({lost} lost)", line(settings, &cells))),
-            }
-        }
+        Outcome::Bandwidth(Bandwidth { lost, .. }) => row += &format!("   ({lost} lost)"),
     }
+    print(row)?;
+    print_counters(extras)
+}
+
+/// `-H` and `-U`.
+fn print_samples(setup: &Setup<'_>, latency: &Latency) -> Result<()> {
+    let (flags, times) = (&setup.settings.flags, Times::as_shown(setup, latency));
+    let samples: Box<dyn Iterator<Item = f64>> = if flags.output.report_unsorted {
+        Box::new(times.in_order())
+    } else if flags.report_histogram {
+        Box::new(times.histogram().flat_map(|(time, count)| (0..count).map(move |_| time)))
+    } else {
+        return Ok(());
+    };
+    print(if flags.output.report_cycles { "#, cycles" } else { "#, usec" })?;
+    (1u64..).zip(samples).try_for_each(|(rank, time)| print(format!("{rank}, {time:.3}")))?;
+    print(format_args!("{RULE}\n{}", titles(setup.settings)))
+}
+
+fn print_counters(extras: &Extras) -> Result<()> {
+    let lines = extras.counters.iter().map(|(name, rise)| format!("\t{name}={rise}\n"));
+    if extras.counters.is_empty() { Ok(()) } else { print(lines.collect::<String>()) }
+}
+
+/// `--output`.
+pub fn print_figure(
+    setup: &Setup<'_>,
+    figure: Figure,
+    outcome: &Outcome,
+    extras: &Extras,
+) -> Result<()> {
+    let figure = match outcome {
+        Outcome::Latency(latency) => Times::as_shown(setup, latency).average(),
+        Outcome::Bandwidth(result) if figure == Figure::MessageRate => result.rate / 1e6,
+        Outcome::Bandwidth(result) => {
+            result.average_bytes() / Bandwidth::unit(setup.settings.flags.report_gbits)
+        }
+    };
+    print(format_args!("{figure:.6}"))?;
+    print_counters(extras)
+}
+
+/// `--report-both`: a table for what this end sent, and one for what the peer did.
+pub fn print_directions(setup: &Setup<'_>, sizes: &[[Bandwidth; 2]]) -> Result<()> {
+    let mut settings = setup.settings.clone();
+    let (flags, extras) = (&mut settings.flags, Extras::default());
+    (flags.bidirectional, flags.output.report_per_port, flags.output.cpu_util) =
+        (false, false, false);
+    let setup =
+        Setup { settings: &settings, details: Vec::new(), ends: Default::default(), ..*setup };
+    for (index, name) in ["Local", "Remote"].into_iter().enumerate().filter(|_| !sizes.is_empty()) {
+        print(format_args!("\n {name} results: \n{RULE}\n{}", titles(&settings)))?;
+        for directions in sizes {
+            print_row(&setup, &Outcome::Bandwidth(directions[index]), &extras)?;
+        }
+        print(RULE)?;
+    }
+    Ok(())
 }

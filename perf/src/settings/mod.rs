@@ -1,34 +1,62 @@
 //! One end's settings: the flags, checked against each other, with their defaults.
 
 mod checks;
-mod terms;
+pub mod device;
+mod effects;
+pub mod length;
+pub mod terms;
 
-use crate::cli::{Benchmark, Flags, Metric, Operation, Test, TransportName, WaitName, doubling};
+use crate::cli::{
+    Benchmark, Flags, Invocation, Metric, Operation, Test, TransportName, WaitName, doubling,
+};
 use anyhow::Result;
-use verbline::{Device, DeviceBuilder, Wait, address::Mtu};
+use verbline::{Wait, address::Mtu};
 
 pub const ATOMIC_SIZE: usize = 8;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Settings {
     pub test: Test,
     pub flags: Flags,
+    pub invocation: Invocation,
 }
 
 impl Settings {
-    pub fn new(benchmark: Benchmark) -> Result<Self> {
+    pub fn new(benchmark: Benchmark, invocation: Invocation) -> Result<Self> {
         let (test, mut flags) = benchmark.into_parts();
         if test.operation == Operation::Tagged && flags.connection == TransportName::Rc {
             // An endpoint is reliable, but on datagrams.
             flags.connection = TransportName::Ud;
         }
-        let settings = Self { test, flags };
+        if flags.path.multicast && test.operation == Operation::Send {
+            flags.connection = TransportName::Ud;
+        }
+        let settings = Self { test, flags, invocation };
         settings.check()?;
         Ok(settings)
     }
 
     pub fn is_client(&self) -> bool {
         self.flags.server.is_some()
+    }
+
+    /// Whether this end sends when only one does.
+    pub fn leads(&self) -> bool {
+        self.is_client() != self.flags.reversed
+    }
+
+    /// Whether the handshake goes through rdma_cm.
+    pub fn meets_by_cm(&self) -> bool {
+        self.flags.rdma_cm || self.flags.path.handshake_by_cm
+    }
+
+    /// Whether the lanes' buffers are registered apart from the pool.
+    pub fn has_own_memory(&self) -> bool {
+        self.flags.memory.mr_per_qp || self.flags.memory.mmap.is_some()
+    }
+
+    pub fn shows_cpu(&self) -> bool {
+        self.flags.output.cpu_util && self.is_timed()
     }
 
     pub fn is_latency(&self) -> bool {
@@ -55,11 +83,11 @@ impl Settings {
     }
 
     pub fn sends(&self) -> bool {
-        self.is_client() || self.flags.bidirectional || self.is_ping_pong()
+        self.leads() || self.flags.bidirectional || self.is_ping_pong()
     }
 
     pub fn peer_sends(&self) -> bool {
-        !self.is_client() || self.flags.bidirectional || self.is_ping_pong()
+        !self.leads() || self.flags.bidirectional || self.is_ping_pong()
     }
 
     /// Whether this end only lends its memory.
@@ -69,27 +97,27 @@ impl Settings {
 
     /// The queue pairs or connections.
     pub fn lanes(&self) -> usize {
-        self.flags.queue_pairs.into()
+        usize::from(self.flags.queue_pairs) << u8::from(self.flags.path.dualport)
     }
 
     pub fn sizes(&self, mtu: Mtu) -> Vec<usize> {
         let is_datagram = self.flags.connection == TransportName::Ud && !self.is_protocol();
         let fit = |size: usize| if is_datagram { size.min(mtu.bytes()) } else { size };
         match &self.flags.size {
+            _ if self.flags.all => doubling(2, fit(8 << 20)).collect(),
             Some(sizes) => sizes.0.clone(),
-            None if self.flags.all => doubling(2, fit(8 << 20)).collect(),
             None if self.test.operation == Operation::Atomic => vec![ATOMIC_SIZE],
             None if self.is_latency() => vec![2],
             None => vec![fit(64 << 10)],
         }
     }
 
-    pub fn warm_up(&self) -> u64 {
-        self.flags.warm_up.unwrap_or((self.flags.iters / 10).min(10_000))
-    }
-
     pub fn send_depth(&self) -> usize {
         self.flags.tx_depth.unwrap_or(128)
+    }
+
+    pub fn signal_interval(&self) -> usize {
+        self.flags.cq_mod.unwrap_or(64)
     }
 
     /// The requests that are posted together, of `depth` that may be under way.
@@ -108,20 +136,5 @@ impl Settings {
             WaitName::Spin if !self.is_passive() => Wait::Spin,
             WaitName::Spin | WaitName::SpinThenSleep => Wait::default(),
         }
-    }
-
-    /// The device, port and GID that the flags name.
-    pub fn device(&self) -> DeviceBuilder {
-        let mut builder = Device::builder();
-        if let Some(name) = &self.flags.device {
-            builder = builder.name(name);
-        }
-        if let Some(port) = self.flags.ib_port {
-            builder = builder.port(port);
-        }
-        if let Some(index) = self.flags.gid_index {
-            builder = builder.gid_index(index);
-        }
-        builder
     }
 }

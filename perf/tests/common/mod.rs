@@ -4,7 +4,9 @@
 
 use serde_json::Value;
 use std::{
+    fs,
     io::{BufRead, BufReader, Read, Write},
+    path::PathBuf,
     process::{Child, Command, ExitStatus, Stdio},
     sync::mpsc::{Receiver, channel},
     thread,
@@ -12,6 +14,16 @@ use std::{
 };
 
 pub const PERF: &str = env!("CARGO_BIN_EXE_verbline-perf");
+pub const STOCK_TOOLS: [&str; 8] = [
+    "ib_send_lat",
+    "ib_send_bw",
+    "ib_write_lat",
+    "ib_write_bw",
+    "ib_read_lat",
+    "ib_read_bw",
+    "ib_atomic_lat",
+    "ib_atomic_bw",
+];
 /// Only a hang takes this long.
 const HANG: Duration = Duration::from_secs(180);
 
@@ -48,12 +60,48 @@ pub fn serve(arguments: &str) -> (Running, String) {
     (server, format!("-p {port} 127.0.0.1"))
 }
 
+/// A folder of the calling test's own, with links to the program under the stock tools' names.
+pub struct Links(PathBuf);
+
+impl Links {
+    pub fn new() -> Self {
+        let name = format!("verbline-links-{}-{:x}", std::process::id(), fastrand::u64(..));
+        let folder = std::env::temp_dir().join(name);
+        fs::create_dir(&folder).unwrap();
+        for tool in STOCK_TOOLS.into_iter().chain(["raw_ethernet_bw"]) {
+            std::os::unix::fs::symlink(PERF, folder.join(tool)).unwrap();
+        }
+        Self(folder)
+    }
+
+    pub fn path(&self, name: &str) -> String {
+        self.0.join(name).display().to_string()
+    }
+
+    pub fn start(&self, tool: &str, arguments: &str) -> Running {
+        Running::start(&self.path(tool), arguments)
+    }
+}
+
+impl Drop for Links {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(&self.0);
+    }
+}
+
+/// The help of a stock tool. If that is not installed, the test is skipped.
+pub fn stock_help(tool: &str) -> Option<String> {
+    // The tool itself ends its help with a failure.
+    can_run("sh", &["-c", &format!("command -v {tool}")])
+        .then(|| Running::start(tool, "--help").end().stdout.join("\n"))
+}
+
 /// Waits for `condition`, and fails if it never comes.
 pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
     let started = Instant::now();
     while !condition() {
         assert!(started.elapsed() < HANG, "waited in vain for: {what}");
-        thread::sleep(Duration::from_millis(10));
+        thread::sleep((started.elapsed() / 4).min(Duration::from_millis(10)));
     }
 }
 
