@@ -24,6 +24,9 @@ const REFUSED: &[(&str, &str)] = &[
     ("odp", "on-demand paging"),
     ("dont_xchg_versions", "older than perftest 5.70"),
 ];
+/// The flags that cannot be given together with all the others.
+const CONFLICTING: &[&str] =
+    &["dualport", "margin", "mcg", "mmap", "report-per-port", "run_infinitely"];
 
 /// The flags in a stock tool's help: the letter if there is one, and the long name.
 fn flags_in(help: &str) -> Vec<(Option<&str>, &str)> {
@@ -67,17 +70,22 @@ fn each_flag_of_each_stock_tool_is_taken_or_refused_with_its_reason() {
     for tool in STOCK_TOOLS {
         let Some(stock) = stock_help(tool) else { return };
         let help = links.start(tool, "--help").end().succeeded().stdout.join("\n");
-        let ours = flags_in(&help);
+        let (ours, mut together) = (flags_in(&help), String::new());
+        // A line that is taken gets as far as the device.
+        let try_line = |line: &str| links.start(tool, &format!("{line} -d absent0")).end();
         for (letter, name) in flags_in(&stock) {
-            seen.insert(name.to_owned());
+            let (is_new, line) =
+                (seen.insert(name.to_owned()), format!(" --{name}{}", rest_of_line(tool, name)));
             let reason = REFUSED.iter().find(|(refused, _)| *refused == name).map(|it| it.1);
             assert_eq!(ours.contains(&(letter, name)), reason.is_none(), "--{name} of {tool}");
-            if !["help", "version"].contains(&name) {
-                // A line that is taken gets as far as the device.
-                let line = format!("--{name}{} -d absent0", rest_of_line(tool, name));
-                links.start(tool, &line).end().failed_with(reason.unwrap_or("absent0"));
+            match reason {
+                Some(reason) if is_new => try_line(&line).failed_with(reason),
+                None if CONFLICTING.contains(&name) => try_line(&line).failed_with("absent0"),
+                None if !["help", "version"].contains(&name) => together += &line,
+                _ => {}
             }
         }
+        try_line(&together).failed_with("absent0");
     }
     assert!(seen.len() >= 80 && REFUSED.iter().all(|(name, _)| seen.contains(*name)), "{seen:?}");
 }

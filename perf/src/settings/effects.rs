@@ -1,7 +1,7 @@
 //! The flags that were given, but change nothing in this run. None of them passes in silence.
 
 use super::{Settings, device::port_of, length::Length};
-use crate::cli::{Operation, WaitName};
+use crate::cli::{ForcedLink, Operation, WaitName};
 use verbline::{
     Device,
     info::{FabricKind, LinkLayer},
@@ -13,7 +13,8 @@ type Rule = (&'static [&'static str], bool, &'static str);
 impl Settings {
     /// A line for each such flag. The peer is a stock perftest if `is_stock`.
     pub fn warnings(&self, device: &Device, is_stock: bool) -> Vec<String> {
-        let rules = [self.test_rules(is_stock), self.output_rules(), self.device_rules(device)];
+        let rules =
+            [self.test_rules(is_stock), self.output_rules(), self.device_rules(device, is_stock)];
         let rules = rules.concat();
         let warning = |flag: &String| {
             let unmet = |(flags, holds, _): &&Rule| !holds && flags.contains(&flag.as_str());
@@ -45,6 +46,8 @@ impl Settings {
             (&["mtu", "cq-mod", "hop_limit", "dlid"], is_plain, "a test of plain queue pairs"),
             (&["qp-timeout", "retry_count"], is_reliable, "a test of plain RC queue pairs"),
             (&["hop_limit", "dlid", "force-link"], !flags.rdma_cm, "a run without -R"),
+            (&["mtu"], !flags.rdma_cm || self.is_lossy(), "a run without -R"),
+            (&["reversed"], !flags.bidirectional, "a run without -b"),
             (&["tclass"], flags.path.tos.is_none(), "a run without -T"),
             (&["MGID"], flags.path.multicast, "-g"),
             (&["mmap-offset"], flags.memory.mmap.is_some(), "--mmap"),
@@ -81,11 +84,12 @@ impl Settings {
         ]
     }
 
-    fn device_rules(&self, device: &Device) -> Vec<Rule> {
+    fn device_rules(&self, device: &Device, is_stock: bool) -> Vec<Rule> {
         let (fabric, port) = (device.fabric(), port_of(device).ok());
         let is_card = fabric == FabricKind::Verbs;
         let is_routed = is_card || (fabric == FabricKind::Net && !self.is_protocol());
         let has_lids = port.is_some_and(|port| port.link_layer == LinkLayer::InfiniBand);
+        let adds_gid = has_lids && self.flags.path.force_link == Some(ForcedLink::Ethernet);
         let picks_ipv6 = self.flags.rdma_cm || port.is_some_and(|port| self.picks_ipv6_gid(port));
         vec![
             (&["sl", "vector", "pkey_index", "force-link"], is_card, "a card"),
@@ -100,6 +104,17 @@ impl Settings {
                 &["tclass", "tos", "qp-timeout", "retry_count"],
                 is_routed,
                 "a card, or plain queue pairs on net",
+            ),
+            (
+                &["qp-timeout", "retry_count"],
+                !is_card || device.capabilities().ack_timeout,
+                "a card with an ack timeout",
+            ),
+            (&["outs"], fabric != FabricKind::Shm, "a card or net"),
+            (
+                &["force-link"],
+                is_stock || !adds_gid,
+                "a stock peer, since a verbline one gets both the LID and the GID",
             ),
             (&["dlid"], has_lids, "InfiniBand"),
             (&["ipv6"], picks_ipv6, "-R, or RoCE without -x"),

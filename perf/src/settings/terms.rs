@@ -44,6 +44,7 @@ impl Settings {
     pub fn following(&self, plan: Plan) -> Result<Self> {
         let Plan { sizes, iters, warm_up, duration, margin, is_endless } = plan;
         let is_sound = sizes.iter().max().is_some_and(|&size| size <= LARGEST_SIZE)
+            && duration != Some(Duration::ZERO)
             && iters.max(warm_up) <= LARGEST_COUNT
             && duration.unwrap_or_default().max(margin).as_secs_f64() <= LONGEST_TIME;
         ensure!(is_sound, "the peer asked for a run that no flags can describe");
