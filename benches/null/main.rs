@@ -14,7 +14,7 @@ mod standin;
 #[path = "../../src/fabric/verbs/sys/mod.rs"]
 mod sys;
 
-use ping_pong::{Setup, Tagged, in_batches, singly};
+use ping_pong::{Setup, Tagged, in_batches, pages, singly};
 use std::{
     process::ExitCode,
     sync::atomic::{AtomicUsize, Ordering},
@@ -63,6 +63,8 @@ const PING_PONGS: &[(&str, Scenario)] = &[
     ("tag-one", |count| singly::<Tagged>(Setup::cards()?, count)),
     ("tag-batch", |count| in_batches::<Tagged>(Setup::cards()?, count)),
     ("shm-tag", |count| singly::<Tagged>(Setup::shm()?, count)),
+    ("page", |count| pages(Setup::cards()?, count, true)),
+    ("page-unprepared", |count| pages(Setup::cards()?, count, false)),
 ];
 
 fn scenarios() -> impl Iterator<Item = &'static (&'static str, Scenario)> {

@@ -16,9 +16,11 @@ use verbline::{
     endpoint::{self, Filter, Peer},
     memory::{Buffer, Gather, SharedBuffer},
     queue::{self, QueuePair, Rc},
+    transfer::{Access, Pages},
 };
 
 const TAG: u64 = 1;
+const PAGE: usize = 4096;
 
 /// How often a future was not ready between the first message and the last.
 pub static WAITS: AtomicUsize = AtomicUsize::new(0);
@@ -113,6 +115,24 @@ pub fn in_batches<E: End>(setup: Setup, count: usize) -> Result<()> {
             }
             messages.iter().for_each(|message| _ = black_box((**message).as_ref()));
             setup.devices[1 - from].pool().free_batch(&mut messages);
+        }
+        Ok(())
+    })
+}
+
+/// Transfers of 2,048 pages, none of which touches the next. Unless the list `is_prepared`, each makes it anew.
+pub fn pages(setup: Setup, count: usize, is_prepared: bool) -> Result<()> {
+    const PAGES: usize = 2048;
+    let list = || Pages::numbered(PAGE, 0..PAGES, (0..PAGES).rev());
+    setup.measure(async |[near, far]: &[Connection; 2]| {
+        let [ours, theirs] = [near, far].map(|end| end.device().register(vec![0; PAGE * PAGES]));
+        let (lease, prepared) = (far.lend(&theirs, .., Access::WRITE).await?, list()?);
+        while near.rails().iter().all(|rail| rail.bytes == 0) {
+            near.write(&lease.ticket(), &ours, &prepared).await?;
+        }
+        for _ in 0..count / PAGES {
+            let pages = if is_prepared { prepared.clone() } else { list()? };
+            near.write(&lease.ticket(), &ours, &pages).await?;
         }
         Ok(())
     })

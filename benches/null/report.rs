@@ -118,6 +118,9 @@ pub fn layers() {
             println!("| {name} | {cost:.1} | {:+.1} | {waits:.3} |", cost - costs[0]);
         }
     }
+    for name in ["page", "page-unprepared"] {
+        println!("| {name} | {:.1} | | |", instructions_a_message(name));
+    }
     println!();
 }
 

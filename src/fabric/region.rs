@@ -40,6 +40,7 @@ pub(crate) struct Registered {
 #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only a card uses it"))]
 pub(crate) struct MemoryWindow {
     pub handle: Handle,
+    /// The last that it was bound with, or the one that it was made with.
     pub key: RemoteKey,
 }
 
@@ -47,14 +48,14 @@ impl MemoryWindow {
     /// The longest that every card binds.
     pub const MAX_LEN: u64 = 1 << 31;
 
-    /// With the key for its next binding, of which the program chooses the last byte.
-    pub fn rekeyed(self) -> Self {
+    /// The key of its next binding. The program chooses the last byte.
+    pub fn next_key(self) -> RemoteKey {
         let key = self.key.get();
-        Self { key: RemoteKey::new(key & !0xff | key.wrapping_add(1) & 0xff), ..self }
+        RemoteKey::new(key & !0xff | key.wrapping_add(1) & 0xff)
     }
 }
 
-/// What a window is bound to.
+/// What a window is bound to, under its [next key](MemoryWindow::next_key).
 #[derive(Clone, Copy, Debug)]
 #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only a card uses it"))]
 pub(crate) struct Binding {

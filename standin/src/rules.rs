@@ -47,7 +47,8 @@ pub enum Rule {
     SupportedRequest,
     /// Memory that peers write to has no relaxed ordering, under which a later WRITE may land first.
     OrderedWindows,
-    /// A free window is bound to at most 2 GiB within a region that allows it, all in one domain.
+    /// A free window, whose struct has its present key, is bound to at most 2 GiB within a region that
+    /// allows it, all in one domain.
     WindowBinding,
     /// Both ends of a connection have the same options of enhanced connection establishment.
     AgreedOptions,

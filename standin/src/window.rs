@@ -33,6 +33,7 @@ impl World {
         let writes = info.mw_access_flags & access::REMOTE_WRITE != 0;
         let rights = access::MW_BIND | if writes { access::LOCAL_WRITE } else { 0 };
         let is_fit = window.bound.is_none()
+            && window.key == bind.mw.read().rkey
             && window.key >> 8 == bind.rkey >> 8
             && (window.domain, region.pd) == (self.queue_pairs[queue].domain, window.domain)
             && self.regions[info.mr].rights & rights == rights

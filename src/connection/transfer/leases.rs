@@ -117,7 +117,7 @@ impl Leases {
             address: lease.claim.memory.address + lease.range.start,
             len: lease.range.end - lease.range.start,
             access: lease.access,
-            keys: bindings.map(|binding| binding.window.key).collect(),
+            keys: bindings.map(|binding| binding.window.next_key()).collect(),
         };
         channel.push(Record::Keys(id, rail, keys));
     }
@@ -153,11 +153,10 @@ impl Leases {
 
     pub fn on_invalidated(&mut self, io: &mut Io, id: LeaseId, rail: &mut Rail) {
         let Some(lease) = self.all.get_mut(&id) else { return };
-        let rail_id = rail.id;
-        lease
-            .bound
-            .extract_if(.., |bound| bound.0 == rail_id)
-            .for_each(|bound| rail.give_back(bound.1));
+        if let Some(at) = lease.bound.iter().position(|bound| bound.0 == rail.id) {
+            let windows = lease.bound.swap_remove(at).1.into_iter().map(|binding| binding.window);
+            rail.give_back(windows.map(|window| MemoryWindow { key: window.next_key(), ..window }));
+        }
         self.review(io, id);
     }
 
@@ -204,7 +203,7 @@ impl Lease {
         let mut bindings = Vec::new();
         for start in self.range.clone().step_by(Keys::STRIDE as usize) {
             let Ok(window) = rail.take_window(io) else {
-                rail.give_back(bindings);
+                rail.give_back(bindings.into_iter().map(|unused: Binding| unused.window));
                 return None;
             };
             let (address, len) = (memory.address + start, WINDOW_LEN.min(self.range.end - start));

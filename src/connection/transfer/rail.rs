@@ -172,14 +172,13 @@ impl Rail {
         }
     }
 
-    /// A window with a key that it has not had lately.
     pub fn take_window(&mut self, io: &mut Io) -> Result<MemoryWindow> {
         let made = || io.driver.create_window(self.queue.live_id()?);
-        self.spare.pop().map_or_else(made, Ok).map(MemoryWindow::rekeyed)
+        self.spare.pop().map_or_else(made, Ok)
     }
 
-    pub fn give_back(&mut self, bindings: Vec<Binding>) {
-        self.spare.extend(bindings.into_iter().map(|binding| binding.window));
+    pub fn give_back(&mut self, windows: impl Iterator<Item = MemoryWindow>) {
+        self.spare.extend(windows);
     }
 
     /// # Safety
@@ -192,7 +191,8 @@ impl Rail {
     }
 
     pub fn invalidate(&mut self, io: &mut Io, lease: LeaseId, bindings: &[Binding]) {
-        let requests = bindings.iter().map(|binding| (Verb::Invalidate(binding.window.key), None));
+        let requests =
+            bindings.iter().map(|binding| (Verb::Invalidate(binding.window.next_key()), None));
         // SAFETY: they name no memory.
         unsafe { self.post(io, Requests(bindings.len(), requests), Task::Invalidate(lease)) }
     }

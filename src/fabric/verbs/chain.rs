@@ -207,8 +207,12 @@ unsafe fn fill_verb(link: &mut ibv_send_wr, request: &SendRequest) {
                 length: len,
                 mw_access_flags: remote_rights(access).0,
             };
-            let mw = ptr::with_exposed_provenance_mut(window.handle.0.get());
-            link.bind_mw_tso_union.bind_mw = bind_mw_t { mw, rkey: window.key.get(), bind_info };
+            let mw = ptr::with_exposed_provenance_mut::<ibv_mw>(window.handle.0.get());
+            // SAFETY: the window lasts as long as its queue pair. Providers name it by this key, and
+            // leave it to the program to keep that up to date.
+            unsafe { (*mw).rkey = window.key.get() };
+            link.bind_mw_tso_union.bind_mw =
+                bind_mw_t { mw, rkey: window.next_key().get(), bind_info };
             IBV_WR_BIND_MW
         }
         Verb::Invalidate(key) => {
