@@ -210,8 +210,8 @@ impl Transfer {
     /// ```
     ///
     /// # Errors
-    /// What broke the connection under a write. The region is free, but only the peer's `reclaim` is then
-    /// sure to keep late bytes out.
+    /// What broke the connection under a write or a notification. The region is free, but the peer may
+    /// have been notified, and only its `reclaim` is sure to keep late bytes out.
     ///
     /// # Cancel safety
     /// Cancelling is like dropping it.

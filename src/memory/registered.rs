@@ -7,7 +7,7 @@ use crate::{
     buffers::{Domain, Span, Wakeup},
     fabric::{Fabric, Region, Registered},
     info::FabricKind,
-    sync::Mutex,
+    sync::{Mutex, Process},
 };
 use std::{any::Any, sync::Arc};
 
@@ -25,15 +25,19 @@ pub(crate) struct Memory {
     claims: Mutex<Claims>,
     /// Raised when a claim that somebody waits for has ended.
     wakeup: Option<Arc<Wakeup>>,
-    pub(super) keep: Mutex<Option<Keep>>,
+    keep: Option<Keep>,
+    process: Process,
 }
 
 /// Dropped in this order, so that the cards let go first.
-pub(super) struct Keep {
-    pub regions: Vec<Box<dyn Region>>,
-    pub owner: Box<dyn Any + Send>,
+struct Keep {
+    regions: Vec<Box<dyn Region>>,
+    owner: Box<dyn Any + Send>,
     _fabric: Arc<dyn Fabric>,
 }
+
+// SAFETY: nothing is reached through a shared reference to it.
+unsafe impl Sync for Keep {}
 
 /// Whether transfers go over this member with no copy.
 fn carries_rails(member: &dyn Fabric) -> bool {
@@ -63,7 +67,8 @@ impl Memory {
             members: fabric.each_member().map(|_| None).collect(),
             claims: Mutex::default(),
             wakeup,
-            keep: Mutex::new(Some(Keep { regions: Vec::new(), owner, _fabric: fabric.clone() })),
+            keep: Some(Keep { regions: Vec::new(), owner, _fabric: fabric.clone() }),
+            process: Process::current(),
         }
     }
 
@@ -94,7 +99,7 @@ impl Memory {
     /// Takes over a member's registration of it.
     pub(super) fn add_region(&mut self, member: u8, region: Box<dyn Region>) {
         self.members[usize::from(member)] = Some(region.registered());
-        self.keep.lock().iter_mut().zip([region]).for_each(|(keep, it)| keep.regions.push(it));
+        self.keep.iter_mut().zip([region]).for_each(|(keep, it)| keep.regions.push(it));
     }
 
     /// It lies in the arena that shm knows by this key.
@@ -115,7 +120,7 @@ impl Memory {
 
     /// Deregisters it and gives its owner back, if that is an `M`.
     pub(super) fn take_owner<M: 'static>(&mut self) -> Option<M> {
-        let Keep { regions, owner, .. } = self.keep.lock().take_if(|keep| keep.owner.is::<M>())?;
+        let Keep { regions, owner, .. } = self.keep.take_if(|keep| keep.owner.is::<M>())?;
         drop(regions);
         owner.downcast().ok().map(|owner| *owner)
     }
@@ -166,8 +171,12 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
+        let keep = self.keep.take();
+        if !self.process.is_current() {
+            // Another thread may have held a lock of the device's at the fork.
+            return std::mem::forget(keep);
+        }
         // Deregistering is slow, and the owner's `Drop` is the user's.
-        let keep = self.keep.lock().take();
         crate::defer::until_unlocked(move || drop(keep));
     }
 }
@@ -187,6 +196,9 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
+        if !self.memory.process.is_current() {
+            return;
+        }
         let mut claims = self.memory.claims.lock();
         claims.remove(self.id);
         if std::mem::take(&mut claims.is_awaited) {

@@ -1,7 +1,7 @@
 //! Transfers over the rails of a host with two cards.
 
 use crate::{
-    paths::{connect, on, set_port},
+    paths::{connect, on, on_default_devices, set_port},
     rig::{self, connection},
     standin,
     support::{
@@ -14,7 +14,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use std::{cell::Cell, fs::File, os::unix::fs::FileExt};
 use verbline::{
     Connection,
-    info::FabricKind::{Net, Verbs},
+    info::FabricKind::{Net, Shm, Verbs},
     transfer::{Access, Pages},
 };
 
@@ -165,5 +165,35 @@ fn a_dma_buf_is_a_region_that_only_cards_reach() {
         );
         standin::call_off();
         Ok(())
+    });
+}
+
+#[test]
+fn transfers_finish_on_every_path_although_the_pool_is_spent() {
+    on_default_devices(
+        |builder| builder.pool_limit(2 << 20),
+        |devices| {
+            support::block_on(async {
+                for fabric in [Shm, Verbs, Net] {
+                    let [near, far] = connect(devices, &[fabric]).await?;
+                    let hoard = |device: &verbline::Device| {
+                        Vec::from_iter(std::iter::from_fn(|| device.pool().try_alloc(8192).ok()))
+                    };
+                    let _hoards = devices.each_ref().map(hoard);
+                    expect_transfers(&near, &far, 1 << 20).await?;
+                }
+                Ok(())
+            })
+        },
+    );
+}
+
+#[test]
+fn a_card_whose_provider_makes_no_windows_is_said_to_have_none() {
+    standin::on(&["roce"], || {
+        let has_windows = || rig::open().unwrap()[0].capabilities().memory_windows;
+        assert!(has_windows());
+        standin::keep_failing(c"ibv_alloc_mw", libc::EOPNOTSUPP);
+        assert!(!has_windows());
     });
 }

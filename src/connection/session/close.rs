@@ -140,7 +140,7 @@ impl Session {
         self.ending.linger.is_some() && self.failure.is_none() && {
             let has_said_all = self.ending.fin_posted.is_some()
                 && !self.receiver.owes_stop()
-                && self.transfers.as_ref().is_none_or(|transfers| !transfers.has_records());
+                && self.transfers.as_ref().is_none_or(|transfers| !transfers.is_lingering());
             !has_said_all || !self.delivery().1
         }
     }

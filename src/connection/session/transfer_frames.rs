@@ -66,9 +66,10 @@ impl Session {
             (Some(path), _) => path.main.is_ready() && path.main.sends.room() > 0,
             (None, stream) => stream.as_ref().is_some_and(|stream| stream.can_write()),
         };
-        let is_card = self.active.as_ref().is_some_and(|path| path.is_card);
+        // Where registering pins memory, a short pool gives a buffer that must be copied again.
+        let may_bounce = self.active.is_some() && env.io.allocator.locks_memory();
         let is_due = has_room && self.transfers().0.has_frames() && self.can_stage(env);
-        if !is_due || (is_card && !self.can_bounce(env)) {
+        if !is_due || (may_bounce && !self.can_bounce(env)) {
             return Ok(false);
         }
         let Some(frame) = next(self.transfers().0, env.io) else { return Ok(false) };

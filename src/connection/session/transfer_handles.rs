@@ -82,10 +82,11 @@ impl Session {
 
     /// Without one, the future that is being polled waits.
     pub fn transfer_outcome(&mut self, env: &mut Env<'_>, job: JobId) -> Option<Outcome> {
-        match &mut self.transfers {
-            Some(transfers) => transfers.take_outcome(env.io, job),
+        let (transfers, _) = self.transfers();
+        match transfers.has_job(job) {
+            true => transfers.take_outcome(env.io, job),
             // The poller has been aborted.
-            None => self.failure.clone().map(Outcome::Lost),
+            false => self.failure.clone().map(Outcome::Lost),
         }
     }
 

@@ -2,7 +2,8 @@
 //! into place under the poller's lock, so a lease or a read that has ended gets nothing more.
 
 use super::{
-    jobs::{JobId, Jobs},
+    job::JobId,
+    jobs::Jobs,
     leases::{Leases, Lent},
     rail::Direction,
     route::{Route, refused},
@@ -133,7 +134,7 @@ struct Flight {
     slice: Slice,
     sent_at: Instant,
     _staged: Option<Buffer>,
-    /// The bytes that were copied from the lender's own memory, for which it has yet to vouch.
+    /// The bytes that were copied from the lender's memory, for which it has yet to vouch.
     copied: Option<u32>,
 }
 
@@ -172,6 +173,11 @@ impl Copies {
         !self.gets.is_empty() || (jobs.has_queued(Route::Frames) && self.has_room())
     }
 
+    /// Whether the peer may yet copy a slice out of this end's memory, or owes an answer for one.
+    pub fn has_flights(&self) -> bool {
+        !self.flights.is_empty()
+    }
+
     fn has_room(&self) -> bool {
         self.flights.len() < Frame::MOST_SLICES && self.window.as_ref().is_none_or(Window::has_room)
     }
@@ -200,7 +206,7 @@ impl Copies {
         self.made += 1;
         let (id, direction) = (SliceId(self.made), order.direction);
         Frame::request(&mut out.head, (id, order.lease), order.pages.stretches(&slice), source);
-        jobs.take_for_frames(job, &slice);
+        jobs.take_for_frames(job, &slice, matches!(source, Some(Source::InPlace(..))));
         window.on_send(slice.len());
         let sent_at = Instant::now();
         self.flights.push_back(Flight {
@@ -301,18 +307,19 @@ impl Copies {
             }
         }
         flight.copied = Some(len);
-        if !matches!(source, Source::Inline(_)) {
-            channel.push(Record::Copied(id));
+        if matches!(source, Source::Inline(_)) {
+            return self.on_answer(id, true, jobs);
         }
-        // The lender may have reclaimed its own memory, and changed it, during the copy.
-        if matches!(source, Source::InPlace(..)) { Ok(()) } else { self.on_answer(id, true, jobs) }
+        // The lender may have taken that memory back, and changed it, during the copy.
+        channel.push(Record::Copied(id));
+        Ok(())
     }
 
     pub fn on_copied(&mut self, id: SliceId, leases: &Leases, channel: &mut Channel) {
         let found = self.served.iter().position(|served| served.0 == id);
-        if let Some((_, lease, None)) = found.and_then(|at| self.served.remove(at)) {
-            let is_open = leases.open(lease, Access::READ).is_some();
-            channel.push(if is_open { Record::Done(id) } else { Record::Refused(id) });
+        if let Some((_, lease, staged)) = found.and_then(|at| self.served.remove(at)) {
+            let is_intact = staged.is_some() || leases.open(lease, Access::READ).is_some();
+            channel.push(if is_intact { Record::Done(id) } else { Record::Refused(id) });
         }
     }
 

@@ -3,7 +3,8 @@
 use super::{
     super::{path, resources::Env},
     copies::{Copies, Outgoing, Way},
-    jobs::{JobId, Jobs, MOST_NOTIFICATIONS, Order, Outcome},
+    job::{JobId, Order, Outcome},
+    jobs::{Jobs, MOST_NOTIFICATIONS},
     leases::Leases,
     rail::Task,
     rails::{Demand, RailTerms, Rails},
@@ -84,6 +85,11 @@ impl Transfers {
         self.channel.has_frame()
     }
 
+    /// Whether closing now would cut off an answer, or free memory that a frame has named.
+    pub fn is_lingering(&self) -> bool {
+        self.has_records() || self.copies.has_flights()
+    }
+
     pub fn has_frames(&self) -> bool {
         self.has_records() || self.copies.has_frames(&self.jobs)
     }
@@ -101,9 +107,14 @@ impl Transfers {
 
     /// The connection has failed. What rails still hold ends when they have stopped.
     pub fn fail(&mut self, io: &mut Io, cause: &Error) {
-        self.rails.list.iter_mut().for_each(|rail| rail.queue.fail(io, cause.clone()));
+        for at in 0..self.rails.list.len() {
+            self.take_done(io, at, io.now());
+            self.rails.list[at].queue.fail(io, cause.clone());
+        }
+        // The last answers may have come just ahead of the end.
+        self.jobs.review(io, &mut self.rails, &mut self.channel);
         self.copies.discard();
-        self.jobs.fail(cause);
+        self.jobs.fail(io, cause);
         self.jobs.review(io, &mut self.rails, &mut self.channel);
         self.striping.give_up(io, &mut self.leases, &mut self.channel);
         io.waiters.notify(&mut self.listeners);
@@ -138,6 +149,10 @@ impl Transfers {
 
     pub fn abandon(&mut self, job: JobId, cause: Error) {
         self.jobs.abandon(job, cause);
+    }
+
+    pub fn has_job(&self, job: JobId) -> bool {
+        self.jobs.has(job)
     }
 
     pub fn take_outcome(&mut self, io: &mut Io, job: JobId) -> Option<Outcome> {
@@ -256,6 +271,7 @@ impl Transfers {
     /// Does all that needs no frame, and says when to call again at the latest.
     pub fn advance(&mut self, env: &mut Env<'_>, terms: RailTerms<'_>) -> Option<Instant> {
         let deadline = self.leases.enforce(env.io, &mut self.rails);
+        self.jobs.enforce(env.io.now());
         let now = if self.has_rails() { Instant::now() } else { env.io.now() };
         (0..self.rails.list.len()).rev().for_each(|at| self.advance_rail(env.io, at, terms, now));
         if self.jobs.has_queued(Route::Rails) || self.jobs.has_queued(Route::Frames) {
@@ -275,11 +291,10 @@ impl Transfers {
             }
         }
         self.striping.review(env.io, &mut self.jobs, &mut self.channel);
-        deadline
+        deadline.into_iter().chain(self.jobs.next_deadline()).min()
     }
 
-    fn advance_rail(&mut self, io: &mut Io, at: usize, terms: RailTerms<'_>, now: Instant) {
-        self.rails.advance(io, at, terms.has_dialled, &mut self.channel);
+    fn take_done(&mut self, io: &mut Io, at: usize, now: Instant) {
         let rail = &mut self.rails.list[at];
         while let Some(task) = rail.next_done(now) {
             match task {
@@ -288,7 +303,12 @@ impl Transfers {
                 Task::Invalidate(lease) => self.leases.on_invalidated(io, lease, rail),
             }
         }
-        if rail.queue.stopped().is_some() {
+    }
+
+    fn advance_rail(&mut self, io: &mut Io, at: usize, terms: RailTerms<'_>, now: Instant) {
+        self.rails.advance(io, at, terms.has_dialled, &mut self.channel);
+        self.take_done(io, at, now);
+        if self.rails.list[at].queue.stopped().is_some() {
             let rail = self.rails.retire(io, at, &mut self.channel);
             let (id, is_fenced) = (rail.id, rail.peer_has_stopped);
             self.leases.on_rail_gone(io, id);

@@ -1,73 +1,23 @@
 //! The transfers that this end has started: whose turn it is, and when each has ended.
 
 use super::{
+    job::{Job, JobId, Order, Outcome, Stage},
+    leases::PATIENCE,
     rail::{Direction, Flight, MOST_REQUESTS},
     rails::{Demand, Rails},
-    route::{Borrowed, Needs, Route, refused},
+    route::{Borrowed, Route, refused},
 };
 use crate::{
     Error, ErrorKind, Result,
     memory::{Claim, Memory},
-    poller::{Io, WaitList},
-    proto::transfer::{Channel, Keys, LeaseId, Pages, RailId, Record, Slice},
+    poller::Io,
+    proto::transfer::{Channel, Keys, LeaseId, RailId, Record, Slice},
 };
 use foldhash::HashMap;
-use smallvec::SmallVec;
 use std::{collections::VecDeque, ops::Range, time::Instant};
 
-/// Up to here a copy takes less than the round trip for a lease's keys.
-const SMALL: u64 = 16 << 10;
 /// The most notifications that wait for the peer's program.
 pub(super) const MOST_NOTIFICATIONS: usize = 1 << 16;
-
-pub(in crate::connection) type JobId = u64;
-
-/// A transfer to start.
-pub(in crate::connection) struct Order {
-    pub direction: Direction,
-    pub lease: LeaseId,
-    pub pages: Pages,
-    /// Only a card reaches the memory of one of the ends.
-    pub needs_card: bool,
-    pub notification: Option<u64>,
-}
-
-#[derive(Clone, Debug)]
-pub(in crate::connection) enum Outcome {
-    Completed,
-    /// Nothing more of it lands.
-    Stopped(Error),
-    /// The connection has failed, so the peer may still get some of it.
-    Lost(Error),
-}
-
-enum Stage {
-    Moving,
-    /// Its bytes are in place, and its notification waits for room or is on its way.
-    Landed,
-    Notified,
-    /// It waits until no slice can land.
-    Stopping(Error),
-    Ended(Outcome),
-}
-
-struct Job {
-    order: Order,
-    /// `None` once no card touches its local bytes.
-    claim: Option<Claim>,
-    stage: Stage,
-    /// Counted through its pages. The last goes first.
-    unsent: SmallVec<[Range<u64>; 1]>,
-    in_flight: usize,
-    on_rails: usize,
-    demand: Demand,
-    is_queued: bool,
-    has_started: bool,
-    has_sought_rails: bool,
-    /// Somebody will ask for its outcome.
-    is_held: bool,
-    waiters: WaitList,
-}
 
 #[derive(Default)]
 pub(super) struct Jobs {
@@ -80,6 +30,8 @@ pub(super) struct Jobs {
     changed: VecDeque<JobId>,
     /// The writes of stopped rails, until the peer says that its end has stopped too.
     unfenced: Vec<(RailId, Flight)>,
+    /// Stopped jobs whose bytes the peer may be copying, each with the end of the wait for that.
+    withheld: VecDeque<(Instant, JobId)>,
     landed: VecDeque<JobId>,
     /// Each with the count of records up to its notification.
     notified: VecDeque<(u64, JobId)>,
@@ -87,28 +39,6 @@ pub(super) struct Jobs {
     failure: Option<Error>,
     /// The bytes of all slices that have landed.
     pub moved: u64,
-}
-
-impl Job {
-    fn needs(&self) -> Option<Needs<'_>> {
-        let Order { lease, direction, ref pages, .. } = self.order;
-        let memory = &self.claim.as_ref().filter(|_| matches!(self.stage, Stage::Moving))?.memory;
-        Some(Needs {
-            lease,
-            direction,
-            memory,
-            remote_end: pages.remote_end(),
-            demand: self.demand,
-        })
-    }
-
-    fn cut(&mut self, most_bytes: usize, most_stretches: usize) -> Option<Slice> {
-        let bytes = self.unsent.pop()?;
-        let slice = self.order.pages.slice(bytes.clone(), most_bytes, most_stretches);
-        self.unsent.extend(Some(slice.bytes.end..bytes.end).filter(|rest| !rest.is_empty()));
-        (self.in_flight, self.has_started) = (self.in_flight + 1, true);
-        Some(slice)
-    }
 }
 
 impl Jobs {
@@ -122,32 +52,10 @@ impl Jobs {
 
     /// `claim` is on the order's pages, and for writing if it reads.
     pub fn start(&mut self, order: Order, claim: Claim) -> JobId {
-        let len = order.pages.byte_len();
         let is_reused = self.last_lease.replace(order.lease) == Some(order.lease);
-        let demand = match order.needs_card {
-            true => Demand::Needed,
-            false if len > SMALL || is_reused => Demand::Wanted,
-            false => Demand::None,
-        };
         self.borrowed.entry(order.lease).or_default().jobs += 1;
-        let (in_flight, on_rails, is_queued, has_started, has_sought_rails, waiters) =
-            Default::default();
-        let job = Job {
-            order,
-            claim: Some(claim),
-            stage: Stage::Moving,
-            unsent: (len > 0).then_some(0..len).into_iter().collect(),
-            in_flight,
-            on_rails,
-            demand,
-            is_queued,
-            has_started,
-            has_sought_rails,
-            is_held: true,
-            waiters,
-        };
         self.made += 1;
-        self.all.insert(self.made, job);
+        self.all.insert(self.made, Job::new(order, claim, is_reused));
         self.changed.push_back(self.made);
         // Those that were cancelled leave a queue only when it moves.
         for queue in self.queues.iter_mut().chain([&mut self.landed]) {
@@ -164,6 +72,7 @@ impl Jobs {
         if matches!(job.stage, Stage::Moving | Stage::Landed) {
             job.stage = Stage::Stopping(cause);
             job.claim.iter().for_each(Claim::begin_ending);
+            self.withheld.extend(job.is_shared.then(|| (Instant::now() + PATIENCE, id)));
             if let Some(lease) = self.borrowed.get_mut(&job.order.lease) {
                 lease.unfenced += usize::from(job.order.direction == Direction::Write);
             }
@@ -182,6 +91,10 @@ impl Jobs {
         self.all.remove(&id).map(|_| outcome)
     }
 
+    pub fn has(&self, id: JobId) -> bool {
+        self.all.contains_key(&id)
+    }
+
     pub fn has_ended(&self, id: JobId) -> bool {
         self.all.get(&id).is_none_or(|job| matches!(job.stage, Stage::Ended(_)))
     }
@@ -196,18 +109,33 @@ impl Jobs {
     }
 
     /// The connection has failed, so only this end's cards are waited for.
-    pub fn fail(&mut self, cause: &Error) {
+    pub fn fail(&mut self, io: &mut Io, cause: &Error) {
         self.failure = Some(cause.clone());
-        let ids: Vec<_> = self.all.keys().copied().collect();
-        for id in ids {
-            if let Some(job) =
-                self.all.get_mut(&id).filter(|job| matches!(job.stage, Stage::Notified))
-            {
-                job.stage = Stage::Landed;
+        for id in self.all.keys().copied().collect::<Vec<_>>() {
+            if let Some(Job { stage: Stage::Notified, .. }) = self.all.get(&id) {
+                self.end(io, id, Outcome::Lost(cause.clone()));
             }
             self.stop(id, cause.clone());
             self.changed.push_back(id);
         }
+    }
+
+    /// Frees the bytes of stopped jobs that a silent peer would hold for ever.
+    pub fn enforce(&mut self, now: Instant) {
+        while let Some(&(deadline, id)) = self.withheld.front() {
+            if let Some(job @ Job { claim: Some(_), .. }) = self.all.get_mut(&id) {
+                if now < deadline {
+                    return;
+                }
+                job.is_shared = false;
+                self.changed.push_back(id);
+            }
+            self.withheld.pop_front();
+        }
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.withheld.front().map(|(deadline, _)| *deadline)
     }
 
     /// Has the jobs on a route choose anew.
@@ -358,8 +286,11 @@ impl Jobs {
     }
 
     /// The first job of those that go in frames sends `slice`.
-    pub fn take_for_frames(&mut self, id: JobId, slice: &Slice) {
-        self.all.get_mut(&id).and_then(|job| job.cut(slice.len(), slice.stretch_count()));
+    pub fn take_for_frames(&mut self, id: JobId, slice: &Slice, is_shared: bool) {
+        if let Some(job) = self.all.get_mut(&id) {
+            job.cut(slice.len(), slice.stretch_count());
+            job.is_shared |= is_shared;
+        }
         self.rotate(Route::Frames);
     }
 
@@ -420,12 +351,12 @@ impl Jobs {
                 }
             }
             Stage::Stopping(cause) if job.on_rails == 0 => {
-                job.claim = None;
                 let is_write = job.order.direction == Direction::Write;
                 let outcome = match &self.failure {
                     _ if !is_write || job.in_flight == 0 => Outcome::Stopped(cause.clone()),
                     Some(failure) => Outcome::Lost(failure.clone()),
-                    None => return,
+                    None if job.is_shared => return,
+                    None => return job.claim = None,
                 };
                 if let Some(lease) = self.borrowed.get_mut(&job.order.lease).filter(|_| is_write) {
                     lease.unfenced -= 1;
@@ -461,7 +392,7 @@ impl Jobs {
 
     fn end(&mut self, io: &mut Io, id: JobId, outcome: Outcome) {
         let Some(job) = self.all.get_mut(&id) else { return };
-        job.stage = Stage::Ended(outcome);
+        (job.stage, job.claim) = (Stage::Ended(outcome), None);
         io.waiters.notify(&mut job.waiters);
         self.borrowed.get_mut(&job.order.lease).into_iter().for_each(|lease| lease.jobs -= 1);
         if !job.is_held {

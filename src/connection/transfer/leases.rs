@@ -18,9 +18,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// How long a peer may take to let go of a lease. Then the rails on which it is open are stopped, and
-/// their other slices go again.
-const PATIENCE: Duration = Duration::from_millis(100);
+/// How long a peer may take to let go of memory, before that is taken back by force.
+pub(super) const PATIENCE: Duration = Duration::from_millis(100);
 /// Windows overlap, so that no request has to be cut between two.
 const WINDOW_LEN: u64 = Keys::STRIDE + LONGEST_SLICE as u64;
 const _: () = assert!(WINDOW_LEN <= MemoryWindow::MAX_LEN);

@@ -1,11 +1,12 @@
 //! A connection's leases and transfers, under the poller's lock.
 //!
-//! A transfer is a [job](jobs) that is cut into slices. A [rail](rail) carries a slice with one-sided
+//! A transfer is a [job] that is cut into slices. A [rail] carries a slice with one-sided
 //! requests through the memory windows of a [lease](leases). Where there is no rail, the slice is
 //! [copied](copies) through the connection's own frames, and the lender checks it.
 
 mod copies;
 mod engine;
+mod job;
 mod jobs;
 mod leases;
 mod rail;
@@ -15,6 +16,6 @@ mod striping;
 
 pub(super) use copies::{Outgoing, Way};
 pub(super) use engine::{MessageEvent, Transfers};
-pub(super) use jobs::{JobId, Order, Outcome};
+pub(super) use job::{JobId, Order, Outcome};
 pub(super) use rail::Direction;
 pub(super) use rails::RailTerms;

@@ -1,7 +1,8 @@
 //! A very large message, which its sender writes into a lease of the receiver's, over every rail.
 
 use super::{
-    jobs::{JobId, Jobs, Order, Outcome},
+    job::{JobId, Order, Outcome},
+    jobs::Jobs,
     leases::Leases,
     rail::Direction,
 };

@@ -25,6 +25,8 @@ pub(super) struct Context {
     pub name: String,
     pub attributes: ibv_device_attr,
     pub is_iwarp: bool,
+    /// It makes memory windows of type 2.
+    pub has_windows: bool,
     pub quirks: Quirks,
     pub notices: Notices,
     pub ports: Box<[Known]>,
@@ -68,6 +70,7 @@ impl Context {
         let context = Arc::new_cyclic(|this| Self {
             name: name.clone(),
             attributes,
+            has_windows: has_windows(&attributes, &domain),
             is_iwarp,
             quirks: Quirks::of(attributes.vendor_id, is_iwarp),
             notices: Notices::default(),
@@ -98,12 +101,6 @@ impl Context {
     pub fn completion_vectors(&self) -> usize {
         // SAFETY: the context is live.
         unsafe { (*self.handle.as_ptr()).num_comp_vectors }.max(1) as usize
-    }
-
-    pub fn has_windows(&self) -> bool {
-        let type_2 = ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2A.0
-            | ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B.0;
-        self.attributes.device_cap_flags & type_2 != 0
     }
 
     pub fn has_atomics(&self) -> bool {
@@ -186,4 +183,13 @@ fn prepare_for_fork() {
 /// A limit as the card reports it.
 pub(super) fn limit(value: i32) -> usize {
     usize::try_from(value).unwrap_or(0)
+}
+
+/// Some drivers advertise windows that their provider cannot make. Only a refusal counts as no.
+fn has_windows(card: &ibv_device_attr, domain: &Owned<ibv_pd>) -> bool {
+    let type_2 = ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2A.0
+        | ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B.0;
+    // SAFETY: the domain outlives the new window.
+    let trial = || unsafe { Owned::new(ibv_alloc_mw(domain.as_ptr(), ibv_mw_type::IBV_MW_TYPE_2)) };
+    card.device_cap_flags & type_2 != 0 && !trial().is_err_and(|cause| is_unsupported(&cause))
 }

@@ -32,7 +32,7 @@ pub(super) const RELAXED: Rights = Rights::IBV_ACCESS_RELAXED_ORDERING;
 /// Those of memory that the card may write. Only that can take windows, as the kernel pins it for
 /// writing then.
 pub(super) fn writable_rights(context: &Context) -> Rights {
-    if context.has_windows() { WRITABLE | Rights::IBV_ACCESS_MW_BIND } else { WRITABLE }
+    if context.has_windows { WRITABLE | Rights::IBV_ACCESS_MW_BIND } else { WRITABLE }
 }
 
 pub(super) struct Registration {

@@ -31,7 +31,7 @@ pub(super) fn describe(context: &Context) -> Result<DeviceInfo> {
         ack_timeout: quirks.times_out,
         reset_in_place: quirks.resets,
         atomics: reliable && context.has_atomics(),
-        memory_windows: reliable && context.has_windows(),
+        memory_windows: reliable && context.has_windows,
         multicast: datagram && card.max_mcast_grp > 0,
         shared_receive_queues: card.max_srq > 0 && card.max_srq_wr > 0,
         // The cards that lack RC, such as EFA, are those that want every send signalled.

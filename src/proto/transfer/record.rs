@@ -46,7 +46,7 @@ impl Keys {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Record {
-    /// The lender has placed a slice, or vouches for one that was copied from its memory.
+    /// The lender has placed a slice, or vouches for one that was copied from shared memory.
     Done(SliceId),
     /// The lender has no such lease, or that does not allow the slice.
     Refused(SliceId),

@@ -1,8 +1,12 @@
 use super::connections;
 use crate::support::*;
 use futures::try_join;
+use smol::future::{or, yield_now};
 use std::time::{Duration, Instant};
-use verbline::transfer::{Access, Ended, Pages};
+use verbline::{
+    Wait,
+    transfer::{Access, Ended, Pages},
+};
 
 const LEN: usize = 1 << 20;
 
@@ -136,5 +140,74 @@ fn a_lender_may_leave_as_soon_as_it_is_notified() {
             assert_eq!(try_join!(transfer, leave)?.1, Some(7));
         }
         Ok(())
+    });
+}
+
+/// Ends whose pollers turn only while one of their own futures is polled.
+async fn unattended() -> Outcome<(verbline::Connection, verbline::Connection)> {
+    Ends::with(|builder| builder.hosted().wait(Wait::Spin)).connections().await
+}
+
+#[test]
+fn the_bytes_of_a_dropped_write_stay_claimed_until_the_peer_has_them() {
+    run(async {
+        let (near, far) = unattended().await?;
+        let (ours, theirs) = (near.device().alloc_region(LEN)?, far.device().alloc_region(LEN)?);
+        let lease = far.lend(&theirs, .., Access::WRITE).await?;
+        let (pages, start) = (Pages::contiguous(0..LEN, 0)?, Instant::now());
+        assert!(poll_once(&mut near.write(&lease.ticket(), &ours, &pages)).is_pending());
+        let reuse = async { ours.bytes_mut(..).await.map(|mut bytes| bytes.fill(9)) };
+        or(reuse, async { far.notification().await.map(drop) }).await?;
+        // Only a peer that takes longer than this is given up on.
+        let was_prompt = start.elapsed() < Duration::from_millis(100);
+        transfer(&near, &far, &[1]).await?;
+        lease.reclaim().await;
+        assert!(!was_prompt || theirs.bytes(..).await?.iter().all(|&byte| byte == 0));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_read_from_a_lender_that_has_left_gives_its_bytes_or_fails() {
+    run(async {
+        let (near, far) = unattended().await?;
+        let (device, len) = (far.device().clone(), 50_000);
+        let (ours, theirs) = (near.device().alloc_region(len)?, device.register(vec![1; len]));
+        let lease = far.lend(&theirs, .., Access::READ).await?;
+        let mut read = near.read(&lease.ticket(), &ours, &Pages::contiguous(0..len, 0)?);
+        assert!(poll_once(&mut read).is_pending());
+        let turn = || (0..1000).for_each(|_| _ = device.poller().turn(64));
+        turn();
+        drop((lease, far));
+        turn();
+        let _reused = device.pool().copy_from_slice(&vec![2; len]).await?;
+        let keep_turning = async {
+            loop {
+                turn();
+                yield_now().await;
+            }
+        };
+        let outcome = or(read, keep_turning).await;
+        assert!(outcome.is_err() || ours.bytes(..).await?.iter().all(|&byte| byte == 1));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_transfer_whose_last_answer_comes_with_the_end_of_the_connection_succeeds() {
+    run(async {
+        let (near, far) = unattended().await?;
+        let device = far.device().clone();
+        let (ours, theirs) = (near.device().alloc_region(0)?, device.alloc_region(0)?);
+        let lease = far.lend(&theirs, .., Access::WRITE).await?;
+        let mut write = near.write(&lease.ticket(), &ours, &Pages::contiguous(0..0, 0)?).notify(1);
+        assert!(poll_once(&mut write).is_pending());
+        assert_eq!(far.notification().await?, Some(1));
+        drop((lease, far));
+        for _ in 0..20 {
+            (0..100).for_each(|_| _ = device.poller().turn(64));
+            pause(1).await;
+        }
+        Ok(write.await?)
     });
 }
