@@ -4,9 +4,10 @@
 //! `cargo run --release -p verbline-perf --example framed_peer -- [SIZE] [MESSAGES]` prints one JSON
 //! object. As in `verbline-perf`, the clock stops when the last message has been received.
 
+mod support;
+
 use anyhow::{Context, Result, ensure};
 use futures::{SinkExt, StreamExt};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use std::{
     net::{TcpListener, TcpStream},
     thread,
@@ -69,12 +70,7 @@ fn on_core(
     socket: TcpStream,
     work: impl AsyncFnOnce(&mut Frames) -> Result<Instant>,
 ) -> Result<Instant> {
-    let allowed = sched_getaffinity(None)?;
-    if let Some(cpu) = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).nth(index) {
-        let mut only = CpuSet::new();
-        only.set(cpu);
-        sched_setaffinity(None, &only)?;
-    }
+    support::pin_to_core(index)?;
     socket.set_nodelay(true)?;
     socket.set_nonblocking(true)?;
     tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(async {

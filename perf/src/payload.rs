@@ -38,6 +38,12 @@ impl Pattern {
         self.each_piece(len, |_, piece| buffer.extend_from_slice(piece));
     }
 
+    pub fn to_vec(self, len: usize) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(len);
+        self.each_piece(len, |_, piece| bytes.extend_from_slice(piece));
+        bytes
+    }
+
     pub fn check(self, bytes: &[u8]) -> Result<()> {
         let mut wrong = None;
         self.each_piece(bytes.len(), |offset, piece| {
@@ -143,16 +149,10 @@ mod tests {
 
     const PATTERN: Pattern = Pattern { lane: 3, number: 70_000 };
 
-    fn bytes(pattern: Pattern, len: usize) -> Vec<u8> {
-        let mut bytes = Vec::new();
-        pattern.each_piece(len, |_, piece| bytes.extend_from_slice(piece));
-        bytes
-    }
-
     #[test]
     fn a_pattern_of_any_length_passes_its_own_check() {
         for len in [0, 1, 8, 9, PERIOD + 8, PERIOD + 9, 200_000] {
-            let bytes = bytes(PATTERN, len);
+            let bytes = PATTERN.to_vec(len);
             assert_eq!(bytes.len(), len);
             PATTERN.check(&bytes).unwrap();
         }
@@ -161,7 +161,7 @@ mod tests {
     #[test]
     fn a_flipped_bit_is_found_where_it_is() {
         for at in [8, PERIOD + 7, PERIOD + 8, 199_999] {
-            let mut bytes = bytes(PATTERN, 200_000);
+            let mut bytes = PATTERN.to_vec(200_000);
             bytes[at] ^= 1;
             let error = PATTERN.check(&bytes).unwrap_err().to_string();
             assert!(error.contains(&format!("byte {at} ")), "{error}");
@@ -170,7 +170,7 @@ mod tests {
 
     #[test]
     fn the_next_message_or_another_lanes_does_not_pass() {
-        assert!(PATTERN.check(&bytes(Pattern { number: 70_001, ..PATTERN }, 1)).is_err());
-        assert!(PATTERN.check(&bytes(Pattern { lane: 2, ..PATTERN }, 8)).is_err());
+        assert!(PATTERN.check(&Pattern { number: 70_001, ..PATTERN }.to_vec(1)).is_err());
+        assert!(PATTERN.check(&Pattern { lane: 2, ..PATTERN }.to_vec(8)).is_err());
     }
 }

@@ -24,6 +24,8 @@ const EVERY_TEST: &[&str] = &[
     "atomic-bw -A CMP_AND_SWAP",
     "conn-lat -s 0,64,100000",
     "conn-bw -s 0,64,100000",
+    "transfer-bw -s 100,10000 --pages 9 -q 2",
+    "transfer-bw -s 5000 --pages 5 --read-pages --vec",
     "tag-lat -s 0,64,100000",
     "tag-bw -s 0,64,10000,100000",
 ];

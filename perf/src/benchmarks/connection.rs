@@ -21,6 +21,19 @@ use verbline::{
 
 pub async fn run(session: &mut Session<'_>, size: usize) -> Result<()> {
     let (settings, flags) = (session.settings, &session.settings.flags);
+    let connections = connections(session).await?;
+    let pipeline = Pipeline::new(session, if flags.verify { size } else { 0 });
+    let link = |connection| ConnectionLink { connection, pipeline };
+    let links: Vec<_> = connections.into_iter().map(link).collect();
+    let payloads = Payloads::new(session.device.pool(), size, flags.verify).await?;
+    let messages = Messages { settings, links: &links, payloads, longest_leg: u64::MAX };
+    session.measure(size, &messages).await?;
+    session.conclude().await
+}
+
+/// One for each lane, in the same order at both ends.
+pub async fn connections(session: &mut Session<'_>) -> Result<Vec<Connection>> {
+    let (settings, flags) = (session.settings, &session.settings.flags);
     let mut builder = session.device.connection();
     if let Some(frames) = flags.rx_depth {
         builder = builder.receive_depth(frames);
@@ -31,14 +44,7 @@ pub async fn run(session: &mut Session<'_>, size: usize) -> Result<()> {
     };
     session.control.barrier().await?;
     session.report.note("Connections", connections.len());
-
-    let pipeline = Pipeline::new(session, if flags.verify { size } else { 0 });
-    let link = |connection| ConnectionLink { connection, pipeline };
-    let links: Vec<_> = connections.into_iter().map(link).collect();
-    let payloads = Payloads::new(session.device.pool(), size, flags.verify).await?;
-    let messages = Messages { settings, links: &links, payloads, longest_leg: u64::MAX };
-    session.measure(size, &messages).await?;
-    session.conclude().await
+    Ok(connections)
 }
 
 async fn connect(

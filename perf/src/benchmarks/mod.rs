@@ -13,6 +13,7 @@ mod read;
 mod send;
 mod slots;
 mod tagged;
+mod transfer;
 mod wiring;
 mod write;
 
@@ -36,5 +37,6 @@ pub async fn run(session: &mut Session<'_>, sizes: &[usize]) -> Result<()> {
         (Operation::Atomic, _) => atomic::run(session).await,
         (Operation::Connection, _) => connection::run(session, largest(sizes)).await,
         (Operation::Tagged, _) => tagged::run(session, largest(sizes)).await,
+        (Operation::Transfer, _) => transfer::run(session, largest(sizes)).await,
     }
 }

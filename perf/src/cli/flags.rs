@@ -3,6 +3,7 @@
 use super::{
     output::OutputFlags,
     refused::Refused,
+    transfer::TransferFlags,
     tuning::{MemoryFlags, PaceFlags, PathFlags},
     values::{
         AtomicType, LARGEST_COUNT, Sizes, TransportName, WaitName, parse_count, parse_mtu,
@@ -168,6 +169,8 @@ pub struct Flags {
     /// Print every latency, sorted
     #[arg(short = 'H', long, help_heading = "Output")]
     pub report_histogram: bool,
+    #[command(flatten)]
+    pub transfer: TransferFlags,
     #[command(flatten)]
     pub output: OutputFlags,
 

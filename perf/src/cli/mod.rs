@@ -4,6 +4,7 @@ mod flags;
 mod invocation;
 mod output;
 mod refused;
+mod transfer;
 mod tuning;
 mod values;
 
@@ -101,6 +102,7 @@ pub enum Operation {
     Atomic,
     Connection,
     Tagged,
+    Transfer,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -159,6 +161,8 @@ benchmarks! {
     TagLat "tag-lat" Tagged Latency;
     /// Rate of tagged messages on an Endpoint
     TagBw "tag-bw" Tagged Bandwidth;
+    /// Rate of scattered pages of -s bytes, in -n transfers
+    TransferBw "transfer-bw" Transfer Bandwidth;
 }
 
 /// What is wrong with the command line, without the usage. `None` if it asks for help.

@@ -7,14 +7,14 @@ use verbline::address::Mtu;
 
 impl Settings {
     pub(super) fn check(&self) -> Result<()> {
-        use Operation::{Atomic, Connection, Read, Send, Tagged, Write};
+        use Operation::{Atomic, Connection, Read, Send, Tagged, Transfer, Write};
         let (Test { name, operation, .. }, flags) = (self.test, &self.flags);
         let (latency, transport) = (self.is_latency(), flags.connection);
         let has_transport = match operation {
             Send => true,
             Tagged => transport == TransportName::Ud,
             Write => transport != TransportName::Ud,
-            Read | Atomic | Connection => transport == TransportName::Rc,
+            Read | Atomic | Connection | Transfer => transport == TransportName::Rc,
         };
         if !has_transport {
             bail!("{name} does not run on {}", spelling(transport));
@@ -39,6 +39,9 @@ impl Settings {
             ((latency || !is_plain) && flags.path.dualport, "-O"),
             (!is_plain && flags.reversed, "--reversed"),
             (!is_plain && self.has_own_memory(), "--mr_per_qp or --mmap"),
+            (operation == Transfer && flags.bidirectional, "-b"),
+            (operation == Transfer && flags.post_list.is_some(), "-l"),
+            (operation != Transfer && flags.transfer.are_given(), "--pages, --read-pages or --vec"),
             (operation != Send && flags.path.multicast, "-g"),
             (self.is_one_sided() && flags.use_srq, "--use-srq"),
             (operation == Atomic && sizes != [ATOMIC_SIZE], "a size other than 8"),

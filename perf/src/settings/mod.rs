@@ -130,10 +130,12 @@ impl Settings {
     }
 
     pub fn wait(&self) -> Wait {
+        let lends =
+            self.is_passive() || (self.test.operation == Operation::Transfer && !self.sends());
         match self.wait_name() {
             WaitName::Sleep => Wait::Sleep,
             // On a card, a target has nothing to poll for.
-            WaitName::Spin if !self.is_passive() => Wait::Spin,
+            WaitName::Spin if !lends => Wait::Spin,
             WaitName::Spin | WaitName::SpinThenSleep => Wait::default(),
         }
     }

@@ -82,6 +82,8 @@ impl Settings {
             ("-b", switch(flags.bidirectional)),
             ("--reversed", switch(flags.reversed)),
             ("-A", spelling(flags.atomic_type)),
+            ("--pages", flags.transfer.page_count().to_string()),
+            ("--read-pages", switch(flags.transfer.read)),
             ("--verify", switch(flags.verify)),
         ];
         if !self.has_passive_end() {
