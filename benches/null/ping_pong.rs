@@ -20,7 +20,9 @@ use verbline::{
 };
 
 const TAG: u64 = 1;
-const PAGE: usize = 4096;
+/// A page costs the same at any size. Larger ones would be cut into more slices than on a card, as the
+/// stand-in takes so long over each.
+const PAGE: usize = 256;
 
 /// How often a future was not ready between the first message and the last.
 pub static WAITS: AtomicUsize = AtomicUsize::new(0);

@@ -246,17 +246,25 @@ impl<'a> Chain<'a> {
         if (capacity as u64) < len { Err(Refusal::TooSmall { capacity, len }) } else { Ok(()) }
     }
 
-    /// Adds a one-sided request, or one with no SGE, that the caller has checked. It bears the key
-    /// of the queue's own member of the device.
+    /// Adds requests of one SGE each, which the caller has checked. They bear the keys of the queue's
+    /// own member of the device.
     #[inline(always)]
-    pub(crate) fn add_checked(&mut self, verb: Verb, sge: Option<Sge>) {
-        let (len, segments) = sge.map_or((0, 0), |sge| (sge.len, 1));
-        sge.into_iter().for_each(|sge| _ = self.sges[self.sge_count].write(sge));
-        let flags = SendRequest::MEMBER_KEYS;
-        let request = SendRequest { len, segments, flags, immediate: 0, verb };
-        self.requests[self.request_count].write(request);
-        self.request_count += 1;
-        self.sge_count += usize::from(segments);
+    pub(crate) fn add_checked(&mut self, requests: impl ExactSizeIterator<Item = (Verb, Sge)>) {
+        let (count, flags) = (requests.len(), SendRequest::MEMBER_KEYS);
+        let places = self.requests[self.request_count..][..count].iter_mut();
+        let places = places.zip(&mut self.sges[self.sge_count..][..count]);
+        let written = places.zip(requests).fold(0, |written, ((request, place), (verb, sge))| {
+            request.write(SendRequest { len: sge.len, segments: 1, flags, immediate: 0, verb });
+            place.write(sge);
+            written + 1
+        });
+        self.request_count += written;
+        self.sge_count += written;
+    }
+
+    /// Likewise for a request on a memory window, which has no SGE.
+    pub(crate) fn add_window_request(&mut self, verb: Verb) -> Result<(), Refusal> {
+        self.add_request(0, verb, SendRequest::MEMBER_KEYS, 0)
     }
 
     #[inline]

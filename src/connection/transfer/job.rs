@@ -102,10 +102,17 @@ impl Job {
         })
     }
 
+    #[inline]
+    pub fn put_back(&mut self, bytes: Range<u64>) {
+        if !bytes.is_empty() {
+            self.unsent.push(bytes);
+        }
+    }
+
     pub fn cut(&mut self, most_bytes: usize, most_stretches: usize) -> Option<Slice> {
         let bytes = self.unsent.pop()?;
         let slice = self.order.pages.slice(bytes.clone(), most_bytes, most_stretches);
-        self.unsent.extend(Some(slice.bytes.end..bytes.end).filter(|rest| !rest.is_empty()));
+        self.put_back(slice.bytes.end..bytes.end);
         (self.in_flight, self.has_started) = (self.in_flight + 1, true);
         Some(slice)
     }

@@ -175,7 +175,7 @@ impl Jobs {
         self.moved += end - bytes.start;
         let Some(job) = self.all.get_mut(&id) else { return };
         job.in_flight -= 1;
-        job.unsent.extend(Some(end..bytes.end).filter(|rest| !rest.is_empty()));
+        job.put_back(end..bytes.end);
         job.has_sought_rails &= end == bytes.start;
         if !(job.is_queued && matches!(job.stage, Stage::Moving)) {
             self.changed.push_back(id);

@@ -12,7 +12,7 @@ use crate::{
 use std::{collections::VecDeque, ops::Range, ptr::NonNull, time::Instant};
 
 /// The requests of a slice, which go with one doorbell and have one completion.
-pub(super) const MOST_REQUESTS: usize = 64;
+pub(super) const MOST_REQUESTS: usize = 256;
 pub(super) const LONGEST_SLICE: usize = 4 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,20 +68,36 @@ pub(super) struct Rail {
     pub has_worked: bool,
 }
 
-/// Requests that name nothing but what their owner holds.
-struct Requests<I>(usize, I);
+/// The reads or writes of a slice.
+struct Accesses<I>(I);
 
 // SAFETY: only `Rail::post` stages them, whose caller keeps what they name.
-unsafe impl<I: Iterator<Item = (Verb, Option<Sge>)> + Clone> Staged for Requests<I> {
+unsafe impl<I: ExactSizeIterator<Item = (Verb, Sge)> + Clone> Staged for Accesses<I> {
     #[inline]
     fn count(&self) -> usize {
-        self.0
+        self.0.len()
     }
 
     #[inline]
     fn stage(&self, chain: &mut Chain) -> Result<(), Refusal> {
-        self.1.clone().for_each(|(verb, sge)| chain.add_checked(verb, sge));
+        chain.add_checked(self.0.clone());
         Ok(())
+    }
+
+    fn keep(self, _: &mut Keeper<'_>) {}
+}
+
+/// A request for each of a lease's bindings.
+struct OnWindows<'a>(&'a [Binding], fn(&Binding) -> Verb);
+
+// SAFETY: as for `Accesses`.
+unsafe impl Staged for OnWindows<'_> {
+    fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    fn stage(&self, chain: &mut Chain) -> Result<(), Refusal> {
+        self.0.iter().map(self.1).try_for_each(|verb| chain.add_window_request(verb))
     }
 
     fn keep(self, _: &mut Keeper<'_>) {}
@@ -126,12 +142,7 @@ impl Rail {
     /// # Safety
     /// What the requests name stays valid until `task` is [done](Self::next_done), or the rail has stopped.
     #[inline]
-    unsafe fn post(
-        &mut self,
-        io: &mut Io,
-        requests: Requests<impl Iterator<Item = (Verb, Option<Sge>)> + Clone>,
-        task: Task,
-    ) {
+    unsafe fn post(&mut self, io: &mut Io, requests: impl Staged, task: Task) {
         // SAFETY: the caller's promise is the same.
         let is_taken = unsafe { self.queue.push(io, &requests) }.is_ok();
         // Only a queue pair that has failed refuses them, and its tasks then end with it.
@@ -156,18 +167,18 @@ impl Rail {
         let request = move |Stretch { local, remote, len }| {
             let sge = Sge { address: start + local, len, key };
             let address = RemoteAddress::new(remote_start.wrapping_add(remote));
-            (address, keys[(remote / Keys::STRIDE) as usize], Some(sge))
+            (address, keys[(remote / Keys::STRIDE) as usize], sge)
         };
         self.window.on_send(slice.len());
-        let (count, requests) = (slice.stretch_count(), pages.stretches(&slice).map(request));
+        let requests = pages.stretches(&slice).map(request);
         let task = Task::Slice(Flight { job, bytes: slice.bytes.clone(), sent_at: now });
         let write = |(address, key, sge)| (Verb::Write { address, key }, sge);
         let read = |(address, key, sge)| (Verb::Read { address, key }, sge);
         // SAFETY: the caller's promise.
         unsafe {
             match direction {
-                Direction::Write => self.post(io, Requests(count, requests.map(write)), task),
-                Direction::Read => self.post(io, Requests(count, requests.map(read)), task),
+                Direction::Write => self.post(io, Accesses(requests.map(write)), task),
+                Direction::Read => self.post(io, Accesses(requests.map(read)), task),
             }
         }
     }
@@ -185,16 +196,15 @@ impl Rail {
     /// The bindings stay where they are, and their memory may be used as they allow, until they have been
     /// invalidated or the rail has stopped.
     pub unsafe fn bind(&mut self, io: &mut Io, lease: LeaseId, bindings: &[Binding]) {
-        let requests = bindings.iter().map(|binding| (Verb::Bind(NonNull::from(binding)), None));
+        let requests = OnWindows(bindings, |binding| Verb::Bind(NonNull::from(binding)));
         // SAFETY: the caller's promise.
-        unsafe { self.post(io, Requests(bindings.len(), requests), Task::Bind(lease)) }
+        unsafe { self.post(io, requests, Task::Bind(lease)) }
     }
 
     pub fn invalidate(&mut self, io: &mut Io, lease: LeaseId, bindings: &[Binding]) {
-        let requests =
-            bindings.iter().map(|binding| (Verb::Invalidate(binding.window.next_key()), None));
+        let requests = OnWindows(bindings, |binding| Verb::Invalidate(binding.window.next_key()));
         // SAFETY: they name no memory.
-        unsafe { self.post(io, Requests(bindings.len(), requests), Task::Invalidate(lease)) }
+        unsafe { self.post(io, requests, Task::Invalidate(lease)) }
     }
 
     /// The oldest task, if all its requests have succeeded.

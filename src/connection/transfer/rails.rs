@@ -9,7 +9,7 @@ use super::{
         settings::Settings,
         token::{PathId, Token},
     },
-    rail::{Rail, Stage},
+    rail::{MOST_REQUESTS, Rail, Stage},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -21,7 +21,7 @@ use crate::{
 };
 use std::time::{Duration, Instant};
 
-const DEPTH: usize = 512;
+const DEPTH: usize = 2 * MOST_REQUESTS;
 /// Longer than a connection's, as a rail's own slices queue ahead of each other.
 const ACK_TIMEOUT: Duration = Duration::from_millis(16);
 /// The first and the longest pause between two looks for more rails.
@@ -210,6 +210,8 @@ impl Rails {
         let slot = slot.ok_or_else(|| Error::invalid("the connection takes no rail there"))?;
         let (mut settings, _) = terms.way_out(env, member);
         let deepest = env.io.allocator.fabric().member(member).info().capabilities.max_queue_depth;
+        settings.doorbell_batch = MOST_REQUESTS;
+        settings.signal_interval = if settings.signal_interval > 1 { MOST_REQUESTS } else { 1 };
         let spec = &mut settings.spec;
         (spec.send_depth, spec.send_segments, spec.inline_limit) = (DEPTH.min(deepest), 1, 0);
         // What two cards have agreed on holds only between those two.

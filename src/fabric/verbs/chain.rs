@@ -127,10 +127,12 @@ impl<T: Link> Chain<T> {
 }
 
 impl Chain<ibv_send_wr> {
+    /// With `ARE_ONE_SIDED` it is laid out for reads and writes, and otherwise for sends.
+    ///
     /// # Safety
     /// `queue_pair` is live, and the terms of `Driver::post_sends` hold.
     #[inline(always)]
-    pub unsafe fn post_sends(
+    pub unsafe fn post_sends<const ARE_ONE_SIDED: bool>(
         &mut self,
         queue_pair: *mut ibv_qp,
         mut id: WorkId,
@@ -147,10 +149,21 @@ impl Chain<ibv_send_wr> {
             link.num_sge = request.segments.into();
             link.send_flags = request.flags.into();
             link.opcode = IBV_WR_SEND;
-            if !matches!(request.verb, Verb::Send) || request.flags >= SendRequest::IMMEDIATE {
-                crate::sync::unlikely();
-                // SAFETY: the caller keeps each request's route alive.
-                unsafe { fill_verb(link, request) };
+            match request.verb {
+                Verb::Write { address, key } | Verb::Read { address, key }
+                    if ARE_ONE_SIDED && request.flags & SendRequest::IMMEDIATE == 0 =>
+                {
+                    let is_write = matches!(request.verb, Verb::Write { .. });
+                    link.send_flags &= u32::from(SendRequest::IMMEDIATE - 1);
+                    link.opcode = if is_write { IBV_WR_RDMA_WRITE } else { IBV_WR_RDMA_READ };
+                    link.wr.rdma = rdma_t { remote_addr: address.get(), rkey: key.get() };
+                }
+                Verb::Send if request.flags < SendRequest::IMMEDIATE => {}
+                _ => {
+                    crate::sync::unlikely();
+                    // SAFETY: the caller keeps each request's route or binding alive.
+                    unsafe { fill_verb(link, request) };
+                }
             }
             id = id.after(1);
             sges = sges.wrapping_add(request.segments.into());

@@ -18,7 +18,7 @@ use crate::{
     fabric::{
         CmAddresses, CmId, Completion, ConnectionManager, Driver, Event, Job, MemoryWindow, Polled,
         Posted, QueueGrant, QueueId, QueueSpec, Ready, ReceiveRequest, ReceiveTarget, Selector,
-        SendRequest, Service, Sge, SharedQueueId, WorkId, driver::PartlyPosted,
+        SendRequest, Service, Sge, SharedQueueId, Verb, WorkId, driver::PartlyPosted,
     },
     info::DeviceEvent,
 };
@@ -276,7 +276,7 @@ impl CardDriver {
     /// # Safety
     /// As for [`Driver::post_sends`].
     #[inline(always)]
-    unsafe fn post_chain(
+    unsafe fn post_chain<const ARE_ONE_SIDED: bool>(
         &mut self,
         queue: QueueId,
         first: WorkId,
@@ -285,7 +285,7 @@ impl CardDriver {
     ) -> Result<Posted, PartlyPosted> {
         let raw = self.queues.pairs[queue.0].raw.as_ptr();
         // SAFETY: the queue pair is live; the rest is the caller's promise.
-        unsafe { self.sends.post_sends(raw, first, requests, sges) }
+        unsafe { self.sends.post_sends::<ARE_ONE_SIDED>(raw, first, requests, sges) }
             .or_else(|refused| self.refused(ReceiveTarget::Queue(queue), "a request", refused))
             .map(|()| Posted::InFlight)
     }
@@ -302,14 +302,21 @@ impl CardDriver {
     ) -> Result<Posted, PartlyPosted> {
         let Some(adapter) = &mut self.adapter else {
             // SAFETY: the caller's promise is the same.
-            return unsafe { self.post_chain(queue, first, requests, sges) };
+            return unsafe {
+                match requests.first().map(|request| request.verb) {
+                    Some(Verb::Write { .. } | Verb::Read { .. }) => {
+                        self.post_chain::<true>(queue, first, requests, sges)
+                    }
+                    _ => self.post_chain::<false>(queue, first, requests, sges),
+                }
+            };
         };
         let Queue { raw, pair, .. } = &self.queues.pairs[queue.0];
         let confirms = (pair.spec.confirms_delivery, pair.flush_target.get().copied());
         // SAFETY: the queue pair is live; the rest is the caller's promise.
         let outcome = unsafe {
             adapter.post_sends((queue, first), (requests, sges), confirms, |id, requests, sges| {
-                self.sends.post_sends(raw.as_ptr(), id, requests, sges)
+                self.sends.post_sends::<false>(raw.as_ptr(), id, requests, sges)
             })
         };
         (outcome.map_err(|error| (0, error))?)
@@ -372,7 +379,7 @@ impl Driver for CardDriver {
             match requests {
                 // With the length known, the loop and most of the saving of registers fall away.
                 [_] if self.adapter.is_none() => {
-                    self.post_chain(queue, first, &requests[..1], sges)
+                    self.post_chain::<false>(queue, first, &requests[..1], sges)
                 }
                 _ => self.post_long_chain(queue, first, requests, sges),
             }

@@ -180,7 +180,10 @@ impl Pages {
 
     /// The stretches of a slice that it has cut, which is shorter than 4 GiB.
     #[inline]
-    pub(crate) fn stretches(&self, slice: &Slice) -> impl Iterator<Item = Stretch> + Clone {
+    pub(crate) fn stretches(
+        &self,
+        slice: &Slice,
+    ) -> impl ExactSizeIterator<Item = Stretch> + Clone {
         let Range { start, end } = slice.bytes;
         self.0.entries[slice.entries.clone()].iter().map(move |entry| {
             let skipped = start.saturating_sub(entry.start);
