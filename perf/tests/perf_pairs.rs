@@ -64,7 +64,9 @@ fn verified(device: &str, test: &str, iterations: u64) -> Vec<Value> {
         assert!(line.starts_with(result["test"].as_str().unwrap()), "{result}");
         assert!(device.contains(result["device"].as_str().unwrap()), "{result}");
         assert!(result["format"] == 1 && result["verified"] == true, "{result}");
-        assert_eq!(figure("iterations"), iterations as f64 * figure("queue_pairs"), "{line}");
+        let pages = test.split(' ').skip_while(|word| *word != "--pages").nth(1);
+        let each = figure("queue_pairs") * pages.map_or(1.0, |pages| pages.parse().unwrap());
+        assert_eq!(figure("iterations"), iterations as f64 * each, "{line}");
         if test.contains("-lat") {
             let times = ["t_min_us", "t_typical_us", "p99_us", "t_max_us"].map(figure);
             assert!(times[0] > 0.0 && times.is_sorted(), "{result}");
