@@ -89,6 +89,18 @@ pub(crate) fn prefetch_for_write(address: *const u8) {
     }
 }
 
+/// Likewise, in order to read it.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const u8) {
+    // SAFETY: as above.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetcht0 [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

@@ -12,7 +12,7 @@ use crate::{
     Result,
     address::LocalKey,
     buffers::{Allocator, Buffer},
-    copy::{RawSlice, copy_shared},
+    copy::{RawSlice, copy_shared, prefetch, prefetch_for_write},
     fabric::{Access, QueueId},
     memory::Memory,
     poller::Io,
@@ -38,7 +38,7 @@ impl Way {
     fn window(self) -> Window {
         Window::new(match self {
             Self::Card => 64 << 10..=128 << 10,
-            Self::Shm(_) => 512 << 10..=512 << 10,
+            Self::Shm(_) => 1 << 20..=1 << 20,
             Self::Stream => 128 << 10..=8 << 20,
         })
     }
@@ -390,8 +390,8 @@ unsafe fn place(
     memory: &Memory,
     stretches: impl Iterator<Item = (u64, u64, u32)>,
 ) -> Option<()> {
-    let mut done = 0;
-    for (to, from, len) in stretches {
+    let (mut stretches, mut done) = (stretches.peekable(), 0);
+    while let Some((to, offset, len)) = stretches.next() {
         let mut reach = |key, address: u64, offset| match way {
             Way::Shm(queue) => {
                 io.driver.reach(queue, key, address.wrapping_add(offset), len as usize)
@@ -401,8 +401,20 @@ unsafe fn place(
         let from = match source {
             Source::Inline(bytes) => bytes[done as usize..].as_ptr(),
             Source::Staged(key, address) => reach(key, address, done)?.as_ptr(),
-            Source::InPlace(key, address) => reach(key, address, from)?.as_ptr(),
+            Source::InPlace(key, address) => reach(key, address, offset)?.as_ptr(),
         };
+        // The processor cannot guess where the next page is, and would stall at its start.
+        if let Some(&(next_to, next_offset, _)) = stretches.peek() {
+            let step = if let Source::InPlace(..) = source {
+                next_offset.wrapping_sub(offset)
+            } else {
+                len.into()
+            };
+            for line in (0..256).step_by(64) {
+                prefetch(from.wrapping_add(step as usize).wrapping_add(line));
+                prefetch_for_write(memory.at(next_to).wrapping_add(line));
+            }
+        }
         // SAFETY: the caller's promise, and the driver has checked what it has mapped.
         unsafe { copy_shared(from, memory.at(to), len as usize) };
         done += u64::from(len);
