@@ -17,6 +17,9 @@ CABLES = (("veth0", "veth1"), ("veth2", "veth3"))
 class Yardstick(Example):
     """A local memcpy of the pages, or a TCP stream of as many bytes."""
 
+    def variants(self):
+        return [self, replace(self, test="tcp-spin")] if self.test == "tcp" else [self]
+
     def command(self, end):
         return [RELEASE / "examples" / "pages_peer", self.test, self.size, PAGES, self.count]
 

@@ -5,7 +5,7 @@ use crate::{
     Result,
     address::{LocalKey, RemoteAddress, RemoteKey},
 };
-use std::{num::NonZero, ptr::NonNull};
+use std::ptr::NonNull;
 
 /// Registered memory. Dropping it deregisters, then unmaps what the fabric mapped.
 pub(crate) trait Region: Send + Sync {
@@ -26,7 +26,7 @@ pub(crate) trait Region: Send + Sync {
 /// The address of one of a card's objects, with its provenance exposed.
 #[derive(Clone, Copy, Debug)]
 #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only a card uses it"))]
-pub(crate) struct Handle(pub(in crate::fabric) NonZero<usize>);
+pub(crate) struct Handle(pub(in crate::fabric) usize);
 
 /// How one member of a device knows a region.
 #[derive(Clone, Copy, Debug)]

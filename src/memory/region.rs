@@ -88,7 +88,7 @@ impl Pool {
         // Unlike a `Box`, a `Vec` can be moved without invalidating pointers into it.
         let mut owner = vec![owner];
         let bytes = lend(&mut owner[0]);
-        let bytes = (bytes.expose_provenance().get() as u64, bytes.len());
+        let bytes = (bytes.as_ptr().expose_provenance() as u64, bytes.len());
         // SAFETY: the owner has lent these bytes, and is not touched until they are let go.
         let mut memory = unsafe { self.memory(bytes, is_writable, Box::new(owner)) };
         shared.inspect(|&(shm, key)| memory.set_shared(shm, key));
@@ -108,7 +108,7 @@ impl Pool {
         self.allocator.fabric().place(start, pages);
         // SAFETY: the memory is new, and its owner unmaps it.
         let mut memory =
-            unsafe { self.memory((start.expose_provenance().get() as u64, len), true, owner) };
+            unsafe { self.memory((start.as_ptr().expose_provenance() as u64, len), true, owner) };
         shared.inspect(|&(shm, key)| memory.set_shared(shm, key));
         Ok(self.region_of(memory))
     }

@@ -251,7 +251,8 @@ impl Copies {
                 if !matches!(source, Source::Inline(_)) {
                     self.served.push_back((id, lease, staged));
                 }
-                return Some(Frame::got(&mut out.head, id, len, source));
+                Frame::got(&mut out.head, id, len, source);
+                return Some(());
             }
         }
     }

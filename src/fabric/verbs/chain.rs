@@ -215,12 +215,12 @@ unsafe fn fill_verb(link: &mut ibv_send_wr, request: &SendRequest) {
             // SAFETY: the caller's promise.
             let Binding { window, region, address, len, access } = unsafe { binding.read() };
             let bind_info = ibv_mw_bind_info {
-                mr: ptr::with_exposed_provenance_mut(region.0.get()),
+                mr: ptr::with_exposed_provenance_mut(region.0),
                 addr: address,
                 length: len,
                 mw_access_flags: remote_rights(access).0,
             };
-            let mw = ptr::with_exposed_provenance_mut::<ibv_mw>(window.handle.0.get());
+            let mw = ptr::with_exposed_provenance_mut::<ibv_mw>(window.handle.0);
             // SAFETY: the window lasts as long as its queue pair. Providers name it by this key, and
             // leave it to the program to keep that up to date.
             unsafe { (*mw).rkey = window.key.get() };

@@ -152,7 +152,7 @@ impl Region for Registration {
 
     fn handle(&self) -> Option<Handle> {
         let handle = self.handle.as_ref().filter(|_| self.takes_windows)?;
-        Some(Handle(handle.raw().expose_provenance()))
+        Some(Handle(handle.as_ptr().expose_provenance()))
     }
 }
 

@@ -266,7 +266,7 @@ impl QueuePair {
             .map_err(|cause| self.context.error("make a memory window", cause))?;
         // SAFETY: the window is live, and the library does not change the key of this type.
         let key = RemoteKey::new(unsafe { (*window.as_ptr()).rkey });
-        let handle = Handle(window.raw().expose_provenance());
+        let handle = Handle(window.as_ptr().expose_provenance());
         self.state.lock().windows.push(window);
         Ok(MemoryWindow { handle, key })
     }
