@@ -39,7 +39,7 @@ impl Descriptor {
     }
 }
 
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 impl Descriptor {
     pub fn into_plain<T: From<OwnedFd>>(self) -> T {
         self.0.try_clone().unwrap().into()

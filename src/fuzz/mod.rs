@@ -39,6 +39,8 @@ const PROTOCOLS: &[Check] =
     &[connection::fuzz::frames, connection::fuzz::stream, endpoint::fuzz::records];
 /// A running shm driver, whose peer writes what it likes into shared memory.
 const SHM: &[Check] = &[fabric::fuzz::shm::link];
+/// A running net driver, whose peer writes what it likes to its sockets.
+const NET: &[Check] = &[fabric::fuzz::net::channel, fabric::fuzz::net::datagram_socket];
 
 /// Runs the check of `target` that the first of `bytes` picks, on the others.
 #[cfg(fuzzing)]
@@ -48,6 +50,7 @@ pub fn run(target: &str, bytes: &[u8]) {
         "sessions" => SESSIONS,
         "protocols" => PROTOCOLS,
         "shm" => SHM,
+        "net" => NET,
         _ => panic!("there is no fuzz target named {target}"),
     };
     let mut input = Input::new(bytes);
@@ -90,5 +93,10 @@ mod tests {
     #[test]
     fn an_shm_link_outlasts_a_hostile_peer() {
         hold_on_seeded_bytes(SHM, 60, 100);
+    }
+
+    #[test]
+    fn a_net_driver_outlasts_a_hostile_peer() {
+        hold_on_seeded_bytes(NET, 200, 200);
     }
 }

@@ -14,6 +14,8 @@ mod message;
 mod numbers;
 mod output;
 mod receives;
+#[cfg(any(test, fuzzing))]
+mod rig;
 mod sends;
 mod sockets;
 pub(crate) mod stream;

@@ -3,55 +3,13 @@
 use super::*;
 use crate::{
     Error,
-    address::{QueuePairNumber, RemoteAddress},
-    fabric::{
-        QueueId,
-        net::{
-            stream::frame::{Frame, Header, Place, Transfer},
-            transport::Tcp,
-        },
-        soft::{Connector, SocketTransport},
+    address::RemoteAddress,
+    fabric::net::{
+        rig::{encode, rogue_peer_of},
+        stream::frame::{Frame, Place, Transfer},
     },
 };
-use std::{
-    io::Write,
-    net::{Shutdown, TcpStream},
-    time::Instant,
-};
-
-/// A socket on which the channel of a new queue pair of `victim` has been greeted.
-fn rogue_peer_of(victim: &mut End) -> TcpStream {
-    let (queue, grant) = victim.driver.create_queue(&spec(ReliableConnected)).unwrap();
-    (victim.queue, victim.address) = (queue, grant.address);
-    let (selector, tcp) = (Arc::new(Selector::new().unwrap()), Tcp(Interface::loopback()));
-    let any_port = "127.0.0.1:0".parse().unwrap();
-    let (listener, local) = tcp.listen(any_port, crate::fabric::Service::Connected).unwrap();
-    let mut own = victim.address.with_number(QueuePairNumber::new(2));
-    own.lid = crate::address::Lid::new(local.port());
-    let mut connector = Connector::new(tcp, selector.clone());
-    connector.listen_direct(listener).unwrap();
-    connector.register(QueueId(0), own, ReliableConnected);
-    connector.connect_direct(QueueId(0), &victim.address).unwrap();
-    victim.driver.connect(queue, &own).unwrap();
-    let mut ready = Vec::new();
-    let mut socket = victim.turn_until(|_| {
-        selector.collect(&mut ready);
-        connector.service(&ready, Instant::now());
-        connector.next_connected().map(|connected| connected.socket.into_plain::<TcpStream>())
-    });
-    let (from, from_psn, to_psn) = (own.number, own.psn, victim.address.psn);
-    let hello = Frame::Hello { from, from_psn, to_psn, reliable: true, answer: false };
-    socket.write_all(&encode(victim, 0, hello)).unwrap();
-    // The victim's answer shows that its channel is open.
-    victim.turn_until(|_| socket.peek(&mut [0; 512]).ok().filter(|&len| len >= 64));
-    socket
-}
-
-fn encode(to: &End, payload: u32, frame: Frame) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    Header { channel: to.address.number, payload, frame }.encode(&mut bytes);
-    bytes
-}
+use std::{io::Write, net::Shutdown};
 
 fn send_of(len: u32) -> Frame {
     Frame::Send(Transfer { len, immediate: None, acknowledge: false })

@@ -3,36 +3,19 @@
 mod bad_peers;
 mod traffic;
 
-use super::{driver::NetDriver, *};
+use super::{
+    rig::{End, net, reliable},
+    *,
+};
 use crate::{
     ErrorKind,
     fabric::{
         Event, QueueSpec, Status,
         TransportKind::*,
         Verb,
-        soft::rig::{self, pattern, spec},
+        soft::rig::{pattern, spec},
     },
 };
-
-type End = rig::End<Net>;
-
-impl rig::Rigged for Net {
-    type Driver = NetDriver;
-    const MEMORY: usize = 64 << 20;
-
-    fn open() -> Self {
-        net(Engine::probe())
-    }
-
-    fn own_driver(&self, selector: Arc<Selector>) -> NetDriver {
-        self.new_driver(selector).unwrap()
-    }
-}
-
-fn net(engine: Engine) -> Net {
-    let interface = Interface::loopback();
-    Net { info: info(&interface, &engine), interface, engine, windows: Arc::default() }
-}
 
 /// Runs `test` with a way to open the device, for each engine that this system has.
 fn on_each_engine(test: impl Fn(&dyn Fn() -> Net)) {
@@ -41,10 +24,6 @@ fn on_each_engine(test: impl Fn(&dyn Fn() -> Net)) {
         Engine::Uring => test(&|| net(Engine::Uring)),
         Engine::Plain { reason } => eprintln!("SKIPPED the half on io_uring: {reason}"),
     }
-}
-
-fn reliable(_: &mut NetDriver) -> QueueSpec {
-    QueueSpec { max_reads: 16, ..spec(ReliableConnected) }
 }
 
 /// Connects two ends, and runs both until a request has gone each way.

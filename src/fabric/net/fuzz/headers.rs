@@ -1,6 +1,6 @@
 //! Fuzz checks of the net fabric's headers.
 
-use super::{
+use super::super::{
     datagram::header,
     stream::frame::{Header, HeaderReader, MAX_HEADER, MAX_PAYLOAD, VERSION, Violation},
 };
