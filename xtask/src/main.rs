@@ -70,11 +70,14 @@ fn run(arguments: &[&str]) -> Result<ExitCode> {
 /// # Safety
 /// No other thread uses the environment.
 unsafe fn reset_environment() {
-    // `cargo run` describes this crate in these. A build script that watches them would run again.
-    let is_about_xtask = |name: &str| {
-        name == "CARGO" || name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")
+    // `cargo run` sets these. A build script that watches them would run again, and the number of
+    // threads would reach the virtual machine, where tests are short of processor time.
+    let is_from_cargo = |name: &str| {
+        ["CARGO", "RUST_TEST_THREADS"].contains(&name)
+            || name.starts_with("CARGO_PKG_")
+            || name.starts_with("CARGO_MANIFEST_")
     };
-    for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_about_xtask)) {
+    for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_from_cargo)) {
         // SAFETY: the caller's promise.
         unsafe { env::remove_var(name) };
     }

@@ -34,7 +34,9 @@ pub fn run(Context { sh, report, .. }: &Context) -> Result<()> {
     );
     let published = published_features(sh)?;
     for (package, features) in &published {
-        for feature in [""].into_iter().chain(features.iter().map(String::as_str)) {
+        // A crate's only feature was checked with all features.
+        let singly = features.iter().map(String::as_str).filter(|_| features.len() > 1);
+        for feature in [""].into_iter().chain(singly) {
             let alone = cmd!(sh, "cargo clippy --quiet --package {package} --no-default-features");
             let title = format!("{package} with the features [{feature}]");
             check(&title, alone.args(["--features", feature]).args(DENY_WARNINGS));
@@ -68,6 +70,8 @@ fn fuzz_targets(sh: &Shell) -> Result<()> {
     let _flags = sh.push_env("RUSTFLAGS", "--cfg fuzzing -D warnings");
     let _target = sh.push_env("CARGO_TARGET_DIR", workspace::target().join("fuzz"));
     cmd!(sh, "cargo fmt --check").quiet().run()?;
-    cmd!(sh, "cargo clippy --quiet --locked").quiet().run()?;
-    Ok(cmd!(sh, "cargo build --quiet --locked").quiet().run()?)
+    // One pass lints and builds.
+    let build =
+        cmd!(sh, "cargo build --quiet --locked").env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver");
+    Ok(build.quiet().run()?)
 }
