@@ -436,7 +436,10 @@ fn a_ring_that_was_refused_new_memory_takes_the_buffer_that_comes_back() {
         standin::keep_failing(c"ibv_reg_mr", libc::ENOMEM);
         pair.send(first).await?;
         let only_buffer = peer.recv().await?;
-        assert_eq!(peer.recv().await.unwrap_err().raw_os_error(), Some(libc::ENOMEM));
+        let refusal = peer.recv().await.unwrap_err();
+        // A user with a locked-memory limit is told of that instead.
+        let is_of_limit = refusal.kind() == ErrorKind::LockedMemoryLimit;
+        assert!(is_of_limit || refusal.raw_os_error() == Some(libc::ENOMEM), "{refusal}");
         // This uses up the refill that taking the message made due.
         b.poller().turn(16);
         drop(only_buffer);

@@ -2,7 +2,7 @@
 
 use crate::sys::ibv_event_type::{IBV_EVENT_PORT_ACTIVE, IBV_EVENT_PORT_ERR};
 use crate::{
-    rig::{address, eventually, is_unused},
+    rig::{address, eventually, is_unused, roomy},
     standin,
     support::{self, Outcome, assert_fails, mixed_sizes, pause, transfer},
 };
@@ -25,7 +25,7 @@ pub fn on_default_devices(
     standin::on(&["roce"], || {
         // SAFETY: the test has a process of its own, and has started no thread.
         unsafe { std::env::remove_var("VERBLINE_DEVICE") };
-        let devices = [(); 2].map(|()| set(Device::builder()).open().unwrap());
+        let devices = [(); 2].map(|()| set(roomy()).open().unwrap());
         body(&devices).unwrap();
         eventually("every buffer is back", || {
             turn(&devices);

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 use verbline::{
-    Connection, Device, Result, Wait,
+    Connection, Device, DeviceBuilder, Result, Wait,
     memory::Buffer,
     queue::{Connected, QueuePair, QueuePairBuilder, Rc},
 };
@@ -21,10 +21,15 @@ pub fn address(card: u8) -> IpAddr {
     Ipv4Addr::new(127, 77, 0, card + 1).into()
 }
 
+/// The default pool keeps within the user's locked-memory limit, but the stand-in locks nothing.
+pub fn roomy() -> DeviceBuilder {
+    Device::builder().pool_limit(4 << 30)
+}
+
 /// They sleep whenever they wait, so that a missed event is a hang.
 pub fn open() -> Result<[Device; 2]> {
     let open = |card| {
-        let builder = Device::builder().name(format!("standin{card}")).wait(Wait::Sleep);
+        let builder = roomy().name(format!("standin{card}")).wait(Wait::Sleep);
         if standin::hides_addresses() { builder.address(address(card)) } else { builder }.open()
     };
     let [near, far] = standin::cards();

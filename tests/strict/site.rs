@@ -17,7 +17,7 @@ fn set(variables: &[(&str, &str)]) {
 
 /// How a connection with its bulk queue pairs, and two endpoints, are set up.
 fn setup_of(set: impl Fn(DeviceBuilder) -> DeviceBuilder) -> standin::Setup {
-    let open = |card| set(Device::builder().name(format!("standin{card}")).address(address(card)));
+    let open = |card| set(roomy().name(format!("standin{card}")).address(address(card)));
     let run = async {
         let (a, b) = (open(0).open()?, open(1).open()?);
         let [near, far] = connection(&a, &b).await?;

@@ -230,30 +230,37 @@ fn shrink_window(receiver: &End) {
     rustix::net::sockopt::set_socket_recv_buffer_size(socket, 1).unwrap();
 }
 
+fn expect_undelivered_until_read(abandoned: bool) {
+    on_each_engine(|open| {
+        let (mut sender, mut receiver) = pair(open);
+        shrink_window(&receiver);
+        assert!(!sender.driver.has_undelivered());
+        // The window that was announced before takes a few rounds to use up.
+        let is_stuck = (0..20).any(|_| {
+            receiver.receive(0, 60_000);
+            round_trip(&mut sender, &mut receiver);
+            sender.post(Verb::Send, &[sender.span(0, 60_000)]);
+            assert_eq!(sender.completion().status, Status::SUCCESS);
+            sender.driver.has_undelivered() || receiver.completion_with(&mut sender).len == 0
+        });
+        assert!(is_stuck);
+        if abandoned {
+            sender.driver.destroy_queue(sender.queue).unwrap();
+        }
+        assert!(sender.driver.has_undelivered());
+        assert_eq!(receiver.completion_with(&mut sender).len, 60_000);
+        assert!(!sender.driver.has_undelivered());
+    });
+}
+
 #[test]
 fn a_completed_send_is_undelivered_until_the_peers_kernel_has_it() {
-    on_each_engine(|open| {
-        for abandoned in [false, true] {
-            let (mut sender, mut receiver) = pair(open);
-            shrink_window(&receiver);
-            assert!(!sender.driver.has_undelivered());
-            // The window that was announced before takes a few rounds to use up.
-            let is_stuck = (0..20).any(|_| {
-                receiver.receive(0, 60_000);
-                round_trip(&mut sender, &mut receiver);
-                sender.post(Verb::Send, &[sender.span(0, 60_000)]);
-                assert_eq!(sender.completion().status, Status::SUCCESS);
-                sender.driver.has_undelivered() || receiver.completion_with(&mut sender).len == 0
-            });
-            assert!(is_stuck);
-            if abandoned {
-                sender.driver.destroy_queue(sender.queue).unwrap();
-            }
-            assert!(sender.driver.has_undelivered());
-            assert_eq!(receiver.completion_with(&mut sender).len, 60_000);
-            assert!(!sender.driver.has_undelivered());
-        }
-    });
+    expect_undelivered_until_read(false);
+}
+
+#[test]
+fn a_destroyed_queue_pairs_send_is_undelivered_until_the_peers_kernel_has_it() {
+    expect_undelivered_until_read(true);
 }
 
 #[test]
