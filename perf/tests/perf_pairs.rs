@@ -26,6 +26,8 @@ const EVERY_TEST: &[&str] = &[
     "conn-bw -s 0,64,100000",
     "transfer-bw -s 100,10000 --pages 9 -q 2",
     "transfer-bw -s 5000 --pages 5 --read-pages --vec",
+    "call-lat -s 0,64,100000",
+    "call-rate -s 0,64,100000 -q 2",
     "tag-lat -s 0,64,100000",
     "tag-bw -s 0,64,10000,100000",
 ];

@@ -3,6 +3,7 @@
 
 mod atomic;
 mod batches;
+mod call;
 mod connection;
 mod lanes;
 mod memory;
@@ -36,6 +37,7 @@ pub async fn run(session: &mut Session<'_>, sizes: &[usize]) -> Result<()> {
         (Operation::Read, _) => read::run(session, sizes).await,
         (Operation::Atomic, _) => atomic::run(session).await,
         (Operation::Connection, _) => connection::run(session, largest(sizes)).await,
+        (Operation::Call, _) => call::run(session, largest(sizes)).await,
         (Operation::Tagged, _) => tagged::run(session, largest(sizes)).await,
         (Operation::Transfer, _) => transfer::run(session, largest(sizes)).await,
     }

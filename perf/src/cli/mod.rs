@@ -101,6 +101,7 @@ pub enum Operation {
     Read,
     Atomic,
     Connection,
+    Call,
     Tagged,
     Transfer,
 }
@@ -157,6 +158,10 @@ benchmarks! {
     ConnLat "conn-lat" Connection Latency;
     /// Rate of messages on Connections
     ConnBw "conn-bw" Connection Bandwidth;
+    /// Time of a whole call, one at a time
+    CallLat "call-lat" Call Latency;
+    /// Rate of calls, with -t under way on each connection
+    CallRate "call-rate" Call Bandwidth;
     /// Latency of tagged messages on an Endpoint
     TagLat "tag-lat" Tagged Latency;
     /// Rate of tagged messages on an Endpoint

@@ -87,7 +87,7 @@ impl Session<'_> {
         self.check_pages()?;
         if !self.settings.is_latency() {
             return Ok(Some(Outcome::Bandwidth(bandwidth)));
-        } else if self.settings.is_passive() {
+        } else if !self.settings.sends() {
             return Ok(None);
         }
         let latency = meter.latency(bandwidth.size, iterations);

@@ -7,14 +7,14 @@ use verbline::address::Mtu;
 
 impl Settings {
     pub(super) fn check(&self) -> Result<()> {
-        use Operation::{Atomic, Connection, Read, Send, Tagged, Transfer, Write};
+        use Operation::{Atomic, Call, Connection, Read, Send, Tagged, Transfer, Write};
         let (Test { name, operation, .. }, flags) = (self.test, &self.flags);
         let (latency, transport) = (self.is_latency(), flags.connection);
         let has_transport = match operation {
             Send => true,
             Tagged => transport == TransportName::Ud,
             Write => transport != TransportName::Ud,
-            Read | Atomic | Connection | Transfer => transport == TransportName::Rc,
+            Read | Atomic | Connection | Call | Transfer => transport == TransportName::Rc,
         };
         if !has_transport {
             bail!("{name} does not run on {}", spelling(transport));
@@ -25,6 +25,8 @@ impl Settings {
         let is_for_latency = output.only.map(|figure| figure == Figure::Latency);
         for (wrong, flag) in [
             (latency && flags.bidirectional, "-b"),
+            (operation == Call && flags.bidirectional, "-b"),
+            (operation == Call && flags.post_list.is_some(), "-l"),
             (latency && flags.queue_pairs > 1, "-q"),
             (latency && flags.post_list.is_some(), "-l"),
             (latency && flags.iters < 2, "-n below 2"),

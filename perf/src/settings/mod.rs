@@ -79,7 +79,8 @@ impl Settings {
 
     /// Whether each message is answered by one from the other end.
     pub fn is_ping_pong(&self) -> bool {
-        self.is_latency() && !matches!(self.test.operation, Operation::Read | Operation::Atomic)
+        self.is_latency()
+            && !matches!(self.test.operation, Operation::Read | Operation::Atomic | Operation::Call)
     }
 
     pub fn sends(&self) -> bool {
