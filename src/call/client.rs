@@ -1,8 +1,10 @@
-use super::{future::Call, outgoing::check_len, shared::Shared};
+use super::{
+    future::Call,
+    shared::{Handle, Shared},
+};
 use crate::{
     Connection, Error, Result,
     memory::{Buffer, Gather, Pool},
-    proto::call::Trailer,
 };
 use std::{
     fmt,
@@ -15,23 +17,25 @@ use std::{
 ///
 /// Clones are cheap and share the connection, on which any number of tasks may call at once. Replies
 /// come in any order. The connection closes when the last clone and the last call are dropped.
-#[derive(Clone)]
-pub struct Client {
-    shared: Arc<Shared>,
-    timeout: Option<Duration>,
+pub struct Client(Arc<Handle>);
+
+impl Clone for Client {
+    fn clone(&self) -> Self {
+        Self(Arc::new(Handle::clone(&self.0)))
+    }
 }
 
 impl Client {
     /// Takes over a connection whose other end is given to a server. It waits for nothing: a peer
     /// that speaks another protocol or version fails the calls.
     pub fn new(connection: Connection) -> Self {
-        Self { shared: Shared::new(connection), timeout: None }
+        Self(Arc::new(Handle { shared: Shared::new(connection), timeout: None }))
     }
 
     /// Gives each call of this handle, and of its later clones, a [`timeout`](Call::timeout).
     #[must_use]
     pub fn with_timeout(self, timeout: Duration) -> Self {
-        Self { timeout: Some(timeout), ..self }
+        Self(Arc::new(Handle { shared: self.0.shared.clone(), timeout: Some(timeout) }))
     }
 
     /// Calls `method` with one buffer, a list of them or `()`. It gives the reply in the buffer that
@@ -64,7 +68,7 @@ impl Client {
     /// go on.
     #[inline]
     pub fn call<B: Gather>(&self, method: u32, body: B) -> Call<B> {
-        self.prepare(method, Ok(body))
+        Call::new(self.0.clone(), method, body)
     }
 
     /// Like [`call`](Self::call), with a copy of bytes that are not in the pool.
@@ -83,15 +87,8 @@ impl Client {
     /// # Cancel safety
     /// As for [`call`](Self::call).
     #[inline]
-    pub fn call_copy(&self, method: u32, bytes: &[u8]) -> Call<Buffer> {
-        // With room for the trailer, the request is one buffer.
-        let copy = check_len(self.connection(), bytes.len(), Trailer::LEN)
-            .and_then(|()| self.pool().allocator.take_for_copy(bytes.len() + 2 * Trailer::LEN));
-        let fill = |mut copy: Buffer| {
-            copy.extend_from_slice(bytes);
-            copy
-        };
-        self.prepare(method, copy.map(fill))
+    pub fn call_copy<'a>(&self, method: u32, bytes: &'a [u8]) -> Call<&'a [u8]> {
+        Call::new(self.0.clone(), method, bytes)
     }
 
     /// The pool for the bodies of requests.
@@ -100,16 +97,11 @@ impl Client {
         self.connection().device().pool()
     }
 
-    /// Its connection, to ask for the path, the counters or its [end](Connection::closed). Sending or
-    /// receiving messages on it breaks the calls.
+    /// Its connection, to [lend](Connection::lend) memory, or to ask for its path, counters or
+    /// [end](Connection::closed). Sending or receiving messages on it breaks the calls.
     #[inline]
     pub fn connection(&self) -> &Connection {
-        &self.shared.connection
-    }
-
-    #[inline]
-    fn prepare<B>(&self, method: u32, body: Result<B>) -> Call<B> {
-        self.timeout.into_iter().fold(Call::new(self.shared.clone(), method, body), Call::timeout)
+        &self.0.shared.connection
     }
 }
 

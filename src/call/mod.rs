@@ -22,9 +22,11 @@
 //! Buffers go in and buffers come out: there is no serialisation format and no code generator. Both
 //! ends run under any executor, and a client has no task to spawn.
 
+mod body;
 mod client;
 mod control;
 mod future;
+mod lending;
 mod outgoing;
 mod ready;
 mod request;

@@ -7,8 +7,8 @@ use crate::{
     error::ByteSize,
     poller::{PollerRef, Waiting},
     proto::{
-        Parts, Remainder,
-        call::{CallId, Encoded, Kind, Trailer, WHOLE_UP_TO, piece_len},
+        Parts, Remainder, Suffix,
+        call::{CallId, Kind, Trailer, WHOLE_UP_TO, piece_len},
     },
 };
 use std::{
@@ -16,23 +16,50 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-/// Sends a message within this call if it can, and otherwise gives what goes on with that.
-#[inline]
-pub(super) fn send(
-    connection: &Connection,
-    body: impl Gather,
-    (id, trailer): (CallId, &[u8]),
-    departure: Departure,
-) -> Result<Option<Box<Outgoing>>> {
-    let len = body.byte_len();
-    check_len(connection, len, trailer.len())?;
-    let mut unsent = Some(body);
-    let is_cut = connection.with_lock(|locked| {
-        let is_cut = len > WHOLE_UP_TO && locked.has_one_lane();
-        let body = unsent.take_if(|_| !is_cut && locked.has_room_for(len + trailer.len()));
-        body.map_or(Ok(is_cut), |body| locked.send(body, trailer, departure).map(|()| false))
-    })?;
-    unsent.map(|body| Outgoing::new(connection, body, (id, trailer), is_cut)).transpose()
+/// How a request or an answer is to go.
+#[derive(Clone, Copy)]
+pub(super) struct Route<'a> {
+    pub connection: &'a Connection,
+    pub id: CallId,
+    pub departure: Departure,
+}
+
+impl Route<'_> {
+    /// Takes `body`, and sends it within this call if it can. Otherwise it gives what goes on with that.
+    #[inline]
+    pub fn send(
+        self,
+        slot: &mut Option<impl Gather>,
+        suffix: &impl Suffix,
+    ) -> Result<Option<Box<Outgoing>>> {
+        let len = slot.as_ref().map_or(0, Gathered::byte_len);
+        self.check_len(len, suffix.byte_len())?;
+        let mut is_cut = false;
+        let is_sent = self.connection.with_lock(|locked| {
+            if slot.as_ref().is_some_and(|body| locked.pack(body, suffix)) {
+                if self.departure == Departure::Now {
+                    locked.push();
+                }
+                return Ok(true);
+            }
+            is_cut = len > WHOLE_UP_TO && locked.has_one_lane();
+            if is_cut || !locked.has_room_for(len + suffix.byte_len()) {
+                return Ok(false);
+            }
+            locked.send(slot, suffix, self.departure).map(|()| true)
+        })?;
+        if is_sent {
+            *slot = None;
+            return Ok(None);
+        }
+        slot.take().map(|body| Outgoing::new(self, body, suffix.to_vec(), is_cut)).transpose()
+    }
+
+    #[inline]
+    pub fn check_len(self, body: usize, suffix: usize) -> Result<()> {
+        let limit = self.connection.max_send_size().saturating_sub(suffix);
+        if body > limit { Err(too_large(body, limit)) } else { Ok(()) }
+    }
 }
 
 /// A message that waits for room, or goes in pieces.
@@ -46,7 +73,7 @@ struct Unsent {
     rest: Remainder,
     piece_len: usize,
     /// That of each piece but the last, and that of the last.
-    trailers: [Encoded; 2],
+    suffixes: [Vec<u8>; 2],
     flush: Option<Option<Flush>>,
     messages_sent: u32,
 }
@@ -54,9 +81,9 @@ struct Unsent {
 impl Outgoing {
     #[cold]
     fn new(
-        connection: &Connection,
+        Route { connection, id, .. }: Route<'_>,
         body: impl Gather,
-        (id, trailer): (CallId, &[u8]),
+        suffix: Vec<u8>,
         is_cut: bool,
     ) -> Result<Box<Self>> {
         // Found out at a later piece, this would leave the peer with half a body.
@@ -71,7 +98,7 @@ impl Outgoing {
             next: rest.take(piece_len, usize::MAX),
             rest,
             piece_len,
-            trailers: [piece.encode(), trailer.into()],
+            suffixes: [piece.to_vec(), suffix],
             flush: None,
             messages_sent: 0,
         };
@@ -100,23 +127,17 @@ impl Unsent {
             self.flush = None;
         }
         let is_last = self.rest.is_empty();
-        let trailer = &self.trailers[usize::from(is_last)];
-        if !locked.has_room_for(self.next.byte_len() + trailer.len()) {
+        let suffix = &self.suffixes[usize::from(is_last)][..];
+        if !locked.has_room_for(self.next.byte_len() + suffix.len()) {
             locked.relieve_pool_of(&mut self.next);
             return None;
         }
         let body = std::mem::replace(&mut self.next, self.rest.take(self.piece_len, usize::MAX));
-        Some(locked.send(body, trailer, Departure::Unknown).map(|()| {
+        Some(locked.send(&mut Some(body), &suffix, Departure::Unknown).map(|()| {
             (self.flush, self.messages_sent) = (Some(None), self.messages_sent + 1);
             is_last
         }))
     }
-}
-
-#[inline]
-pub(super) fn check_len(connection: &Connection, body: usize, trailer: usize) -> Result<()> {
-    let limit = connection.max_send_size().saturating_sub(trailer);
-    if body > limit { Err(too_large(body, limit)) } else { Ok(()) }
 }
 
 #[cold]

@@ -2,7 +2,7 @@
 
 use super::{
     control::{Control, Member},
-    outgoing::{self, Outgoing},
+    outgoing::{Outgoing, Route},
     ready::ReadyQueue,
     request::{BoxError, Request},
 };
@@ -13,8 +13,10 @@ use crate::{
     memory::{Buffer, Gather},
     poller::{PollerRef, Waiting},
     proto::{
-        call::{CallId, Failure, Hello, Joiner, Kind, Trailer},
+        Suffix,
+        call::{CallId, Failure, Hello, Joiner, Kind, Options, Trailer},
         connection::Violation,
+        transfer::Ticket,
     },
     reactor::runtime,
     sync::Process,
@@ -25,7 +27,7 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, Waker},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 /// The most requests whose replies leave together.
@@ -43,8 +45,8 @@ pub(super) struct Limits {
     pub handlers: Option<usize>,
 }
 
+/// Where a call is that is neither running nor answered.
 enum Stage {
-    Answered,
     /// With the messages that have come, and those after which it is cancelled.
     Arriving {
         body: Joiner,
@@ -53,17 +55,16 @@ enum Stage {
     },
     /// It waits for a permit.
     Queued(Request),
-    Running,
     Answering(Box<Outgoing>),
 }
 
-/// A place in the window.
+/// A place in the window. With no handler and no stage, its last call is answered.
 struct Slot<F> {
-    generation: u8,
-    stage: Stage,
+    id: CallId,
     deadline: Option<Instant>,
     /// Each handler in this place takes the same memory.
     handler: Pin<Box<Option<F>>>,
+    stage: Option<Box<Stage>>,
     waker: Waker,
 }
 
@@ -75,9 +76,11 @@ struct Responder<H, F> {
     slots: Vec<Slot<F>>,
     /// The calls that are queued, running or being answered.
     unanswered: usize,
-    queued: VecDeque<u16>,
+    queued: VecDeque<usize>,
     /// No handler's deadline is earlier.
     next_deadline: Option<Instant>,
+    /// When the requests at hand arrived, if one of them has needed to know.
+    arrival: Option<Instant>,
     is_greeted: bool,
     /// That of the next answer, and whether an earlier one waits for company.
     departure: Departure,
@@ -112,6 +115,7 @@ where
         unanswered: 0,
         queued: VecDeque::new(),
         next_deadline: None,
+        arrival: None,
         is_greeted: false,
         departure: Departure::Now,
         is_holding_back: false,
@@ -121,11 +125,13 @@ where
         waiting: Waiting::new(connection.device().poller().0.clone()),
         process: Process::current(),
     };
-    let say = |bytes: &[u8]| connection.with_lock(|locked| locked.send((), bytes, Departure::Now));
+    let say = |bytes: &[u8]| {
+        connection.with_lock(|locked| locked.send(&mut Some(()), &bytes, Departure::Now))
+    };
     let outcome = async {
         say(&Hello::Server(limits.window).encode())?;
         if std::future::poll_fn(|cx| responder.poll(cx)).await? == End::Drained {
-            say(&Trailer { id: CallId { index: 0, generation: 0 }, kind: Kind::Drained }.encode())?;
+            say(&Trailer { id: CallId::default(), kind: Kind::Drained }.to_vec())?;
             drop(responder);
             connection.shutdown().await?;
         }
@@ -154,6 +160,8 @@ where
             if self.unanswered == 0 && self.member.is_draining() {
                 return Poll::Ready(Ok(End::Drained));
             }
+            // A handler may be waiting for a task that it has just woken.
+            self.waiting.set_yielding(self.unanswered > 0);
             let Self { connection, waiting, messages, next_deadline, .. } = self;
             let next = connection.poll_with_lock(waiting, cx, |locked| match *next_deadline {
                 Some(at) if locked.io().is_past(at) => Some(Err(locked.io().now())),
@@ -181,7 +189,7 @@ where
         for at in 0..count {
             self.departure = if at + 1 == count { Departure::Now } else { Departure::Later };
             match self.keys[at].checked_sub(SIGNALS + 1) {
-                Some(index) => self.poll_slot(index as u16)?,
+                Some(index) => self.poll_slot(index)?,
                 None => self.start_queued()?,
             }
         }
@@ -196,6 +204,7 @@ where
     fn on_messages(&mut self) -> Result<()> {
         let mut messages = std::mem::take(&mut self.messages);
         let mut left = messages.len();
+        self.arrival = None;
         for message in messages.drain(..) {
             left -= 1;
             self.departure = if left == 0 { Departure::Now } else { Departure::Later };
@@ -206,99 +215,113 @@ where
     }
 
     #[inline]
-    fn on_message(&mut self, mut message: Buffer) -> Result<()> {
+    fn on_message(&mut self, message: Buffer) -> Result<()> {
         if !std::mem::replace(&mut self.is_greeted, true) {
             return Hello::of_client(&message);
         }
-        let (Trailer { id: CallId { index, generation }, kind }, len) = Trailer::decode(&message)?;
-        message.truncate(len);
-        if usize::from(index) >= self.slots.len() {
-            self.add_slots(index)?;
+        let mut rest = &message[..];
+        let Trailer { id, kind } = Trailer::decode(&mut rest)?;
+        if id.index() >= self.slots.len() {
+            self.add_slots(id.index())?;
         }
-        let slot = &mut self.slots[usize::from(index)];
-        if std::mem::replace(&mut slot.generation, generation) != generation {
-            if !matches!(slot.stage, Stage::Answered) {
-                return Err(Violation("a call in the place of one that is not answered").into());
-            }
-            if let Kind::Request { method, timeout } = kind {
-                return self.on_request(index, method, timeout, message);
-            }
-            slot.stage =
-                Stage::Arriving { body: Joiner::default(), messages: 0, cancel_after: None };
+        let slot = &mut self.slots[id.index()];
+        let is_new = std::mem::replace(&mut slot.id, id) != id;
+        if is_new && (slot.stage.is_some() || slot.handler.is_some()) {
+            return Err(Violation("a call in the place of one that is not answered").into());
         }
-        self.on_further_message(index, kind, message)
+        let Kind::Request { method, flags } = kind else {
+            return self.on_other_message(id.index(), is_new, kind, rest).map(drop);
+        };
+        let Options { ticket, timeout } = Options::decode(&mut rest, flags)?;
+        let ticket = ticket.map(|bytes| Ticket::from_bytes(bytes).map(Box::new)).transpose();
+        let ticket = ticket.map_err(|_| Violation("a malformed ticket"))?;
+        let deadline =
+            timeout.and_then(|it| self.arrival.get_or_insert_with(Instant::now).checked_add(it));
+        let (len, body) = match is_new {
+            true => (rest.len(), message),
+            false => match self.on_other_message(id.index(), false, kind, rest)? {
+                Some(body) => (body.len(), body),
+                None => return Ok(()),
+            },
+        };
+        let connection = self.connection.clone();
+        let mut request = Request { method, body, deadline, ticket, connection };
+        request.body.truncate(len);
+        self.on_request(id.index(), request)
     }
 
     #[cold]
-    fn add_slots(&mut self, up_to: u16) -> Result<(), Violation> {
-        if up_to >= self.window.get() {
+    fn add_slots(&mut self, up_to: usize) -> Result<(), Violation> {
+        if up_to >= self.window.get().into() {
             return Err(Violation("more calls than it may have at once"));
         }
-        let new = (self.slots.len()..=up_to.into()).map(|index| Slot {
-            generation: 0,
-            stage: Stage::Answered,
+        let new = (self.slots.len()..=up_to).map(|index| Slot {
+            id: CallId::new(index as u16, 0),
             deadline: None,
             handler: Box::pin(None),
+            stage: None,
             waker: self.ready.waker(SIGNALS + 1 + index),
         });
         self.slots.extend(new);
         Ok(())
     }
 
-    /// Takes a piece of a request, its end, or a cancellation.
+    /// Takes anything but a whole request. Gives the body of one whose last piece that is.
     #[inline(never)]
-    fn on_further_message(&mut self, index: u16, kind: Kind, message: Buffer) -> Result<()> {
-        let stage = &mut self.slots[usize::from(index)].stage;
-        let Stage::Arriving { body, messages, cancel_after } = stage else {
+    fn on_other_message(
+        &mut self,
+        index: usize,
+        is_new: bool,
+        kind: Kind,
+        bytes: &[u8],
+    ) -> Result<Option<Buffer>> {
+        let stage = &mut self.slots[index].stage;
+        if is_new {
+            let (body, messages, cancel_after) = Default::default();
+            *stage = Some(Box::new(Stage::Arriving { body, messages, cancel_after }));
+        }
+        let Some(Stage::Arriving { body, messages, cancel_after }) = stage.as_deref_mut() else {
             let Kind::Cancel { .. } = kind else {
                 return Err(Violation("a call that it had sent already").into());
             };
-            return self.abort(index, Failure::Cancelled);
+            return self.abort(index, Failure::Cancelled).map(|()| None);
         };
         match kind {
             Kind::Cancel { messages } => *cancel_after = Some(messages),
-            Kind::Request { method, timeout } if cancel_after.is_none() => {
-                let body = body.finish(message)?;
-                return self.on_request(index, method, timeout, body);
+            Kind::Request { .. } if cancel_after.is_none() => {
+                let body = body.finish(bytes)?;
+                *stage = None;
+                return Ok(body);
             }
             Kind::Piece { total } if cancel_after.is_none() => {
                 let limit = self.connection.with_lock(|locked| locked.max_recv_size());
-                body.add(&message, total, limit, &self.connection.device().pool().allocator)?;
+                body.add(bytes, total, limit, &self.connection.device().pool().allocator)?;
                 *messages = messages.saturating_add(1);
             }
             Kind::Request { .. } | Kind::Piece { .. } => *messages = messages.saturating_add(1),
             _ => return Err(Violation("an answer, although it is the client").into()),
         }
         if cancel_after.is_some_and(|count| count <= *messages) {
-            self.unanswered += 1;
-            return self.fail(index, Failure::Cancelled, "");
+            (*stage, self.unanswered) = (None, self.unanswered + 1);
+            self.fail(index, Failure::Cancelled, "")?;
         }
-        Ok(())
+        Ok(None)
     }
 
     #[inline]
-    fn on_request(
-        &mut self,
-        index: u16,
-        method: u32,
-        timeout: Option<Duration>,
-        body: Buffer,
-    ) -> Result<()> {
+    fn on_request(&mut self, index: usize, request: Request) -> Result<()> {
         self.unanswered += 1;
         if self.member.is_draining() {
             return self.fail(index, Failure::Draining, "");
         }
-        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        if deadline.is_some_and(|at| self.next_deadline.is_none_or(|next| at < next)) {
-            self.next_deadline = deadline;
+        if request.deadline.is_some_and(|at| self.next_deadline.is_none_or(|next| at < next)) {
+            self.next_deadline = request.deadline;
         }
-        let request = Request { method, body, deadline, connection: self.connection.clone() };
-        let slot = &mut self.slots[usize::from(index)];
-        slot.deadline = deadline;
+        self.slots[index].deadline = request.deadline;
         if self.queued.is_empty() && self.member.acquire() {
-            return self.start(index, request);
+            return self.run(index, Some(request));
         }
-        slot.stage = Stage::Queued(request);
+        self.slots[index].stage = Some(Box::new(Stage::Queued(request)));
         self.queued.push_back(index);
         Ok(())
     }
@@ -309,100 +332,55 @@ where
             && self.member.acquire()
         {
             self.queued.pop_front();
-            let stage = &mut self.slots[usize::from(index)].stage;
-            if let Stage::Queued(request) = std::mem::replace(stage, Stage::Running) {
-                self.start(index, request)?;
+            if let Some(Stage::Queued(request)) = self.slots[index].stage.take().map(|it| *it) {
+                self.run(index, Some(request))?;
             }
         }
         Ok(())
     }
 
-    #[inline]
-    fn start(&mut self, index: u16, request: Request) -> Result<()> {
-        let slot = &mut self.slots[usize::from(index)];
-        slot.stage = Stage::Running;
-        contain(|| slot.handler.set(Some((self.handler)(request))));
-        self.poll_handler(index)
-    }
-
-    fn poll_slot(&mut self, index: u16) -> Result<()> {
-        let slot = &mut self.slots[usize::from(index)];
-        let outgoing = match &mut slot.stage {
-            Stage::Running => return self.poll_handler(index),
-            Stage::Answering(outgoing) => outgoing,
-            _ => return Ok(()),
-        };
-        if outgoing.poll(&self.connection, &mut Context::from_waker(&slot.waker))?.is_ready() {
-            slot.stage = Stage::Answered;
+    #[inline(never)]
+    fn poll_slot(&mut self, index: usize) -> Result<()> {
+        let slot = &mut self.slots[index];
+        if slot.handler.is_some() {
+            return self.run(index, None);
+        }
+        if let Some(Stage::Answering(outgoing)) = slot.stage.as_deref_mut()
+            && outgoing.poll(&self.connection, &mut Context::from_waker(&slot.waker))?.is_ready()
+        {
+            slot.stage = None;
             self.unanswered -= 1;
         }
         Ok(())
     }
 
+    /// Polls the handler, which with a `request` it first makes.
     #[inline]
-    fn poll_handler(&mut self, index: u16) -> Result<()> {
-        let slot = &mut self.slots[usize::from(index)];
-        // It stays `None` if the handler panics, now or when it was made.
-        let mut polled = None;
+    fn run(&mut self, index: usize, request: Option<Request>) -> Result<()> {
+        let slot = &mut self.slots[index];
+        let (mut is_pending, mut reply, mut text) = (false, None, None);
         contain(|| {
+            if let Some(request) = request {
+                slot.handler.set(Some((self.handler)(request)));
+            }
             let Some(handler) = slot.handler.as_mut().as_pin_mut() else { return };
-            let poll = handler.poll(&mut Context::from_waker(&slot.waker));
-            polled = Some(poll.map_err(|error| error.to_string()));
+            match handler.poll(&mut Context::from_waker(&slot.waker)) {
+                Poll::Pending => is_pending = true,
+                Poll::Ready(Ok(body)) => reply = Some(body),
+                Poll::Ready(Err(error)) => text = Some(error.to_string()),
+            }
         });
-        let outcome = match polled {
-            Some(Poll::Pending) => return Ok(()),
-            Some(Poll::Ready(outcome)) => Some(outcome),
-            None => None,
-        };
+        if is_pending {
+            return Ok(());
+        }
         contain(|| slot.handler.set(None));
         self.member.release();
-        match outcome {
-            Some(Ok(reply)) => self.reply(index, reply),
-            Some(Err(text)) => self.fail(index, Failure::Error, &text),
-            None => self.fail(index, Failure::Panic, ""),
+        if reply.is_none() {
+            let failure = if text.is_some() { Failure::Error } else { Failure::Panic };
+            return self.fail(index, failure, &text.unwrap_or_default());
         }
-    }
-
-    #[cold]
-    fn expire(&mut self, now: Instant) -> Result<()> {
-        (self.next_deadline, self.departure) = (None, Departure::Later);
-        for index in 0..self.slots.len() {
-            let Slot { stage: Stage::Queued(_) | Stage::Running, deadline: Some(at), .. } =
-                self.slots[index]
-            else {
-                continue;
-            };
-            match at <= now {
-                true => self.abort(index as u16, Failure::Expired)?,
-                false => self.next_deadline = Some(self.next_deadline.map_or(at, |it| it.min(at))),
-            }
-        }
-        Ok(())
-    }
-
-    /// Ends a call that has no answer yet.
-    fn abort(&mut self, index: u16, failure: Failure) -> Result<()> {
-        let slot = &mut self.slots[usize::from(index)];
-        match slot.stage {
-            Stage::Running => {
-                contain(|| slot.handler.set(None));
-                self.member.release();
-            }
-            Stage::Queued(_) => {
-                self.queued.retain(|&other| other != index);
-                if self.queued.is_empty() {
-                    self.member.withdraw();
-                }
-            }
-            _ => return Ok(()),
-        }
-        self.fail(index, failure, "")
-    }
-
-    #[inline]
-    fn reply(&mut self, index: u16, body: B) -> Result<()> {
-        let id = CallId { index, generation: self.slots[usize::from(index)].generation };
-        match self.answer(id, body, &Trailer { id, kind: Kind::Reply }.encode()) {
+        let trailer = Trailer { id: slot.id, kind: Kind::Reply };
+        match self.answer(trailer.id, &mut reply, &trailer) {
             Err(it) if matches!(it.kind(), ErrorKind::TooLarge | ErrorKind::ForeignBuffer) => {
                 self.fail(index, Failure::Error, &it.to_string())
             }
@@ -411,24 +389,60 @@ where
     }
 
     #[cold]
-    fn fail(&mut self, index: u16, failure: Failure, text: &str) -> Result<()> {
-        let id = CallId { index, generation: self.slots[usize::from(index)].generation };
+    fn expire(&mut self, now: Instant) -> Result<()> {
+        (self.next_deadline, self.departure) = (None, Departure::Later);
+        for index in 0..self.slots.len() {
+            let Slot { deadline: Some(at), ref handler, ref stage, .. } = self.slots[index] else {
+                continue;
+            };
+            if at <= now {
+                self.abort(index, Failure::Expired)?;
+            } else if handler.is_some() || stage.is_some() {
+                self.next_deadline = Some(self.next_deadline.map_or(at, |next| next.min(at)));
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends a call that is queued or running.
+    fn abort(&mut self, index: usize, failure: Failure) -> Result<()> {
+        let slot = &mut self.slots[index];
+        if slot.handler.is_some() {
+            contain(|| slot.handler.set(None));
+            self.member.release();
+        } else if slot.stage.take_if(|stage| matches!(**stage, Stage::Queued(_))).is_some() {
+            self.queued.retain(|&other| other != index);
+            if self.queued.is_empty() {
+                self.member.withdraw();
+            }
+        } else {
+            return Ok(());
+        }
+        self.fail(index, failure, "")
+    }
+
+    #[cold]
+    fn fail(&mut self, index: usize, failure: Failure, text: &str) -> Result<()> {
         let room = LONGEST_TEXT.min(self.connection.max_send_size().saturating_sub(Trailer::LEN));
-        let trailer = Trailer { id, kind: Kind::Failure(failure) }.encode();
-        self.answer(id, (), &[&text.as_bytes()[..text.len().min(room)], &trailer].concat())
+        let trailer = Trailer { id: self.slots[index].id, kind: Kind::Failure(failure) };
+        self.answer(trailer.id, &mut Some(()), &(&text.as_bytes()[..text.len().min(room)], trailer))
     }
 
     #[inline]
-    fn answer(&mut self, id: CallId, body: impl Gather, end: &[u8]) -> Result<()> {
-        let outgoing = outgoing::send(&self.connection, body, (id, end), self.departure)?;
-        let stage = &mut self.slots[usize::from(id.index)].stage;
-        let Some(outgoing) = outgoing else {
-            (*stage, self.is_holding_back) = (Stage::Answered, self.departure == Departure::Later);
+    fn answer(
+        &mut self,
+        id: CallId,
+        body: &mut Option<impl Gather>,
+        suffix: &impl Suffix,
+    ) -> Result<()> {
+        let route = Route { connection: &self.connection, id, departure: self.departure };
+        let Some(outgoing) = route.send(body, suffix)? else {
+            self.is_holding_back = self.departure == Departure::Later;
             self.unanswered -= 1;
             return Ok(());
         };
-        *stage = Stage::Answering(outgoing);
-        self.poll_slot(id.index)
+        self.slots[id.index()].stage = Some(Box::new(Stage::Answering(outgoing)));
+        self.poll_slot(id.index())
     }
 }
 

@@ -5,7 +5,7 @@
 //! unpolled, so while there are such calls a *reader* listens too: a waker with no task, which hands
 //! out the replies on whichever thread wakes it.
 
-use super::table::Table;
+use super::table::{Entry, Table};
 use crate::{
     Connection,
     connection::{Departure, Locked},
@@ -19,11 +19,41 @@ use std::{
         atomic::{AtomicUsize, Ordering},
     },
     task::{Wake, Waker},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 /// The reader takes so many batches at most, and then leaves the thread that it has borrowed.
 const MOST_BATCHES: usize = 8;
+
+/// Fewer requests than this are not worth a frame of their own while others are coming.
+const LEAST_PACK: usize = 16;
+
+/// What one clone of a client and its calls share. With a count for each clone, the calls of tasks on
+/// several threads do not fight over one cache line.
+#[derive(Clone)]
+pub(super) struct Handle {
+    pub shared: Arc<Shared>,
+    pub timeout: Option<Duration>,
+}
+
+/// How a call waits.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    /// It drives the poller for itself alone.
+    Driver,
+    /// Likewise for others too, whose tasks must get to run.
+    SharedDriver,
+    Follower,
+    /// Likewise, once it has started the reader.
+    Uncovered,
+}
+
+impl Role {
+    #[inline]
+    pub fn drives(self) -> bool {
+        matches!(self, Self::Driver | Self::SharedDriver)
+    }
+}
 
 pub(super) struct Shared {
     /// It is locked after the poller.
@@ -45,12 +75,44 @@ pub(super) struct State {
     /// Nothing but futures turns the poller, so each call must.
     pub is_unbacked: bool,
     /// The call that last left the reading to others.
-    pub last_follower: usize,
+    last_follower: u32,
     /// The requests that wait in a pack for company.
-    pub held_back: usize,
+    held_back: usize,
 }
 
 impl State {
+    /// That of a call which has no outcome.
+    #[inline]
+    pub fn role_of(&mut self, key: u32, deadline: Option<Instant>) -> Role {
+        let table = &mut self.table;
+        if (table.woken == 0 && *table.driver.get_or_insert(key) == key) || self.is_unbacked {
+            return if table.len() == 1 { Role::Driver } else { Role::SharedDriver };
+        }
+        self.last_follower = key;
+        if self.is_covered(deadline) { Role::Follower } else { Role::Uncovered }
+    }
+
+    /// That of a request which is about to be sent.
+    #[inline]
+    pub fn next_departure(&mut self, role: Role) -> Departure {
+        // With half of the calls on their way, the server works while this end deals with the others.
+        let is_half = self.held_back + 1 >= LEAST_PACK.max(self.table.len() / 2);
+        let departure = match self.table.woken {
+            1.. if !is_half => Departure::Later,
+            0 if !role.drives() => Departure::Unknown,
+            _ => Departure::Now,
+        };
+        self.held_back = if departure == Departure::Later { self.held_back + 1 } else { 0 };
+        departure
+    }
+
+    /// The call to wake if nobody else is coming to drive the poller.
+    #[inline]
+    pub fn successor(&mut self) -> Option<&mut Entry> {
+        let is_vacant = self.table.woken == 0 && self.table.driver.is_none();
+        is_vacant.then(|| self.table.entry(self.last_follower))
+    }
+
     /// Whether a call with this deadline can rely on the reader as it is.
     #[inline]
     pub fn is_covered(&self, deadline: Option<Instant>) -> bool {
@@ -87,7 +149,9 @@ impl Shared {
         let mut state =
             State { is_unbacked: poller.inspect(|core| core.is_unbacked()), ..State::default() };
         connection.with_lock(|locked| {
-            if let Err(error) = locked.send((), &Hello::Client.encode(), Departure::Now) {
+            if let Err(error) =
+                locked.send(&mut Some(()), &&Hello::Client.encode()[..], Departure::Now)
+            {
                 state.table.end(locked, error);
             }
         });

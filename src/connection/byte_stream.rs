@@ -4,13 +4,16 @@ use bytes::Buf;
 use futures_io::{AsyncBufRead, AsyncRead, AsyncWrite};
 use futures_sink::Sink;
 use std::{
-    io,
+    io::{self, IoSlice},
     pin::Pin,
     task::{Context, Poll, ready},
 };
 
 /// The most bytes of one write, so that the reader can begin while the writer goes on.
 const LONGEST_WRITE: usize = 256 << 10;
+
+/// A slice of this length is not joined with others, as TCP may take it with no copy.
+const WRITTEN_ALONE: usize = 64 << 10;
 
 /// A [`Connection`] as a stream of bytes: `AsyncRead`, `AsyncBufRead` and `AsyncWrite` of
 /// futures-io, and with the feature `tokio` also tokio's.
@@ -36,6 +39,7 @@ pub struct ByteStream {
     /// What is left of the message that is being read.
     unread: Option<Buffer>,
     longest_write: usize,
+    is_multiplexed: bool,
 }
 
 impl Connection {
@@ -48,7 +52,38 @@ impl Connection {
 impl ByteStream {
     fn new(connection: Connection) -> Self {
         let most = LONGEST_WRITE.min(connection.device().pool().allocator.limit() / 16);
-        Self { longest_write: connection.max_send_size().clamp(1, most), connection, unread: None }
+        let longest_write = connection.max_send_size().clamp(1, most);
+        Self { connection, unread: None, longest_write, is_multiplexed: false }
+    }
+
+    /// Suits it to a task that reads and writes for other tasks, as that of an HTTP connection does.
+    ///
+    /// A read that has to wait then lets those tasks run before it spins. A flush does nothing, so
+    /// that the writes of a burst leave together, when the task yields.
+    pub fn multiplexed(mut self) -> Self {
+        self.connection.receiver.set_yielding();
+        Self { is_multiplexed: true, ..self }
+    }
+
+    /// Writes the front of `slices` as one message.
+    fn poll_write_slices(
+        &mut self,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let slices = &slices[slices.iter().take_while(|slice| slice.is_empty()).count()..];
+        let short = slices.iter().take_while(|slice| slice.len() < WRITTEN_ALONE);
+        let len = short.map(|slice| slice.len()).sum::<usize>().min(self.longest_write);
+        let first = slices.first().map_or(&[][..], |slice| slice);
+        if len <= first.len() {
+            return Pin::new(self).poll_write(cx, first);
+        }
+        let sender = &mut self.connection.sender;
+        ready!(Pin::new(&mut *sender).poll_ready(cx))?;
+        let mut message = sender.device().pool().allocator.take_for_copy(len)?;
+        slices.iter().for_each(|slice| _ = io::Write::write(&mut message, slice));
+        Pin::new(sender).start_send(message)?;
+        Poll::Ready(Ok(len))
     }
 
     /// The connection, for its addresses and counters.
@@ -60,6 +95,10 @@ impl ByteStream {
 impl AsyncBufRead for ByteStream {
     fn poll_fill_buf(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<&[u8]>> {
         let this = self.get_mut();
+        // Such a task is polled whenever another has something for it to write.
+        if this.is_multiplexed && this.connection.receiver.is_parked(cx) {
+            return Poll::Pending;
+        }
         while this.unread.is_none() {
             let Some(message) = ready!(this.connection.receiver.poll_recv(cx))? else { break };
             this.unread = Some(message).filter(|message| !message.is_empty());
@@ -103,8 +142,18 @@ impl AsyncWrite for ByteStream {
         Poll::Ready(Ok(bytes.len()))
     }
 
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.get_mut().poll_write_slices(cx, slices)
+    }
+
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.connection.sender.with_session(|session, env| session.push(env));
+        if !self.is_multiplexed {
+            self.connection.sender.with_session(|session, env| session.push(env));
+        }
         Poll::Ready(Ok(()))
     }
 
@@ -149,6 +198,18 @@ impl tokio::io::AsyncWrite for ByteStream {
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
         AsyncWrite::poll_write(self, cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        AsyncWrite::poll_write_vectored(self, cx, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
     }
 
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -47,7 +47,9 @@ impl SessionKey {
                 outcome
             })
         });
-        call.into_iter().for_each(|call| self.make_call(device, call));
+        if let Some(call) = call {
+            self.make_call(device, call);
+        }
         outcome
     }
 

@@ -9,6 +9,7 @@ use crate::{
     Result,
     buffers::{Buffer, Gather},
     poller::{Io, Listening, PollerRef, Waiting},
+    proto::Suffix,
 };
 use std::{
     borrow::Borrow,
@@ -64,10 +65,21 @@ impl Locked<'_, '_> {
         self.session.has_room_for(self.env, len)
     }
 
-    /// See [`Session::send_with_trailer`].
+    /// See [`Session::pack_with_suffix`].
     #[inline]
-    pub fn send(&mut self, body: impl Gather, trailer: &[u8], departure: Departure) -> Result<()> {
-        self.session.send_with_trailer(self.env, body, trailer, departure)
+    pub fn pack(&mut self, body: &impl Gather, suffix: &impl Suffix) -> bool {
+        self.session.pack_with_suffix(self.env, body, suffix)
+    }
+
+    /// See [`Session::send_with_suffix`].
+    #[inline]
+    pub fn send(
+        &mut self,
+        body: &mut Option<impl Gather>,
+        suffix: &impl Suffix,
+        departure: Departure,
+    ) -> Result<()> {
+        self.session.send_with_suffix(self.env, body, suffix, departure)
     }
 
     /// Sends what waits for company.

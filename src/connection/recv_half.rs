@@ -84,6 +84,16 @@ impl RecvHalf {
         self.key.until(&self.device, move |session, env| session.recv_batch(env, messages, limit))
     }
 
+    /// See [`Waiting::set_yielding`].
+    pub(super) fn set_yielding(&mut self) {
+        self.stream.set_yielding(true);
+    }
+
+    /// Whether the task of `cx` is still waiting for a message, so that to look for one is in vain.
+    pub(super) fn is_parked(&self, cx: &Context<'_>) -> bool {
+        self.stream.is_parked(cx)
+    }
+
     #[inline]
     pub(super) fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Buffer>>> {
         poll_recv(self.key, (&self.device, &mut self.stream), &self.is_amid_pack, cx)

@@ -30,6 +30,8 @@ const TOUCH_GAP: Duration = Duration::from_micros(10);
 /// A task whose operations are always ready yields no more often than this. In tokio each yield wakes
 /// an idle worker.
 const SLICE: Duration = Duration::from_millis(1);
+/// So many turns with a yield after each last about as long as a burst.
+const YIELDING_TURNS: u32 = 8;
 const EVENTS_KEPT: usize = 256;
 
 pub(crate) struct Core {
@@ -202,6 +204,15 @@ impl Core {
             }
         }
         false
+    }
+
+    /// A spin that yields after each turn has found nothing in this one.
+    pub(super) fn on_vain_turn(&mut self) {
+        self.spin.has_spun = true;
+        self.tick();
+        if self.io.turns.is_multiple_of(YIELDING_TURNS) {
+            self.spin.on_vain_burst();
+        }
     }
 
     /// A turn that does not count as a future's, and reads no clock.
@@ -414,6 +425,7 @@ impl Core {
     #[cold]
     fn tick(&mut self) {
         self.io.now = Instant::now();
+        self.spin.is_patient = self.io.waiters.yielding > 0;
         self.spin.tick(self.io.now, self.io.counters.doorbells);
         if self.io.now >= self.next_service && !self.host_asleep {
             self.service();

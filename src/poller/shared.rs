@@ -216,7 +216,10 @@ impl Shared {
         if core.may_spin_in_task() {
             let has_woken = !waiters.to_wake.is_empty();
             if waiters.needs_leader() && !has_woken && !progress {
-                self.burst(core);
+                match waiters.yielding {
+                    0 => _ = self.burst(core),
+                    _ => core.on_vain_turn(),
+                }
             }
             let waiters = &core.io.waiters;
             if waiters.needs_leader() || !waiters.to_wake.is_empty() {

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Wait {
-    /// Spin for up to 50 µs while that has lately paid, and otherwise sleep.
+    /// Spin for up to 50 µs while that has lately paid, and otherwise sleep. HTTP, and calls with others
+    /// under way, get 150 µs, during which other tasks run.
     #[default]
     Adaptive,
     /// Poll the device, yielding to the executor in between: the lowest latency, for a whole core.
@@ -23,6 +24,8 @@ pub(super) const BURST: Duration = Duration::from_micros(8);
 
 /// Long enough for a peer that sleeps to wake up and answer.
 const WINDOW: Duration = Duration::from_micros(50);
+/// A reply that passes through several tasks at each end, as one of HTTP does, takes so many windows.
+const PATIENCE: u32 = 3;
 /// After a pause of this length, spinning needs so many wake-ups with no other such pause.
 const PAUSE: Duration = Duration::from_micros(200);
 const WAKE_UPS: u8 = 4;
@@ -49,6 +52,8 @@ pub(super) struct SpinPolicy {
     /// Since the clock was last read: a turn got somewhere, and a future has spun.
     pub progressed: bool,
     pub has_spun: bool,
+    /// A waiter yields between turns, and so spins for [`PATIENCE`] windows, at as many times the price.
+    pub is_patient: bool,
     /// The count of doorbells at that time. Posting is a reason to spin too.
     doorbells: u64,
     last_tick: Instant,
@@ -72,6 +77,7 @@ impl SpinPolicy {
             timed_out: false,
             progressed: false,
             has_spun: false,
+            is_patient: false,
             doorbells: 0,
             last_tick: now,
             last_active: now,
@@ -90,9 +96,10 @@ impl SpinPolicy {
             }
             (self.progressed, self.doorbells, self.last_active) = (false, doorbells, now);
         }
-        self.timed_out = now - self.last_active >= self.window;
+        let windows = if self.is_patient && self.is_adaptive() { PATIENCE } else { 1 };
+        self.timed_out = now - self.last_active >= self.window * windows;
         if self.timed_out && std::mem::take(&mut self.has_spun) {
-            self.balance = (self.balance - PAID).max(-PAID);
+            self.balance = (self.balance - PAID * windows as i32).max(-PAID * windows as i32);
             self.decide();
         }
     }

@@ -170,13 +170,14 @@ impl Shared {
         // A program that has asked for spinning may have nothing else to turn the poller.
         let (waiter, is_background) =
             (&mut ticket.waiter, ticket.is_background && core.spin.is_adaptive());
-        let may_burst = !is_background && core.io.waiters.is_alone(*waiter);
+        let may_burst = !(is_background || ticket.is_yielding) && core.io.waiters.is_alone(*waiter);
         // A wait that ends within the first burst is spared joining the waiters and leaving them.
         let early = step == Step::Turned && may_burst && core.may_spin();
         if early && self.burst(core) {
             return Some(Step::Early);
         }
-        let me = *waiter.get_or_insert_with(|| core.io.waiters.join(is_background));
+        let me =
+            *waiter.get_or_insert_with(|| core.io.waiters.join(is_background, ticket.is_yielding));
         // Two tasks that keep waking each other make tokio wake another worker, so a lone one spins itself.
         let spins_itself = may_burst && runtime::is_task(cx) && core.may_spin_in_task();
         let is_left_to_task = !spins_itself && core.leave_to_task();
@@ -225,7 +226,25 @@ impl<P: Borrow<Shared>> Waiting<P> {
 
     /// For a wait that is long and in no hurry, such as that for a connection to accept.
     pub fn in_background(poller: P) -> Self {
-        Self { poller, ticket: Ticket { waiter: None, is_background: true } }
+        Self { poller, ticket: Ticket { is_background: true, ..Ticket::default() } }
+    }
+
+    /// Whether its task has handed work to others of its thread, which must then run between any two
+    /// turns of a spin.
+    #[inline]
+    pub fn set_yielding(&mut self, is_yielding: bool) {
+        if self.ticket.is_yielding != is_yielding {
+            self.poller.borrow().abandon(&mut self.ticket);
+            self.ticket.is_yielding = is_yielding;
+        }
+    }
+
+    /// Whether it waits for the task of `cx` already, and has not been woken.
+    pub fn is_parked(&self, cx: &Context<'_>) -> bool {
+        let is_parked = |waiter| {
+            self.poller.borrow().inspect(|core| core.io.waiters.is_parked(waiter, cx.waker()))
+        };
+        self.ticket.waiter.is_some_and(is_parked)
     }
 
     /// Makes one attempt that registers for nothing, unless it has waited or its task is due to yield.
@@ -245,7 +264,7 @@ impl<P: Borrow<Shared>> Waiting<P> {
     pub fn listen(&mut self, waker: &Waker, attempt: impl FnOnce(&mut Core) -> Listening) {
         let (waker, waiter) = (waker.clone(), &mut self.ticket.waiter);
         self.poller.borrow().with(|core| {
-            let me = *waiter.get_or_insert_with(|| core.io.waiters.join(true));
+            let me = *waiter.get_or_insert_with(|| core.io.waiters.join(true, false));
             core.io.waiters.set_waker(me, waker);
             core.io.waiters.begin_parking(me);
             match attempt(core) {

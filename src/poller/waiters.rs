@@ -10,6 +10,8 @@ pub(crate) struct Ticket {
     pub(super) waiter: Option<u32>,
     /// What it waits for is rare and in no hurry, so it neither spins nor leads.
     pub(super) is_background: bool,
+    /// What it waits for may depend on other tasks of its thread, so those run between any two turns.
+    pub(super) is_yielding: bool,
 }
 
 /// A waker's registration. Parking again raises the generation, and older entries are skipped.
@@ -46,6 +48,7 @@ struct Waiter {
     spare: Option<Waker>,
     generation: u32,
     is_background: bool,
+    is_yielding: bool,
 }
 
 #[derive(Default)]
@@ -54,6 +57,8 @@ pub(crate) struct Waiters {
     parked: usize,
     /// Those of them that are not in the background.
     parked_in_front: usize,
+    /// The waiters, parked or not, for whose sake nothing spins without yielding.
+    pub(super) yielding: usize,
     generation: u32,
     /// Set while a future that is about to park says what it waits for.
     parking: Option<Registration>,
@@ -198,8 +203,10 @@ impl Waiters {
         self.parking
     }
 
-    pub(super) fn join(&mut self, is_background: bool) -> u32 {
-        let waiter = self.waiters.insert(Waiter { is_background, ..Waiter::default() }) as u32;
+    pub(super) fn join(&mut self, is_background: bool, is_yielding: bool) -> u32 {
+        let waiter = Waiter { is_background, is_yielding, ..Waiter::default() };
+        let waiter = self.waiters.insert(waiter) as u32;
+        self.yielding += usize::from(is_yielding);
         self.newest = Some(waiter).filter(|_| !is_background).or(self.newest);
         waiter
     }
@@ -207,7 +214,9 @@ impl Waiters {
     pub(super) fn leave(&mut self, waiter: u32) {
         self.end_parking();
         self.resign(waiter);
-        let Waiter { waker, spare, is_background, .. } = self.waiters.remove(waiter as usize);
+        let Waiter { waker, spare, is_background, is_yielding, .. } =
+            self.waiters.remove(waiter as usize);
+        self.yielding -= usize::from(is_yielding);
         self.parked_in_front -= usize::from(waker.is_some() && !is_background);
         self.parked -= usize::from(waker.is_some());
         self.drop_later(waker);
@@ -239,6 +248,10 @@ impl Waiters {
     pub(super) fn has_waker(&self, waiter: u32, waker: &Waker) -> bool {
         let entry = &self.waiters[waiter as usize];
         entry.spare.as_ref().or(entry.waker.as_ref()).is_some_and(|own| own.will_wake(waker))
+    }
+
+    pub(super) fn is_parked(&self, waiter: u32, waker: &Waker) -> bool {
+        self.waiters[waiter as usize].waker.as_ref().is_some_and(|own| own.will_wake(waker))
     }
 
     pub(super) fn set_waker(&mut self, waiter: u32, waker: Waker) {

@@ -10,9 +10,11 @@ pub(crate) mod endpoint;
 mod pack;
 mod parts;
 mod rendezvous;
+mod suffix;
 pub(crate) mod transfer;
 
 pub(crate) use backlog::{Backlog, Mark, Outgoing, Room, SOCKET_BUFFER};
 pub(crate) use pack::{Label, Packer};
 pub(crate) use parts::{Parts, Remainder};
 pub(crate) use rendezvous::Reassembly;
+pub(crate) use suffix::Suffix;

@@ -5,12 +5,11 @@ use super::{super::resources::Env, progress::MAX_QUEUED, state::Session};
 use crate::{
     Result,
     buffers::{Buffer, Gather},
-    copy::copy_slice,
-    proto::connection::FRAME_SIZE,
+    proto::{Suffix, connection::FRAME_SIZE},
 };
 use std::any::Any;
 
-/// Up to here, copying a message into one buffer is cheaper than a list of two.
+/// Up to here, copying a body into one buffer with its suffix is cheaper than a list of two.
 const JOINED_UP_TO: usize = 512;
 
 /// When a message is to leave.
@@ -39,47 +38,52 @@ impl Session {
         has_room
     }
 
-    /// Sends `body` and a copy of `trailer` as one message, whether or not there is room.
+    /// Copies `body` and `suffix` into the open pack as one message, if that takes them. The caller has
+    /// checked their length.
     #[inline]
-    pub fn send_with_trailer(
+    pub fn pack_with_suffix(
         &mut self,
         env: &mut Env<'_>,
-        mut body: impl Gather,
-        trailer: &[u8],
+        body: &impl Gather,
+        suffix: &impl Suffix,
+    ) -> bool {
+        let len = body.byte_len() + suffix.byte_len();
+        let is_admitted = body.is_admitted_by(env.io.allocator.domain());
+        let Some(room) = is_admitted.then(|| self.sender.pack_room(len)).flatten() else {
+            return false;
+        };
+        join(body, suffix, room);
+        self.count_sent(1, len);
+        true
+    }
+
+    /// Sends them as one message, whether or not there is room. It leaves a body that it has copied.
+    #[inline]
+    pub fn send_with_suffix(
+        &mut self,
+        env: &mut Env<'_>,
+        slot: &mut Option<impl Gather>,
+        suffix: &impl Suffix,
         departure: Departure,
     ) -> Result<()> {
-        let body_len = self.sender.measure(&body)?.len;
-        let len = body_len + trailer.len();
+        let body = slot.as_mut().expect("a message is sent once");
+        let len = self.sender.measure(body)?.len + suffix.byte_len();
         self.sender.check_len(len)?;
-        let join = |room: &mut [u8]| {
-            let (front, back) = room.split_at_mut(body_len);
-            body.copy_to(front);
-            copy_slice(trailer, back);
-        };
-        if let Some(room) = self.sender.pack_room(len) {
-            join(room);
-            self.count_sent(1, len);
-            if departure == Departure::Now {
-                self.push(env);
-            }
-            return Ok(());
-        }
         if let Some(refusal) = self.sender.refusal() {
             return Err(refusal.clone());
         }
-        let own = (&body as &dyn Any).downcast_ref::<Buffer>();
-        if own.is_some_and(|buffer| buffer.capacity() >= len) {
-            let own = (&mut body as &mut dyn Any).downcast_mut::<Buffer>();
-            own.into_iter().for_each(|buffer| buffer.extend_from_slice(trailer));
-            self.depart(env, body, departure)
-        } else if len <= JOINED_UP_TO {
+        let own = (body as &mut dyn Any).downcast_mut::<Buffer>();
+        if let Some(buffer) = own.filter(|buffer| buffer.capacity() >= len) {
+            suffix.write(buffer.grow(suffix.byte_len()));
+            slot.take().map_or(Ok(()), |body| self.depart(env, body, departure))
+        } else if body.byte_len() <= JOINED_UP_TO {
             let mut joined = env.io.allocator.take_for_copy(len)?;
-            join(joined.grow(len));
+            join(body, suffix, joined.grow(len));
             self.depart(env, joined, departure)
         } else {
-            let mut end = env.io.allocator.take_for_copy(trailer.len())?;
-            end.extend_from_slice(trailer);
-            self.depart(env, (body, end), departure)
+            let mut end = env.io.allocator.take_for_copy(suffix.byte_len())?;
+            suffix.write(end.grow(suffix.byte_len()));
+            slot.take().map_or(Ok(()), |body| self.depart(env, (body, end), departure))
         }
     }
 
@@ -124,4 +128,11 @@ impl Session {
     pub fn max_recv_size(&self) -> usize {
         self.receiver.max_message_size()
     }
+}
+
+#[inline]
+fn join(body: &impl Gather, suffix: &impl Suffix, room: &mut [u8]) {
+    let (front, back) = room.split_at_mut(body.byte_len());
+    body.copy_to(front);
+    suffix.write(back);
 }

@@ -6,4 +6,4 @@ mod trailer;
 
 pub(crate) use hello::Hello;
 pub(crate) use pieces::{Joiner, WHOLE_UP_TO, piece_len};
-pub(crate) use trailer::{CallId, Encoded, Failure, Kind, Trailer};
+pub(crate) use trailer::{CallId, Failure, Kind, Options, Trailer};

@@ -33,15 +33,20 @@ impl Joiner {
         Ok(())
     }
 
-    /// The whole body, of which `last` is the end or all.
+    /// Ends the body with `last`, and gives all of it, if any piece has come before.
     #[inline]
-    pub fn finish(&mut self, last: Buffer) -> Result<Buffer, Violation> {
-        let Some(mut body) = self.0.take() else { return Ok(last) };
+    pub fn finish(&mut self, last: &[u8]) -> Result<Option<Buffer>, Violation> {
+        let Some(mut body) = self.0.take() else { return Ok(None) };
         if body.len() + last.len() != body.capacity() {
             return Err(Violation("pieces that do not add up to their body"));
         }
-        body.extend_from_slice(&last);
-        Ok(body)
+        body.extend_from_slice(last);
+        Ok(Some(body))
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_none()
     }
 }
 

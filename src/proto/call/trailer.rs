@@ -1,18 +1,32 @@
 //! What each message ends in. With that at the end, a body starts where its buffer does.
 
-use crate::proto::connection::Violation;
-use smallvec::SmallVec;
+use crate::proto::{connection::Violation, suffix::Suffix, transfer::Ticket};
 use std::time::Duration;
 
 const HAS_TIMEOUT: u8 = 0x10;
+const HAS_TICKET: u8 = 0x20;
 
 /// Which call a message is about.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct CallId {
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct CallId(u32);
+
+impl CallId {
+    #[inline]
+    pub fn new(index: u16, generation: u8) -> Self {
+        Self(u32::from(index) | u32::from(generation) << 16)
+    }
+
     /// Its place in the server's window.
-    pub index: u16,
-    /// Tells it from the call that had the place before.
-    pub generation: u8,
+    #[inline]
+    pub fn index(self) -> usize {
+        (self.0 as u16).into()
+    }
+
+    /// That of the next call in the same place.
+    #[inline]
+    pub fn next(self) -> Self {
+        Self((self.0 + (1 << 16)) & 0xff_ffff)
+    }
 }
 
 /// Why a call has no reply.
@@ -27,9 +41,10 @@ pub(crate) enum Failure {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
+    /// Its flags say which [`Options`] lie before the trailer.
     Request {
         method: u32,
-        timeout: Option<Duration>,
+        flags: u8,
     },
     Reply,
     /// Its body is the text of the handler's error.
@@ -52,47 +67,17 @@ pub(crate) struct Trailer {
     pub kind: Kind,
 }
 
-pub(crate) type Encoded = SmallVec<[u8; 16]>;
-
 impl Trailer {
-    /// The bytes of one with no optional field.
     pub const LEN: usize = 8;
 
+    /// Takes it off the end of `message`.
     #[inline]
-    pub fn encode(self) -> Encoded {
-        let mut bytes = Encoded::new();
-        let (code, argument) = match self.kind {
-            Kind::Request { method, timeout: None } => (1, method),
-            Kind::Request { method, timeout: Some(timeout) } => {
-                let microseconds = timeout.as_nanos().div_ceil(1000).try_into().unwrap_or(u64::MAX);
-                bytes.extend_from_slice(&microseconds.to_le_bytes());
-                (1 | HAS_TIMEOUT, method)
-            }
-            Kind::Reply => (2, 0),
-            Kind::Failure(failure) => (3, failure as u32),
-            Kind::Cancel { messages } => (4, messages),
-            Kind::Piece { total } => (5, total),
-            Kind::Drained => (6, 0),
-        };
-        let CallId { index, generation } = self.id;
-        let id = u64::from(index) | u64::from(generation) << 16;
-        let word = u64::from(argument) | id << 32 | u64::from(code) << 56;
-        bytes.extend_from_slice(&word.to_le_bytes());
-        bytes
-    }
-
-    /// The trailer of `message`, and the length of the body before it.
-    #[inline]
-    pub fn decode(mut message: &[u8]) -> Result<(Self, usize), Violation> {
-        let word = u64::from_le_bytes(take_last(&mut message)?);
+    pub fn decode(message: &mut &[u8]) -> Result<Self, Violation> {
+        let word = u64::from_le_bytes(*take_last(message)?);
         let (argument, code) = (word as u32, (word >> 56) as u8);
-        let id = CallId { index: (word >> 32) as u16, generation: (word >> 48) as u8 };
+        let flags = code & (HAS_TIMEOUT | HAS_TICKET);
         let kind = match (code, argument) {
-            (_, method) if code & !HAS_TIMEOUT == 1 => {
-                let timeout = (code & HAS_TIMEOUT != 0).then(|| take_last(&mut message));
-                let timeout = timeout.transpose()?.map(u64::from_le_bytes);
-                Kind::Request { method, timeout: timeout.map(Duration::from_micros) }
-            }
+            (_, method) if code & !flags == 1 => Kind::Request { method, flags },
             (2, 0) => Kind::Reply,
             (3, 1) => Kind::Failure(Failure::Error),
             (3, 2) => Kind::Failure(Failure::Panic),
@@ -104,15 +89,78 @@ impl Trailer {
             (6, 0) if message.is_empty() => Kind::Drained,
             _ => return Err(Violation("a message that calls do not have")),
         };
-        Ok((Self { id, kind }, message.len()))
+        Ok(Self { id: CallId((word >> 32) as u32 & 0xff_ffff), kind })
+    }
+}
+
+impl Suffix for Trailer {
+    #[inline]
+    fn byte_len(&self) -> usize {
+        Self::LEN
+    }
+
+    #[inline]
+    fn write(&self, room: &mut [u8]) {
+        let (code, argument) = match self.kind {
+            Kind::Request { method, flags } => (1 | flags, method),
+            Kind::Reply => (2, 0),
+            Kind::Failure(failure) => (3, failure as u32),
+            Kind::Cancel { messages } => (4, messages),
+            Kind::Piece { total } => (5, total),
+            Kind::Drained => (6, 0),
+        };
+        let word = u64::from(argument) | u64::from(self.id.0) << 32 | u64::from(code) << 56;
+        room.copy_from_slice(&word.to_le_bytes());
+    }
+}
+
+/// What a request may carry between its body and its trailer.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Options<'a> {
+    pub ticket: Option<&'a [u8; Ticket::ENCODED_LEN]>,
+    pub timeout: Option<Duration>,
+}
+
+impl<'a> Options<'a> {
+    #[inline]
+    pub fn flags(&self) -> u8 {
+        self.ticket.map_or(0, |_| HAS_TICKET) | self.timeout.map_or(0, |_| HAS_TIMEOUT)
+    }
+
+    /// Takes those that `flags` name off the end of `message`.
+    #[inline]
+    pub fn decode(message: &mut &'a [u8], flags: u8) -> Result<Self, Violation> {
+        let timeout = (flags & HAS_TIMEOUT != 0).then(|| take_last(message)).transpose()?;
+        let ticket = (flags & HAS_TICKET != 0).then(|| take_last(message)).transpose()?;
+        Ok(Self {
+            ticket,
+            timeout: timeout.map(|it| Duration::from_nanos(u64::from_le_bytes(*it))),
+        })
+    }
+}
+
+impl Suffix for Options<'_> {
+    #[inline]
+    fn byte_len(&self) -> usize {
+        self.ticket.map_or(0, |ticket| ticket.len()) + self.timeout.map_or(0, |_| 8)
+    }
+
+    #[inline]
+    fn write(&self, room: &mut [u8]) {
+        if let Some((ticket, place)) = self.ticket.zip(room.first_chunk_mut()) {
+            *place = *ticket;
+        }
+        if let Some((timeout, place)) = self.timeout.zip(room.last_chunk_mut()) {
+            *place = timeout.as_nanos().try_into().unwrap_or(u64::MAX).to_le_bytes();
+        }
     }
 }
 
 #[inline]
-fn take_last<const N: usize>(message: &mut &[u8]) -> Result<[u8; N], Violation> {
+fn take_last<'a, const N: usize>(message: &mut &'a [u8]) -> Result<&'a [u8; N], Violation> {
     let (front, last) = message.split_last_chunk().ok_or(Violation("a call that is cut short"))?;
     *message = front;
-    Ok(*last)
+    Ok(last)
 }
 
 #[cfg(test)]
@@ -128,10 +176,15 @@ mod tests {
                 end[..4].copy_from_slice(&random.u32(..7).to_le_bytes());
                 end[7] &= 0x37;
             }
-            if let Ok((trailer, body_len)) = Trailer::decode(&message) {
-                assert_eq!(trailer.encode()[..], message[body_len..]);
-                decoded += 1;
-            }
+            let mut body = &message[..];
+            let Ok(trailer) = Trailer::decode(&mut body) else { continue };
+            let flags = if let Kind::Request { flags, .. } = trailer.kind { flags } else { 0 };
+            let Ok(options) = Options::decode(&mut body, flags) else { continue };
+            assert_eq!(
+                (options.flags(), (body, (options, trailer)).to_vec()),
+                (flags, message.clone())
+            );
+            decoded += 1;
         }
         assert!((1000..10_000).contains(&decoded), "{decoded}");
     }

@@ -15,8 +15,9 @@ fn a_server_that_drains_finishes_what_it_has_and_starts_nothing_more() {
         let busy = Client::new(ends.near.connect(address).await?);
         let idle = Client::new(ends.near.connect(address).await?);
         idle.call(ECHO, ()).await?;
-        let bodies = [pattern(0, 10), pattern(1, 3 << 20)];
-        let calls = bodies.each_ref().map(|body| smol::spawn(busy.call_copy(GATED, body)));
+        let bodies =
+            [patterned(busy.pool(), 0, 10).await?, patterned(busy.pool(), 1, 3 << 20).await?];
+        let calls = bodies.map(|body| smol::spawn(busy.call(GATED, body)));
         handlers.until_alive(2).await;
 
         drop(stop);
@@ -27,7 +28,9 @@ fn a_server_that_drains_finishes_what_it_has_and_starts_nothing_more() {
 
         handlers.gate.add_permits(2);
         serving.await?;
-        assert!(futures::future::try_join_all(calls).await? == bodies);
+        assert!(
+            futures::future::try_join_all(calls).await? == [pattern(0, 10), pattern(1, 3 << 20)]
+        );
         assert_fails!(ends.near.connect(address).await, Rejected);
         assert_eq!(handlers.started.load(SeqCst), 3);
         Ok(())

@@ -26,7 +26,8 @@ fn a_cancellation_that_overtakes_its_request_or_cuts_it_short_frees_its_place() 
         let (client, _serving) =
             connect(&Ends::open(), &server.max_calls_per_connection(1)).await?;
         for (len, polls) in [(100_000, 1), (5 << 20, 1), (5 << 20, 3), (3 << 20, 50)] {
-            let mut call = client.call_copy(NEVER, &vec![0; len]);
+            let body = vec![0; len];
+            let mut call = client.call_copy(NEVER, &body);
             (0..polls).for_each(|_| assert!(poll_once(&mut call).is_pending()));
             drop(call);
             assert_eq!(client.call_copy(ECHO, b"next").await?, b"next");
@@ -95,7 +96,18 @@ fn a_handler_sees_the_earliest_deadline_and_one_that_has_passed_sends_nothing() 
         let hours = |count: u64| Duration::from_secs(count * 3600);
         assert_eq!(client.call(0, ()).await?, "None");
         assert_eq!(client.call(0, ()).timeout(Duration::MAX).await?, "None");
-        assert_eq!(client.call(0, ()).timeout(hours(2)).timeout(hours(5)).await?, "Some(2)");
+        assert_eq!(
+            client.call(0, ()).timeout(hours(5)).deadline(Instant::now() + hours(2)).await?,
+            "Some(2)"
+        );
+        assert_eq!(
+            client.call(0, ()).timeout(hours(2)).deadline(Instant::now() + hours(5)).await?,
+            "Some(2)"
+        );
+        assert_eq!(
+            client.clone().with_timeout(hours(1)).call(0, ()).timeout(hours(3)).await?,
+            "Some(3)"
+        );
         let sent = client.connection().counters().messages_sent;
         assert_fails!(client.call(0, ()).deadline(Instant::now()).await, TimedOut);
         assert_eq!(client.connection().counters().messages_sent, sent);

@@ -9,7 +9,8 @@ fn calls_beyond_the_window_wait_at_the_client() {
         let (server, handlers) = Handlers::server();
         let (client, _serving) =
             connect(&Ends::open(), &server.max_calls_per_connection(4)).await?;
-        let mut calls = try_join_all((0..100u8).map(|serial| client.call_copy(GATED, &[serial])));
+        let bodies = Vec::from_iter(0..100);
+        let mut calls = try_join_all(bodies.chunks(1).map(|body| client.call_copy(GATED, body)));
         during(&mut calls, handlers.until_alive(4)).await;
         assert_eq!(client.connection().counters().messages_sent, 1 + 4);
         handlers.gate.add_permits(100);

@@ -2,6 +2,7 @@
 
 mod ending;
 mod failures;
+mod leases;
 mod limits;
 mod replies;
 mod violations;

@@ -52,6 +52,7 @@ fn a_server_ends_a_connection_on_what_no_client_may_send() {
         (vec![hello(), message(b"", 1, NEVER, 0), again], "not answered"),
         (vec![hello(), message(b"", 1, NEVER, 0), message(b"", 1, NEVER, 0)], "already"),
         (vec![hello(), message(b"", 0x11, ECHO, 0)], "cut short"),
+        (vec![hello(), message(&[0; 26], 0x21, ECHO, 0)], "malformed ticket"),
         (vec![hello(), message(b"", 2, 0, 0)], "an answer"),
         (vec![hello(), message(b"", 9, 0, 0)], "do not have"),
     ];

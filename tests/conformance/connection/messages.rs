@@ -10,6 +10,32 @@ use verbline::{
 };
 
 #[test]
+fn vectored_writes_of_a_multiplexed_stream_arrive_in_order_with_no_flush() {
+    use futures::{AsyncReadExt, AsyncWriteExt};
+    run(async {
+        let (near, far) = Ends::open().connections().await?;
+        let [mut writer, mut reader] = [near, far].map(|it| it.into_byte_stream().multiplexed());
+        let sizes = mixed_sizes(5, scaled(300), 300_000);
+        let parts = Vec::from_iter((0..).zip(sizes).map(|(seed, len)| pattern(seed, len)));
+        let (all, mut got) = (parts.concat(), vec![0; parts.concat().len()]);
+        let writing = async {
+            for group in parts.chunks(7) {
+                let mut slices = Vec::from_iter(group.iter().map(|it| std::io::IoSlice::new(it)));
+                let mut rest = &mut slices[..];
+                while !rest.is_empty() {
+                    let written = writer.write_vectored(rest).await?;
+                    std::io::IoSlice::advance_slices(&mut rest, written);
+                }
+            }
+            Ok(())
+        };
+        futures::try_join!(writing, reader.read_exact(&mut got))?;
+        assert!(got == all && writer.connection().counters().messages_sent < parts.len() as u64);
+        Ok(())
+    });
+}
+
+#[test]
 fn sizes_around_every_threshold_arrive_both_ways() {
     run(async {
         let ends = with_small_pools();
