@@ -26,6 +26,7 @@
 //! | all of verbs: RC, UC, UD, one-sided operations, multicast, rdma_cm | [`queue`] |
 //! | management datagrams | [`mad`] |
 //! | buffers, scatter-gather lists and windows | [`memory`] |
+//! | what a device has done | [`counters`] |
 //! | a runtime or event loop of your own | [`reactor`] and [`Poller`] |
 //!
 //! # Safety model
@@ -41,6 +42,7 @@
 //! |---|---|
 //! | `verbs` (default) | InfiniBand, RoCE and iWARP cards, through rdma-core if it is installed |
 //! | `tokio` (default) | waiting in the tokio runtime that polls a future, and tokio's I/O traits |
+//! | `metrics` | recording the counters through that crate |
 //! | `serde` | `Serialize` and `Deserialize` for addresses and remote windows |
 //! | `rdma-sys` | `verbline::rdma_sys`, the C types and functions for [`RawDevice`]'s pointers; needs cmake and libclang to build |
 //!
@@ -63,11 +65,17 @@ compile_error!("verbline runs on Linux only");
 #[doc = include_str!("../README.md")]
 struct Readme;
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/calls.md")]
+#[doc = include_str!("../docs/counters.md")]
+struct Services;
+
 pub mod address;
 mod buffers;
 pub mod call;
 pub mod connection;
 mod copy;
+pub mod counters;
 mod defer;
 mod device;
 pub mod endpoint;

@@ -53,7 +53,7 @@ pub(crate) mod transferring;
 
 pub use builder::ConnectionBuilder;
 pub use byte_stream::ByteStream;
-pub use counters::ConnectionCounters;
+pub use counters::{ConnectionCounters, PathCounters};
 pub use duplex::Connection;
 pub use listener::Listener;
 pub use messages::Messages;
@@ -62,4 +62,5 @@ pub use recv_half::RecvHalf;
 pub use send_half::SendHalf;
 
 pub(crate) use locked::Locked;
+pub(crate) use owner::path_counters;
 pub(crate) use session::{Departure, Flush};

@@ -2,6 +2,7 @@
 //! and removes sessions that have ended.
 
 use super::{
+    counters::PathCounters,
     resources::{Env, Resources},
     session::{Phase, Session},
     settings::Settings,
@@ -9,7 +10,7 @@ use super::{
     token::{PathId, Token},
 };
 use crate::{
-    Error, Result,
+    Device, Error, Result,
     fabric::{CmId, Completion, Interest, tcp::Socket},
     poller::{Flow, Io, Owner, OwnerId, QueueEvent},
     proto::connection::{Hello, Join},
@@ -113,6 +114,7 @@ impl Connections {
                 if !session.release_paths(&mut env) {
                     return;
                 }
+                session.book(&mut env);
                 // It may have been the one to refill the shared queue when memory comes back.
                 if session.is_starved {
                     self.resume_starved(io);
@@ -171,6 +173,21 @@ impl Connections {
         let (session, mut env) = self.session(io, index);
         session.on_join(&mut env, id, join.mtu)
     }
+}
+
+/// Those of the connections on `device`'s own poller.
+pub(crate) fn path_counters(device: &Device) -> Vec<PathCounters> {
+    device.poller().0.inspect(|core| {
+        let Ok(key) = core.singleton_on_any_member(Connections::new) else { return Vec::new() };
+        let (Connections { sessions, shared, .. }, io) = core.owner(key);
+        shared.paths.iter_mut().for_each(|path| path.connections = 0);
+        let env = &mut Env { io, shared };
+        for (_, session) in sessions {
+            let is_open = session.phase != Phase::Closing;
+            session.book(env).into_iter().for_each(|path| path.connections += usize::from(is_open));
+        }
+        env.shared.paths.clone()
+    })
 }
 
 impl Owner for Connections {

@@ -1,6 +1,6 @@
 //! What the connections of one poller share. Each part has a bound that follows from the pool's.
 
-use super::{offers::Offers, token::Token};
+use super::{counters::PathCounters, offers::Offers, token::Token};
 use crate::{
     Result,
     buffers::{Allocator, Buffer, Gather, SharedBuffer, Span},
@@ -53,6 +53,8 @@ pub(super) struct Resources {
     pub owner: OwnerId,
     pub receives: Vec<Receives>,
     pub offers: Offers,
+    /// One for each card or fabric that a session has taken.
+    pub paths: Vec<PathCounters>,
     /// When sessions have asked to be called.
     timers: BinaryHeap<Reverse<(Instant, u32)>>,
     /// Messages that wait to be sent.
@@ -88,6 +90,7 @@ impl Resources {
                 .map(|total| Receives { budget: Budget::new(total), ring: None })
                 .collect(),
             offers: Offers::default(),
+            paths: Vec::new(),
             timers: BinaryHeap::new(),
             queued: Allowance::of(pool_limit),
             fetched: Allowance::of(pool_limit),

@@ -166,6 +166,11 @@ impl Device {
         shard
     }
 
+    /// The siblings that it has made for its connections.
+    pub(crate) fn shards(&self) -> Vec<Self> {
+        self.shards.as_ref().map_or_else(Vec::new, |shards| shards.state.lock().0.clone())
+    }
+
     #[inline]
     pub(crate) fn seam(&self) -> &Arc<dyn Fabric> {
         self.pool.allocator.fabric()

@@ -101,13 +101,15 @@ pub(super) struct Staging {
     next_request: usize,
     next_sge: usize,
     pub limits: Limits,
+    /// Those of all requests that were ever made of buffers.
+    pub bytes: u64,
 }
 
 impl Staging {
     pub fn new(limits: Limits) -> Self {
         // Left to grow they would start with four, and most queues stage one at a time.
         let (requests, sges) = (Vec::with_capacity(1), Vec::with_capacity(limits.segments));
-        Self { requests, sges, next_request: 0, next_sge: 0, limits }
+        Self { requests, sges, next_request: 0, next_sge: 0, limits, bytes: 0 }
     }
 
     /// Adds all of the requests, or none.
@@ -116,7 +118,8 @@ impl Staging {
         self.requests.reserve(staged.count());
         self.sges.reserve(staged.count() * self.limits.segments);
         let requests = &mut self.requests.spare_capacity_mut()[..staged.count()];
-        let (requests, sges) = Chain::fill(requests, &mut self.sges, &self.limits, staged)?;
+        let (requests, sges) =
+            Chain::fill(requests, &mut self.sges, &self.limits, &mut self.bytes, staged)?;
         let (requests, sges) = (requests.len(), sges.len());
         // SAFETY: so many have been written, at the start of the spare capacity.
         unsafe {
@@ -174,6 +177,7 @@ pub(crate) struct Chain<'a> {
     sges: &'a mut [MaybeUninit<Sge>],
     request_count: usize,
     sge_count: usize,
+    bytes: u64,
     /// Of the request that is being written: its bytes, its SGEs, and whether any is of another device.
     open: (usize, usize, bool),
     limits: Limits,
@@ -181,17 +185,20 @@ pub(crate) struct Chain<'a> {
 
 impl<'a> Chain<'a> {
     /// Writes `staged` to `requests` and to the spare capacity of `sges`, which is enough for as
-    /// many requests. Gives what it wrote.
+    /// many requests. Gives what it wrote, and adds its length to `bytes`.
     #[inline(always)]
     pub(super) fn fill(
         requests: &'a mut [MaybeUninit<SendRequest>],
         sges: &'a mut Vec<Sge>,
         limits: &Limits,
+        bytes: &mut u64,
         staged: &impl Staged,
     ) -> Result<(&'a mut [SendRequest], &'a [Sge]), Refusal> {
         let (sges, open, limits) = (sges.spare_capacity_mut(), (0, 0, false), *limits);
-        let mut chain = Self { requests, sges, request_count: 0, sge_count: 0, open, limits };
+        let mut chain =
+            Self { requests, sges, request_count: 0, sge_count: 0, bytes: 0, open, limits };
         staged.stage(&mut chain)?;
+        *bytes += chain.bytes;
         let (requests, sges) =
             (&mut chain.requests[..chain.request_count], &chain.sges[..chain.sge_count]);
         // SAFETY: each place below its count has been written.
@@ -299,6 +306,7 @@ impl<'a> Chain<'a> {
         } else if flags & SendRequest::IMMEDIATE != 0 && !self.limits.immediate_data {
             return Err(Refusal::NoImmediateData);
         }
+        self.bytes += len as u64;
         let (len, segments) = (len as u32, count as u8);
         self.requests[self.request_count].write(SendRequest {
             len,

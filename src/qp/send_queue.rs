@@ -64,6 +64,10 @@ impl SendQueue {
         self.queued
     }
 
+    pub fn bytes(&self) -> u64 {
+        self.chain.bytes
+    }
+
     /// The requests before this number have succeeded, or had ended before the last reset.
     #[inline]
     pub fn succeeded(&self) -> u64 {
@@ -156,8 +160,9 @@ impl SendQueue {
         may_skip_signal: bool,
         request: &impl Staged,
     ) -> Result<Result<bool, Error>, Refusal> {
-        let (mut room, Staging { sges, limits, .. }) = ([MaybeUninit::uninit()], &mut self.chain);
-        let (requests, sges) = Chain::fill(&mut room, sges, limits, request)?;
+        let (mut room, Staging { sges, limits, bytes, .. }) =
+            ([MaybeUninit::uninit()], &mut self.chain);
+        let (requests, sges) = Chain::fill(&mut room, sges, limits, bytes, request)?;
         self.queued += 1;
         let is_copied = may_skip_signal
             && requests[0].flags & SendRequest::INLINE != 0

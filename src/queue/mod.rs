@@ -25,6 +25,7 @@
 
 mod builder;
 mod cm;
+mod counters;
 mod datagram;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
@@ -50,6 +51,7 @@ mod transport;
 pub use crate::fabric::CompletionQueues;
 pub use builder::QueuePairBuilder;
 pub use cm::ConnectOptions;
+pub use counters::QueuePairCounters;
 pub use datagram::{AddressHandle, Datagram};
 pub use listener::{CmListener, CmRequest};
 pub use multicast::Membership;

@@ -4,10 +4,10 @@ use super::sends::Sends;
 use crate::{
     Error, ErrorKind, Result,
     address::QueuePairAddress,
-    fabric::Completion,
+    fabric::{Completion, Status},
     poller::{
-        Core, DEFAULT_PATIENCE, Flow, Io, Key, Linger, Owner, OwnerId, QueueEvent, Target,
-        WaitList, WaitQueue,
+        Core, DEFAULT_PATIENCE, Flow, Io, Key, Linger, Owner, OwnerId, QueueEvent, QueueKind,
+        Target, WaitList, WaitQueue,
     },
     qp::{Arrival, QueuePair, QueueSettings, ReceiveId, RingSettings, SharedRing},
 };
@@ -27,12 +27,31 @@ pub(super) struct Pair {
     /// Receives whose futures were dropped, oldest first. The next caller gets a copy of the message.
     pub orphans: VecDeque<ReceiveId>,
     pub has_sink: bool,
+    pub received: Received,
     shared: Option<u32>,
     /// It is on its shared queue's list of members with messages.
     listed: bool,
     /// It waits for what its sink took, as it was dropped or the process is exiting.
     linger: Option<Linger>,
     dropped: bool,
+}
+
+/// The messages that a queue pair has had.
+#[derive(Default)]
+pub(super) struct Received {
+    pub messages: u64,
+    pub bytes: u64,
+}
+
+impl Received {
+    /// Counts a run of completions, which are all alike.
+    #[inline]
+    fn count(&mut self, run: &[Completion]) {
+        if QueueKind::of(run[0].id) == QueueKind::Receive && run[0].status == Status::SUCCESS {
+            self.messages += run.len() as u64;
+            self.bytes += run.iter().map(|completion| u64::from(completion.len)).sum::<u64>();
+        }
+    }
 }
 
 impl Pair {
@@ -132,6 +151,7 @@ impl QueueKey {
             watchers,
             orphans,
             has_sink,
+            received: Received::default(),
             shared,
             listed,
             linger,
@@ -281,6 +301,7 @@ impl Queues {
         match arrival {
             Some(arrival) => {
                 pair.qp.push_arrival(arrival);
+                pair.received.count(std::slice::from_ref(completion));
                 shared.ring.note_unread();
                 shared.with_messages.extend((!pair.listed).then_some(member));
                 pair.listed = true;
@@ -299,6 +320,7 @@ impl Owner for Queues {
             return 1;
         };
         let count = pair.qp.complete(io, completions);
+        pair.received.count(&completions[..count]);
         self.update(io, token);
         count
     }

@@ -17,7 +17,7 @@ const LAYERS: &[&[&str]] = &[
     &["queue"],
     &["connection", "endpoint", "mad"],
     &["transfer"],
-    &["call"],
+    &["call", "counters"],
     &["fuzz"],
 ];
 

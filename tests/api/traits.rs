@@ -6,6 +6,7 @@ use verbline::{
     address::*,
     call::{BoxError, Call, Client, Server},
     connection::*,
+    counters::*,
     endpoint::*,
     info::*,
     mad::*,
@@ -50,6 +51,7 @@ assert_bounds!([std::error::Error + Into<io::Error>] for Error, Failed<Buffer>);
 assert_bounds!([Send + Sync + Unpin + Debug + Clone + Eq] for
     Capabilities, DeviceInfo, PortInfo, PoolUsage, mad::Received, PollerCounters,
     Path, PassedOver, ConnectionCounters, EndpointCounters, MadCounters,
+    DeviceCounters, CardCounters, PathCounters, QueuePairCounters,
 );
 
 assert_bounds!([Send + Sync + Unpin + Debug + Clone + Eq + Hash] for
@@ -82,6 +84,8 @@ mod futures_are_send {
         send!(device.connect(""), device.listen(""), device.events(), device.poller().run());
         send!(pool.alloc(0), pool.alloc_batch(0, 0, any()), pool.copy_from_slice(b""));
         send!(window.revoke());
+        #[cfg(feature = "metrics")]
+        send!(device.publish_metrics(any()));
     }
 
     fn connection<B: Gather>(host: impl HostPort + Copy, it: Connection, listener: Listener) {

@@ -12,6 +12,7 @@ mod call;
 mod cancellation;
 mod connection;
 mod connection_manager;
+mod counters;
 mod datagrams;
 mod embedding;
 mod endpoint;

@@ -13,6 +13,7 @@ use std::{
 };
 use verbline::{
     Connection, Device, DeviceBuilder,
+    call::{Client, Server},
     connection::Path,
     info::FabricKind::{self, Net, Shm, Verbs},
 };
@@ -94,6 +95,62 @@ fn one_listener_serves_shm_a_card_and_tcp_at_once() {
             transfer(client, server, &mixed_sizes(2, 100, 3 << 20)).await?;
         }
         Ok(())
+    });
+}
+
+#[test]
+fn the_counters_follow_a_connection_off_its_cards_and_back() {
+    on(async |devices| {
+        let ends = connect(devices, &[Verbs, Net]).await?;
+        let home = ends[0].path().device;
+        settle_on(&home, &ends).await?;
+        standin::hold();
+        ends[0].send_copy(b"lost").await?;
+        ends[0].send_copy(b"lost too").await?;
+        (0..2).for_each(|card| set_port(card, false));
+        standin::release();
+        assert!(ends[1].recv().await?.is_some() && ends[1].recv().await?.is_some());
+        settle_on("net", &ends).await?;
+        (0..2).for_each(|card| set_port(card, true));
+        settle_on(&home, &ends).await?;
+
+        let (own, paths) = (ends[0].counters(), devices[0].counters().paths);
+        assert!(own.path_changes >= 2 && own.fallbacks == 1 && own.frames_resent >= 1, "{own:?}");
+        let of = |device: &str| paths.iter().find(|path| path.device == device).unwrap();
+        let (card, tcp) = (of(&home), of("net"));
+        assert_eq!((card.connections, card.taken - card.left, card.fallbacks), (1, 1, 0));
+        assert_eq!((tcp.connections, tcp.taken, tcp.left, tcp.fallbacks), (0, 1, 1, 1));
+        assert!(tcp.bytes_sent > 0 && tcp.frames_resent == own.frames_resent, "{tcp:?}");
+        assert_eq!(paths.iter().map(|path| path.bytes_sent).sum::<u64>(), own.bytes_sent);
+        Ok(())
+    });
+}
+
+/// Two callers, of whom one has bodies that go in pieces on TCP, while the cards come and go.
+#[test]
+fn calls_outlive_their_path() {
+    on(async |devices| {
+        let [near, far] = connect(devices, &[Verbs, Net]).await?;
+        let client = Client::new(near);
+        let serving = Server::new(async |request| Ok(request.into_body())).serve_connection(far);
+        let is_done = || client.connection().counters().path_changes >= 4;
+        let caller = async |len| {
+            for serial in (0..).take_while(|_| !is_done()) {
+                let body = support::pattern(serial, len);
+                assert!(client.call_copy(0, &body).await? == body, "call {serial} of {len} bytes");
+                let is_on_card = client.connection().path().fabric == Verbs;
+                if len > 1000 {
+                    let mut call = client.call_copy(0, &body);
+                    assert!(futures::poll!(&mut call).is_pending());
+                    (0..2).for_each(|card| set_port(card, !is_on_card));
+                    assert!(call.await? == body);
+                }
+                pause(1).await;
+            }
+            Outcome::Ok(())
+        };
+        let calling = async { try_join!(caller(100), caller(3 << 20)).map(drop) };
+        smol::future::or(calling, async { Ok(serving.await?) }).await
     });
 }
 

@@ -5,6 +5,7 @@
 //! `rendezvous`, then the change of path in `resume`, `joining` and `steer`, then `frames`, `socket`,
 //! `transfer_progress` and `progress`, and last what handles and timers call.
 
+mod accounts;
 mod burst;
 mod close;
 mod describe;

@@ -155,6 +155,7 @@ impl Session {
             Some(_) => (Medium::Shm, Carrier::Queue),
             None => (Medium::Stream, Carrier::Stream),
         };
+        let resent = self.sender.frames().saturating_sub(peer.arrived);
         self.sender.resume(peer, medium, |bytes| {
             let mut copy = env.io.allocator.take_for_copy(bytes.len())?;
             copy.extend_from_slice(bytes);
@@ -163,6 +164,7 @@ impl Session {
         self.set_carrier(env, carrier);
         self.transfers.iter_mut().for_each(|transfers| transfers.restart());
         self.note_path(env, medium);
+        self.open_account(env, medium, resent);
         if self.phase == Phase::Meeting {
             self.phase = Phase::Waiting;
             // The handshake does not count.

@@ -60,6 +60,8 @@ pub(super) struct Steering {
     pub home: Option<Arc<CardPath>>,
     pub is_on_shm: bool,
     pub rejoins: u16,
+    /// Which of the poller's path counters are its path's, and what it has booked so far.
+    pub account: Option<(usize, [u64; 4])>,
 
     /// Why it left its last path, if that failed.
     pub loss: Option<Error>,
@@ -87,6 +89,7 @@ impl Steering {
             home: None,
             is_on_shm: false,
             rejoins: 0,
+            account: None,
             loss: None,
             changed_at: now,
             heard_at: now,
