@@ -13,7 +13,8 @@ use anyhow::Result;
 use xshell::cmd;
 
 /// The test programs that run on whichever device `VERBLINE_DEVICE` names.
-pub const FOR_ANY_DEVICE: &str = "binary(=conformance) | binary(=faults) | binary(=examples)";
+pub const FOR_ANY_DEVICE: &str = "binary(=conformance) | binary(=faults) | binary(=examples) \
+    | binary(=adapters)";
 const CONFORMANCE: &str = "binary(=conformance)";
 /// The part of the conformance suite in which families of cards differ most.
 const FOR_EACH_FAMILY: &str = "binary(=conformance) \
