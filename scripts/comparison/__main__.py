@@ -18,10 +18,11 @@ from pathlib import Path
 from statistics import median
 
 import charts
+import services
 import ucx
 from hosts import Failure, OneHost, TwoHosts, is_emulated, serve
 from rows import all_rows
-from tools import COSTS, RELEASE, ROOT, UCX, UNITS, Example, PacedLoop, Ucx
+from tools import COSTS, LOOPBACK, RELEASE, ROOT, UCX, UNITS, VM_CARD, Example, PacedLoop, Ucx
 
 # The version of results.json.
 FORMAT = 1
@@ -30,7 +31,8 @@ CHART_ROWS = {
     "chart-sizes": (charts.sweep_sizes, charts.draw_sizes),
     "chart-percentiles": (charts.sweep_percentiles, charts.draw_percentiles),
 }
-NAMES = [*all_rows(True), *NULL_ROWS, *CHART_ROWS]
+CONFORMANCE_ROW = "http-conformance"
+NAMES = [*all_rows(True), CONFORMANCE_ROW, *NULL_ROWS, *CHART_ROWS]
 LINE = "{:38} {:>15} {:>15} {:>6}  {:14} {:9} {}"
 
 
@@ -106,6 +108,12 @@ def prepare(options):
     call(*build)
     if any(isinstance(tool, Example) for tool in tools):
         call(*build, "--examples")
+    programs = {tool.test for tool in tools if isinstance(tool, services.Echo)}
+    if CONFORMANCE_ROW in options.names:
+        programs.add("h2-server")
+        call(*services.INSTALL_HTTPWG)
+    if programs:
+        call(*services.build_command(programs))
     if any(isinstance(tool, PacedLoop) for tool in tools):
         call("gcc", "-O2", "-o", PacedLoop.PROGRAM, PacedLoop.SOURCE, "-lrdmacm", "-libverbs")
     if has_null:
@@ -201,7 +209,22 @@ def run_in_guest(names, options):
         return load(Path(folder))
 
 
+def check_conformance(card):
+    """hyper must pass each case over verbline that it passes over TCP."""
+    links = {card: VM_CARD if is_emulated(card) else LOOPBACK} if card else {"shm": LOOPBACK, "net": LOOPBACK}
+    runs = {over: services.conformance(over, address) for over, address in {"tcp": LOOPBACK, **links}.items()}
+    counts = (f"{over} {len(passed)} of {len(passed) + len(failed)}" for over, (passed, failed) in runs.items())
+    print(f"{CONFORMANCE_ROW:38} passed: {', '.join(counts)}", flush=True)
+    for over in links:
+        worse = sorted(set(runs["tcp"][0]) - set(runs[over][0]))
+        if worse or not runs["tcp"][0]:
+            raise Failure(f"on {over}: {'; '.join(worse) or 'no case has run'}")
+    return {over: {"passed": len(passed), "failed": failed} for over, (passed, failed) in runs.items()}
+
+
 def run_row(name, host, options):
+    if name == CONFORMANCE_ROW:
+        return check_conformance(options.device)
     if name in NULL_ROWS:
         bench = ["cargo", "bench", "--quiet", "--package", "verbline", "--bench", "null"]
         report = call(*bench, "--", NULL_ROWS[name], stdout=subprocess.PIPE).strip()

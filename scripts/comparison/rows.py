@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from services import Echo, RoundTrip
 from tools import BANDWIDTH, CPU, LATENCY, RATE
 from tools import Example, Ordinary, OrdinaryOnCard, PacedLoop, Perftest
 from tools import Sockperf, Tool, TunedPerftest, TunedUcx, Ucx, Verbline
@@ -81,6 +82,29 @@ def ordinary_rows():
     return rows + [Row("ordinary-connect", LATENCY, 10, *connect), Row("ordinary-workers", RATE, 1.6, *workers)]
 
 
+def service_rows():
+    """Calls and tonic on tokio with default settings, except for the one row that spins."""
+
+    def echo(system, over, callers, size=64):
+        return Echo(f"echo-{system}", size, 500, f"--callers {callers}", over)
+
+    on_tokio = "--runtime tokio --wait spin-then-sleep"
+    rows = [
+        Row("calls-shm-tarpc", RATE, 10, echo("calls", "default", 64), echo("tarpc", "tcp", 64)),
+        Row("calls-net-tarpc", RATE, 2, echo("calls", "net", 64), echo("tarpc", "tcp", 64)),
+        Row("calls-net-ruapc", RATE, 1.2, echo("calls", "net", 64), echo("ruapc", "tcp", 64)),
+        beside_ucx("calls-shm-rate", RATE, 0.6, "call-rate", "ucp_am_bw", 64, 4_000_000),
+    ]
+    for on, count in [(shm, 400_000), (net, 30_000)]:
+        ours, theirs = on(Verbline, "call-lat", 64, count, on_tokio), on(RoundTrip, "conn-lat", 64, count, on_tokio)
+        rows.append(Row(f"calls-{ours.fabric}-latency", LATENCY, 1.15, ours, theirs))
+    for fabric, over, target in [("shm", "default", 1.2), ("net", "net", 0.95)]:
+        for name, callers, size in [("lone", 1, 64), ("32", 32, 64), ("1m", 1, MIB)]:
+            ours, theirs = (echo("tonic", link, callers, size) for link in (over, "tcp"))
+            rows.append(Row(f"tonic-{fabric}-{name}", RATE, target, ours, theirs))
+    return rows
+
+
 def card_rows(is_emulated):
     """Each run lasts about half a second: an emulated card takes far longer for a message."""
     small, large, trips, packed = (
@@ -96,6 +120,7 @@ def card_rows(is_emulated):
     return rows + [
         Row("verbs-send-latency", LATENCY, 1, send_latency, Perftest("ib_send_lat", 8, trips, "-I 8")),
         Row("verbs-conn-latency", LATENCY, 1.25, Verbline("conn-lat", 8, trips), send_latency),
+        Row("verbs-call-latency", LATENCY, 1.15, Verbline("call-lat", 64, trips), RoundTrip("conn-lat", 64, trips)),
         Row("verbs-conn-rate", RATE, 15, Verbline("conn-bw", 64, packed), Perftest("ib_send_bw", 64, small)),
         # With a receive for each message, the stock server loses none and so does not wait for more.
         Row("verbs-tag-rate", RATE, 10, tag_rate,
@@ -107,4 +132,4 @@ def card_rows(is_emulated):
 
 
 def all_rows(is_emulated):
-    return {row.name: row for row in ordinary_rows() + software_rows() + card_rows(is_emulated)}
+    return {row.name: row for row in ordinary_rows() + software_rows() + service_rows() + card_rows(is_emulated)}
