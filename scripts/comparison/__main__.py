@@ -23,6 +23,7 @@ import ucx
 from hosts import Failure, OneHost, TwoHosts, is_emulated, serve
 from rows import all_rows
 from tools import COSTS, LOOPBACK, RELEASE, ROOT, UCX, UNITS, VM_CARD, Example, PacedLoop, Ucx
+from transfers import Nixl
 
 # The version of results.json.
 FORMAT = 1
@@ -116,6 +117,8 @@ def prepare(options):
         call(*services.build_command(programs))
     if any(isinstance(tool, PacedLoop) for tool in tools):
         call("gcc", "-O2", "-o", PacedLoop.PROGRAM, PacedLoop.SOURCE, "-lrdmacm", "-libverbs")
+    if any(isinstance(tool, Nixl) for tool in tools):
+        Nixl.install(call)
     if has_null:
         call("cargo", "bench", "--package", "verbline", "--bench", "null", "--no-run")
 

@@ -16,8 +16,6 @@ from tools import LOOPBACK, End
 # The version of the lines that two hosts trade.
 PROTOCOL = 1
 PATIENCE = 120
-# The links of scripts/softroce-vm.
-GUEST_LINKS = ("veth0", "veth1")
 
 
 class Failure(Exception):
@@ -117,12 +115,12 @@ def client(tool, end):
 
 
 @contextmanager
-def packet_loss(percent):
-    if percent and "SOFTROCE_VM" not in os.environ:
-        raise Failure("packets are dropped only on the virtual machine's own links")
-    links = GUEST_LINKS if percent else ()
-    for link in links:
-        subprocess.run(f"tc qdisc add dev {link} root netem limit 100000 loss {percent}%".split(), check=True)
+def impaired_links(tool):
+    if tool.needs_vm and "SOFTROCE_VM" not in os.environ:
+        raise Failure("it runs only on the virtual machine's own links")
+    links = tool.set_up()
+    for link, impairment in links.items():
+        subprocess.run(f"tc qdisc add dev {link} root netem limit 100000 {impairment}".split(), check=True)
     try:
         yield
     finally:
@@ -135,7 +133,7 @@ class OneHost:
         self.device, self.server_device = device, server_device or device
 
     def run(self, tool, _row=None):
-        with packet_loss(tool.loss), server(tool, self.server_device, LOOPBACK) as port:
+        with impaired_links(tool), server(tool, self.server_device, LOOPBACK) as port:
             return client(tool, End(port, self.device, False, LOOPBACK))
 
 

@@ -6,6 +6,7 @@ from services import Echo, RoundTrip
 from tools import BANDWIDTH, CPU, LATENCY, RATE
 from tools import Example, Ordinary, OrdinaryOnCard, PacedLoop, Perftest
 from tools import Sockperf, Tool, TunedPerftest, TunedUcx, Ucx, Verbline
+from transfers import PAGES, Nixl, OverRails, Yardstick
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -131,5 +132,27 @@ def card_rows(is_emulated):
     ]
 
 
+def transfer_rows(is_emulated):
+    """Writes of scattered pages. An emulated card gets fewer, or a run would take minutes."""
+    rows = []
+    for name, size, count in [("4k", 4 * KIB, 200), ("64k", 64 * KIB, 12)]:
+        on_shm, of_vec, on_net = (
+            on(Verbline, "transfer-bw", size, count, flags) for on, flags in [(shm, ""), (shm, "--vec"), (net, "")])
+        rows += [
+            Row(f"transfer-shm-{name}", BANDWIDTH, 0.8, on_shm, Yardstick("memcpy", size, count)),
+            Row(f"transfer-shm-vec-{name}", BANDWIDTH, 0.8, of_vec, Yardstick("memcpy", size, count)),
+            Row(f"transfer-net-{name}", BANDWIDTH, 0.8, on_net, Yardstick("tcp", size, count)),
+            Row(f"transfer-nixl-shm-{name}", BANDWIDTH, 1.5, on_shm, shm(Nixl, "write", size, count // 4)),
+            Row(f"transfer-nixl-net-{name}", BANDWIDTH, 1.5, on_net, net(Nixl, "write", size, count // 4)),
+        ]
+        pages, count = (min(PAGES, 16 * MIB // size), 2) if is_emulated else (PAGES, count)
+        ours = Verbline("transfer-bw", size, count, f"--pages {pages}")
+        theirs = TunedPerftest("ib_write_bw", size, pages * count // 64 * 64)
+        rows.append(Row(f"verbs-transfer-{name}", BANDWIDTH, 0.95, ours, theirs))
+    two, one = (OverRails("transfer-bw", 64 * KIB, 2, "--pages 64", rails=rails) for rails in (2, 1))
+    return rows + [Row("verbs-transfer-rails", BANDWIDTH, 1.7, two, one)]
+
+
 def all_rows(is_emulated):
-    return {row.name: row for row in ordinary_rows() + software_rows() + service_rows() + card_rows(is_emulated)}
+    rows = ordinary_rows() + software_rows() + service_rows() + card_rows(is_emulated) + transfer_rows(is_emulated)
+    return {row.name: row for row in rows}

@@ -13,6 +13,8 @@ ROOT = Path(__file__).resolve().parents[2]
 RELEASE = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve() / "release"
 UCX = ucx.Installation(RELEASE.parent)
 LOOPBACK, VM_CARD = "127.0.0.1", "192.0.2.1"
+# The virtual machine's cable, and one that a row may add. Each has a card at both ends.
+CABLES = (("veth0", "veth1"), ("veth2", "veth3"))
 
 # The figures that a run can give, under verbline-perf's names.
 RATE, BANDWIDTH, LATENCY, CPU = "msg_rate_mpps", "bw_mib_s", "t_typical_us", "cpu_us"
@@ -53,6 +55,10 @@ class Tool:
     @property
     def needs_vm(self):
         return self.loss > 0
+
+    def set_up(self):
+        """Prepares the machine. Gives links of the virtual machine, each with what netem does to it meanwhile."""
+        return dict.fromkeys(CABLES[0], f"loss {self.loss}%") if self.loss else {}
 
     def command(self, end):
         raise NotImplementedError

@@ -5,13 +5,11 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tools import RELEASE, Example, Verbline
+from tools import CABLES, RELEASE, ROOT, Example, Verbline
 
 PAGES = 2000
 NIXL_VERSION = "1.5.2"
 NIXL = RELEASE.parent / f"nixl-{NIXL_VERSION}"
-# The VM's first cable, and the one that is added. Each has a card at both ends.
-CABLES = (("veth0", "veth1"), ("veth2", "veth3"))
 
 
 class Yardstick(Example):
@@ -40,6 +38,9 @@ class Nixl(Example):
     def command(self, end):
         return [NIXL / "bin" / "python", "-B", Path(__file__).with_name("nixl_pages.py"), self.size, PAGES, self.count]
 
+    def describe(self):
+        return super().describe().replace(f"{NIXL}/bin/", "").replace(f"{ROOT}/", "")
+
     @staticmethod
     def install(call):
         """Its package asks for PyTorch, which host memory does not need."""
@@ -63,15 +64,16 @@ class OverRails(Verbline):
         del words[2:4]
         return ["env", "-u", "VERBLINE_DEVICE", f"VERBLINE_CARDS={cards}", "VERBLINE_FABRICS=verbs", *words]
 
-    def impairment(self):
-        return [link for cable in CABLES for link in cable], f"rate {self.RATE}"
-
     def set_up(self):
-        if Path("/sys/class/net/veth2").exists():
-            return
-        commands = ["ip link add veth2 type veth peer name veth3"]
-        for host, link in enumerate(CABLES[1], 1):
-            commands += [f"ip address add 198.51.100.{host}/24 dev {link}", f"ip link set {link} up"]
-            commands += [f"rdma link add {link.replace('veth', 'rxe')} type rxe netdev {link}"]
-        for command in commands + ["sleep 1"]:
-            subprocess.run(command.split(), check=True)
+        if not Path("/sys/class/net/veth2").exists():
+            add_cable()
+        return {link: f"rate {self.RATE}" for cable in CABLES for link in cable}
+
+
+def add_cable():
+    commands = ["ip link add veth2 type veth peer name veth3"]
+    for host, link in enumerate(CABLES[1], 1):
+        commands += [f"ip address add 198.51.100.{host}/24 dev {link}", f"ip link set {link} up"]
+        commands += [f"rdma link add {link.replace('veth', 'rxe')} type rxe netdev {link}"]
+    for command in commands + ["sleep 1"]:
+        subprocess.run(command.split(), check=True)
