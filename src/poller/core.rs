@@ -1,20 +1,19 @@
 //! All that is under the poller's lock, and one turn of its event loop.
 
 use super::{
-    cm::Recipient,
     event_log::EventLog,
     io::Io,
     owner::{Flow, Key, Owner, Owners, QueueEvent},
     schedule::OwnerId,
     spin::{BURST, SpinPolicy, Wait},
-    table::{Tag, Target},
+    table::Target,
     task::Task,
     timers::{RETRY_PAUSE, Timer},
     watch::Watched,
 };
 use crate::{
     Error, ErrorKind, Result,
-    fabric::{CmEvent, CmId, Completion, DeadDriver, Event},
+    fabric::{Completion, DeadDriver},
     info::DeviceEvent,
 };
 use std::time::{Duration, Instant};
@@ -23,10 +22,6 @@ use std::time::{Duration, Instant};
 const TURNS_A_TICK: u32 = 64;
 /// How often a spinning poller looks at its descriptors, for connection requests and the like.
 const SERVICE_INTERVAL: Duration = Duration::from_micros(500);
-/// Arming again as soon as a future has touched the poller spares a timer and a wake-up. It is given
-/// up after so many touches in a row that each follow the last within this time.
-const MOST_TOUCHES: u8 = 32;
-const TOUCH_GAP: Duration = Duration::from_micros(10);
 /// A task whose operations are always ready yields no more often than this. In tokio each yield wakes
 /// an idle worker.
 const SLICE: Duration = Duration::from_millis(1);
@@ -37,7 +32,7 @@ const EVENTS_KEPT: usize = 256;
 pub(crate) struct Core {
     pub io: Io,
     pub device_events: EventLog<DeviceEvent>,
-    owners: Owners,
+    pub(super) owners: Owners,
     completions: Box<[Completion]>,
     next_service: Instant,
     yield_at: Instant,
@@ -49,10 +44,10 @@ pub(crate) struct Core {
     pub(super) host_asleep: bool,
     /// The driver is armed and was not touched since, so the descriptor announces what comes next.
     pub(super) armed: bool,
-    armed_at: Instant,
-    touches: u8,
+    pub(super) armed_at: Instant,
+    pub(super) touches: u8,
     /// The reactor is the default, which reports a descriptor that became readable while it was awake.
-    keeps_edges: bool,
+    pub(super) keeps_edges: bool,
     pub(super) task: Task,
     /// What the reactor waits for may have changed from what it was last told.
     pub(super) rewatch: bool,
@@ -334,94 +329,6 @@ impl Core {
         }
     }
 
-    fn notify(&mut self, queue: Tag, event: QueueEvent) {
-        if let Some(Target { owner, token }) = self.io.queues.target(queue)
-            && let Some(owner) = self.owners.any(owner).filter(|_| !self.is_aborted)
-        {
-            owner.on_event(&mut self.io, token, event);
-        }
-    }
-
-    #[cold]
-    fn handle_events(&mut self) {
-        // The completions that came before an event are handled before it.
-        self.poll_backlog();
-        // A queue is found now, as an earlier event may destroy it and its id may be reused.
-        let queues = &self.io.queues;
-        let find = |event: Event| match event {
-            Event::QueueFailed(id, _) | Event::LastReceiveTaken(id) => (queues.of_pair(id), event),
-            Event::SharedQueueFailed(id, _) => (queues.of_shared(id), event),
-            _ => (None, event),
-        };
-        for found in self.io.events.drain(..).map(find).collect::<Vec<_>>() {
-            match found {
-                (_, Event::Device(event)) => self.handle_device_event(event),
-                (_, Event::MemberFailed(member, cause)) => self.fail_member(member, &cause),
-                (_, Event::MemberPortDown(member, port)) => self.fail_port(member, port),
-                (_, Event::Cm(id, event)) => self.handle_cm_event(id, event),
-                (Some(queue), Event::QueueFailed(_, why) | Event::SharedQueueFailed(_, why)) => {
-                    self.notify(queue, QueueEvent::Failed(why));
-                }
-                (Some(queue), Event::LastReceiveTaken(_)) => {
-                    self.notify(queue, QueueEvent::LastReceive);
-                }
-                (None, _) => {}
-            }
-        }
-    }
-
-    fn handle_cm_event(&mut self, id: CmId, event: CmEvent) {
-        match self.io.cm().handle(id, event) {
-            Some(Recipient::Queue(queue, outcome)) => {
-                let connected = |established| QueueEvent::Connected(Some(established));
-                self.notify(queue, outcome.map_or_else(QueueEvent::Failed, connected));
-            }
-            Some(Recipient::Owner(Target { owner, token })) => {
-                self.owners
-                    .any(owner)
-                    .into_iter()
-                    .for_each(|it| it.on_request(&mut self.io, token));
-            }
-            None => {}
-        }
-    }
-
-    fn handle_device_event(&mut self, event: DeviceEvent) {
-        crate::log::info!(?event, "device event");
-        match &event {
-            DeviceEvent::DeviceFailed(_) if self.io.device_failure.is_some() => return,
-            DeviceEvent::DeviceFailed(cause) => {
-                self.io.device_failure = Some(cause.clone());
-                self.fail_member(0, cause);
-            }
-            &DeviceEvent::PortDown(port) => self.fail_port(0, port),
-            // The port's addresses may have changed.
-            DeviceEvent::PortActive(_) | DeviceEvent::PortChanged(_) => {
-                self.io.routes = Default::default();
-            }
-            DeviceEvent::QueuePairFailed(..) | DeviceEvent::Missed(_) => {}
-        }
-        self.device_events.push(event);
-        self.io.waiters.notify(&mut self.device_events.waiters);
-    }
-
-    fn fail_member(&mut self, member: u8, cause: &Error) {
-        for queue in self.io.queues.on_port(member, None) {
-            self.notify(queue, QueueEvent::Failed(cause.clone()));
-        }
-        for id in self.io.cm().ids_of(member) {
-            self.handle_cm_event(id, CmEvent::Failed(cause.clone()));
-        }
-    }
-
-    /// Left alone, a receive on a fallen port would wait for ever.
-    fn fail_port(&mut self, member: u8, port: u8) {
-        let cause = self.io.with_member(member, |io| io.port_down(port));
-        for queue in self.io.queues.on_port(member, Some(port)) {
-            self.notify(queue, QueueEvent::Failed(cause.clone()));
-        }
-    }
-
     #[cold]
     fn tick(&mut self) {
         self.io.now = Instant::now();
@@ -461,13 +368,6 @@ impl Core {
         self.io.sockets.ready.clear();
     }
 
-    /// The descriptor has ended a sleep.
-    pub(super) fn wake_up(&mut self) {
-        self.touches = 0;
-        self.spin.on_wake_up();
-        self.spin.progressed |= self.service();
-    }
-
     fn fire_timers(&mut self) {
         while let Some((at, timer)) = self.io.timers.pop_due(self.io.now) {
             match timer {
@@ -497,130 +397,6 @@ impl Core {
     /// Likewise in a runtime, whose idle workers hear of nothing while the poller is not armed.
     pub(super) fn may_spin_in_task(&self) -> bool {
         self.may_spin() && !self.task.is_late(self.io.now)
-    }
-
-    /// Arms, then looks once more. True means that nothing came, and the descriptor or the deadline
-    /// announces whatever comes next.
-    pub(super) fn try_arm(&mut self) -> bool {
-        let (woken, cooled) = (self.io.waiters.to_wake.len(), self.io.sockets.cool());
-        // An edge-triggered reactor would not hear again of what is ready already.
-        let is_unsure = self.io.may_be_ready || !(self.keeps_edges && self.is_watched());
-        let must_look = is_unsure || matches!(cooled, Ok(true));
-        if (must_look && self.service() && self.io.may_be_ready && self.service())
-            || self.has_work()
-        {
-            self.work();
-            return false;
-        }
-        if let Err(error) = cooled.and(self.io.driver.arm()) {
-            // The timer keeps the poller going until arming works again.
-            crate::log::warn!(%error, "cannot arm the completion queues");
-            self.io.retry(Box::new(|| true));
-        }
-        self.io.wakeup.fall_asleep();
-        if self.work() || self.has_work() || self.io.waiters.to_wake.len() > woken {
-            self.io.wakeup.wake_up();
-            return false;
-        }
-        self.io.counters.sleeps += 1;
-        self.io.now = Instant::now();
-        self.set_armed(true);
-        true
-    }
-
-    pub(super) fn set_armed(&mut self, armed: bool) {
-        (self.armed, self.armed_at) = (armed, self.io.now);
-        self.rewatch = true;
-        self.io.waiters.slow_unlock = true;
-    }
-
-    /// The first touch after arming: from here on the descriptor cannot be relied on.
-    #[cold]
-    pub(super) fn disarm(&mut self) {
-        self.io.now = Instant::now();
-        let rest = self.io.now - self.armed_at;
-        self.spin.on_rest(rest);
-        self.touches = if rest < TOUCH_GAP { self.touches.saturating_add(1) } else { 0 };
-        self.io.wakeup.wake_up();
-        self.set_armed(false);
-        if self.host_asleep {
-            self.io.selector.ring();
-        }
-    }
-
-    /// Whether the reactor is the one to turn the poller when no future does.
-    #[inline]
-    pub(super) fn is_watched(&self) -> bool {
-        self.backing == Backing::Reactor && self.hosts == 0
-    }
-
-    /// Whether nothing but futures turns it, so that each must spin.
-    #[inline]
-    pub fn is_unbacked(&self) -> bool {
-        matches!(self.backing, Backing::Nothing | Backing::Exit) && self.hosts == 0
-    }
-
-    /// A future is about to wait. Says whether the poller's task turns the poller for it.
-    pub(super) fn leave_to_task(&mut self) -> bool {
-        let (is_watched, waiters) = (self.is_watched(), &mut self.io.waiters);
-        let was_in_charge = self.task.is_in_charge();
-        let takes_over = is_watched && self.task.takes_over(self.io.now, &mut waiters.to_wake);
-        // The leader may be a future that nobody polls any more. If not, it comes forward again.
-        waiters.leader = waiters.leader.filter(|_| !takes_over);
-        self.rewatch |= was_in_charge != self.task.is_in_charge();
-        waiters.slow_unlock |= self.rewatch || !waiters.to_wake.is_empty();
-        takes_over
-    }
-
-    /// Sees to it that somebody turns a poller which is being left awake, or arms it.
-    pub(super) fn hand_over(&mut self) {
-        if self.armed || !self.is_watched() || self.io.waiters.leader.is_some() {
-            return;
-        }
-        // Behind tasks that compute, the task would keep idle workers from hearing of more.
-        let is_calm = !self.may_spin_in_task();
-        let is_cheap = self.keeps_edges && self.touches < MOST_TOUCHES && !self.has_work();
-        if (is_calm && is_cheap && self.try_arm()) || self.task.is_coming() {
-            return;
-        }
-        let is_needed = self.io.waiters.needs_leader();
-        // An idle poller is armed on the spot: a leader might be the very task that touches it after
-        // each parking, and would then never rest.
-        if !self.task.wake(is_needed, self.io.turns, &mut self.io.waiters.to_wake)
-            && is_needed
-            && (self.may_spin()
-                || self.spin.is_active(self.io.counters.doorbells)
-                || !self.try_arm())
-        {
-            self.io.waiters.promote();
-        }
-    }
-
-    /// What the reactor is to wait for, if anything.
-    pub(super) fn watched(&self) -> Option<(Watched, Option<Instant>)> {
-        let watched = match (self.armed, self.task.is_in_charge()) {
-            (true, false) => (Watched::Descriptor, self.io.deadline()),
-            (true, true) => (Watched::Task, self.io.deadline()),
-            (false, has_task) => (Watched::Futures { has_task }, None),
-        };
-        self.is_watched().then_some(watched)
-    }
-
-    /// Whether the reactor would miss something if it went on as it was last told.
-    pub(super) fn must_tell_reactor(&mut self) -> bool {
-        let Some((watched, deadline)) = self.watched() else {
-            self.told = None;
-            return false;
-        };
-        let is_sooner =
-            |told: Option<Instant>| deadline.is_some_and(|at| told.is_none_or(|it| at < it));
-        self.told.is_none_or(|told| told.0 != watched || is_sooner(told.1))
-    }
-
-    pub(super) fn end_task(&mut self) {
-        self.task.end();
-        // It may have taken an edge with it.
-        (self.io.may_be_ready, self.rewatch, self.io.waiters.slow_unlock) = (true, true, true);
     }
 
     pub(super) fn is_lingering(&mut self) -> bool {

@@ -4,9 +4,11 @@
 //! One lock guards a [`Core`]: the [`Owner`]s of queue pairs, and the [`Io`] that they work through.
 //! Whoever holds the lock may do a *turn*, which is one pass of the event loop.
 
+mod arming;
 mod cm;
 mod core;
 mod event_log;
+mod events;
 mod handle;
 mod host;
 mod io;
