@@ -86,6 +86,25 @@ number! {
     Lid(u16)
 }
 
+impl PKey {
+    /// Full membership of the default partition.
+    pub(crate) const DEFAULT: Self = Self::new(0xffff);
+    const FULL_MEMBER: u16 = 0x8000;
+
+    /// The key without its membership bit. An empty place in a port's table has 0.
+    pub(crate) const fn partition(self) -> u16 {
+        self.get() & !Self::FULL_MEMBER
+    }
+
+    pub(crate) const fn is_full_member(self) -> bool {
+        self.get() & Self::FULL_MEMBER != 0
+    }
+
+    pub(crate) const fn is_of_default_partition(self) -> bool {
+        self.partition() == Self::DEFAULT.partition()
+    }
+}
+
 /// The most payload that one packet carries, and so the largest datagram.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Mtu(u16);

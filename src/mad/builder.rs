@@ -28,8 +28,8 @@ impl Device {
     pub fn mad_agent(&self) -> MadAgentBuilder {
         // The administrator need not be a member of any partition but the default one.
         let port = self.info().ports.iter().filter(|port| port.number == self.port());
-        let pkeys = port.flat_map(|port| &port.pkeys).filter(|pkey| pkey.get() & 0x7fff == 0x7fff);
-        let pkey = pkeys.max_by_key(|pkey| pkey.get());
+        let pkeys = port.flat_map(|port| &port.pkeys).filter(|pkey| pkey.is_of_default_partition());
+        let pkey = pkeys.max_by_key(|pkey| pkey.is_full_member());
         MadAgentBuilder {
             device: self.clone(),
             pair: pkey.map_or_else(|| self.queue_pair(), |&pkey| self.queue_pair().pkey(pkey)),

@@ -10,7 +10,6 @@ use std::ptr::NonNull;
 
 pub(crate) const PORT: PortChoice = PortChoice { number: 1, gid_index: 0 };
 pub(crate) const MAX_READS: u8 = 128;
-const PARTITION: PKey = PKey::new(0xffff);
 
 /// A device that is named after its fabric.
 pub(crate) fn device_info(
@@ -29,7 +28,7 @@ pub(crate) fn device_info(
         subnet_manager_lid: Lid::default(),
         subnet_manager_service_level: 0,
         gids: gid.into_iter().collect(),
-        pkeys: vec![PARTITION],
+        pkeys: vec![PKey::DEFAULT],
     };
     let capabilities = Capabilities {
         reliable_connected: true,
@@ -71,10 +70,10 @@ pub(crate) fn only_port(name: &str, number: u8, gid_index: Option<u8>) -> Result
 
 /// Refuses any partition but the port's one.
 pub(crate) fn only_partition(name: &str, pkey: Option<PKey>) -> Result<()> {
-    let Some(other) = pkey.filter(|pkey| pkey.get() | 0x8000 != PARTITION.get()) else {
+    let Some(other) = pkey.filter(|pkey| !pkey.is_of_default_partition()) else {
         return Ok(());
     };
-    let message = format!("{name} is not in partition {other}: its only one is {PARTITION}");
+    let message = format!("{name} is not in partition {other}: its only one is {}", PKey::DEFAULT);
     Err(Error::new(ErrorKind::NotFound, message))
 }
 

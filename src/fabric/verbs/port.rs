@@ -101,8 +101,7 @@ impl<'a> Port<'a> {
 
     /// The place of a partition in the port's table, as a full member if there is the choice.
     pub fn pkey_index(&self, wanted: PKey) -> Result<u16> {
-        let partition = |pkey: PKey| pkey.get() & 0x7fff;
-        let members = self.pkeys().filter(|&(_, pkey)| partition(pkey) == partition(wanted));
+        let members = self.pkeys().filter(|&(_, pkey)| pkey.partition() == wanted.partition());
         let best = members.min_by_key(|&(_, pkey)| pkey != wanted);
         best.map(|(index, _)| index).ok_or_else(|| {
             let present: Vec<_> = self.pkeys().map(|(_, pkey)| pkey.to_string()).collect();
@@ -113,7 +112,7 @@ impl<'a> Port<'a> {
 
     /// The place of its first full membership. Two limited members do not hear each other.
     pub fn default_pkey_index(&self) -> u16 {
-        self.pkeys().find(|(_, pkey)| pkey.get() & 0x8000 != 0).map_or(0, |(index, _)| index)
+        self.pkeys().find(|(_, pkey)| pkey.is_full_member()).map_or(0, |(index, _)| index)
     }
 
     fn pkeys(&self) -> impl Iterator<Item = (u16, PKey)> {

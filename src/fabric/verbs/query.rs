@@ -154,7 +154,7 @@ impl Context {
             match check(unsafe {
                 ibv_query_pkey(self.handle.as_ptr(), port, index.into(), &mut pkey)
             }) {
-                Ok(()) if u16::from_be(pkey) & 0x7fff == 0 => {}
+                Ok(()) if PKey::new(u16::from_be(pkey)).partition() == 0 => {}
                 Ok(()) => pkeys.push((index, PKey::new(u16::from_be(pkey)))),
                 // It reads a file in sysfs, which a container may lack.
                 Err(cause) if cause.kind() == io::ErrorKind::NotFound || is_unsupported(&cause) => {
