@@ -35,8 +35,12 @@ const FORMATS: &[Check] = &[
 /// The endpoint's state machine, on a hostile network.
 const SESSIONS: &[Check] = &[proto::endpoint::fuzz::sessions];
 /// A running connection and a running endpoint, whose peer sends what it likes.
-const PROTOCOLS: &[Check] =
-    &[connection::fuzz::frames, connection::fuzz::stream, endpoint::fuzz::records];
+const PROTOCOLS: &[Check] = &[
+    connection::fuzz::frames,
+    connection::fuzz::stream,
+    connection::fuzz::transfers,
+    endpoint::fuzz::records,
+];
 /// A running shm driver, whose peer writes what it likes into shared memory.
 const SHM: &[Check] = &[fabric::fuzz::shm::link];
 /// A running net driver, whose peer writes what it likes to its sockets.

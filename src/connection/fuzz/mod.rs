@@ -1,5 +1,9 @@
 //! Fuzz checks of a connection's formats, of its credits, and of a whole one.
 
+mod transfers;
+
+pub(crate) use transfers::transfers;
+
 use crate::{
     Connection, Device, Listener,
     address::{Mtu, QueuePairAddress},
@@ -280,33 +284,47 @@ pub(crate) fn frames(input: &mut Input<'_>) -> bool {
     program.end(&device)
 }
 
+/// A socket that has made a connection to a listener on `net`.
+struct Caller {
+    device: Device,
+    socket: TcpStream,
+}
+
+impl Caller {
+    fn connect(input: &mut Input<'_>) -> (Self, Program) {
+        let device = Device::builder().name("net").pool_limit(8 << 20).hosted().open().unwrap();
+        let (listener, socket, _) = meet(&device, input, false);
+        let (mut caller, header) =
+            (Self { device, socket }, Header { frame: Frame::Resume, credits: 0 });
+        caller.send(header, &step(Step::Propose, 0).encode(), 0);
+        (0..3).for_each(|_| turn(&caller.device));
+        caller.send(header, &step(Step::Commit, input.below(MAX_DEPTH) as u16).encode(), 0);
+        let connection = finish(&caller.device, listener.accept()).unwrap();
+        (caller, Program { connection, has_received: false })
+    }
+
+    /// Writes a frame in two pieces.
+    fn send(&mut self, header: Header, payload: &[u8], cut: usize) {
+        let len = payload.len() as u32;
+        let bytes = [&header.encode().to_le_bytes()[..], &len.to_le_bytes(), payload].concat();
+        for piece in <[_; 2]>::from(bytes.split_at(cut.min(bytes.len()))) {
+            _ = self.socket.write_all(piece);
+            turn(&self.device);
+        }
+    }
+}
+
 /// Likewise a socket, whose bytes may come in any pieces.
 pub(crate) fn stream(input: &mut Input<'_>) -> bool {
-    let device = Device::builder().name("net").pool_limit(8 << 20).hosted().open().unwrap();
-    let (listener, mut socket, _) = meet(&device, input, false);
-    let mut send = |header: Header, payload: Vec<u8>, cut: usize| {
-        let len = payload.len() as u32;
-        let bytes = [&header.encode().to_le_bytes()[..], &len.to_le_bytes(), &payload].concat();
-        for piece in <[_; 2]>::from(bytes.split_at(cut.min(bytes.len()))) {
-            _ = socket.write_all(piece);
-            turn(&device);
-        }
-    };
-    let header = Header { frame: Frame::Resume, credits: 0 };
-    send(header, step(Step::Propose, 0).encode(), 0);
-    (0..3).for_each(|_| turn(&device));
-    send(header, step(Step::Commit, input.below(MAX_DEPTH) as u16).encode(), 0);
-    let mut program =
-        Program { connection: finish(&device, listener.accept()).unwrap(), has_received: false };
-
+    let (mut caller, mut program) = Caller::connect(input);
     for _ in 0..32 {
         let len = any_len(input);
         match any_frame(input, len, &[]) {
             _ if input.is_empty() => break,
-            Some((header, payload)) => send(header, payload, input.below(20)),
+            Some((header, payload)) => caller.send(header, &payload, input.below(20)),
             None => program.act(input, len),
         }
     }
-    drop((socket, listener));
-    program.end(&device)
+    drop(caller.socket);
+    program.end(&caller.device)
 }
