@@ -72,6 +72,16 @@ impl Connection {
     /// Notifications come in the order in which their transfers finished, apart from messages. Once
     /// 65,536 are unread, the peer's further ones wait.
     ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// # use verbline::transfer::{Access, Pages};
+    /// # let (ours, theirs) = (device.alloc_region(64)?, device.alloc_region(64)?);
+    /// # let lease = server.lend(&theirs, .., Access::WRITE).await?;
+    /// client.write(&lease.ticket(), &ours, &Pages::contiguous(0..64, 0)?).notify(7).await?;
+    /// assert_eq!(server.notification().await?, Some(7));
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
     /// # Errors
     /// What broke the connection, after the notifications before it.
     ///
@@ -92,6 +102,16 @@ impl Lease {
     /// it that have not finished fail with `RemoteAccess`. The connection and all others go on.
     ///
     /// If a card has served it, this takes a round trip, and 100 ms if the peer does not answer.
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// # use verbline::transfer::{Access, Pages};
+    /// # let (ours, theirs) = (device.alloc_region(64)?, device.alloc_region(64)?);
+    /// let lease = server.lend(&theirs, .., Access::WRITE).await?;
+    /// lease.reclaim().await;
+    /// theirs.bytes_mut(..).await?.fill(0);
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Cancel safety
     /// Cancelling is like dropping it.

@@ -86,11 +86,27 @@ impl Connection {
     /// assert_eq!(&*theirs.bytes(..8).await?, b"bodyhead");
     /// # Ok::<(), verbline::Error>(()) }).unwrap();
     /// ```
+    ///
+    /// # Cancel safety
+    /// Dropping the [`Transfer`] stops it, with any part of it in place.
     pub fn write(&self, ticket: &Ticket, region: &Region, pages: &Pages) -> Transfer {
         Transfer::new(self, Direction::Write, ticket, region, pages)
     }
 
     /// Like [`write`](Self::write), from the peer's lease into `pages` of `region`.
+    ///
+    /// ```
+    #[doc = include_str!("example.txt")]
+    /// # use verbline::transfer::{Access, Pages};
+    /// let (ours, theirs) = (device.alloc_region(4)?, device.register(*b"head body"));
+    /// let lease = server.lend(&theirs, .., Access::READ).await?;
+    /// client.read(&lease.ticket(), &ours, &Pages::contiguous(0..4, 5)?).await?;
+    /// assert_eq!(&*ours.bytes(..).await?, b"body");
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Cancel safety
+    /// Dropping the [`Transfer`] stops it, with any part of it in place.
     pub fn read(&self, ticket: &Ticket, region: &Region, pages: &Pages) -> Transfer {
         Transfer::new(self, Direction::Read, ticket, region, pages)
     }

@@ -155,6 +155,14 @@ impl Region {
     /// Borrows bytes that no lease or transfer may write. It waits for those that are ending, such as
     /// a transfer that was dropped.
     ///
+    /// ```
+    /// # futures::executor::block_on(async {
+    /// # let device = verbline::Device::open_default()?;
+    /// let region = device.register(*b"keys and values");
+    /// assert_eq!(&*region.bytes(9..).await?, b"values");
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
     /// # Errors
     /// `Busy` if a live lease or transfer may write any of them, or they are borrowed mutably;
     /// `OutOfBounds`; `Unsupported` on a dma-buf.
@@ -167,6 +175,14 @@ impl Region {
 
     /// Like [`bytes`](Self::bytes), for bytes that nothing else uses at all.
     ///
+    /// ```
+    /// # futures::executor::block_on(async {
+    /// # let device = verbline::Device::open_default()?;
+    /// let region = device.alloc_region(4096)?;
+    /// region.bytes_mut(..).await?.fill(7);
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
+    ///
     /// # Errors
     /// As for [`bytes`](Self::bytes), and `InvalidInput` if the region is read-only.
     ///
@@ -178,6 +194,15 @@ impl Region {
 
     /// Copies bytes out, also of a range that is lent. Those that a peer is writing just then may be
     /// old or new, so read after its [notification](crate::Connection::notification).
+    ///
+    /// ```
+    /// # futures::executor::block_on(async {
+    /// # let device = verbline::Device::open_default()?;
+    /// let mut word = [0; 3];
+    /// device.register(*b"keys and values").read(5, &mut word).await?;
+    /// assert_eq!(&word, b"and");
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// `Busy` if they are borrowed mutably; `OutOfBounds`; `Unsupported` on a dma-buf.
@@ -193,6 +218,14 @@ impl Region {
     }
 
     /// Copies bytes in, also into a range that is lent.
+    ///
+    /// ```
+    /// # futures::executor::block_on(async {
+    /// # let device = verbline::Device::open_default()?;
+    /// let region = device.alloc_region(4096)?;
+    /// region.write(64, b"header").await?;
+    /// # Ok::<(), verbline::Error>(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     /// `Busy` if they are borrowed; `InvalidInput` if the region is read-only; `OutOfBounds`;

@@ -3,8 +3,9 @@
 use std::path::Path;
 
 /// The return types that are awaited or polled, beside an `async fn`'s.
-const POLLED: [&str; 9] = [
+const POLLED: [&str; 10] = [
     "impl Future",
+    "Transfer",
     "Post<",
     "PostBatch<",
     "Recv<",

@@ -13,6 +13,7 @@ use verbline::{
     memory::*,
     queue::*,
     reactor::*,
+    transfer::*,
     *,
 };
 
@@ -40,6 +41,9 @@ assert_bounds!([Send + Sync + Unpin + Debug] for
     endpoint::Messages, mad::Messages, SendSink<Rc, Buffer>, DeviceEvents, PeerEvents,
     Call<Buffer>, call::Request, BoxError,
 );
+
+assert_bounds!([Send + Sync + Unpin + Debug + Clone] for Region, Pages, Ticket, Ended, Rail);
+assert_bounds!([Send + Sync + Unpin + Debug] for Lease, Transfer, RegionBytes, RegionBytesMut);
 
 assert_bounds!([Send + Unpin + Debug + Default] for DeviceBuilder);
 assert_bounds!([Reactor + Debug + Default] for AsyncIo, IoUring, ProgressThread, Spin);
@@ -98,6 +102,11 @@ mod futures_are_send {
     fn calls<B: Gather>(client: Client, server: Server) {
         send!(client.call::<B>(0, any()), client.call_copy(0, b""), server.serve(any()));
         send!(server.serve_with_shutdown(any(), async {}), server.serve_connection(any()));
+    }
+
+    fn transfers(it: Connection, region: Region, lease: Lease, transfer: Transfer) {
+        send!(region.bytes(..), region.bytes_mut(..), region.read(0, any()), region.write(0, b""));
+        send!(it.lend(any(), .., any()), it.notification(), lease.reclaim(), transfer.cancel());
     }
 
     fn endpoint<B: Scatter>(it: Endpoint, peer: Peer) {

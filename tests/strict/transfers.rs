@@ -5,11 +5,11 @@ use crate::{
     rig::{self, connection},
     standin,
     support::{
-        self, Outcome, assert_fails, expect_transfers, open_rails, pattern, pause, race_transfers,
-        transfer,
+        self, Outcome, assert_fails, eventually, expect_transfers, open_rails, pattern, pause,
+        race_transfers, transfer,
     },
 };
-use futures::try_join;
+use futures::{future::try_join_all, try_join};
 use rustix::fs::{MemfdFlags, memfd_create};
 use std::{cell::Cell, fs::File, os::unix::fs::FileExt};
 use verbline::{
@@ -195,5 +195,35 @@ fn a_card_whose_provider_makes_no_windows_is_said_to_have_none() {
         assert!(has_windows());
         standin::keep_failing(c"ibv_alloc_mw", libc::EOPNOTSUPP);
         assert!(!has_windows());
+    });
+}
+
+#[test]
+fn a_thousand_more_notifications_than_are_kept_wait_for_their_reader_and_none_is_lost() {
+    on(async |devices| {
+        let [near, far] = connect(devices, &[Net]).await?;
+        let (ours, theirs) = (near.device().alloc_region(0)?, far.device().alloc_region(0)?);
+        let lease = far.lend(&theirs, .., Access::WRITE).await?;
+        let (nothing, done) = (Pages::contiguous(0..0, 0)?, Cell::new(0));
+        let notify = async {
+            for round in 0..66u64 {
+                let one = |serial| {
+                    near.write(&lease.ticket(), &ours, &nothing).notify(round << 10 | serial)
+                };
+                try_join_all((0..1024).map(one)).await?;
+                done.set(round + 1);
+            }
+            Outcome::Ok(())
+        };
+        let listen = async {
+            eventually("65,536 are unread", || done.get() >= 64).await;
+            pause(50).await;
+            assert_eq!(done.get(), 64);
+            for serial in 0..66 << 10 {
+                assert_eq!(far.notification().await?, Some(serial));
+            }
+            Ok(())
+        };
+        try_join!(notify, listen).map(drop)
     });
 }

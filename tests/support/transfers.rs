@@ -42,9 +42,12 @@ static CANARY: [u8; SLOT] = [0xee; SLOT];
 struct Race<'a> {
     ends: [&'a Connection; 2],
     regions: [Region; 2],
-    /// By their values: the end that is to hear each notification, and the bytes that it must find by then.
-    awaited: RefCell<HashMap<u64, (usize, usize, Vec<u8>)>>,
+    /// By their notifications' values.
+    awaited: RefCell<HashMap<u64, Awaited>>,
 }
+
+/// The end that is to hear a notification, and the place and the bytes that it must find by then.
+type Awaited = (usize, usize, Vec<u8>);
 
 /// Runs transfers in both directions at once, and cancels, drops, times out and reclaims them at random
 /// moments. One that succeeds must be whole, and none may land a byte after it has ended. It goes on while

@@ -73,7 +73,7 @@ impl Session {
             return Ok(false);
         }
         let Some(frame) = next(self.transfers().0, env.io) else { return Ok(false) };
-        let payload = frame.to_buffer(&env.io.allocator)?;
+        let payload = frame.copy_to_buffer(&env.io.allocator)?;
         self.stage(env, Frame::Transfer, [payload.freeze()].into_iter().collect());
         self.ring_doorbell(env);
         Ok(true)

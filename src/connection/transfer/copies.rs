@@ -80,7 +80,7 @@ impl Outgoing {
     }
 
     /// A copy of the payload.
-    pub fn to_buffer(&mut self, allocator: &Allocator) -> Result<Buffer> {
+    pub fn copy_to_buffer(&mut self, allocator: &Allocator) -> Result<Buffer> {
         let len = self.len();
         let mut buffer = allocator.take_for_copy(len)?;
         // SAFETY: it was made of claimed bytes, and nothing has ended a claim since.

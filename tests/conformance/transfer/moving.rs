@@ -1,7 +1,6 @@
 use super::{connections, has_rails};
 use crate::support::*;
 use futures::{future::try_join_all, try_join};
-use std::cell::Cell;
 use verbline::{
     Device,
     transfer::{Access, Pages, Region, Ticket},
@@ -162,36 +161,6 @@ fn messages_and_short_transfers_overtake_a_long_transfer() {
         }
         assert!(poll_once(&mut long).is_pending());
         Ok(long.cancel().await.map(drop)?)
-    });
-}
-
-#[test]
-fn a_thousand_more_notifications_than_are_kept_wait_for_their_reader_and_none_is_lost() {
-    run(async {
-        let (near, far) = Ends::open().connections().await?;
-        let (ours, theirs) = (near.device().alloc_region(0)?, far.device().alloc_region(0)?);
-        let lease = far.lend(&theirs, .., Access::WRITE).await?;
-        let (nothing, done) = (Pages::contiguous(0..0, 0)?, Cell::new(0));
-        let notify = async {
-            for round in 0..66u64 {
-                let one = |serial| {
-                    near.write(&lease.ticket(), &ours, &nothing).notify(round << 10 | serial)
-                };
-                try_join_all((0..1024).map(one)).await?;
-                done.set(round + 1);
-            }
-            Outcome::Ok(())
-        };
-        let listen = async {
-            eventually("65,536 are unread", || done.get() >= 64).await;
-            pause(50).await;
-            assert_eq!(done.get(), 64);
-            for serial in 0..66 << 10 {
-                assert_eq!(far.notification().await?, Some(serial));
-            }
-            Ok(())
-        };
-        try_join!(notify, listen).map(drop)
     });
 }
 
