@@ -5,7 +5,7 @@
 //! use verbline::Device;
 //!
 //! # futures::executor::block_on(async {
-//! let device = Device::open_default()?; // an RDMA card, else a software fabric
+//! let device = Device::open_default()?; // every card, shared memory and TCP
 //! let listener = device.listen("127.0.0.1:0").await?;
 //! let client = device.connect(listener.local_addr()).await?;
 //! let server = listener.accept().await?;
@@ -89,6 +89,8 @@ mod fuzz_input;
 pub mod info;
 mod log;
 pub mod mad;
+#[cfg(doctest)]
+mod manual;
 pub mod memory;
 mod poller;
 mod proto;

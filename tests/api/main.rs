@@ -3,5 +3,6 @@
 mod documentation;
 mod imports;
 mod layers;
+mod manual;
 mod source;
 mod traits;
