@@ -7,7 +7,12 @@ use super::{
     tasks::{Task, run_tasks},
 };
 use anyhow::{Context, Result, ensure};
-use futures_util::{FutureExt, future::try_join};
+use async_io::Timer;
+use futures_util::{
+    FutureExt,
+    future::{Either, select, try_join},
+};
+use std::time::Duration;
 use verbline::{
     Connection, Endpoint, Error, Listener,
     endpoint::{Filter, Peer},
@@ -196,7 +201,9 @@ pub async fn endpoints(ends: &Ends, kept: &mut Kept, mut choices: Choices<'_>) -
     }
     drop(client);
     server.forget(to_client);
-    while let Some(left) = server.recv(Filter::any()).now_or_never() {
+    // A peer keeps its place until its messages are read, and a large one takes a while to fetch.
+    let pause = || Timer::after(Duration::from_millis(if cut { 5 } else { 0 }));
+    while let Either::Left((left, _)) = select(server.recv(Filter::any()), pause()).await {
         ensure!(cut || left?.source() != to_client, "a message came after the last");
     }
     Ok(())

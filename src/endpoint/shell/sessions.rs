@@ -16,7 +16,8 @@ impl Shell {
     pub fn add_peer(&mut self, io: &mut Io, address: &EndpointAddress) -> Result<Peer> {
         self.check_running()?;
         let added = self.peers.add(address.name, PeerState::at(&address.rails));
-        let message = "the endpoint's table of peers is full: `forget` some, or raise `max_peers`";
+        let message = "the endpoint's table of peers is full: `forget` some and receive what they have \
+                       sent, or raise `max_peers`";
         let index = added.ok_or_else(|| Error::new(ErrorKind::OutOfResources, message))?;
         self.take_changes(io);
         let history = &mut self.peers[index].history;
