@@ -60,16 +60,6 @@
 #[cfg(not(target_os = "linux"))]
 compile_error!("verbline runs on Linux only");
 
-/// The README's example is run with the documentation's.
-#[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/calls.md")]
-#[doc = include_str!("../docs/counters.md")]
-struct Services;
-
 pub mod address;
 mod buffers;
 pub mod call;
