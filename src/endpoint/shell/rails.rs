@@ -54,7 +54,7 @@ impl Rail {
     /// that was only a loss of packets. Fails for any other cause, and once the port has been down for
     /// longer than `patience`.
     #[cold]
-    pub fn revive(&mut self, io: &mut Io, cause: Error, patience: Duration) -> Result<()> {
+    pub(super) fn revive(&mut self, io: &mut Io, cause: Error, patience: Duration) -> Result<()> {
         io.check_device()?;
         if !io.device_info().capabilities.reset_in_place {
             return Err(cause);
