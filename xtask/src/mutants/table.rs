@@ -21,7 +21,7 @@ pub enum Symptom {
 pub const MUTANTS: &[Mutant] = &[
     Mutant {
         name: "no-poll-after-arming",
-        file: "src/poller/core.rs",
+        file: "src/poller/arming.rs",
         old: "if self.work() || self.has_work()",
         new: "if self.has_work()",
         test: "a_completion_between_the_poll_and_the_arming",
