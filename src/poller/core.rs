@@ -25,8 +25,6 @@ const SERVICE_INTERVAL: Duration = Duration::from_micros(500);
 /// A task whose operations are always ready yields no more often than this. In tokio each yield wakes
 /// an idle worker.
 const SLICE: Duration = Duration::from_millis(1);
-/// So many turns with a yield after each last about as long as a burst.
-const YIELDING_TURNS: u32 = 8;
 const EVENTS_KEPT: usize = 256;
 
 pub(crate) struct Core {
@@ -205,9 +203,7 @@ impl Core {
     pub(super) fn on_vain_turn(&mut self) {
         self.spin.has_spun = true;
         self.tick();
-        if self.io.turns.is_multiple_of(YIELDING_TURNS) {
-            self.spin.on_vain_burst();
-        }
+        self.spin.on_vain_burst();
     }
 
     /// A turn that does not count as a future's, and reads no clock.
