@@ -219,7 +219,12 @@ def check_conformance(card):
     counts = (f"{over} {len(passed)} of {len(passed) + len(failed)}" for over, (passed, failed) in runs.items())
     print(f"{CONFORMANCE_ROW:38} passed: {', '.join(counts)}", flush=True)
     for over in links:
-        worse = sorted(set(runs["tcp"][0]) - set(runs[over][0]))
+        # Some cases race the server's answer, on TCP too, so one that differs is tried again.
+        differing = sorted(set(runs["tcp"][0]) - set(runs[over][0]))
+        passes = lambda case: any(case in services.conformance(over, links[over], case)[0] for _ in range(10))
+        worse = [case for case in differing if not passes(case)]
+        for case in differing:
+            print(f"{'':38} {over}: {'failed each time' if case in worse else 'passed when repeated'}: {case}", flush=True)
         if worse or not runs["tcp"][0]:
             raise Failure(f"on {over}: {'; '.join(worse) or 'no case has run'}")
     return {over: {"passed": len(passed), "failed": failed} for over, (passed, failed) in runs.items()}

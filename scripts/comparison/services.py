@@ -42,14 +42,14 @@ class RoundTrip(Verbline):
         return {LATENCY: 2 * super().figures(output)[LATENCY]}
 
 
-def conformance(over, address):
+def conformance(over, address, only=""):
     """Runs httpwg's HTTP/2 cases against hyper. Gives the names of those that pass and of those that fail."""
     command = [TARGET / "release" / "h2-server", "--over", over, "--address", f"{address}:0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             dial = ["--address", server.stdout.readline().strip(), "--connect-timeout", "10000"]
             suite = subprocess.run(
-                [HTTPWG, *dial, "--frame-timeout", "3000"], env={"SEQUENTIAL": "1"},
+                [HTTPWG, *dial, "--frame-timeout", "3000", "--filter", only], env={"SEQUENTIAL": "1"},
                 stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         finally:
             server.kill()
