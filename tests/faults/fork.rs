@@ -2,10 +2,14 @@
 //! its threads.
 
 use crate::{peers::meet, run_alone, support::*};
-use futures::try_join;
+use futures::{poll, try_join};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use verbline::{ErrorKind, Wait, info::FabricKind};
+use verbline::{
+    ErrorKind, Wait,
+    info::FabricKind,
+    transfer::{Access, Pages},
+};
 
 /// Killed if the test ends first.
 struct Child(Option<Pid>);
@@ -71,6 +75,28 @@ fn a_child_that_drops_all_it_inherited_takes_nothing_from_its_parent() {
         // The groups, the windows and the watched descriptors are all still there.
         converse(&sides).await?;
         converse(&ends.sides(&ends.layers(), Temper::Patient).await?).await
+    });
+}
+
+#[test]
+fn a_child_that_drops_a_lease_and_a_transfer_ends_neither_for_its_parent() {
+    run_alone(async |_| {
+        let ends = Ends::with(|builder| builder.wait(Wait::Sleep));
+        let (near, far) = ends.connections().await?;
+        expect_transfers(&near, &far, 100_000).await?;
+        let bytes = pattern(1, 1 << 20);
+        let (ours, theirs) = (ends.near.register(bytes.clone()), ends.far.alloc_region(1 << 20)?);
+        let lease = far.lend(&theirs, .., Access::WRITE).await?;
+        let mut write = near.write(&lease.ticket(), &ours, &Pages::contiguous(0..1 << 20, 0)?);
+        assert!(poll!(&mut write).is_pending());
+        let Some(child) = Child::fork() else {
+            exit_after(|| drop((write, lease, ours, theirs, near, far, ends)))
+        };
+        child.expect_success()?;
+        write.await?;
+        lease.reclaim().await;
+        assert!(*theirs.bytes(..).await? == bytes);
+        expect_transfers(&near, &far, 100_000).await
     });
 }
 
