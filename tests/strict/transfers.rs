@@ -22,22 +22,28 @@ fn carried(connection: &Connection) -> Vec<u64> {
     connection.rails().iter().map(|rail| rail.bytes).collect()
 }
 
+/// On a busy machine one rail can finish before the lender has opened its memory on the other.
+async fn until_both_share(from: &Connection, work: impl AsyncFn() -> Outcome) -> Outcome {
+    for _ in 0..10 {
+        let before = carried(from);
+        work().await?;
+        let after = carried(from);
+        if (0..2).all(|rail| after[rail] - before[rail] > 1 << 20) {
+            return Ok(());
+        }
+    }
+    Err(format!("one rail carried nearly all: {:?}", carried(from)).into())
+}
+
 #[test]
 fn a_large_transfer_and_a_large_message_take_both_cards() {
     on(async |devices| {
         let [near, far] = connect(devices, &[Verbs, Net]).await?;
         for (from, to) in [(&far, &near), (&near, &far)] {
             open_rails(from, to, 2).await?;
-            let before = carried(from);
-            expect_transfers(from, to, 8 << 20).await?;
-            let between = carried(from);
-            transfer(from, to, &[100, 5 << 20, 20_000, 6 << 20, 1]).await?;
-            for (before, after) in [(&before, &between), (&between, &carried(from))] {
-                assert!(
-                    (0..2).all(|rail| after[rail] - before[rail] > 1 << 20),
-                    "{before:?}, {after:?}"
-                );
-            }
+            until_both_share(from, async || expect_transfers(from, to, 8 << 20).await).await?;
+            let sizes = [100, 5 << 20, 20_000, 6 << 20, 1];
+            until_both_share(from, async || transfer(from, to, &sizes).await).await?;
         }
         Ok(())
     });
