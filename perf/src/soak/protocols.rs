@@ -8,10 +8,7 @@ use super::{
 };
 use anyhow::{Context, Result, ensure};
 use async_io::Timer;
-use futures_util::{
-    FutureExt,
-    future::{Either, select, try_join},
-};
+use futures_util::future::{Either, select, try_join};
 use std::time::Duration;
 use verbline::{
     Connection, Endpoint, Error, Listener,
