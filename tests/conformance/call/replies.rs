@@ -75,6 +75,8 @@ fn a_small_reply_overtakes_a_large_one() {
             (ends.far.pool().max_alloc() / 4).min(if is_emulated() { 12 << 20 } else { 48 << 20 });
         if len < 12 << 20 {
             skip("the pool is too small for a reply that outlasts a round trip");
+        } else if standin::is_in_use() {
+            skip("the stand-in moves a message of any length in one step");
         }
         let large = patterned(ends.far.pool(), 0, len).await?.freeze();
         let server = Server::new(move |request| {
@@ -84,7 +86,7 @@ fn a_small_reply_overtakes_a_large_one() {
         let (near, far) = ends.connections().await?;
         let (client, mut serving) = (Client::new(near), Box::pin(server.serve_connection(far)));
         during(&mut serving, client.call(1, ())).await?;
-        // The stand-in moves any length in no time, so there the large one can win by chance.
+        // On a busy machine both can be there before the client looks.
         for _ in 0..20 {
             let (mut large, mut small) = (client.call(0, ()), client.call(1, ()));
             assert!(poll_once(&mut large).is_pending() && poll_once(&mut small).is_pending());
