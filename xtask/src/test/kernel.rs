@@ -7,7 +7,8 @@ use std::env;
 use xshell::cmd;
 
 /// The tests that take long under emulation. They also run on the stand-in card.
-const SLOW: &str = "test(/a_thousand|panics::|programs::|endpoint::pressure/)";
+const SLOW: &str =
+    "(test(/a_thousand|panics::|programs::|endpoint::pressure/) | binary(=examples))";
 
 fn can_emulate(context: &Context, title: &str) -> Result<bool> {
     if vm::is_possible() {
