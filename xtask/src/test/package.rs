@@ -82,13 +82,14 @@ impl User {
 
     fn package(&self) -> Result<()> {
         let Self { sh, repository, .. } = self;
-        let crates = ["--locked", "--package", "verbline", "--package", "verbline-perf"];
+        let crates = ["verbline", "verbline-http", "verbline-perf"];
         self.cargo("package")
             .arg("--manifest-path")
             .arg(repository.join("Cargo.toml"))
-            .args(crates)
+            .arg("--locked")
+            .args(crates.map(|name| format!("--package={name}")))
             .run()?;
-        for name in ["verbline", "verbline-perf"] {
+        for name in crates {
             cmd!(sh, "tar --extract --touch --file target/package/{name}-{VERSION}.crate")
                 .quiet()
                 .run()?;
