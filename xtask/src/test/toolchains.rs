@@ -9,8 +9,13 @@ use anyhow::Result;
 use std::env;
 use xshell::{Cmd, cmd};
 
-const BOTH_CRATES: [&str; 6] =
-    ["--quiet", "--locked", "--package", "verbline", "--package", "verbline-perf"];
+const PUBLISHED: [&str; 5] = [
+    "--quiet",
+    "--locked",
+    "--package=verbline",
+    "--package=verbline-http",
+    "--package=verbline-perf",
+];
 
 pub fn loom(context: &Context) -> Result<()> {
     context.suite()?;
@@ -23,14 +28,10 @@ pub fn loom(context: &Context) -> Result<()> {
 }
 
 /// `check` gives a `cargo check`, which is run with all features and with none.
-fn check_both_crates<'a>(
-    context: &Context,
-    title: &str,
-    check: impl Fn() -> Cmd<'a>,
-) -> Result<()> {
+fn check_published<'a>(context: &Context, title: &str, check: impl Fn() -> Cmd<'a>) -> Result<()> {
     packages::need(&context.sh, packages::C_TOOLS)?;
     for features in ["--all-features", "--no-default-features"] {
-        let check = check().args(BOTH_CRATES).arg(features);
+        let check = check().args(PUBLISHED).arg(features);
         context.report.check(&format!("{title}, {features}"), || Ok(check.run()?));
     }
     Ok(())
@@ -40,9 +41,9 @@ pub fn minimum(context: &Context) -> Result<()> {
     const LEAST: &str = env!("CARGO_PKG_RUST_VERSION");
     let (sh, title) = (&context.sh, format!("Rust {LEAST}"));
     if format!("1.{}", tools::minor_version(sh)?) == LEAST {
-        check_both_crates(context, &title, || cmd!(sh, "cargo check"))
+        check_published(context, &title, || cmd!(sh, "cargo check"))
     } else if tools::get_toolchain(sh, LEAST) {
-        check_both_crates(context, &title, || cmd!(sh, "rustup run {LEAST} cargo check"))
+        check_published(context, &title, || cmd!(sh, "rustup run {LEAST} cargo check"))
     } else {
         context.report.skip(&title, "it is not on the PATH, and rustup did not get it");
         Ok(())
@@ -62,9 +63,9 @@ pub fn aarch64(context: &Context) -> Result<()> {
     }
     let linker = is_foreign
         .then_some(("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc"));
-    let build = cmd!(sh, "cargo build --target {TARGET} {BOTH_CRATES...}").envs(linker);
+    let build = cmd!(sh, "cargo build --target {TARGET} {PUBLISHED...}").envs(linker);
     report.check("aarch64, the default features", || Ok(build.run()?));
-    check_both_crates(context, "aarch64", || cmd!(sh, "cargo check --target {TARGET}"))?;
+    check_published(context, "aarch64", || cmd!(sh, "cargo check --target {TARGET}"))?;
     let reference =
         cmd!(sh, "cargo check --quiet --target {TARGET} --lib --profile test --all-features");
     report.check("aarch64, the bindings against rdma-sys", || Ok(reference.run()?));
