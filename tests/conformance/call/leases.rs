@@ -1,7 +1,8 @@
 //! Calls that lend the caller's memory.
 
 use super::*;
-use std::time::Duration;
+use futures::{FutureExt, StreamExt, future::ready};
+use std::{pin::pin, time::Duration};
 use verbline::{
     Connection,
     transfer::{Access, Pages, Region, Ticket},
@@ -91,18 +92,20 @@ fn a_lease_ends_with_its_call_however_that_ends() {
         drop(call);
         expect_ended(request).await?;
 
+        // On a busy machine a handler can miss its deadline, and even hand its request on after it.
+        let request_of = |method| kept.clone().filter(move |it| ready(it.method() == method));
         for milliseconds in (0..).map(|doublings| 20 << doublings) {
-            let call = lending(&client, NEVER, &region).await?;
-            assert_fails!(call.timeout(Duration::from_millis(milliseconds)).await, TimedOut);
-            // On a busy machine the deadline can come before the handler's write.
-            if let Ok(request) = kept.try_recv() {
+            let call = lending(&client, milliseconds, &region).await?;
+            assert_fails!(call.timeout(Duration::from_millis(milliseconds.into())).await, TimedOut);
+            if let Some(Some(request)) = pin!(request_of(milliseconds)).next().now_or_never() {
                 expect_ended(request).await?;
                 break;
             }
         }
 
         let mut call = lending(&client, NEVER, &region).await?;
-        let request = during(&mut call, kept.recv()).await?;
+        let request =
+            during(&mut call, pin!(request_of(NEVER)).next()).await.ok_or("no request")?;
         serving.cancel().await;
         assert_fails!(call.await, Disconnected);
         expect_ended(request).await
