@@ -4,7 +4,10 @@
 use crate::{peers::meet, run_alone, support::*};
 use futures::{poll, try_join};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    task::Poll,
+};
 use verbline::{
     ErrorKind, Wait,
     info::FabricKind,
@@ -87,8 +90,13 @@ fn a_child_that_drops_a_lease_and_a_transfer_ends_neither_for_its_parent() {
         let bytes = pattern(1, 1 << 20);
         let (ours, theirs) = (ends.near.register(bytes.clone()), ends.far.alloc_region(1 << 20)?);
         let lease = far.lend(&theirs, .., Access::WRITE).await?;
-        let mut write = near.write(&lease.ticket(), &ours, &Pages::contiguous(0..1 << 20, 0)?);
-        assert!(poll!(&mut write).is_pending());
+        let pages = Pages::contiguous(0..1 << 20, 0)?;
+        let mut write = near.write(&lease.ticket(), &ours, &pages);
+        // One can finish within its first poll, if the peer's thread runs meanwhile.
+        while let Poll::Ready(outcome) = poll!(&mut write) {
+            outcome?;
+            write = near.write(&lease.ticket(), &ours, &pages);
+        }
         let Some(child) = Child::fork() else {
             exit_after(|| drop((write, lease, ours, theirs, near, far, ends)))
         };
