@@ -4,7 +4,7 @@
 ///
 /// # Safety
 /// As for that function.
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn copy_raw(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: each stretch lies within the `len` bytes.
     let ends = |size: usize| unsafe {

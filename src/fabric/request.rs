@@ -54,7 +54,7 @@ pub(crate) struct SendRequest {
     pub len: u32,
     pub segments: u8,
     pub flags: u8,
-    /// In host order; meant only with [`Self::IMMEDIATE`].
+    /// In host order. It is 0 without [`Self::IMMEDIATE`].
     pub immediate: u32,
     pub verb: Verb,
 }

@@ -2,7 +2,6 @@
 
 use super::{
     control::Channel,
-    ring::Words,
     segment::{Segment, Sharing},
     windows::{self, Window},
 };
@@ -18,7 +17,10 @@ use slab::Slab;
 use std::{
     os::fd::OwnedFd,
     ptr::NonNull,
-    sync::{Arc, atomic::Ordering},
+    sync::{
+        Arc,
+        atomic::{Ordering, fence},
+    },
 };
 
 /// The key of memory that peers cannot map.
@@ -114,7 +116,7 @@ impl Exports {
 
     /// Lets go of a peer whose links are all closed, as soon as it is inside no window.
     pub fn dismiss(&self, channel: &Arc<Channel>) {
-        Segment::fence(Ordering::SeqCst);
+        fence(Ordering::SeqCst);
         let mut state = self.state.lock();
         state.visitors.retain(|visitor| !Arc::ptr_eq(visitor, channel));
         state.leaving.push(channel.clone());

@@ -1,4 +1,4 @@
-use super::ring::{LINE, RING, WORD, Words};
+use super::ring::{HALF_LEN, WORD, Words};
 use crate::{Error, ErrorKind, Result, error::ByteSize, fabric::HUGE_PAGE};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{self, MemfdFlags, SealFlags};
@@ -17,17 +17,21 @@ pub(super) enum Sharing {
 
 /// A mapped memfd whose size is sealed, so that no access to it can fault.
 ///
-/// Another process may write to it at any time: it is reached by atomics and raw copies alone.
-pub(super) struct Segment {
+/// Another process may write to it at any time: it is reached by atomics and raw copies alone. It
+/// has at least `LEAST` bytes, so that an offset which is known to be below that needs no check.
+pub(super) struct Segment<const LEAST: usize = 0> {
     start: NonNull<u8>,
     len: usize,
     map: Option<MmapRaw>,
 }
 
+/// One end's half of a link.
+pub(super) type Half = Segment<HALF_LEN>;
+
 // SAFETY: it hands out only atomics and raw pointers, and any thread may unmap it.
-unsafe impl Send for Segment {}
+unsafe impl<const LEAST: usize> Send for Segment<LEAST> {}
 // SAFETY: as above.
-unsafe impl Sync for Segment {}
+unsafe impl<const LEAST: usize> Sync for Segment<LEAST> {}
 
 impl Segment {
     /// Zeroed memory that this process writes to, and the descriptor that shares it.
@@ -90,13 +94,22 @@ impl Segment {
         Ok(Self { start, len, map: Some(map) })
     }
 
-    /// Stands for the half of a peer that has not answered yet: it reads as empty.
-    pub fn blank() -> Self {
-        const LEN: usize = RING + LINE;
-        static ZEROS: [AtomicU64; LEN / WORD] = [const { AtomicU64::new(0) }; LEN / WORD];
-        Self { start: NonNull::from(&ZEROS).cast(), len: LEN, map: None }
+    /// The same, with the length that it was made or opened with in its type.
+    pub fn sized<const LEN: usize>(self) -> Segment<LEN> {
+        assert_eq!(self.len, LEN);
+        Segment { start: self.start, len: self.len, map: self.map }
     }
+}
 
+impl Half {
+    /// Stands for that of a peer which has not answered yet: it reads as empty.
+    pub fn blank() -> Self {
+        static ZEROS: [AtomicU64; HALF_LEN / WORD] = [const { AtomicU64::new(0) }; HALF_LEN / WORD];
+        Self { start: NonNull::from(&ZEROS).cast(), len: HALF_LEN, map: None }
+    }
+}
+
+impl<const LEAST: usize> Segment<LEAST> {
     /// Takes all the page faults now, if the kernel can do that.
     #[cold]
     pub fn populate(&self) {
@@ -112,7 +125,8 @@ impl Segment {
     /// The address of `len` bytes at `at`, unless they are not all inside.
     #[inline]
     pub fn span(&self, at: usize, len: usize) -> Option<*mut u8> {
-        (at.checked_add(len)? <= self.len).then(|| self.start.as_ptr().wrapping_add(at))
+        let end = at.checked_add(len)?;
+        (end <= LEAST || end <= self.len).then(|| self.start.as_ptr().wrapping_add(at))
     }
 
     /// As [`Self::span`], for a range that this process has computed or checked.
@@ -128,7 +142,7 @@ impl Segment {
     }
 }
 
-impl Words for Segment {
+impl<const LEAST: usize> Words for Segment<LEAST> {
     #[inline]
     fn load(&self, at: usize, order: Ordering) -> u64 {
         // Only relaxed loads are defined on read-only memory.

@@ -12,7 +12,10 @@ use crate::{
     address::{LocalKey, RemoteAddress, RemoteKey},
     fabric::Access,
 };
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{
+    Ordering::{Acquire, Relaxed, Release, SeqCst},
+    fence,
+};
 
 const ENTRIES: usize = 1 << 15;
 const ENTRY_LEN: usize = 4 * WORD;
@@ -70,7 +73,7 @@ impl Window {
 
 pub(super) fn shut(table: &Segment, key: RemoteKey) {
     table.store(entry(key), SHUT, Relaxed);
-    Segment::fence(SeqCst);
+    fence(SeqCst);
 }
 
 pub(super) fn vacate(table: &Segment, key: RemoteKey) {

@@ -41,7 +41,7 @@ impl ReceiveQueue {
     }
 
     /// The fast path: takes the next receive if it is one buffer of at least `len` bytes.
-    #[inline]
+    #[inline(always)]
     pub fn take_plain(&mut self, len: usize) -> Option<ReceiveRequest> {
         Self::is_plain(self.posted.front()?, len).then(|| self.posted.pop_front())?
     }

@@ -31,16 +31,15 @@ impl ShmDriver {
         if !unsafe { link.publish_one(request, sge) } {
             return None;
         }
-        if link.complete_covered(&self.peers[link.peer], 1) {
-            if !link.active || link.watching != 0 {
-                self.activate(index);
-            }
+        if link.active && link.watching == 0 && link.complete_quietly() {
             // An answer is as likely to come alone as a message after a wait.
-            self.links[index].idle = 1;
+            link.idle = 1;
+            self.backoff.on_send();
+            link.halves.prefetch_next();
             return Some(Posted::Succeeded);
         }
         // SAFETY: the caller's promise is the same, and the request is published.
-        Some(unsafe { self.follow_one(index, id, *request, sge) })
+        Some(unsafe { self.follow_one(index, id, request, sge) })
     }
 
     /// The part of posting that can wait until the message is on its way.
@@ -52,14 +51,14 @@ impl ShmDriver {
         &mut self,
         index: usize,
         id: WorkId,
-        request: SendRequest,
+        request: &SendRequest,
         sge: &Sge,
     ) -> Posted {
         let link = &mut self.links[index];
         let peer = &self.peers[link.peer];
         let context = &mut SendContext { peer, exports: &self.exports, outbox: &mut self.outbox };
         // SAFETY: the caller's promise is the same.
-        let outcome = unsafe { link.follow_covered(context, id, &[request][..], &[*sge], 1) };
+        let outcome = unsafe { link.follow_covered(context, id, &[*request], &[*sge], 1) };
         self.after_post(index, outcome)
     }
 
@@ -78,22 +77,23 @@ impl ShmDriver {
         if link.watching != 0 || link.idle >= IDLE_POLLS {
             return None;
         }
+        self.backoff.pause();
         match link.readiness() {
             Readiness::Idle => {
                 link.idle += 1;
                 Some(Polled::default())
             }
-            Readiness::Messages
-                if link.idle > 0
-                    && link.receive_one(&mut self.receives[link.receives].queue, slot) =>
-            {
+            Readiness::Messages if link.idle > 0 => {
+                *slot = link.receive_one(&mut self.receives[link.receives].queue)?;
                 link.idle = 0;
+                self.backoff.on_arrival();
                 if link.owes_report() {
                     link.report_progress(&self.peers[link.peer]);
                 }
                 Some(Polled { completions: 1, busy: true })
             }
             Readiness::Datagrams => {
+                self.backoff.on_arrival();
                 let batch = &mut Batch { slots: completions, len: 0 };
                 self.receive_datagrams(index, batch)
                     .then_some(Polled { completions: batch.len, busy: true })
@@ -130,6 +130,8 @@ impl ShmDriver {
         // SAFETY: the caller keeps the memory valid.
         let written = unsafe { link.halves.write(header, &[qkey.get().into()], sges) };
         link.halves.finish(&self.peers[link.peer]);
+        self.backoff.on_send();
+        link.halves.prefetch_next();
         (written == Ok(true)).then_some(Posted::Succeeded)
     }
 }

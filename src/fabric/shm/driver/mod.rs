@@ -1,5 +1,6 @@
 //! One poller's queue pairs, and their links to peers.
 
+mod backoff;
 mod datagrams;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
@@ -36,6 +37,7 @@ use crate::{
     info::FabricKind,
     random,
 };
+use backoff::Backoff;
 use peer_table::Peers;
 use queue_pair::{Ending, Queue};
 use slab::Slab;
@@ -66,9 +68,10 @@ pub(super) struct ShmDriver {
     /// The links that are polled, and which of them is next.
     active: Vec<usize>,
     next_active: usize,
+    backoff: Backoff,
     /// When to look at links that are not active.
     timers: BTreeSet<(Instant, usize)>,
-    bell: Segment,
+    bell: Segment<{ bell::LEN }>,
     bell_descriptor: OwnedFd,
     asleep: bool,
     /// How often it has been armed.
@@ -100,8 +103,9 @@ impl ShmDriver {
             links: Slab::new(),
             active: Vec::new(),
             next_active: 0,
+            backoff: Backoff::default(),
             timers: BTreeSet::new(),
-            bell,
+            bell: bell.sized(),
             bell_descriptor,
             asleep: false,
             sleeps: 0,

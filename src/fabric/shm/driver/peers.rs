@@ -250,7 +250,7 @@ impl ShmDriver {
     fn obey(&mut self, peer: usize, message: Message, descriptors: &[OwnedFd]) -> Result<()> {
         match (message, descriptors) {
             (Message::Offer { pairing, slot, rnr_delay }, [half]) => {
-                let half = Segment::open(half, HALF_LEN, Sharing::ReadOnly)?;
+                let half = Segment::open(half, HALF_LEN, Sharing::ReadOnly)?.sized();
                 self.take_offer(Offer { peer, pairing: pairing.mirrored(), half, slot, rnr_delay });
             }
             (Message::Refuse(pairing), []) => {

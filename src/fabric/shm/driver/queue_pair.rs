@@ -4,7 +4,7 @@ use super::super::{
     backlog::Backlog,
     control::{Pairing, Role},
     groups::{Destination, Membership},
-    segment::Segment,
+    segment::Half,
 };
 use crate::{address::QueuePairAddress, fabric::TransportKind};
 use std::{collections::BTreeMap, time::Duration};
@@ -56,7 +56,7 @@ pub(super) struct Offer {
     pub peer: usize,
     /// As this end sees it.
     pub pairing: Pairing,
-    pub half: Segment,
+    pub half: Half,
     pub slot: u32,
     pub rnr_delay: Duration,
 }

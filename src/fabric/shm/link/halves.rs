@@ -4,19 +4,19 @@ use super::super::{
     peer::Peer,
     record::{Header, State},
     ring::{self, Fault, STATE, WORD, Words, Writer, news},
-    segment::Segment,
+    segment::Half,
 };
 use crate::{
     Result,
-    copy::copy_raw,
+    copy::{copy_raw, prefetch_for_write},
     fabric::{SendRequest, Sge, soft::Cursor},
 };
 use std::sync::atomic::Ordering::Acquire;
 
 /// The two halves, and the way to the peer's bell.
 pub(in super::super) struct Halves {
-    pub own: Segment,
-    pub other: Segment,
+    pub own: Half,
+    pub other: Half,
     pub writer: Writer,
     /// The link's slot in the peer's bell, once its half has come.
     pub slot: Option<u32>,
@@ -26,7 +26,7 @@ pub(in super::super) struct Halves {
 
 impl Halves {
     #[cfg(any(test, fuzzing))]
-    pub fn own(&self) -> &Segment {
+    pub fn own(&self) -> &Half {
         &self.own
     }
 
@@ -60,6 +60,21 @@ impl Halves {
                 self.own.populate();
             }
         }
+    }
+
+    /// Does that for what is published, unless the peer must be rung or pages faulted in.
+    #[inline(always)]
+    pub fn finish_quietly(&mut self) -> bool {
+        !ring::is_awaited(&self.other, news::MESSAGES)
+            && self.writer.position() <= self.populate_at
+            && self.writer.finish(&self.own)
+    }
+
+    /// Takes the cache line of the next message, which the peer leaves alone while it works on the last.
+    #[inline]
+    pub fn prefetch_next(&self) {
+        let (at, _) = self.writer.space::<Half>();
+        prefetch_for_write(self.own.start().as_ptr().wrapping_add(at));
     }
 
     /// Whether [`Self::finish`] has anything to do.
@@ -105,12 +120,6 @@ impl Halves {
 /// `header` with the immediate of `request`, if that has one.
 #[inline]
 pub(in super::super) fn with_immediate(header: Header, request: &SendRequest) -> Header {
-    match request.flags & SendRequest::IMMEDIATE {
-        0 => header,
-        _ => Header {
-            flags: header.flags | Header::IMMEDIATE,
-            immediate: request.immediate,
-            ..header
-        },
-    }
+    let flag = u8::from(request.flags & SendRequest::IMMEDIATE != 0) * Header::IMMEDIATE;
+    Header { flags: header.flags | flag, immediate: request.immediate, ..header }
 }

@@ -20,14 +20,17 @@ use super::{
     control::{Pairing, Role},
     record::State,
     ring::{self, CREDIT, HALF_LEN, STATE, Words, Writer, news},
-    segment::{Segment, Sharing},
+    segment::{Half, Segment, Sharing},
 };
 use crate::{Error, Result, fabric::soft::Outbox};
 use receive_state::ReceiveState;
 use send_state::SendState;
 use std::{
     os::fd::OwnedFd,
-    sync::atomic::Ordering::{Relaxed, Release, SeqCst},
+    sync::atomic::{
+        Ordering::{Relaxed, Release, SeqCst},
+        fence,
+    },
     time::{Duration, Instant},
 };
 
@@ -86,8 +89,8 @@ impl Link {
             peer,
             receives,
             halves: Halves {
-                own,
-                other: Segment::blank(),
+                own: own.sized(),
+                other: Half::blank(),
                 writer: Writer::default(),
                 slot: None,
                 populate_at: 3 << 10,
@@ -107,7 +110,7 @@ impl Link {
         Ok((link, descriptor))
     }
 
-    pub fn attach(&mut self, other: Segment, slot: u32, rnr_delay: Duration) {
+    pub fn attach(&mut self, other: Half, slot: u32, rnr_delay: Duration) {
         (self.halves.other, self.halves.slot) = (other, Some(slot));
         self.sending.rnr_delay = rnr_delay;
     }
@@ -169,7 +172,7 @@ impl Link {
     /// From here on the peer completes no send unacknowledged, and trusts no reference.
     pub fn begin_closing(&self) {
         self.halves.own.store(STATE, State::Closing.encode(), Relaxed);
-        Segment::fence(SeqCst);
+        fence(SeqCst);
     }
 
     /// Ends every request that is left, and tells the peer what became of the messages.
@@ -180,6 +183,6 @@ impl Link {
         self.receiving.flush(number, outbox);
         let completed = self.sending.flush(number, outbox);
         self.halves.own.store(STATE, State::Closed { completed, refused }.encode(), Release);
-        Segment::fence(SeqCst);
+        fence(SeqCst);
     }
 }

@@ -6,7 +6,6 @@ use super::{
         peer::{Peer, Unreachable},
         record::{DATAGRAM_PREFIX, GROUP_PREFIX, Header, Kind, LARGEST_MESSAGE, State, precedes},
         ring::{ACCEPTED, LAP, WORD, Words, news},
-        segment::Segment,
     },
     COPY_BUDGET, Link, LinkError,
     receive_state::{Assembly, Batch, Inbox, Pause, ReceiveState},
@@ -20,7 +19,10 @@ use crate::{
     },
 };
 use std::{
-    sync::atomic::Ordering::{Acquire, Relaxed, Release},
+    sync::atomic::{
+        Ordering::{Acquire, Relaxed, Release},
+        fence,
+    },
     time::{Duration, Instant},
 };
 
@@ -204,7 +206,7 @@ impl Link {
             unsafe { landing.write(from.add(assembly.copied), step) };
         }
         // A sender that has begun to close may have reused its buffer during the copy.
-        Segment::fence(Acquire);
+        fence(Acquire);
         if header.kind == Kind::Reference && !self.halves.peer_is_open() {
             return Ok(Step::Pause(Pause::Drained));
         }

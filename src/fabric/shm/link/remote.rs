@@ -4,7 +4,6 @@ use super::{
     super::{
         peer::{Peer, Unreachable},
         ring::{WORD, Words},
-        segment::Segment,
         windows::Window,
     },
     Halves,
@@ -72,10 +71,10 @@ impl<'a> WindowGuard<'a> {
         let Some(pages) = &self.peer.pages else { return Outcome::Unfinished };
         if self.showing.replace(key) != Some(key) {
             pages.visitor.store(0, key.get().into(), Release);
-            Segment::fence(SeqCst);
+            fence(SeqCst);
         } else if self.wrote && access != Access::WRITE {
             // As on a card, a READ or an atomic operation does not pass a WRITE.
-            Segment::fence(SeqCst);
+            fence(SeqCst);
         }
         self.wrote = access == Access::WRITE;
         // An owner that sees any byte of this access also sees all of those before it.

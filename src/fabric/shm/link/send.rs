@@ -84,10 +84,20 @@ impl Link {
         unsafe { self.post_rest(context, first, chain, sges, covered) }.map(|()| Posted::InFlight)
     }
 
+    /// Completes the message that was just published, if the peer is open and needs no ring for it.
+    #[inline(always)]
+    pub fn complete_quietly(&mut self) -> bool {
+        let is_done = self.halves.finish_quietly() && self.halves.peer_is_open();
+        if is_done {
+            self.sending.completed = self.sending.completed.wrapping_add(1);
+        }
+        is_done
+    }
+
     /// Announces the last `count` messages, which had credit, and says whether they have succeeded.
     /// A peer that is still open after that will deliver them.
     #[inline(always)]
-    pub fn complete_covered(&mut self, peer: &Peer, count: usize) -> bool {
+    fn complete_covered(&mut self, peer: &Peer, count: usize) -> bool {
         self.halves.finish(peer);
         let is_open = self.halves.peer_is_open();
         if is_open {

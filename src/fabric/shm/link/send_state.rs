@@ -164,8 +164,8 @@ mod tests {
 
     #[test]
     fn credit_that_is_used_up_does_not_come_back_when_the_count_wraps() {
-        let [own, other] =
-            [(); 2].map(|()| Segment::create("test", HALF_LEN, Sharing::ReadOnly).unwrap().0);
+        let [own, other] = [(); 2]
+            .map(|()| Segment::create("test", HALF_LEN, Sharing::ReadOnly).unwrap().0.sized());
         let halves = Halves { own, other, writer: Writer::default(), slot: None, populate_at: 0 };
         let mut sending = SendState::new(true, RETRY_FOR_EVER);
         sending.credit = Credit { posted: 1, size: 64 };

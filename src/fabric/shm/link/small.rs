@@ -45,12 +45,14 @@ impl Halves {
     pub(super) unsafe fn publish_small(&mut self, request: &SendRequest, sge: &Sge) -> bool {
         let header =
             Header { flags: Header::UNAWAITED, ..Header::new(Kind::Whole, sge.len as usize) };
-        let (at, room) = self.writer.space::<super::Segment>();
+        let (at, room) = self.writer.space::<super::Half>();
         if header.size() > room {
             return false;
         }
         // SAFETY: the record is aligned, lies in the open batch, and is not published yet.
-        unsafe { write_whole(self.own.bytes(at, room), with_immediate(header, request), sge) };
+        unsafe {
+            write_whole(self.own.bytes(at, header.size()), with_immediate(header, request), sge)
+        };
         self.writer.fill(header.size());
         self.writer.publish(&self.own);
         true
@@ -77,7 +79,7 @@ impl Halves {
             && is_small(&next, limit)
             && self.has_room(Header::new(Kind::Whole, next.len as usize)) == Ok(true)
         {
-            let (at, room) = self.writer.space::<super::Segment>();
+            let (at, room) = self.writer.space::<super::Half>();
             let (start, mut used) = (self.own.bytes(at, room), 0);
             while count < end {
                 let (request, sge) = (&chain[count], &sges[count]);
@@ -107,13 +109,12 @@ struct Run {
     flags: u8,
 }
 
-/// Delivers the run at the front of `len` bytes of records; with `ONLY_ALL`, only a record that
-/// takes up all of them.
+/// Delivers the run at the front of `len` bytes of records.
 ///
 /// # Safety
 /// `records` is aligned and mapped for `len` bytes, a multiple of 8. The receives are posted.
 #[inline(always)]
-unsafe fn unpack<const ONLY_ALL: bool>(
+unsafe fn unpack(
     records: *mut u8,
     len: usize,
     receives: &[ReceiveRequest],
@@ -127,7 +128,7 @@ unsafe fn unpack<const ONLY_ALL: bool>(
         // SAFETY: as above.
         let word = unsafe { AtomicU64::from_ptr(record.cast()) }.load(Relaxed);
         let Some(header) = Header::decode_whole(word, len - run.bytes) else { break };
-        if !ReceiveQueue::is_plain(receive, header.len) || (ONLY_ALL && header.size() != len) {
+        if !ReceiveQueue::is_plain(receive, header.len) {
             break;
         }
         // SAFETY: the record lies within `len`, and the receive holds its payload.
@@ -148,31 +149,19 @@ unsafe fn unpack<const ONLY_ALL: bool>(
 impl Link {
     /// Delivers the next batch of an open peer if that is one small message.
     #[inline(always)]
-    pub fn receive_one(&mut self, receives: &mut ReceiveQueue, slot: &mut Completion) -> bool {
+    pub fn receive_one(&mut self, receives: &mut ReceiveQueue) -> Option<Completion> {
         let other = &self.halves.other;
-        let (Ok(Some((at, len))), Some(receive)) =
-            (self.receiving.reader.peek(other), receives.next())
-        else {
-            return false;
-        };
-        let (receives_of_one, slots) = (std::slice::from_ref(receive), std::slice::from_mut(slot));
-        // SAFETY: the reader gives whole words, and `bytes` checks that they are mapped.
-        let run = unsafe {
-            unpack::<true>(
-                other.bytes(at, len),
-                len,
-                receives_of_one,
-                slots,
-                self.pairing.local.number,
-            )
-        };
-        if run.count == 0 {
-            return false;
-        }
-        receives.discard(1);
+        let (at, len) = self.receiving.reader.peek(other).ok()??;
+        let record = other.bytes(at, len);
+        // SAFETY: the reader gives whole words, at least one, and `bytes` checks that they are mapped.
+        let word = unsafe { AtomicU64::from_ptr(record.cast()) }.load(Relaxed);
+        let header = Header::decode_whole(word, len).filter(|header| header.size() == len)?;
+        let receive = receives.take_plain(header.len)?;
         self.receiving.reader.advance(len);
-        self.receiving.count(1, run.flags);
-        true
+        self.receiving.count(1, header.flags);
+        // SAFETY: the record lies within `len`, and the receive holds its payload.
+        unsafe { copy_raw(record.add(WORD), receive.sge.as_ptr(), header.len) };
+        Some(completion(receive.id, self.pairing.local.number, header, header.len))
     }
 
     /// Delivers small messages from an open peer, and returns whether there were any.
@@ -182,9 +171,8 @@ impl Link {
         while let Ok(Some((at, len))) = self.receiving.reader.peek(other) {
             let slots = &mut batch.slots[batch.len..];
             // SAFETY: the reader gives whole words, and `bytes` checks that they are mapped.
-            let run = unsafe {
-                unpack::<false>(other.bytes(at, len), len, receives.next_few(), slots, number)
-            };
+            let run =
+                unsafe { unpack(other.bytes(at, len), len, receives.next_few(), slots, number) };
             if run.count == 0 {
                 break;
             }
