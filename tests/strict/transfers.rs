@@ -65,8 +65,11 @@ fn large_messages_alone_open_rails_and_may_have_many_parts_or_no_reader() {
         near.send(whole).await?;
         let (_sender, receiver) = far.split();
         pause(10).await;
+        // Another thread could else deliver the whole message between these two steps.
+        standin::hold();
         assert!(support::poll_once(&mut receiver.recv()).is_pending());
         drop(receiver);
+        standin::release();
         assert_fails!(near.flush().await, Disconnected);
         Ok(())
     });
