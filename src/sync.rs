@@ -133,6 +133,14 @@ impl<T: Default + Sync> PerProcess<T> {
     }
 }
 
+/// Assigns to a `slot` that is empty. A plain assignment would look for something to drop first, and so
+/// keep the value in memory meanwhile.
+#[inline(always)]
+pub(crate) fn fill<T>(slot: &mut Option<T>, value: Option<T>) {
+    debug_assert!(slot.is_none());
+    std::mem::forget(std::mem::replace(slot, value));
+}
+
 /// Tells the compiler to lay out the branch that calls it as the rare one.
 #[cold]
 #[inline(always)]

@@ -2,7 +2,7 @@
 
 use super::{
     greeter::refuse,
-    key::{SessionKey, Unclaimed},
+    handle::{Handle, Unclaimed},
     owner::Connections,
     settings::Settings,
 };
@@ -84,7 +84,7 @@ impl Acceptor {
             let owner = core.singleton_on_any_member(Connections::new)?;
             let (connections, io) = core.owner(owner);
             let index = connections.accept(io, self.settings.clone(), socket, hello, on_settled)?;
-            let session = Unclaimed::new(device.clone(), SessionKey { owner, index });
+            let session = Unclaimed::new(Handle { device: device.clone(), owner, index });
             self.backlog.lock().pending.insert(number, session);
             Ok(())
         });

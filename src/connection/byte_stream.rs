@@ -152,7 +152,7 @@ impl AsyncWrite for ByteStream {
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         if !self.is_multiplexed {
-            self.connection.sender.with_session(|session, env| session.push(env));
+            self.connection.handle().with(|session, env| session.push(env));
         }
         Poll::Ready(Ok(()))
     }

@@ -1,7 +1,7 @@
 //! Connecting to a host, at whichever of its addresses answers first.
 
 use super::{
-    key::{SessionKey, Unclaimed},
+    handle::{Handle, Unclaimed},
     owner::Connections,
     session::{Dialled, Session},
     settings::Settings,
@@ -27,7 +27,7 @@ fn start(device: &Device, settings: &Arc<Settings>, peer: SocketAddr) -> Result<
         let (connections, io) = core.owner(owner);
         connections.dial(io, settings.clone(), socket, peer)
     })?;
-    Ok(Unclaimed::new(device.clone(), SessionKey { owner, index }))
+    Ok(Unclaimed::new(Handle { device: device.clone(), owner, index }))
 }
 
 pub(super) async fn dial(
@@ -65,7 +65,7 @@ pub(super) async fn dial(
         let ended = device.poller().0.until(|core| {
             let mut is_answered = false;
             for (at, (_, attempt)) in attempts.iter().enumerate() {
-                match attempt.key().call(core, Session::dialled) {
+                match attempt.handle().call(core, Session::dialled) {
                     Dialled::Calling => {}
                     Dialled::Answered => is_answered = true,
                     ended => return Some(Some((at, ended))),

@@ -1,4 +1,8 @@
-use super::{ConnectionCounters, Path, RecvHalf, SendHalf, key::Unclaimed, session::Session};
+use super::{
+    ConnectionCounters, Path, RecvHalf, SendHalf,
+    handle::{Handle, Unclaimed},
+    session::Session,
+};
 use crate::{
     Device, Error, Failed, Result,
     fabric::CmAddresses,
@@ -32,10 +36,15 @@ pub struct Connection {
 
 impl Connection {
     pub(super) fn new(session: Unclaimed) -> Self {
-        let (device, key) = session.claim();
-        let (addresses, max_send_size) = key.with(&device, |session, _| session.claim());
-        let receiver = RecvHalf::new(device.clone(), key);
-        Self { receiver, sender: SendHalf::new(device, key, max_send_size), addresses }
+        let handle = session.claim();
+        let (addresses, max_send_size) = handle.with(|session, _| session.claim());
+        let receiver = RecvHalf::new(handle.clone());
+        Self { receiver, sender: SendHalf::new(handle, max_send_size), addresses }
+    }
+
+    #[inline]
+    pub(super) fn handle(&self) -> &Handle {
+        &self.sender.handle
     }
 
     /// Sends one buffer, or a list of them, as one message.
@@ -257,9 +266,8 @@ impl Connection {
     /// # Cancel safety
     /// Cancelling changes nothing.
     pub fn closed(&self) -> impl Future<Output = Result<()>> + Send {
-        let (key, device) = (self.receiver.key, self.device());
-        let mut waiting = Waiting::in_background(&*device.poller().0);
-        std::future::poll_fn(move |cx| key.poll((device, &mut waiting), cx, Session::closed))
+        let mut waiting = Waiting::in_background(self.handle().poller());
+        std::future::poll_fn(move |cx| self.handle().poll(&mut waiting, cx, Session::closed))
     }
 
     /// Two halves that can move to different tasks.
@@ -292,7 +300,7 @@ impl Connection {
     /// # Ok::<(), verbline::Error>(()) }).unwrap();
     /// ```
     pub fn path(&self) -> Path {
-        self.sender.with_session(|session, env| session.path(env))
+        self.handle().with(|session, env| session.path(env))
     }
 
     /// Its device, whose pool has the buffers to send. That may be a sibling of the one that made it;

@@ -1,25 +1,38 @@
-//! How a handle reaches its session, under the poller's lock.
+//! How a half, a lease or a transfer reaches its session, under the poller's lock.
 
 use super::{owner::Connections, resources::Env, session::Session, stream::SocketCall};
 use crate::{
-    Device, Poller,
+    Device, Error, ErrorKind, Result,
+    memory::Region,
     poller::{Core, Key, Listening, PollerRef, Waiting},
+    sync::fill,
 };
 use std::{
     borrow::Borrow,
     task::{Context, Poll, Waker, ready},
 };
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct SessionKey {
+/// The session counts those who keep one, and lives until each has [released](Self::release) it.
+#[derive(Clone, Debug)]
+pub(super) struct Handle {
+    pub device: Device,
     pub owner: Key<Connections>,
     pub index: u32,
 }
 
-impl SessionKey {
+impl Handle {
+    #[inline]
+    pub fn poller(&self) -> &PollerRef {
+        &self.device.poller().0
+    }
+
     /// Does `work` on the session, and then the poll that it asks for, if any.
     #[inline(always)]
-    pub fn call<T>(self, core: &mut Core, work: impl FnOnce(&mut Session, &mut Env<'_>) -> T) -> T {
+    pub fn call<T>(
+        &self,
+        core: &mut Core,
+        work: impl FnOnce(&mut Session, &mut Env<'_>) -> T,
+    ) -> T {
         let (connections, io) = core.owner(self.owner);
         let (session, mut env) = connections.session(io, self.index);
         let outcome = work(session, &mut env);
@@ -30,7 +43,7 @@ impl SessionKey {
     }
 
     #[inline(never)]
-    fn poll_device(self, core: &mut Core) {
+    fn poll_device(&self, core: &mut Core) {
         core.poll();
         let (connections, _) = core.owner(self.owner);
         connections.get(self.index).into_iter().for_each(|session| session.burst.resume());
@@ -38,9 +51,9 @@ impl SessionKey {
 
     /// Does `work` under the lock, and the write to a socket that it asks for outside.
     #[inline]
-    pub fn with<T>(self, device: &Device, work: impl FnOnce(&mut Session, &mut Env<'_>) -> T) -> T {
+    pub fn with<T>(&self, work: impl FnOnce(&mut Session, &mut Env<'_>) -> T) -> T {
         let mut call = None;
-        let outcome = device.poller().0.with(|core| {
+        let outcome = self.poller().with(|core| {
             self.call(core, |session, env| {
                 let outcome = work(session, env);
                 session.lend_call(false, &mut call);
@@ -48,39 +61,21 @@ impl SessionKey {
             })
         });
         if let Some(call) = call {
-            self.make_call(device, call);
+            self.make_call(call);
         }
         outcome
-    }
-
-    /// See [`Waiting::try_now`]. `attempt` must ask for no poll and no call on a socket.
-    #[inline(always)]
-    pub fn try_now<T>(
-        self,
-        waiting: &mut Waiting<impl Borrow<PollerRef>>,
-        attempt: impl FnOnce(&mut Session, &mut Env<'_>) -> Option<T>,
-    ) -> Option<T> {
-        waiting.try_now(
-            #[inline(always)]
-            |core| {
-                let (connections, io) = core.owner(self.owner);
-                let (session, mut env) = connections.session(io, self.index);
-                attempt(session, &mut env)
-            },
-        )
     }
 
     /// Drives the poller until `attempt` gives a value. The calls on a socket that it asks for, or
     /// that could help it, are made outside the lock.
     #[inline(always)]
     pub fn poll<T>(
-        self,
-        (device, waiting): (&Device, &mut Waiting<impl Borrow<PollerRef>>),
+        &self,
+        waiting: &mut Waiting<impl Borrow<PollerRef>>,
         cx: &mut Context<'_>,
         mut attempt: impl FnMut(&mut Session, &mut Env<'_>) -> Option<T>,
     ) -> Poll<T> {
         loop {
-            // Each move of a value that was just written stalls, so it is put in its place at once.
             let (mut outcome, mut call) = (None, None);
             ready!(waiting.poll(
                 cx,
@@ -90,15 +85,18 @@ impl SessionKey {
                         core,
                         #[inline(always)]
                         |session, env| {
-                            outcome = attempt(session, env);
-                            session.lend_call(outcome.is_none(), &mut call);
+                            let Some(value) = attempt(session, env) else {
+                                return session.lend_call(true, &mut call).then_some(());
+                            };
+                            fill(&mut outcome, Some(value));
+                            session.lend_call(false, &mut call);
+                            Some(())
                         },
-                    );
-                    (outcome.is_some() || call.is_some()).then_some(())
+                    )
                 }
             ));
             if let Some(call) = call {
-                self.make_call(device, call);
+                self.make_call(call);
             }
             if let Some(outcome) = outcome {
                 return Poll::Ready(outcome);
@@ -109,29 +107,18 @@ impl SessionKey {
     /// [`Self::poll`] as a future.
     #[inline]
     pub fn until<T>(
-        self,
-        device: &Device,
+        &self,
         mut attempt: impl FnMut(&mut Session, &mut Env<'_>) -> Option<T> + Send,
     ) -> std::future::PollFn<impl FnMut(&mut Context<'_>) -> Poll<T> + Send> {
-        let mut waiting = Waiting::new(&*device.poller().0);
-        std::future::poll_fn(
-            #[inline(always)]
-            move |cx| {
-                self.poll(
-                    (device, &mut waiting),
-                    cx,
-                    #[inline(always)]
-                    |session, env| attempt(session, env),
-                )
-            },
-        )
+        let mut waiting = Waiting::new(self.poller());
+        std::future::poll_fn(move |cx| self.poll(&mut waiting, cx, &mut attempt))
     }
 
     /// See [`Waiting::listen`]. Says whether it has then made a call on the socket, after which
     /// another attempt may get further.
     pub fn listen(
-        self,
-        (device, waiting): (&Device, &mut Waiting<impl Borrow<PollerRef>>),
+        &self,
+        waiting: &mut Waiting<impl Borrow<PollerRef>>,
         waker: &Waker,
         attempt: impl FnOnce(&mut Session, &mut Env<'_>) -> Listening,
     ) -> bool {
@@ -143,28 +130,46 @@ impl SessionKey {
                 listening
             })
         });
-        call.map(|call| self.make_call(device, call)).is_some()
+        call.map(|call| self.make_call(call)).is_some()
     }
 
     #[inline(never)]
-    fn make_call(self, device: &Device, mut call: SocketCall) {
-        call.run(&device.pool().allocator);
-        self.finish_call(device, call);
+    fn make_call(&self, mut call: SocketCall) {
+        call.run(&self.device.pool().allocator);
+        self.finish_call(call);
     }
 
     #[inline]
-    pub fn finish_call(self, device: &Device, call: SocketCall) {
-        device.poller().0.clean_up(|core| {
+    pub fn finish_call(&self, call: SocketCall) {
+        self.poller().clean_up(|core| {
             let (connections, io) = core.owner(self.owner);
             connections.finish_call(io, self.index, call);
         });
     }
 
-    /// Lets go of one half with `release`. With both gone, the session winds down by itself.
-    pub fn release(self, poller: &Poller, release: fn(&mut Session, &mut Env<'_>)) {
-        poller.0.clean_up(|core| {
+    pub fn check_region(&self, region: &Region) -> Result<()> {
+        if region.memory.domain == self.device.pool().allocator.domain() {
+            return Ok(());
+        }
+        let message = "the region is registered with another device than the connection's";
+        Err(Error::new(ErrorKind::ForeignBuffer, message))
+    }
+
+    /// Lets go after `last_call`. With the last handle gone, the session winds down by itself.
+    pub fn release(&self, last_call: impl FnOnce(&mut Session, &mut Env<'_>)) {
+        self.poller().clean_up(|core| {
             self.call(core, |session, env| {
-                release(session, env);
+                last_call(session, env);
+                session.lose_handle(env);
+            })
+        });
+    }
+
+    /// Likewise for a half, which `end` ends.
+    pub fn release_half(&self, end: fn(&mut Session, &mut Env<'_>)) {
+        self.poller().clean_up(|core| {
+            self.call(core, |session, env| {
+                end(session, env);
                 session.run_soon(env);
                 session.lose_handle(env);
             });
@@ -175,27 +180,27 @@ impl SessionKey {
 }
 
 /// A session that has no halves yet. Dropping this ends it.
-pub(super) struct Unclaimed(Option<(Device, SessionKey)>);
+pub(super) struct Unclaimed(Option<Handle>);
 
 impl Unclaimed {
-    pub fn new(device: Device, key: SessionKey) -> Self {
-        Self(Some((device, key)))
+    pub fn new(handle: Handle) -> Self {
+        Self(Some(handle))
     }
 
-    pub fn key(&self) -> SessionKey {
-        self.0.as_ref().expect("it is not claimed").1
+    pub fn handle(&self) -> &Handle {
+        self.0.as_ref().expect("it is not claimed")
     }
 
-    pub fn claim(mut self) -> (Device, SessionKey) {
+    pub fn claim(mut self) -> Handle {
         self.0.take().expect("it is claimed once")
     }
 }
 
 impl Drop for Unclaimed {
     fn drop(&mut self) {
-        let Some((device, key)) = &self.0 else { return };
-        device.poller().0.clean_up(|core| {
-            key.call(core, Session::close);
+        let Some(handle) = &self.0 else { return };
+        handle.poller().clean_up(|core| {
+            handle.call(core, Session::close);
             (0..2).for_each(|_| _ = core.turn());
         });
     }

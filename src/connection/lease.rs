@@ -1,4 +1,4 @@
-use super::{duplex::Connection, hold::Hold};
+use super::{duplex::Connection, handle::Handle};
 use crate::{
     Error, ErrorKind, Result,
     error::ByteSize,
@@ -15,7 +15,7 @@ const LONGEST: u64 = Keys::STRIDE * Keys::MOST as u64;
 /// Dropping it starts what [`reclaim`](Self::reclaim) waits for.
 #[must_use = "dropping it reclaims it"]
 pub struct Lease {
-    hold: Hold,
+    handle: Handle,
     ticket: Ticket,
 }
 
@@ -48,8 +48,8 @@ impl Connection {
         range: impl RangeBounds<usize>,
         access: Access,
     ) -> Result<Lease> {
-        let (hold, range) = (Hold::of(self), region.resolve(range));
-        hold.check_region(region)?;
+        let (handle, range) = (self.handle(), region.resolve(range));
+        handle.check_region(region)?;
         if access.contains(Access::ATOMIC) {
             let message = "a lease allows reads and writes. For atomics, open a `Window`";
             return Err(Error::new(ErrorKind::Unsupported, message));
@@ -61,8 +61,8 @@ impl Connection {
             let message = format!("cannot lend {}: lend it in parts of up to 1 TiB", ByteSize(len));
             return Err(Error::new(ErrorKind::TooLarge, message));
         }
-        let ticket = self.sender.with_session(|session, _| session.lend(claim, range, access))?;
-        Ok(Lease { hold, ticket })
+        let ticket = handle.with(|session, _| session.lend(claim, range, access))?;
+        Ok(Lease { handle: handle.clone(), ticket })
     }
 
     /// The value of the next transfer of the peer's that was made to
@@ -88,7 +88,7 @@ impl Connection {
     /// # Cancel safety
     /// Cancelling loses no notification.
     pub fn notification(&self) -> impl Future<Output = Result<Option<u64>>> + Send {
-        self.sender.key().until(self.device(), |session, env| session.notification(env))
+        self.handle().until(|session, env| session.notification(env))
     }
 }
 
@@ -116,20 +116,20 @@ impl Lease {
     /// # Cancel safety
     /// Cancelling is like dropping it.
     pub async fn reclaim(self) {
-        let (Hold { device, key }, lease, mut is_revoked) = (&self.hold, self.ticket.lease, false);
-        key.until(device, |session, env| {
+        let (handle, lease, mut is_revoked) = (&self.handle, self.ticket.lease, false);
+        let reclaimed = handle.until(|session, env| {
             if !std::mem::replace(&mut is_revoked, true) {
                 session.revoke(env, lease);
             }
             session.is_reclaimed(env, lease).then_some(())
-        })
-        .await
+        });
+        reclaimed.await
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.hold.release(|session, env| session.revoke(env, self.ticket.lease));
+        self.handle.release(|session, env| session.revoke(env, self.ticket.lease));
     }
 }
 

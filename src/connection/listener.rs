@@ -2,7 +2,7 @@ use super::{
     Connection,
     acceptor::Acceptor,
     greeter::{Admit, Greeter},
-    key::Unclaimed,
+    handle::Unclaimed,
     settings::Settings,
 };
 use crate::{

@@ -25,7 +25,7 @@ pub(crate) struct Locked<'a, 'b> {
 impl Connection {
     #[inline]
     pub(crate) fn with_lock<T>(&self, work: impl FnOnce(&mut Locked<'_, '_>) -> T) -> T {
-        self.sender.with_session(|session, env| work(&mut Locked { session, env }))
+        self.handle().with(|session, env| work(&mut Locked { session, env }))
     }
 
     /// Drives the poller until `attempt` gives a value.
@@ -37,7 +37,7 @@ impl Connection {
         mut attempt: impl FnMut(&mut Locked<'_, '_>) -> Option<T>,
     ) -> Poll<T> {
         let attempt = |session: &mut _, env: &mut Env<'_>| attempt(&mut Locked { session, env });
-        self.receiver.key.poll((self.device(), waiting), cx, attempt)
+        self.handle().poll(waiting, cx, attempt)
     }
 
     /// See [`Waiting::listen`]. Says whether another attempt may get further at once.
@@ -48,7 +48,7 @@ impl Connection {
         attempt: impl FnOnce(&mut Locked<'_, '_>) -> Listening,
     ) -> bool {
         let attempt = |session: &mut _, env: &mut Env<'_>| attempt(&mut Locked { session, env });
-        self.receiver.key.listen((self.device(), waiting), waker, attempt)
+        self.handle().listen(waiting, waker, attempt)
     }
 }
 

@@ -1,6 +1,6 @@
-use super::{Connection, key::SessionKey, session::Session};
+use super::{Connection, handle::Handle, recv_half::poll_recv};
 use crate::{
-    Device, Result,
+    Result,
     memory::Buffer,
     poller::{PollerRef, Waiting},
 };
@@ -14,8 +14,7 @@ use std::{
 /// The stream of [`Connection::messages`]. It ends with the peer's stream, or after an error.
 #[must_use = "streams do nothing unless polled"]
 pub struct Messages<'a> {
-    key: SessionKey,
-    device: &'a Device,
+    handle: &'a Handle,
     waiting: Waiting<&'a PollerRef>,
     ended: bool,
 }
@@ -36,8 +35,8 @@ impl Connection {
     /// # Cancel safety
     /// Cancelling `next`, or dropping the stream, loses no message.
     pub fn messages(&self) -> Messages<'_> {
-        let waiting = Waiting::new(&*self.device().poller().0);
-        Messages { key: self.receiver.key, device: self.device(), waiting, ended: false }
+        let handle = self.handle();
+        Messages { handle, waiting: Waiting::new(handle.poller()), ended: false }
     }
 }
 
@@ -46,11 +45,11 @@ impl Stream for Messages<'_> {
 
     #[inline]
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Self { key, device, waiting, ended } = self.get_mut();
+        let Self { handle, waiting, ended } = self.get_mut();
         if *ended {
             return Poll::Ready(None);
         }
-        let next = ready!(key.poll((device, waiting), cx, Session::recv)).transpose();
+        let next = ready!(poll_recv(handle, waiting, cx)).transpose();
         *ended = !matches!(next, Some(Ok(_)));
         Poll::Ready(next)
     }

@@ -29,8 +29,7 @@ mod duplex;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod greeter;
-mod hold;
-mod key;
+mod handle;
 pub(crate) mod lease;
 mod listener;
 mod locked;

@@ -14,6 +14,8 @@ use crate::{
     fabric::{CmId, Completion, Interest, tcp::Socket},
     poller::{Flow, Io, Owner, OwnerId, QueueEvent},
     proto::connection::{Hello, Join},
+    qp::{Envelope, QueuePair},
+    sync::unlikely,
 };
 use slab::Slab;
 use std::{net::SocketAddr, sync::Arc, time::Instant};
@@ -164,6 +166,57 @@ impl Connections {
         io.run_soon(self.shared.owner);
     }
 
+    /// Takes a completion of a member's shared ring.
+    #[inline(always)]
+    fn complete_shared(&mut self, io: &mut Io, member: u8, completions: &[Completion]) {
+        let (first, ring) = (&completions[0], self.shared.receives_of(member).ring.as_mut());
+        let Some((token, frame)) = ring.and_then(|ring| ring.complete(io, first)) else {
+            return unlikely();
+        };
+        let PathId { session: index, slot } = Token::path(token);
+        let Some(frame) = frame else { return self.fail_receive(io, index, slot, first) };
+        let (session, mut env) = self.session(io, index);
+        if session.on_arrival(&mut env, slot, frame, Envelope::of(first).immediate_of_send()) {
+            self.follow_up(io, index, completions.len() > 1);
+        }
+    }
+
+    #[cold]
+    fn fail_receive(&mut self, io: &mut Io, index: u32, slot: u8, completion: &Completion) {
+        if let Some(path) = self.sessions[index as usize].path_in(slot) {
+            path.main.fail_shared_receive(io, completion);
+        }
+        self.progress(io, index, false);
+    }
+
+    /// Takes completions of one of a session's queue pairs.
+    #[inline(never)]
+    fn complete_own(&mut self, io: &mut Io, token: u32, completions: &[Completion]) -> usize {
+        let token = Token::decode(token);
+        let (Token::Main(id) | Token::Bulk(id) | Token::Rail(id)) = token else { return 1 };
+        let (session, mut env) = self.session(io, id.session);
+        let complete = |pair: &mut QueuePair| pair.complete(env.io, completions);
+        let (count, leaves_work) = match token {
+            Token::Main(_) => session.complete(&mut env, id.slot, completions),
+            _ => (session.queue_pair(token).map_or(1, complete), true),
+        };
+        if self.shared.lacks_bounce_frame && matches!(token, Token::Main(_)) {
+            self.resume_starved(io);
+            self.shared.due.push(id.session);
+        } else if leaves_work {
+            self.follow_up(io, id.session, count < completions.len());
+        }
+        count
+    }
+
+    /// Does the work that completions have left. If `more` follow, those may be the session's too, and
+    /// one CTS or doorbell then serves for all.
+    #[inline(never)]
+    fn follow_up(&mut self, io: &mut Io, index: u32, more: bool) {
+        let (session, mut env) = self.session(io, index);
+        if more { session.run_soon(&mut env) } else { self.progress(io, index, false) }
+    }
+
     /// Gives a queue pair's request to the session whose secret it shows.
     fn admit(&mut self, io: &mut Io, id: CmId, private_data: &[u8]) -> Result<()> {
         let unknown = || Error::invalid("it names no connection");
@@ -192,68 +245,20 @@ pub(crate) fn path_counters(device: &Device) -> Vec<PathCounters> {
 
 impl Owner for Connections {
     fn complete(&mut self, io: &mut Io, token: u32, completions: &[Completion]) -> usize {
-        let (index, (count, leaves_work)) = match Token::decode(token) {
-            Token::SharedRing(member) => {
-                let ring = self.shared.receives_of(member).ring.as_mut();
-                let found = ring.and_then(|ring| ring.complete(io, &completions[0]));
-                let Some((token, arrival)) = found else { return 1 };
-                let PathId { session: index, slot } = Token::path(token);
-                let (session, mut env) = self.session(io, index);
-                let Some(arrival) = arrival else {
-                    let main = session.path_in(slot).map(|path| &mut path.main);
-                    main.into_iter().for_each(|it| it.fail_shared_receive(env.io, &completions[0]));
-                    self.progress(io, index, false);
-                    return 1;
-                };
-                (index, (1, session.on_arrival(&mut env, slot, arrival)))
-            }
-            Token::Main(PathId { session: index, slot }) => {
-                let (session, mut env) = self.session(io, index);
-                let (count, leaves_work) = session.complete(&mut env, slot, completions);
-                if self.shared.lacks_bounce_frame {
-                    self.resume_starved(io);
-                    self.shared.due.push(index);
-                    return count;
-                }
-                (index, (count, leaves_work))
-            }
-            Token::Bulk(PathId { session: index, slot }) => {
-                let bulk =
-                    self.sessions[index as usize].path_in(slot).and_then(|it| it.bulk.as_mut());
-                (index, (bulk.map_or(1, |bulk| bulk.queue_pair.complete(io, completions)), true))
-            }
-            Token::Rail(PathId { session: index, slot }) => {
-                let rail = self.sessions[index as usize].rail_in(slot);
-                (index, (rail.map_or(1, |rail| rail.complete(io, completions)), true))
-            }
-            Token::Session(_) | Token::Offers => return 1,
+        let Token::SharedRing(member) = Token::decode(token) else {
+            return self.complete_own(io, token, completions);
         };
-        if leaves_work && count < completions.len() {
-            // The rest may be its own too, and one CTS or doorbell then serves for all.
-            let (session, mut env) = self.session(io, index);
-            session.run_soon(&mut env);
-        } else if leaves_work {
-            self.progress(io, index, false);
-        }
-        count
+        self.complete_shared(io, member, completions);
+        1
     }
 
     fn on_event(&mut self, io: &mut Io, token: u32, event: QueueEvent) {
         match (Token::decode(token), event) {
-            (token @ (Token::Main(id) | Token::Bulk(id)), event) => {
-                if let Some(path) = self.sessions[id.session as usize].path_in(id.slot) {
-                    match (token, &mut path.bulk) {
-                        (Token::Bulk(_), Some(bulk)) => bulk.queue_pair.on_event(io, event),
-                        _ => path.main.on_event(io, event),
-                    }
+            (token @ (Token::Main(id) | Token::Bulk(id) | Token::Rail(id)), event) => {
+                if let Some(pair) = self.sessions[id.session as usize].queue_pair(token) {
+                    pair.on_event(io, event);
                 }
                 self.progress(io, id.session, false);
-            }
-            (Token::Rail(PathId { session, slot }), event) => {
-                if let Some(rail) = self.sessions[session as usize].rail_in(slot) {
-                    rail.on_event(io, event);
-                }
-                self.progress(io, session, false);
             }
             (Token::SharedRing(member), QueueEvent::Failed(cause)) => {
                 let paths = self.sessions.iter_mut().flat_map(|(_, session)| session.queue_paths());

@@ -1,7 +1,7 @@
 //! A path on a card or on shm: a main queue pair for frames, and a bulk one for large messages.
 
 use super::{
-    resources::Env,
+    resources::{Env, Receives},
     token::{PathId, Token},
 };
 use crate::{
@@ -15,7 +15,7 @@ use crate::{
         Parts,
         connection::{Header, Level, MAX_DEPTH, MAX_FETCHES, Pacing, Supply, Violation},
     },
-    qp::{Arrival, Chain, Keeper, QueuePair, QueueSettings, ReceiveId, Receiving, Refusal, Staged},
+    qp::{Chain, Keeper, QueuePair, QueueSettings, ReceiveId, Receiving, Refusal, Staged},
 };
 use std::{collections::VecDeque, time::Instant};
 
@@ -27,6 +27,8 @@ const SHARED_RING_DEPTHS: [usize; 2] = [4096, 1024];
 /// The peer's credits bound the data frames that have yet to reach it, and this end's bound the
 /// frames that grant them. That leaves ample room for the rest.
 const MOST_UNDELIVERED: u64 = 3 * MAX_DEPTH as u64;
+
+const NO_HEADER: Violation = Violation("a frame without a header");
 
 /// A frame whose header is the immediate data.
 struct WithHeader<B>(B, u32);
@@ -218,7 +220,7 @@ impl QueuePath {
     }
 
     /// Posts a frame and rings the doorbell, on a path that [has room](Self::has_room).
-    #[inline]
+    #[inline(always)]
     pub fn post_now(&mut self, io: &mut Io, header: Header, payload: impl Gather) {
         if let Err(failed) = self.main.send_now(io, WithHeader(payload, header.encode())) {
             self.main.fail(io, failed.into());
@@ -297,20 +299,18 @@ impl QueuePath {
     }
 
     /// The bits of a frame's header. Its buffer is left with the payload.
-    #[inline]
     pub fn take_header(
         &mut self,
-        Arrival { buffer, envelope }: &mut Arrival,
+        buffer: &mut Buffer,
+        immediate: Option<u32>,
     ) -> Result<u32, Violation> {
-        let missing = Violation("a frame without a header");
         if !self.is_plain {
-            let bits = envelope.immediate().filter(|_| envelope.written().is_none());
-            return bits.ok_or(missing);
+            return immediate.ok_or(NO_HEADER);
         }
-        let bits = u32::from_le_bytes(*buffer.last_chunk().ok_or(missing)?);
+        let bits = u32::from_le_bytes(*buffer.last_chunk().ok_or(NO_HEADER)?);
         buffer.truncate(buffer.len() - Header::LEN);
         if let Some(pacing) = &mut self.pacing {
-            pacing.on_arrival(u16::from_le_bytes(*buffer.last_chunk().ok_or(missing)?))?;
+            pacing.on_arrival(u16::from_le_bytes(*buffer.last_chunk().ok_or(NO_HEADER)?))?;
             buffer.truncate(buffer.len() - Pacing::LEN);
         }
         Ok(bits)
@@ -318,8 +318,7 @@ impl QueuePath {
 
     /// The state of the ring that its frames land in. `promised` is its own share of the credits.
     #[inline]
-    pub fn level(&self, env: &Env<'_>, promised: usize) -> Level {
-        let receives = &env.shared.receives[self.place()];
+    pub fn level(&self, receives: &Receives, promised: usize) -> Level {
         match &receives.ring {
             Some(ring) => Level { posted: ring.posted(), promised: receives.budget.promised() },
             None => Level { posted: self.main.receives_posted(), promised },
@@ -329,8 +328,12 @@ impl QueuePath {
     /// Posts the receives that are missing for `credits` more, and says whether the pool had them.
     #[inline]
     pub fn refill(&mut self, env: &mut Env<'_>, promised: usize, credits: usize) -> bool {
-        let shortfall = self.supply.shortfall(self.level(env, promised), credits);
-        shortfall.is_none_or(|count| self.post_receives(env, count))
+        let level = self.level(env.shared.receives_of(self.member), promised);
+        self.supply.shortfall(level, credits).is_none_or(|count| self.post_receives(env, count))
+    }
+
+    fn posted(&self, env: &Env<'_>) -> usize {
+        self.level(&env.shared.receives[self.place()], 0).posted
     }
 
     fn post_receives(&mut self, env: &mut Env<'_>, count: usize) -> bool {
@@ -348,17 +351,17 @@ impl QueuePath {
     #[cold]
     fn on_failed_refill(&mut self, env: &mut Env<'_>) -> bool {
         env.shared.is_short = true;
-        while let posted = self.level(env, 0).posted
+        while let posted = self.posted(env)
             && self.supply.is_low(posted)
             && let Some(frame) = env.vital_frame()
         {
             self.repost(env, frame);
-            if self.level(env, 0).posted == posted {
+            if self.posted(env) == posted {
                 break;
             }
         }
         let is_too_few = self.pacing.is_some() && self.receives_held() < Pacing::LEAST;
-        if is_too_few || self.level(env, 0).posted == 0 {
+        if is_too_few || self.posted(env) == 0 {
             let message = "cannot receive on this path: the device takes none of the pool's memory";
             self.main.fail(env.io, Error::new(ErrorKind::OutOfResources, message));
         }

@@ -1,6 +1,6 @@
-use super::{key::SessionKey, session::Session};
+use super::{handle::Handle, session::Session};
 use crate::{
-    Device, Result,
+    Result,
     memory::Buffer,
     poller::{PollerRef, Waiting},
 };
@@ -9,10 +9,7 @@ use std::{
     borrow::Borrow,
     fmt,
     pin::Pin,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
@@ -21,18 +18,15 @@ use std::{
 ///
 /// Dropping it discards what is unread, and the peer's sends then fail with `Disconnected`.
 pub struct RecvHalf {
-    pub(super) key: SessionKey,
-    device: Device,
+    handle: Handle,
     stream: Waiting<Arc<PollerRef>>,
     ended: bool,
-    /// A hint that the next message is amid a pack, from where it takes a shorter way.
-    is_amid_pack: AtomicBool,
 }
 
 impl RecvHalf {
-    pub(super) fn new(device: Device, key: SessionKey) -> Self {
-        let stream = Waiting::new(device.poller().0.clone());
-        Self { key, stream, device, ended: false, is_amid_pack: false.into() }
+    pub(super) fn new(handle: Handle) -> Self {
+        let stream = Waiting::new(handle.device.poller().0.clone());
+        Self { handle, stream, ended: false }
     }
 
     /// As [`Connection::recv`](super::Connection::recv).
@@ -52,11 +46,8 @@ impl RecvHalf {
     /// Cancelling loses no message.
     #[inline]
     pub fn recv(&self) -> impl Future<Output = Result<Option<Buffer>>> + Send + Unpin {
-        let mut waiting = Waiting::new(&*self.device.poller().0);
-        std::future::poll_fn(
-            #[inline(always)]
-            move |cx| poll_recv(self.key, (&self.device, &mut waiting), &self.is_amid_pack, cx),
-        )
+        let mut waiting = Waiting::new(self.handle.poller());
+        std::future::poll_fn(move |cx| poll_recv(&self.handle, &mut waiting, cx))
     }
 
     /// As [`Connection::recv_batch`](super::Connection::recv_batch).
@@ -81,7 +72,7 @@ impl RecvHalf {
         messages: &mut Vec<Buffer>,
         limit: usize,
     ) -> impl Future<Output = Result<usize>> + Send + Unpin {
-        self.key.until(&self.device, move |session, env| session.recv_batch(env, messages, limit))
+        self.handle.until(move |session, env| session.recv_batch(env, messages, limit))
     }
 
     /// See [`Waiting::set_yielding`].
@@ -96,31 +87,32 @@ impl RecvHalf {
 
     #[inline]
     pub(super) fn poll_recv(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Buffer>>> {
-        poll_recv(self.key, (&self.device, &mut self.stream), &self.is_amid_pack, cx)
+        poll_recv(&self.handle, &mut self.stream, cx)
     }
 }
 
 #[inline(always)]
-fn poll_recv(
-    key: SessionKey,
-    (device, waiting): (&Device, &mut Waiting<impl Borrow<PollerRef>>),
-    is_amid_pack: &AtomicBool,
+pub(super) fn poll_recv(
+    handle: &Handle,
+    waiting: &mut Waiting<impl Borrow<PollerRef>>,
     cx: &mut Context<'_>,
 ) -> Poll<Result<Option<Buffer>>> {
-    if is_amid_pack.load(Relaxed)
-        && let Some(message) = key.try_now(waiting, Session::recv_packed)
-    {
-        return Poll::Ready(Ok(Some(message)));
-    }
-    key.poll(
-        (device, waiting),
+    let mut slot = None;
+    poll_recv_into(handle, waiting, cx, &mut slot).map_ok(|()| slot)
+}
+
+#[inline(never)]
+fn poll_recv_into(
+    handle: &Handle,
+    waiting: &mut Waiting<impl Borrow<PollerRef>>,
+    cx: &mut Context<'_>,
+    slot: &mut Option<Buffer>,
+) -> Poll<Result<()>> {
+    handle.poll(
+        waiting,
         cx,
         #[inline(always)]
-        |session, env| {
-            let outcome = session.recv(env);
-            is_amid_pack.store(session.is_amid_pack(), Relaxed);
-            outcome
-        },
+        |session, env| session.recv(env, slot),
     )
 }
 
@@ -146,7 +138,7 @@ impl FusedStream for RecvHalf {
 
 impl Drop for RecvHalf {
     fn drop(&mut self) {
-        self.key.release(self.device.poller(), Session::stop_reading);
+        self.handle.release_half(Session::stop_reading);
     }
 }
 

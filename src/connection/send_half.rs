@@ -1,6 +1,6 @@
 use super::{
     ConnectionCounters,
-    key::SessionKey,
+    handle::Handle,
     resources::Env,
     session::{Flush, LongCopy, Session},
     stream::SocketCall,
@@ -23,8 +23,7 @@ use std::{
 ///
 /// Dropping it ends the stream after what is queued, without waiting for that.
 pub struct SendHalf {
-    device: Device,
-    key: SessionKey,
+    pub(super) handle: Handle,
     max_send_size: usize,
     sink: Waiting<Arc<PollerRef>>,
     /// What the sink's flush waits for.
@@ -32,25 +31,9 @@ pub struct SendHalf {
 }
 
 impl SendHalf {
-    pub(super) fn new(device: Device, key: SessionKey, max_send_size: usize) -> Self {
-        let sink = Waiting::new(device.poller().0.clone());
-        Self { device, key, max_send_size, sink, flush: None }
-    }
-
-    pub(super) fn key(&self) -> SessionKey {
-        self.key
-    }
-
-    #[inline]
-    fn until<T>(
-        &self,
-        attempt: impl FnMut(&mut Session, &mut Env<'_>) -> Option<T> + Send,
-    ) -> impl Future<Output = T> + Send {
-        self.key.until(&self.device, attempt)
-    }
-
-    pub(super) fn with_session<T>(&self, work: impl FnOnce(&mut Session, &mut Env<'_>) -> T) -> T {
-        self.key.with(&self.device, work)
+    pub(super) fn new(handle: Handle, max_send_size: usize) -> Self {
+        let sink = Waiting::new(handle.device.poller().0.clone());
+        Self { handle, max_send_size, sink, flush: None }
     }
 
     /// As [`Connection::send`](super::Connection::send).
@@ -72,8 +55,31 @@ impl SendHalf {
         &self,
         message: B,
     ) -> impl Future<Output = Result<(), Failed<B>>> + Send {
-        let mut slot = Some(message);
-        self.until(move |session, env| session.send(env, &mut slot, false))
+        let (mut slot, mut waiting) = (Some(message), Waiting::new(self.handle.poller()));
+        std::future::poll_fn(
+            #[inline(always)]
+            move |cx| {
+                let sent = ready!(self.poll_send(&mut waiting, cx, &mut slot));
+                Poll::Ready(sent.map_err(|error| {
+                    Failed::new(error, slot.take().expect("a refused message is left in place"))
+                }))
+            },
+        )
+    }
+
+    #[inline(never)]
+    fn poll_send(
+        &self,
+        waiting: &mut Waiting<&PollerRef>,
+        cx: &mut Context<'_>,
+        slot: &mut Option<impl Gather>,
+    ) -> Poll<Result<()>> {
+        self.handle.poll(
+            waiting,
+            cx,
+            #[inline(always)]
+            |session, env| session.send(env, slot, false),
+        )
     }
 
     /// As [`Connection::send_copy`](super::Connection::send_copy).
@@ -93,31 +99,29 @@ impl SendHalf {
     #[inline]
     pub async fn send_copy(&self, bytes: &[u8]) -> Result<()> {
         if bytes.len() <= FRAME_SIZE {
-            return self.until(|session, env| session.send_copy(env, bytes)).await;
+            return self.handle.until(|session, env| session.send_copy(env, bytes)).await;
         }
-        self.copy_long(
-            self.until(|session, env| session.admit_copy(env, bytes.len())).await?,
-            bytes,
-        )
+        let to = self.handle.until(|session, env| session.admit_copy(env, bytes.len())).await?;
+        self.copy_long(to, bytes)
     }
 
     fn copy_long(&self, to: LongCopy, bytes: &[u8]) -> Result<()> {
-        let allocator = &self.device.pool().allocator;
+        let allocator = &self.device().pool().allocator;
         let LongCopy::IntoSocket(mut writer) = to else {
             let mut copy = allocator.take_spare_or_overflow(bytes.len())?;
             copy.extend_from_slice(bytes);
             return self.send_now(copy);
         };
         writer.write_from(bytes, allocator);
-        self.key.finish_call(&self.device, SocketCall::Write(writer));
+        self.handle.finish_call(SocketCall::Write(writer));
         Ok(())
     }
 
     /// Sends a message for which there was room a moment ago.
     #[inline]
     fn send_now(&self, message: Buffer) -> Result<()> {
-        let sent = self.with_session(|session, env| session.send(env, &mut Some(message), true));
-        Ok(sent.expect("a forced send does not wait")?)
+        let sent = self.handle.with(|session, env| session.send(env, &mut Some(message), true));
+        sent.expect("a forced send does not wait")
     }
 
     /// As [`Connection::send_batch`](super::Connection::send_batch).
@@ -141,7 +145,7 @@ impl SendHalf {
         batch: &mut Vec<B>,
     ) -> impl Future<Output = Result<()>> + Send {
         let mut alone = None;
-        self.until(move |session, env| session.send_batch(env, batch, &mut alone))
+        self.handle.until(move |session, env| session.send_batch(env, batch, &mut alone))
     }
 
     /// As [`Connection::flush`](super::Connection::flush).
@@ -161,7 +165,7 @@ impl SendHalf {
     /// Cancelling changes nothing.
     pub fn flush(&self) -> impl Future<Output = Result<()>> + Send {
         let mut flush = None;
-        self.until(move |session, env| session.flush(env, &mut flush))
+        self.handle.until(move |session, env| session.flush(env, &mut flush))
     }
 
     /// As [`Connection::shutdown`](super::Connection::shutdown).
@@ -181,7 +185,7 @@ impl SendHalf {
     /// Once it has been polled, the stream ends whether or not it is awaited to the end.
     pub fn shutdown(&self) -> impl Future<Output = Result<()>> + Send {
         let mut flush = None;
-        self.until(move |session, env| session.shutdown(env, &mut flush))
+        self.handle.until(move |session, env| session.shutdown(env, &mut flush))
     }
 
     /// The largest message that the peer takes.
@@ -191,12 +195,12 @@ impl SendHalf {
 
     /// Its device, whose pool has the buffers to send.
     pub fn device(&self) -> &Device {
-        &self.device
+        &self.handle.device
     }
 
     /// The counters of the whole connection.
     pub fn counters(&self) -> ConnectionCounters {
-        self.with_session(|session, _| session.counters())
+        self.handle.with(|session, _| session.counters())
     }
 
     #[inline]
@@ -205,8 +209,8 @@ impl SendHalf {
         cx: &mut Context<'_>,
         mut attempt: impl FnMut(&mut Session, &mut Env<'_>, &mut Option<Flush>) -> Option<T>,
     ) -> Poll<T> {
-        let Self { device, key, sink, flush, .. } = self;
-        let outcome = ready!(key.poll((device, sink), cx, |session, env| {
+        let Self { handle, sink, flush, .. } = self;
+        let outcome = ready!(handle.poll(sink, cx, |session, env| {
             session.renew(flush);
             attempt(session, env, flush)
         }));
@@ -252,7 +256,7 @@ impl Sink<Buffer> for SendHalf {
 
 impl Drop for SendHalf {
     fn drop(&mut self) {
-        self.key.release(self.device.poller(), Session::finish);
+        self.handle.release_half(Session::finish);
     }
 }
 

@@ -1,6 +1,6 @@
 use super::{
     duplex::Connection,
-    hold::Hold,
+    handle::Handle,
     path::Rail,
     transfer::{Direction, JobId, Order, Outcome},
 };
@@ -36,7 +36,7 @@ const GRACE: Duration = Duration::from_millis(100);
 /// no card can reach a dma-buf; or what broke the connection.
 #[must_use = "a transfer starts only when it is polled"]
 pub struct Transfer {
-    hold: Hold,
+    handle: Handle,
     state: State,
     deadline: Option<Instant>,
     is_overdue: bool,
@@ -114,7 +114,7 @@ impl Connection {
     /// The pairs of cards that carry its transfers now. They are made when the first needs them; until
     /// then, and where there are none, transfers are copied through the connection's own path.
     pub fn rails(&self) -> Vec<Rail> {
-        self.sender.with_session(|session, env| session.rails(env))
+        self.handle().with(|session, env| session.rails(env))
     }
 }
 
@@ -127,7 +127,7 @@ fn timed_out() -> Error {
 }
 
 impl Request {
-    fn check(&self, hold: &Hold) -> Result<()> {
+    fn check(&self, handle: &Handle) -> Result<()> {
         let Self { direction, ticket, pages, .. } = self;
         if !ticket.access.contains(direction.access()) {
             let (wanted, held) = (direction.access(), ticket.access);
@@ -139,7 +139,7 @@ impl Request {
                 format!("a range of the transfer ends at {end}, outside a lease of {len} bytes");
             return Err(Error::new(ErrorKind::OutOfBounds, message));
         }
-        hold.check_region(&self.region)
+        handle.check_region(&self.region)
     }
 
     /// The bytes to claim, and whether they are written.
@@ -147,7 +147,7 @@ impl Request {
         (Extent::Pages(self.pages.clone()), self.direction == Direction::Read)
     }
 
-    fn start(&self, hold: &Hold, claim: Claim) -> Result<JobId> {
+    fn start(&self, handle: &Handle, claim: Claim) -> Result<JobId> {
         let Self { direction, ticket, notification, .. } = *self;
         let needs_card = ticket.is_on_device || claim.memory.is_on_device;
         let order = Order {
@@ -157,9 +157,7 @@ impl Request {
             needs_card,
             notification,
         };
-        hold.key.with(&hold.device, |session, env| {
-            session.start_transfer(env, ticket.lender, order, claim)
-        })
+        handle.with(|session, env| session.start_transfer(env, ticket.lender, order, claim))
     }
 }
 
@@ -171,13 +169,13 @@ impl Transfer {
         region: &Region,
         pages: &Pages,
     ) -> Self {
-        let hold = Hold::of(connection);
-        let poller = hold.device.poller().0.clone();
-        poller.inspect(|core| hold.key.call(core, |session, _| session.add_handle()));
+        let handle = connection.handle().clone();
+        let poller = handle.device.poller().0.clone();
+        poller.inspect(|core| handle.call(core, |session, _| session.add_handle()));
         let (region, pages) = (region.clone(), pages.clone());
         let state =
             State::New(Request { direction, ticket: *ticket, region, pages, notification: None });
-        Self { hold, state, deadline: None, is_overdue: false, waiting: Waiting::new(poller) }
+        Self { handle, state, deadline: None, is_overdue: false, waiting: Waiting::new(poller) }
     }
 
     /// Has the peer's [`notification`](Connection::notification) give `value` once all the bytes are in
@@ -234,8 +232,8 @@ impl Transfer {
     pub async fn cancel(self) -> Result<Ended> {
         let mut this = self;
         if let State::Running(job) = this.state {
-            let (Hold { device, key }, mut cause) = (&this.hold, Some(cancelled()));
-            let outcome = key.until(device, |session, env| {
+            let mut cause = Some(cancelled());
+            let outcome = this.handle.until(|session, env| {
                 cause.take().into_iter().for_each(|cause| session.stop_transfer(env, job, cause));
                 session.transfer_outcome(env, job)
             });
@@ -250,13 +248,13 @@ impl Transfer {
 
     fn poll_start(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         if let State::New(request) = &self.state {
-            request.check(&self.hold)?;
+            request.check(&self.handle)?;
             if self.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
                 return Poll::Ready(Err(timed_out()));
             }
             let (extent, writes) = request.extent();
             self.state = match request.region.memory.claim(extent, writes)? {
-                Some(claim) => State::Running(request.start(&self.hold, claim)?),
+                Some(claim) => State::Running(request.start(&self.handle, claim)?),
                 None => {
                     let ((extent, writes), region) = (request.extent(), request.region.clone());
                     State::Claiming(
@@ -268,15 +266,15 @@ impl Transfer {
         }
         if let State::Claiming(request, claiming) = &mut self.state {
             let claim = ready!(claiming.as_mut().poll(cx))?;
-            self.state = State::Running(request.start(&self.hold, claim)?);
+            self.state = State::Running(request.start(&self.handle, claim)?);
         }
         Poll::Ready(Ok(()))
     }
 
     /// `None` means that the peer has not confirmed its end in time.
     fn poll_job(&mut self, cx: &mut Context<'_>, job: JobId) -> Poll<Option<Outcome>> {
-        let Self { hold: Hold { device, key }, deadline, is_overdue, waiting, .. } = self;
-        key.poll((device, waiting), cx, |session, env| {
+        let Self { handle, deadline, is_overdue, waiting, .. } = self;
+        handle.poll(waiting, cx, |session, env| {
             if !*is_overdue && deadline.is_some_and(|deadline| env.io.is_past(deadline)) {
                 (*is_overdue, *deadline) = (true, Some(env.io.now() + GRACE));
                 session.stop_transfer(env, job, timed_out());
@@ -313,7 +311,7 @@ impl Future for Transfer {
 impl Drop for Transfer {
     fn drop(&mut self) {
         let running = if let State::Running(job) = self.state { Some(job) } else { None };
-        self.hold.release(|session, env| {
+        self.handle.release(|session, env| {
             running.into_iter().for_each(|job| session.abandon_transfer(env, job, cancelled()));
         });
     }

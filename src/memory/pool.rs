@@ -247,6 +247,17 @@ impl Alloc<'_> {
     }
 }
 
+// Left to the compiler, dropping one that never waited would cost a call.
+impl Drop for Alloc<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        #[cold]
+        #[inline(never)]
+        fn leave(_: Box<Place<'_>>) {}
+        self.place.take().into_iter().for_each(leave);
+    }
+}
+
 impl Future for Alloc<'_> {
     type Output = Result<Buffer>;
 

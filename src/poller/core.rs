@@ -328,8 +328,7 @@ impl Core {
     #[cold]
     fn tick(&mut self) {
         self.io.now = Instant::now();
-        self.spin.is_patient = self.io.waiters.yielding > 0;
-        self.spin.tick(self.io.now, self.io.counters.doorbells);
+        self.spin.tick(self.io.now, self.io.counters.doorbells, self.io.waiters.yielding > 0);
         if self.io.now >= self.next_service && !self.host_asleep {
             self.service();
         } else {

@@ -52,8 +52,6 @@ pub(super) struct SpinPolicy {
     /// Since the clock was last read: a turn got somewhere, and a future has spun.
     pub progressed: bool,
     pub has_spun: bool,
-    /// A waiter yields between turns, and so spins for [`PATIENCE`] windows, at as many times the price.
-    pub is_patient: bool,
     /// The count of doorbells at that time. Posting is a reason to spin too.
     doorbells: u64,
     last_tick: Instant,
@@ -77,7 +75,6 @@ impl SpinPolicy {
             timed_out: false,
             progressed: false,
             has_spun: false,
-            is_patient: false,
             doorbells: 0,
             last_tick: now,
             last_active: now,
@@ -88,7 +85,9 @@ impl SpinPolicy {
         }
     }
 
-    pub fn tick(&mut self, now: Instant, doorbells: u64) {
+    /// It `is_patient` while a waiter yields between turns: it then spins for [`PATIENCE`] windows, at
+    /// as many times the price.
+    pub fn tick(&mut self, now: Instant, doorbells: u64, is_patient: bool) {
         self.last_tick = now;
         if self.is_active(doorbells) {
             if std::mem::take(&mut self.has_spun) {
@@ -96,7 +95,7 @@ impl SpinPolicy {
             }
             (self.progressed, self.doorbells, self.last_active) = (false, doorbells, now);
         }
-        let windows = if self.is_patient && self.is_adaptive() { PATIENCE } else { 1 };
+        let windows = if is_patient && self.is_adaptive() { PATIENCE } else { 1 };
         self.timed_out = now - self.last_active >= self.window * windows;
         if self.timed_out && std::mem::take(&mut self.has_spun) {
             self.balance = (self.balance - PAID * windows as i32).max(-PAID * windows as i32);
@@ -167,7 +166,7 @@ mod tests {
             let began = now;
             while policy.may_spin(0) && (starved || now - began < gap) {
                 (now, spun, policy.has_spun) = (now + step, spun + step.as_secs_f64(), true);
-                policy.tick(now, 0);
+                policy.tick(now, 0, false);
             }
             let left = if starved { gap } else { gap.saturating_sub(now - began) };
             if !left.is_zero() {
@@ -176,7 +175,7 @@ mod tests {
                 policy.on_wake_up();
             }
             (policy.progressed, policy.has_spun) = (true, left.is_zero());
-            policy.tick(now, 0);
+            policy.tick(now, 0, false);
         }
         spun / (now - start).as_secs_f64()
     }

@@ -247,18 +247,6 @@ impl<P: Borrow<Shared>> Waiting<P> {
         self.ticket.waiter.is_some_and(is_parked)
     }
 
-    /// Makes one attempt that registers for nothing, unless it has waited or its task is due to yield.
-    #[inline(always)]
-    pub fn try_now<T>(&mut self, attempt: impl FnOnce(&mut Core) -> Option<T>) -> Option<T> {
-        if self.ticket.waiter.is_some() {
-            return None;
-        }
-        self.poller.borrow().with(
-            #[inline(always)]
-            |core| (core.io.budget > 1 && core.spend_budget()).then(|| attempt(core))?,
-        )
-    }
-
     /// Makes one attempt for a waker that has no task, but does its work when it is woken. So it
     /// neither turns the poller nor spins. It must wait [in the background](Self::in_background).
     pub fn listen(&mut self, waker: &Waker, attempt: impl FnOnce(&mut Core) -> Listening) {

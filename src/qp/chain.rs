@@ -41,7 +41,7 @@ unsafe impl<B: Gather> Staged for B {
         chain.gather(self, Verb::Send, 0, 0)
     }
 
-    #[inline]
+    #[inline(always)]
     fn keep(self, keeper: &mut Keeper<'_>) {
         keeper.buffers(self);
     }

@@ -26,7 +26,7 @@ pub(crate) struct Envelope {
 
 impl Envelope {
     #[inline]
-    pub(super) fn of(completion: &Completion) -> Self {
+    pub(crate) fn of(completion: &Completion) -> Self {
         Self {
             len: completion.len,
             immediate: completion.immediate,
@@ -41,6 +41,12 @@ impl Envelope {
     pub(crate) fn immediate(&self) -> Option<u32> {
         (u32::from(self.flags) & Completion::HAS_IMMEDIATE != 0)
             .then(|| u32::from_be(self.immediate))
+    }
+
+    /// Likewise, unless it came with a WRITE.
+    #[inline]
+    pub(crate) fn immediate_of_send(&self) -> Option<u32> {
+        self.immediate().filter(|_| self.written().is_none())
     }
 
     #[inline]

@@ -39,13 +39,19 @@ pub(crate) struct Keeper<'a> {
     pub(super) end: u64,
     /// The device has copied the payload, so its buffers are not needed.
     pub(super) is_copied: bool,
+    /// No later request has kept anything. Only a cancelled one comes out of order.
+    pub(super) is_last: bool,
 }
 
 impl Keeper<'_> {
     #[inline(always)]
     pub fn buffers(&mut self, buffers: impl Gather) {
         if !self.is_copied {
-            buffers.into_each(&mut |buffer| insert(&mut self.kept.buffers, self.end, buffer));
+            let (ring, end) = (&mut self.kept.buffers, self.end);
+            buffers.into_each(&mut |buffer| match self.is_last {
+                true => ring.push_back((end, buffer)),
+                false => insert(ring, end, buffer),
+            });
         }
     }
 
@@ -66,16 +72,7 @@ impl Keeper<'_> {
     }
 }
 
-/// Only a cancelled request comes out of order.
-#[inline(always)]
+#[inline(never)]
 fn insert<T>(ring: &mut Fifo<(u64, T)>, end: u64, value: T) {
-    #[cold]
-    fn insert_in_order<T>(ring: &mut Fifo<(u64, T)>, end: u64, value: T) {
-        ring.insert(ring.partition_point(|entry| entry.0 <= end), (end, value));
-    }
-    if ring.back().is_none_or(|last| last.0 <= end) {
-        ring.push_back((end, value));
-    } else {
-        insert_in_order(ring, end, value);
-    }
+    ring.insert(ring.partition_point(|entry| entry.0 <= end), (end, value));
 }

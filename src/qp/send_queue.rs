@@ -162,6 +162,8 @@ impl SendQueue {
     ) -> Result<Result<bool, Error>, Refusal> {
         let (mut room, Staging { sges, limits, bytes, .. }) =
             ([MaybeUninit::uninit()], &mut self.chain);
+        // It is empty already, and the compiler now knows.
+        sges.clear();
         let (requests, sges) = Chain::fill(&mut room, sges, limits, bytes, request)?;
         self.queued += 1;
         let is_copied = may_skip_signal
@@ -209,10 +211,11 @@ impl SendQueue {
     }
 
     /// Holds on to what `staged` names until the first `end` requests have ended.
-    #[inline]
+    #[inline(always)]
     pub(super) fn keep(&mut self, end: u64, is_copied: bool, staged: impl Staged) {
         if end > self.succeeded {
-            staged.keep(&mut Keeper { kept: &mut self.kept, end, is_copied });
+            let is_last = end == self.queued;
+            staged.keep(&mut Keeper { kept: &mut self.kept, end, is_copied, is_last });
         }
     }
 

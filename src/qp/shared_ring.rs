@@ -1,7 +1,7 @@
 //! A shared receive queue: one ring of pool buffers for many queue pairs.
 
 use super::{
-    envelope::{Arrival, Envelope},
+    envelope::Envelope,
     ring::{self, Refill, RingSettings},
 };
 use crate::{
@@ -10,6 +10,7 @@ use crate::{
     buffers::Buffer,
     fabric::{Completion, ReceiveRequest, ReceiveTarget, SharedQueueId, Status},
     poller::{Io, QueueEvent, QueueKind, Tag, Target},
+    sync::unlikely,
 };
 use slab::Slab;
 use std::mem::ManuallyDrop;
@@ -129,7 +130,7 @@ impl SharedRing {
         &mut self,
         io: &mut Io,
         completion: &Completion,
-    ) -> Option<(u32, Option<Arrival>)> {
+    ) -> Option<(u32, Option<Buffer>)> {
         let mut buffer = self.posted.try_remove(completion.id.place() as usize)?;
         let member = match self.members[..] {
             [(number, token)] => (number == completion.queue_number).then_some(token),
@@ -139,13 +140,13 @@ impl SharedRing {
             }
         };
         if member.is_none() || completion.status != Status::SUCCESS {
+            unlikely();
             self.repost(io, buffer);
             return Some((member?, None));
         }
-        let envelope = Envelope::of(completion);
-        buffer.set_received(envelope.received_len());
+        buffer.set_received(Envelope::of(completion).received_len());
         io.counters.receives += 1;
-        Some((member?, Some(Arrival { buffer, envelope })))
+        Some((member?, Some(buffer)))
     }
 
     /// Notes that a message waits in a member's inbox, and so is not replaced yet.

@@ -1,6 +1,6 @@
 //! Posting to the send queue, and the futures of what was posted.
 
-use super::{Connected, QueuePair, Request, RequestOn, Transport, pair::Handle};
+use super::{Connected, QueuePair, Request, RequestOn, Transport, pair::Handle, sends::Outcome};
 use crate::{
     Error, Failed, Result,
     buffers::Gather,
@@ -229,8 +229,7 @@ enum State {
     Yielding(u64),
     /// The requests have ended when this many of the queue's have.
     Pending(u64),
-    /// With the number of requests that succeeded first.
-    Failed(Error, usize),
+    Refused(Error),
 }
 
 impl<'a, V: Staged> Submitted<'a, V> {
@@ -247,7 +246,7 @@ impl<'a, V: Staged> Submitted<'a, V> {
         let (pair, io) = handle.key.pair(core);
         // SAFETY: the future holds the requests until they end, or else hands them over.
         if let Err(error) = unsafe { pair.sends.post(&mut pair.qp, io, requests) } {
-            return State::Failed(error, 0);
+            return State::Refused(error);
         }
         let end = pair.qp.sends.queued();
         if pair.qp.sends.outstanding() > 0 {
@@ -269,33 +268,37 @@ impl<'a, V: Staged> Submitted<'a, V> {
 
     #[inline(always)]
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<V, Failed<V>>> {
-        if !matches!(*self.state, State::Succeeded) {
-            ready!(self.poll_pending(cx));
-        }
+        let outcome = match *self.state {
+            State::Succeeded => Ok(()),
+            _ => ready!(self.poll_pending(cx)),
+        };
+        self.state = ManuallyDrop::new(State::Done);
         let requests = self.requests.take().expect("polled after it was ready");
-        Poll::Ready(match std::mem::replace(&mut *self.state, State::Done) {
-            State::Failed(error, succeeded) => Err(Failed::new(error, requests).after(succeeded)),
-            _ => Ok(requests),
+        Poll::Ready(match outcome {
+            Ok(()) => Ok(requests),
+            Err((error, succeeded)) => Err(Failed::new(error, requests).after(succeeded)),
         })
     }
 
     #[inline(never)]
-    fn poll_pending(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+    fn poll_pending(&mut self, cx: &mut Context<'_>) -> Poll<Outcome> {
         let Self { pair: handle, requests, state, ticket } = self;
-        if let State::Yielding(end) = **state {
-            **state = State::Pending(end);
-            cx.waker().wake_by_ref();
-            return Poll::Pending;
-        }
-        let State::Pending(end) = **state else { return Poll::Ready(()) };
+        let end = match std::mem::replace(&mut **state, State::Done) {
+            State::Done | State::Succeeded => return Poll::Ready(Ok(())),
+            State::Refused(error) => return Poll::Ready(Err((error, 0))),
+            State::Yielding(end) => {
+                **state = State::Pending(end);
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            State::Pending(end) => end,
+        };
+        **state = State::Pending(end);
         let count = requests.as_ref().map_or(0, V::count);
-        let outcome = ready!(handle.poller().poll_until(cx, ticket, |core| {
+        handle.poller().poll_until(cx, ticket, |core| {
             let (pair, io) = handle.key.pair(core);
             pair.sends.outcome(&pair.qp, io, end, count)
-        }));
-        **state = outcome
-            .map_or_else(|(error, count)| State::Failed(error, count), |()| State::Succeeded);
-        Poll::Ready(())
+        })
     }
 
     #[cold]

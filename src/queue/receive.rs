@@ -1,13 +1,15 @@
 //! Receiving from a ring or a shared queue.
 
-use super::{QueuePair, Received, Transport, received::unwrap_arrival, state::Pair};
+use super::{QueuePair, Received, Transport, received::unwrap_arrival};
 use crate::{
-    Error, Result,
+    Result,
     buffers::Buffer,
-    poller::{Core, Io, PollerRef, Waiting},
+    poller::{Core, PollerRef, Waiting},
+    qp::Arrival,
 };
 use futures_core::{FusedStream, Stream};
 use std::{
+    borrow::Borrow,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
@@ -32,7 +34,8 @@ impl<T: Transport> QueuePair<T> {
     /// Cancelling loses no message.
     #[inline]
     pub fn recv(&self) -> impl Future<Output = Result<Received<Buffer, T::Source>>> + Send + Unpin {
-        self.handle.poller().until(|core| self.attempt_recv(core))
+        let mut waiting = Waiting::new(self.handle.poller());
+        std::future::poll_fn(move |cx| self.poll_recv(&mut waiting, cx))
     }
 
     /// Like [`recv`](Self::recv), but `None` if one turn of the poller brings no message.
@@ -40,13 +43,15 @@ impl<T: Transport> QueuePair<T> {
     /// # Errors
     /// As for [`recv`](Self::recv).
     pub fn try_recv(&self) -> Result<Option<Received<Buffer, T::Source>>> {
-        let found = self.handle.poller().with(|core| {
-            self.attempt_recv(core).or_else(|| {
+        let mut slot = None;
+        let outcome = self.handle.poller().with(|core| {
+            self.attempt_recv(core, &mut slot).or_else(|| {
                 core.turn();
-                self.attempt_recv(core)
+                self.attempt_recv(core, &mut slot)
             })
         });
-        found.transpose()
+        outcome.transpose()?;
+        Ok(slot.map(|arrival| unwrap_arrival::<T>(arrival, &self.handle.local.address)))
     }
 
     /// Waits for a message, then appends all that have arrived, up to `limit`, under one lock.
@@ -77,7 +82,7 @@ impl<T: Transport> QueuePair<T> {
             let unwrap = |arrival| unwrap_arrival::<T>(arrival, &self.handle.local.address);
             self.handle.key.read(core, |pair, io| {
                 match pair.qp.take_arrivals(io, limit, messages, unwrap) {
-                    0 if limit > 0 => (0, wait_for_arrival(pair, io).map(Err)),
+                    0 if limit > 0 => (0, pair.wait_for_arrival(io).map(Err)),
                     count => (count, Some(Ok(count))),
                 }
             })
@@ -106,15 +111,29 @@ impl<T: Transport> QueuePair<T> {
     }
 
     #[inline(always)]
-    fn attempt_recv(&self, core: &mut Core) -> Option<Result<Received<Buffer, T::Source>>> {
+    fn poll_recv(
+        &self,
+        waiting: &mut Waiting<impl Borrow<PollerRef>>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Received<Buffer, T::Source>>> {
+        let mut slot = None;
+        ready!(waiting.poll(
+            cx,
+            #[inline(always)]
+            |core| self.attempt_recv(core, &mut slot)
+        ))?;
+        let arrival = slot.expect("a receive that succeeds has a message");
+        Poll::Ready(Ok(unwrap_arrival::<T>(arrival, &self.handle.local.address)))
+    }
+
+    #[inline(always)]
+    fn attempt_recv(&self, core: &mut Core, slot: &mut Option<Arrival>) -> Option<Result<()>> {
         self.handle.key.read(
             core,
             #[inline(always)]
-            |pair, io| match pair.qp.next_arrival(io) {
-                Some(arrival) => {
-                    (1, Some(Ok(unwrap_arrival::<T>(arrival, &self.handle.local.address))))
-                }
-                None => (0, wait_for_arrival(pair, io).map(Err)),
+            |pair, io| match pair.qp.take_arrival(io, slot) {
+                true => (1, Some(Ok(()))),
+                false => (0, pair.wait_for_arrival(io).map(Err)),
             },
         )
     }
@@ -138,7 +157,7 @@ impl<T: Transport> Stream for Messages<T> {
         if *ended {
             return Poll::Ready(None);
         }
-        let next = ready!(waiting.poll(cx, |core| pair.attempt_recv(core)));
+        let next = ready!(pair.poll_recv(waiting, cx));
         *ended = next.is_err();
         Poll::Ready(Some(next))
     }
@@ -148,11 +167,4 @@ impl<T: Transport> FusedStream for Messages<T> {
     fn is_terminated(&self) -> bool {
         self.ended
     }
-}
-
-/// Has the future that is being polled wait for a message, unless none can come.
-#[inline]
-fn wait_for_arrival(pair: &mut Pair, io: &mut Io) -> Option<Error> {
-    io.waiters.register(&mut pair.readers);
-    pair.qp.end_of_arrivals()
 }

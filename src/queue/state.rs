@@ -9,7 +9,7 @@ use crate::{
         Core, DEFAULT_PATIENCE, Flow, Io, Key, Linger, Owner, OwnerId, QueueEvent, QueueKind,
         Target, WaitList, WaitQueue,
     },
-    qp::{Arrival, QueuePair, QueueSettings, ReceiveId, RingSettings, SharedRing},
+    qp::{Arrival, Envelope, QueuePair, QueueSettings, ReceiveId, RingSettings, SharedRing},
 };
 use slab::Slab;
 use std::collections::VecDeque;
@@ -73,6 +73,13 @@ impl Pair {
         if self.qp.failure().is_some() {
             io.waiters.notify(&mut self.watchers);
         }
+    }
+
+    /// Has the future that is being polled wait for a message, unless none can come.
+    #[inline]
+    pub fn wait_for_arrival(&mut self, io: &mut Io) -> Option<Error> {
+        io.waiters.register(&mut self.readers);
+        self.qp.end_of_arrivals()
     }
 
     pub fn fail(&mut self, io: &mut Io, cause: Error) {
@@ -296,11 +303,11 @@ impl Queues {
     #[inline(never)]
     fn complete_shared(&mut self, io: &mut Io, index: u32, completion: &Completion) {
         let shared = &mut self.shared[index as usize];
-        let Some((member, arrival)) = shared.ring.complete(io, completion) else { return };
+        let Some((member, buffer)) = shared.ring.complete(io, completion) else { return };
         let pair = &mut self.pairs[member as usize];
-        match arrival {
-            Some(arrival) => {
-                pair.qp.push_arrival(arrival);
+        match buffer {
+            Some(buffer) => {
+                pair.qp.push_arrival(Arrival { buffer, envelope: Envelope::of(completion) });
                 pair.received.count(std::slice::from_ref(completion));
                 shared.ring.note_unread();
                 shared.with_messages.extend((!pair.listed).then_some(member));

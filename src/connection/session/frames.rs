@@ -9,7 +9,7 @@ use crate::{
     Result,
     buffers::Buffer,
     fabric::Completion,
-    proto::connection::{Frame, Header, Violation},
+    proto::connection::{Budget, Frame, Header, Violation},
     qp::Arrival,
 };
 
@@ -26,30 +26,43 @@ impl Session {
         let count = path.main.complete(env.io, completions);
         let mut leaves_work =
             path.main.arrivals() == 0 || !path.main.is_ready() || path.pacing.is_some();
-        while let Some(arrival) = self.path_in(slot).and_then(|path| path.main.next_arrival(env.io))
+        while let Some(Arrival { buffer, envelope }) =
+            self.path_in(slot).and_then(|path| path.main.next_arrival(env.io))
         {
-            leaves_work |= self.on_arrival(env, slot, arrival);
+            leaves_work |= self.on_arrival(env, slot, buffer, envelope.immediate_of_send());
         }
         (count, leaves_work)
     }
 
     /// Takes a queue pair's frame, and says whether that has left anything for [`Self::progress`].
     #[inline(always)]
-    pub fn on_arrival(&mut self, env: &mut Env<'_>, slot: u8, mut arrival: Arrival) -> bool {
-        let Some(path) = self.active.as_mut().filter(|path| path.slot == slot) else {
-            return self.on_unusual_arrival(env, slot, arrival);
+    pub fn on_arrival(
+        &mut self,
+        env: &mut Env<'_>,
+        slot: u8,
+        frame: Buffer,
+        immediate: Option<u32>,
+    ) -> bool {
+        let Some(path) = self.active.as_ref().filter(|path| path.slot == slot) else {
+            return self.on_unusual_arrival(env, slot, frame, immediate);
         };
-        let level = path.level(env, self.receiver.window.promised());
+        let receives = &mut env.shared.receives[self.place];
+        let level = path.level(receives, self.receiver.window.promised());
         if self.failure.is_some() || env.shared.is_short || path.supply.is_low(level.posted) {
-            return self.on_unusual_arrival(env, slot, arrival);
+            return self.on_unusual_arrival(env, slot, frame, immediate);
         }
-        let bits = path.take_header(&mut arrival);
-        if path.supply.shortfall(level, 0).is_some() && !self.is_starved {
-            // Refilling can wait until the reader has its message.
+        let needs_refill = path.supply.shortfall(level, 0).is_some();
+        let outcome = match immediate
+            .filter(|_| !path.is_plain)
+            .and_then(Header::credits_of_message)
+        {
+            Some(credits) => self.on_message(&mut receives.budget, Frame::Message, credits, frame),
+            None => self.decode_frame(env, frame, immediate).map(|()| true),
+        };
+        if needs_refill && !self.is_starved {
+            // That can wait until the reader has its message.
             self.run_soon(env);
         }
-        let outcome =
-            bits.map_err(Into::into).and_then(|bits| self.on_frame(env, bits, arrival.buffer));
         env.io.waiters.notify(&mut self.readers);
         outcome.unwrap_or_else(|error| {
             self.fail(env, error);
@@ -59,23 +72,26 @@ impl Session {
 
     /// Takes a frame whose buffer goes straight back into the ring.
     #[cold]
-    fn on_unusual_arrival(&mut self, env: &mut Env<'_>, slot: u8, mut arrival: Arrival) -> bool {
+    fn on_unusual_arrival(
+        &mut self,
+        env: &mut Env<'_>,
+        slot: u8,
+        mut frame: Buffer,
+        immediate: Option<u32>,
+    ) -> bool {
         let is_active = self.active.as_ref().is_some_and(|path| path.slot == slot);
         let Some(path) = self.path_in(slot) else { return false };
-        let header = path.take_header(&mut arrival).and_then(Header::decode);
+        let header = path.take_header(&mut frame, immediate).and_then(Header::decode);
         let outcome = match header {
             _ if self.failure.is_some() => Ok(()),
-            Ok(header) if is_active => self.copy_frame(env, header, &arrival.buffer),
-            Ok(Header { frame: Frame::Resume, .. }) => {
-                self.on_step(env, Way::Queue(slot), &arrival.buffer)
-            }
+            Ok(header) if is_active => self.copy_frame(env, header, &frame),
+            Ok(Header { frame: Frame::Resume, .. }) => self.on_step(env, Way::Queue(slot), &frame),
             Ok(_) => Err(Violation("a frame on a path that does not carry the connection").into()),
             Err(violation) => Err(violation.into()),
         };
-        self.path_in(slot)
-            .into_iter()
-            .zip([arrival.buffer])
-            .for_each(|(path, frame)| path.repost(env, frame));
+        if let Some(path) = self.path_in(slot) {
+            path.repost(env, frame);
+        }
         env.io.waiters.notify(&mut self.readers);
         outcome.unwrap_or_else(|error| self.fail(env, error));
         true
@@ -114,7 +130,7 @@ impl Session {
             _ if !self.reads_stream || frame == Frame::Ping => return Ok(false),
             Frame::Message | Frame::Pack => {
                 self.receiver.check_coming(frame, payload.len())?;
-                return self.on_message(env, frame, credits, payload);
+                return self.on_message(env.budget(self.place), frame, credits, payload);
             }
             Frame::Fragment => {
                 self.on_credits(credits)?;
@@ -129,30 +145,28 @@ impl Session {
     }
 
     #[inline(always)]
-    fn on_frame(&mut self, env: &mut Env<'_>, bits: u32, payload: Buffer) -> Result<bool> {
-        match Header::credits_of_message(bits) {
-            Some(credits) => self.on_message(env, Frame::Message, credits, payload),
-            None => self.decode_frame(env, bits, payload).map(|()| true),
-        }
-    }
-
-    #[inline(always)]
     fn on_message(
         &mut self,
-        env: &mut Env<'_>,
+        budget: &mut Budget,
         frame: Frame,
         credits: u16,
         payload: Buffer,
     ) -> Result<bool> {
         self.on_credits(credits)?;
-        self.receiver.keep(frame, payload, env.budget(self.place))?;
+        self.receiver.keep(frame, payload, budget)?;
         let is_usual = self.phase == Phase::Held && self.carrier != Carrier::None;
         Ok(self.sender.is_busy() || self.receiver.is_out_of_credits() || !is_usual)
     }
 
     #[inline(never)]
-    fn decode_frame(&mut self, env: &mut Env<'_>, bits: u32, payload: Buffer) -> Result<()> {
-        let Header { frame, credits } = Header::decode(bits)?;
+    fn decode_frame(
+        &mut self,
+        env: &mut Env<'_>,
+        mut payload: Buffer,
+        immediate: Option<u32>,
+    ) -> Result<()> {
+        let Some(path) = &mut self.active else { return Ok(()) };
+        let Header { frame, credits } = Header::decode(path.take_header(&mut payload, immediate)?)?;
         self.on_credits(credits)?;
         match self.receiver.keeps(frame) {
             true => Ok(self.receiver.keep(frame, payload, env.budget(self.place))?),
@@ -163,7 +177,7 @@ impl Session {
     /// Credits are good only on the path that they came on.
     #[inline(always)]
     fn on_credits(&mut self, credits: u16) -> Result<(), Violation> {
-        if self.carrier == Carrier::None { Ok(()) } else { self.sender.on_credits(credits) }
+        self.sender.on_credits(if self.carrier == Carrier::None { 0 } else { credits })
     }
 
     fn on_other_frame(&mut self, env: &mut Env<'_>, frame: Frame, payload: &[u8]) -> Result<()> {

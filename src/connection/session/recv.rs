@@ -1,47 +1,33 @@
 //! Handing messages to the program.
 
 use super::{super::resources::Env, state::Session};
-use crate::{Result, buffers::Buffer, proto::connection::Next};
+use crate::{Result, buffers::Buffer, proto::connection::Next, sync::fill};
 
 /// A reader that hands replies to other tasks lets them run after so many. Their next requests then
 /// keep the peer busy while it goes on, where one large batch would have each end wait for the other.
 const REPLIES_A_RUN: u64 = 32;
 
 impl Session {
-    /// The next message, or `None` at the end. Without an outcome, the future that is being polled
-    /// waits.
+    /// Puts the next message into the empty `slot`, or leaves that empty at the end. Without an outcome,
+    /// the future that is being polled waits.
+    ///
+    /// A buffer that is returned is moved several times, and each move of a value that was just written
+    /// stalls the core.
     #[inline(always)]
-    pub fn recv(&mut self, env: &mut Env<'_>) -> Option<Result<Option<Buffer>>> {
-        let message = match self.receiver.next(env.budget(self.place)) {
-            Next::Message(message) => message,
-            Next::Nothing => {
-                env.io.waiters.register(&mut self.readers);
-                return None;
-            }
-            other => return self.recv_other(env, other),
-        };
-        self.on_read(env, 1, message.len());
-        self.check_run(env);
-        Some(Ok(Some(message)))
+    pub fn recv(&mut self, env: &mut Env<'_>, slot: &mut Option<Buffer>) -> Option<Result<()>> {
+        if self.receiver.is_idle() {
+            env.io.waiters.register(&mut self.readers);
+            return None;
+        }
+        fill(slot, self.receiver.take_at_hand(env.budget(self.place)));
+        let Some(message) = slot else { return self.recv_other(env, slot) };
+        self.on_message_read(env, message.len());
+        Some(Ok(()))
     }
 
-    #[inline]
-    pub fn is_amid_pack(&mut self) -> bool {
-        self.receiver.open_pack().is_some()
-    }
-
-    /// The next message, if it [is amid a pack](Self::is_amid_pack).
     #[inline(always)]
-    pub fn recv_packed(&mut self, env: &mut Env<'_>) -> Option<Buffer> {
-        let message = self.receiver.open_pack()?.take();
-        self.counters.messages_received += 1;
-        self.counters.bytes_received += message.len() as u64;
-        self.check_run(env);
-        Some(message)
-    }
-
-    #[inline]
-    fn check_run(&mut self, env: &mut Env<'_>) {
+    fn on_message_read(&mut self, env: &mut Env<'_>, len: usize) {
+        self.on_read(env, 1, len);
         if self.counters.messages_received.is_multiple_of(REPLIES_A_RUN) {
             self.end_run(env);
         }
@@ -58,9 +44,9 @@ impl Session {
     }
 
     #[inline(never)]
-    fn recv_other(&mut self, env: &mut Env<'_>, next: Next) -> Option<Result<Option<Buffer>>> {
-        let message = match next {
-            Next::Message(message) => message,
+    fn recv_other(&mut self, env: &mut Env<'_>, slot: &mut Option<Buffer>) -> Option<Result<()>> {
+        match self.receiver.take_other(env.budget(self.place)) {
+            Next::Small(message) => self.on_message_read(env, slot.insert(message).len()),
             Next::Large(message) => {
                 self.update_charges(env);
                 let fetches = &self.receiver.fetches;
@@ -70,18 +56,17 @@ impl Session {
                     // Fetching goes on while the reader is busy with this one.
                     self.progress(env, false);
                 }
-                message
+                self.on_read(env, 1, slot.insert(message).len());
             }
-            Next::End => return Some(Ok(None)),
+            Next::End => return Some(Ok(())),
             Next::Broken => return self.failure.clone().map(Err),
-            Next::Fetching | Next::Nothing => return self.wait(env),
-        };
-        self.on_read(env, 1, message.len());
-        Some(Ok(Some(message)))
+            Next::Fetching => return self.wait(env, slot),
+        }
+        Some(Ok(()))
     }
 
     /// Waits for the rest of a large message.
-    fn wait(&mut self, env: &mut Env<'_>) -> Option<Result<Option<Buffer>>> {
+    fn wait(&mut self, env: &mut Env<'_>, slot: &mut Option<Buffer>) -> Option<Result<()>> {
         env.io.waiters.register(&mut self.readers);
         let is_fetching = self.active.as_ref().is_some_and(|path| path.is_fetching());
         if is_fetching && !self.receiver.fetches.is_filling() {
@@ -92,7 +77,7 @@ impl Session {
         }
         // That may have read the socket.
         if self.receiver.fetches.has_complete() {
-            return self.recv(env);
+            return self.recv(env, slot);
         }
         self.failure.clone().map(Err)
     }
@@ -112,11 +97,12 @@ impl Session {
                 self.on_read(env, messages.len() - count, bytes);
                 continue;
             }
-            match self.recv(env) {
-                Some(Ok(Some(message))) => messages.push(message),
+            let mut slot = None;
+            match (self.recv(env, &mut slot), slot) {
+                (_, Some(message)) => messages.push(message),
                 // An error or the end comes again in the next call.
                 _ if count > before => break,
-                outcome => return outcome.map(|end| end.map(|_| 0)),
+                (outcome, _) => return outcome.map(|end| end.map(|()| 0)),
             }
         }
         Some(Ok(messages.len() - before))

@@ -5,7 +5,7 @@ use super::{
     state::{Carrier, Session},
 };
 use crate::{
-    Failed, Result,
+    Result,
     buffers::Gather,
     copy::copy_slice,
     proto::connection::{Frame, Header, Shape},
@@ -39,34 +39,51 @@ impl Session {
         None
     }
 
-    /// Takes the message in `slot`, if there is room or `forced`.
-    #[inline]
-    pub fn send<B: Gather>(
+    /// Takes the message in `slot`, if there is room or `forced`. One that it refuses stays there.
+    #[inline(always)]
+    pub fn send(
         &mut self,
         env: &mut Env<'_>,
-        slot: &mut Option<B>,
+        slot: &mut Option<impl Gather>,
         forced: bool,
-    ) -> Option<Result<(), Failed<B>>> {
+    ) -> Option<Result<()>> {
         let message = slot.as_ref().expect("a send is not polled after it was ready");
         let shape = match self.sender.measure(message) {
             Ok(shape) => shape,
-            Err(error) => return Some(Err(Failed::new(error, slot.take()?))),
+            Err(error) => return Some(Err(error)),
         };
         if let Some(room) = self.sender.pack_room(shape.len) {
             message.copy_to(room);
             *slot = None;
+        } else if !self.may_post(env, shape) {
+            return self.send_behind_others(env, slot, shape, forced);
+        } else if self.burst.is_alone(env.io.turns()) {
+            self.post(env, slot);
         } else {
-            match self.ready(env) {
-                None if !forced => {
-                    self.relieve_pool_of(env, slot);
-                    return None;
-                }
-                Some(Err(error)) => return Some(Err(Failed::new(error, slot.take()?))),
-                _ => {}
-            }
-            let is_alone = self.is_alone(env);
-            self.take_message(env, slot.take()?, shape, is_alone);
+            self.enqueue(env, slot.take()?, shape, false);
         }
+        self.count_sent(1, shape.len);
+        Some(Ok(()))
+    }
+
+    #[cold]
+    fn send_behind_others(
+        &mut self,
+        env: &mut Env<'_>,
+        slot: &mut Option<impl Gather>,
+        shape: Shape,
+        forced: bool,
+    ) -> Option<Result<()>> {
+        match self.ready(env) {
+            None if !forced => {
+                self.relieve_pool_of(env, slot);
+                return None;
+            }
+            refused @ Some(Err(_)) => return refused,
+            _ => {}
+        }
+        let is_alone = self.is_alone(env);
+        self.enqueue(env, slot.take()?, shape, is_alone);
         self.count_sent(1, shape.len);
         Some(Ok(()))
     }
@@ -136,7 +153,7 @@ impl Session {
         });
         Some(buffer.and_then(|mut buffer| {
             buffer.extend_from_slice(bytes);
-            Ok(self.send(env, &mut Some(buffer), true).expect("a forced send does not wait")?)
+            self.send(env, &mut Some(buffer), true).expect("a forced send does not wait")
         }))
     }
 
@@ -213,17 +230,30 @@ impl Session {
         shape: Shape,
         is_alone: bool,
     ) {
-        let fits = shape.whole && shape.is_registered && !env.shared.is_short;
-        let has_room =
-            self.carrier == Carrier::Queue && self.active.as_ref().is_some_and(QueuePath::has_room);
-        if !(is_alone && fits && has_room && self.sender.may_send_alone()) {
-            return self.enqueue(env, message, shape, is_alone);
+        match is_alone && self.may_post(env, shape) {
+            true => self.post(env, &mut Some(message)),
+            false => self.enqueue(env, message, shape, is_alone),
         }
+    }
+
+    /// Whether a message could go to a queue pair as it is, with a credit and nothing ahead of it.
+    #[inline(always)]
+    fn may_post(&self, env: &Env<'_>, shape: Shape) -> bool {
+        self.carrier == Carrier::Queue
+            && self.sender.may_send_alone()
+            && self.active.as_ref().is_some_and(QueuePath::has_room)
+            && (shape.whole && shape.is_registered && !env.shared.is_short)
+    }
+
+    #[inline(always)]
+    fn post(&mut self, env: &mut Env<'_>, slot: &mut Option<impl Gather>) {
         let header = Header { frame: Frame::Message, credits: self.grant(env) };
-        let Some(path) = &mut self.active else { return };
+        let (Some(path), Some(message)) = (&mut self.active, &*slot) else { return };
         let request = path.main.sends.queued() + 1;
-        self.sender.send_alone(request, &message);
-        path.post_now(env.io, header, message);
+        self.sender.send_alone(request, message);
+        if let Some(message) = slot.take() {
+            path.post_now(env.io, header, message);
+        }
         self.sender.on_sent_alone(request, path.main.sends.succeeded());
         self.burst.resume();
     }

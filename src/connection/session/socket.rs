@@ -6,7 +6,7 @@
 use super::{
     super::{
         resources::Env,
-        stream::{Reader, SocketCall},
+        stream::{Reader, SocketCall, Stream},
         token::Token,
     },
     state::{Carrier, Phase, Session},
@@ -14,17 +14,15 @@ use super::{
 use crate::{Error, Result, fabric::Interest, proto::connection::Header};
 
 impl Session {
-    /// Gives a future the call that is due, or that could end its wait.
-    #[inline]
-    pub fn lend_call(&mut self, is_waiting: bool, call: &mut Option<SocketCall>) {
-        if self.carrier == Carrier::Stream
-            && let Some(stream) = &mut self.stream
-        {
-            *call = stream.is_due.then(|| stream.lend_writer()).flatten();
-            if is_waiting && call.is_none() {
-                *call = stream.lend_reader();
-            }
-        }
+    /// Gives a future the call that is due, or that could end its wait. Says whether there is one.
+    #[inline(always)]
+    pub fn lend_call(&mut self, is_waiting: bool, call: &mut Option<SocketCall>) -> bool {
+        let is_wanted = |stream: &&mut Stream| is_waiting || stream.is_due;
+        self.carrier == Carrier::Stream
+            && self.stream.as_deref_mut().filter(is_wanted).is_some_and(|stream| {
+                *call = stream.lend_call(is_waiting);
+                call.is_some()
+            })
     }
 
     /// Takes what a call has done, and says whether that has left work.

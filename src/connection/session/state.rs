@@ -214,8 +214,14 @@ impl Session {
         self.queue_paths().find(|path| path.slot == slot)
     }
 
-    pub fn rail_in(&mut self, slot: u8) -> Option<&mut QueuePair> {
-        self.transfers.as_mut()?.rail_in(slot)
+    /// The queue pair that a completion or an event is of.
+    pub fn queue_pair(&mut self, token: Token) -> Option<&mut QueuePair> {
+        match token {
+            Token::Main(id) => Some(&mut self.path_in(id.slot)?.main),
+            Token::Bulk(id) => Some(&mut self.path_in(id.slot)?.bulk.as_mut()?.queue_pair),
+            Token::Rail(id) => self.transfers.as_mut()?.rail_in(id.slot),
+            _ => None,
+        }
     }
 
     pub(super) fn set_carrier(&mut self, env: &mut Env<'_>, carrier: Carrier) {
@@ -262,19 +268,22 @@ impl Session {
     }
 
     /// Grants the credits that are due and have a receive.
-    #[inline]
+    #[inline(always)]
     pub(super) fn grant(&mut self, env: &mut Env<'_>) -> u16 {
         let (mut credits, promised) = (self.receiver.window.due(), self.receiver.window.promised());
         if credits == 0 || !self.receiver.is_open() {
             return 0;
         }
+        let receives = &mut env.shared.receives[self.place];
         if let Some(path) = &self.active {
-            let level = path.level(env, promised);
-            // Without one it could wait for ever. A frame that finds no receive is retried, or paced.
-            let least = usize::from(level.posted > 0 && promised == 0);
-            credits = path.supply.can_promise(level, credits).max(least);
+            let level = path.level(receives, promised);
+            credits = path.supply.can_promise(level, credits);
+            if credits == 0 {
+                // Without one it could wait for ever. A frame that finds no receive is retried, or paced.
+                credits = usize::from(level.posted > 0 && promised == 0);
+            }
         }
-        self.receiver.window.grant(credits, env.budget(self.place));
+        self.receiver.window.grant(credits, &mut receives.budget);
         credits as u16
     }
 

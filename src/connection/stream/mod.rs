@@ -179,6 +179,13 @@ impl Stream {
         Some(SocketCall::Write(writer))
     }
 
+    /// The write that is due, or else for a future that `is_waiting` a read.
+    #[inline(never)]
+    pub fn lend_call(&mut self, is_waiting: bool) -> Option<SocketCall> {
+        let write = self.is_due.then(|| self.lend_writer()).flatten();
+        write.or_else(|| is_waiting.then(|| self.lend_reader())?)
+    }
+
     /// Lends it with the header of a frame whose `len` bytes the caller has.
     pub fn lend_writer_for(&mut self, header: Header, len: usize) -> Option<Box<Writer>> {
         self.push_frame(header, len as u64, Parts::new());

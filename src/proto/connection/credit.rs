@@ -104,7 +104,7 @@ impl Window {
         self.set_wish((self.wish * 2).min(self.depth), budget);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn on_arrival(&mut self, credits: usize, budget: &mut Budget) -> Result<(), Violation> {
         self.promised = self.promised.checked_sub(credits).ok_or(NO_CREDIT)?;
         self.unread += credits;

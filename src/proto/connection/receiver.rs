@@ -32,11 +32,10 @@ enum State {
     Stopped,
 }
 
-/// What a reader finds.
+/// What a reader finds, if no message is [at hand](Receiver::take_at_hand).
 pub(crate) enum Next {
-    Message(Buffer),
+    Small(Buffer),
     Large(Buffer),
-    Nothing,
     /// The next message is large, and is not whole yet.
     Fetching,
     End,
@@ -44,6 +43,8 @@ pub(crate) enum Next {
 }
 
 pub(crate) struct Receiver {
+    /// A message that found nothing unread is ahead of `frames`, and is spared that queue.
+    first: Option<Buffer>,
     frames: VecDeque<Unread>,
     pub window: Window,
     pub fetches: Fetches,
@@ -64,6 +65,7 @@ impl Receiver {
         let (frames, fetches, early_fragments, arrived, stop, owes_stop) = Default::default();
         let (window, state) = (Window::new(), State::Open);
         Self {
+            first: None,
             frames,
             window,
             fetches,
@@ -112,8 +114,9 @@ impl Receiver {
         self.state == State::Finished
     }
 
+    #[inline]
     pub fn is_all_read(&self) -> bool {
-        self.frames.is_empty()
+        self.first.is_none() && self.frames.is_empty()
     }
 
     /// Whether its credits are worth a frame of their own.
@@ -157,10 +160,14 @@ impl Receiver {
     #[inline(always)]
     fn admit(&mut self, credits: usize, budget: &mut Budget) -> Result<bool, Violation> {
         self.arrived += 1;
-        match self.state {
-            State::Open => self.window.on_arrival(credits, budget).map(|()| true),
-            State::Stopped => Ok(false),
-            _ => Err(Violation("a message after its last")),
+        if self.is_open() {
+            return self.window.on_arrival(credits, budget).map(|()| true);
+        }
+        crate::sync::unlikely();
+        if self.state == State::Stopped {
+            Ok(false)
+        } else {
+            Err(Violation("a message after its last"))
         }
     }
 
@@ -191,20 +198,21 @@ impl Receiver {
         if !self.admit(credits_for(payload.len()), budget)? {
             return Ok(());
         }
-        match frame {
-            Frame::Message if payload.len() <= self.max_message_size => {
-                self.frames.push_back(Unread::Message(payload));
-                Ok(())
-            }
-            _ => self.keep_other(frame, payload),
+        if frame == Frame::Message && payload.len() <= self.max_message_size && self.is_all_read() {
+            self.first = Some(payload);
+            return Ok(());
         }
+        self.enqueue(frame, payload)
     }
 
     #[inline(never)]
-    fn keep_other(&mut self, frame: Frame, payload: Buffer) -> Result<(), Violation> {
+    fn enqueue(&mut self, frame: Frame, payload: Buffer) -> Result<(), Violation> {
         match frame {
+            Frame::Message if payload.len() <= self.max_message_size => {
+                self.frames.push_back(Unread::Message(payload))
+            }
             Frame::Pack => {
-                self.frames.extend([Unread::Pack(Unpacker::new(payload, self.max_message_size)?)])
+                self.frames.push_back(Unread::Pack(Unpacker::new(payload, self.max_message_size)?))
             }
             Frame::Fragment if self.fetches.is_under_way() => {
                 self.early_fragments.push_back(payload)
@@ -230,7 +238,7 @@ impl Receiver {
             Frame::Rts { len, .. } if len as usize > self.max_message_size => Err(ABOVE_LIMIT),
             Frame::Rts { len, in_parts } => {
                 self.fetches.on_rts(len as usize, in_parts);
-                self.frames.extend([Unread::Rts]);
+                self.frames.push_back(Unread::Rts);
                 Ok(())
             }
             _ => {
@@ -299,7 +307,7 @@ impl Receiver {
 
     /// Drops what is unread without trusting any count. A reader then finds it broken.
     pub fn abort(&mut self) {
-        (self.frames, self.fetches, self.early_fragments) = Default::default();
+        (self.first, self.frames, self.fetches, self.early_fragments) = Default::default();
         self.state = State::Broken;
     }
 
@@ -319,39 +327,47 @@ impl Receiver {
         self.fetches.owes_cts() || self.owes_stop
     }
 
+    /// Whether a reader has to wait for a frame.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.is_all_read() && self.is_open()
+    }
+
+    /// The next message, if it came alone or is amid a pack.
     #[inline(always)]
-    pub fn next(&mut self, budget: &mut Budget) -> Next {
-        match self.frames.front_mut() {
-            Some(Unread::Message(message)) => {
-                let credits = credits_for(message.len());
-                match self.pop(credits, budget) {
-                    Some(Unread::Message(message)) => Next::Message(message),
-                    _ => Next::Nothing,
-                }
-            }
-            None if self.state == State::Open => Next::Nothing,
-            _ => self.next_of_other(budget),
+    pub fn take_at_hand(&mut self, budget: &mut Budget) -> Option<Buffer> {
+        if let Some(first) = &self.first {
+            self.window.on_read(credits_for(first.len()), budget);
+            return self.first.take();
+        }
+        match self.frames.front_mut()? {
+            Unread::Pack(pack) if pack.has_several() => Some(pack.take()),
+            _ => None,
         }
     }
 
-    #[inline(never)]
-    fn next_of_other(&mut self, budget: &mut Budget) -> Next {
-        let next = match self.frames.front_mut() {
-            Some(Unread::Pack(pack)) => {
-                let message = Next::Message(pack.take());
-                if !pack.is_empty() {
-                    return message;
-                }
-                message
-            }
-            Some(_) => match self.fetches.take() {
-                Some(message) => Next::Large(message),
-                None => return Next::Fetching,
-            },
-            None if self.state == State::Broken => return Next::Broken,
-            None => return Next::End,
+    /// What is next, if it is neither that nor [idle](Self::is_idle).
+    pub fn take_other(&mut self, budget: &mut Budget) -> Next {
+        let Some(unread) = self.frames.pop_front() else {
+            return if self.state == State::Broken { Next::Broken } else { Next::End };
         };
-        self.pop(1, budget);
+        let (next, rest, credits) = match unread {
+            Unread::Message(message) => {
+                let credits = credits_for(message.len());
+                (Next::Small(message), None, credits)
+            }
+            Unread::Pack(mut pack) => {
+                (Next::Small(pack.take()), (!pack.is_empty()).then_some(Unread::Pack(pack)), 1)
+            }
+            Unread::Rts => match self.fetches.take() {
+                Some(message) => (Next::Large(message), None, 1),
+                None => (Next::Fetching, Some(Unread::Rts), 1),
+            },
+        };
+        match rest {
+            Some(rest) => self.frames.push_front(rest),
+            None => self.window.on_read(credits, budget),
+        }
         next
     }
 
@@ -362,15 +378,6 @@ impl Receiver {
         small.inspect(|&at| self.frames.swap(0, at)).is_some_and(|at| at > 0)
     }
 
-    /// The pack that is next, if a message can be taken from it with no further effect.
-    #[inline]
-    pub fn open_pack(&mut self) -> Option<&mut Unpacker> {
-        match self.frames.front_mut()? {
-            Unread::Pack(pack) if pack.has_several() => Some(pack),
-            _ => None,
-        }
-    }
-
     /// Appends up to `limit` messages if a pack is next, and says how many bytes they hold.
     #[inline]
     pub fn take_packed(
@@ -379,19 +386,15 @@ impl Receiver {
         to: &mut Vec<Buffer>,
         budget: &mut Budget,
     ) -> Option<usize> {
-        let Some(Unread::Pack(pack)) = self.frames.front_mut() else { return None };
+        let (None, Some(Unread::Pack(pack))) = (&self.first, self.frames.front_mut()) else {
+            return None;
+        };
         let bytes = pack.take_many(limit, to);
         if pack.is_empty() {
-            self.pop(1, budget);
+            self.frames.pop_front();
+            self.window.on_read(1, budget);
         }
         Some(bytes)
-    }
-
-    /// Takes the first frame off, which frees its credits.
-    #[inline(always)]
-    fn pop(&mut self, credits: usize, budget: &mut Budget) -> Option<Unread> {
-        self.window.on_read(credits, budget);
-        self.frames.pop_front()
     }
 
     /// Gives back the memory of a burst.

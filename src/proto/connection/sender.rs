@@ -275,7 +275,7 @@ impl Sender {
     }
 
     /// That `request` has been posted, and `succeeded` have. Most on shm succeed at once.
-    #[inline]
+    #[inline(always)]
     pub fn on_sent_alone(&mut self, request: u64, succeeded: u64) {
         if !self.unconfirmed.keeps_payloads && succeeded < request {
             self.unconfirmed.push(request, Frame::Message, &());

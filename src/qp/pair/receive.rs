@@ -6,6 +6,7 @@ use crate::{
     buffers::{Buffer, BufferList, Gathered},
     poller::Io,
     qp::{Arrival, ReceiveId, Refusal, ring},
+    sync::fill,
 };
 
 impl QueuePair {
@@ -21,11 +22,22 @@ impl QueuePair {
         self.inbox.posted()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn next_arrival(&mut self, io: &mut Io) -> Option<Arrival> {
-        let arrival = self.inbox.pop()?;
-        self.note_taken(io);
-        Some(arrival)
+        let mut slot = None;
+        self.take_arrival(io, &mut slot);
+        slot
+    }
+
+    /// Puts it straight into an empty `slot`, and says whether there was one.
+    #[inline(always)]
+    pub(crate) fn take_arrival(&mut self, io: &mut Io, slot: &mut Option<Arrival>) -> bool {
+        let has_one = self.arrivals() > 0;
+        if has_one {
+            fill(slot, self.inbox.pop());
+            self.note_taken(io);
+        }
+        has_one
     }
 
     /// Appends up to `limit` messages to `messages`, and says how many.
@@ -59,7 +71,13 @@ impl QueuePair {
     }
 
     /// For a reader that found no message: why none will come.
+    #[inline]
     pub(crate) fn end_of_arrivals(&self) -> Option<Error> {
+        let is_usual = self.is_ready() && self.inbox.held() > 0;
+        if is_usual { None } else { self.unusual_end_of_arrivals() }
+    }
+
+    fn unusual_end_of_arrivals(&self) -> Option<Error> {
         match (self.stopped(), &self.refill) {
             (Some(cause), _) => Some(cause.clone()),
             (None, Some(refill)) => refill.error.clone().filter(|_| self.inbox.held() == 0),
