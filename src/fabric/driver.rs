@@ -154,7 +154,8 @@ pub(crate) trait Driver: ConnectionManager + Send {
     }
 
     /// Lets the peer of `queue` map the arena that has this member's `key`, and says whether it can.
-    fn share(&mut self, _queue: QueueId, _key: LocalKey) -> bool {
+    /// The peer of a datagram queue pair is named by its GID.
+    fn share(&mut self, _queue: QueueId, _peer: Option<Gid>, _key: LocalKey) -> bool {
         false
     }
 
@@ -163,6 +164,7 @@ pub(crate) trait Driver: ConnectionManager + Send {
     fn reach(
         &mut self,
         _queue: QueueId,
+        _peer: Option<Gid>,
         _key: LocalKey,
         _address: u64,
         _len: usize,

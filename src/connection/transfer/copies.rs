@@ -108,7 +108,7 @@ impl Outgoing {
             Way::Shm(queue) => queue,
             _ => return None,
         };
-        let share = |io: &mut Io, key: &LocalKey| io.driver.share(queue, *key);
+        let share = |io: &mut Io, key: &LocalKey| io.driver.share(queue, None, *key);
         let shared = match memory.on(queue.member()).map(|it| it.key).filter(|key| share(io, key)) {
             Some(key) => (Source::InPlace(key, memory.address + start), None),
             None => {
@@ -395,7 +395,7 @@ unsafe fn place(
     while let Some((to, offset, len)) = stretches.next() {
         let mut reach = |key, address: u64, offset| match way {
             Way::Shm(queue) => {
-                io.driver.reach(queue, key, address.wrapping_add(offset), len as usize)
+                io.driver.reach(queue, None, key, address.wrapping_add(offset), len as usize)
             }
             _ => None,
         };

@@ -296,12 +296,19 @@ impl Driver for CompositeDriver {
         self.of(queue.member()).create_window(queue.local())
     }
 
-    fn share(&mut self, queue: QueueId, key: LocalKey) -> bool {
-        self.of(queue.member()).share(queue.local(), key)
+    fn share(&mut self, queue: QueueId, peer: Option<Gid>, key: LocalKey) -> bool {
+        self.of(queue.member()).share(queue.local(), peer, key)
     }
 
-    fn reach(&mut self, queue: QueueId, key: LocalKey, at: u64, len: usize) -> Option<NonNull<u8>> {
-        self.of(queue.member()).reach(queue.local(), key, at, len)
+    fn reach(
+        &mut self,
+        queue: QueueId,
+        peer: Option<Gid>,
+        key: LocalKey,
+        at: u64,
+        len: usize,
+    ) -> Option<NonNull<u8>> {
+        self.of(queue.member()).reach(queue.local(), peer, key, at, len)
     }
 
     fn raw_handles(&self, queue: QueueId) -> Option<[NonNull<c_void>; 3]> {

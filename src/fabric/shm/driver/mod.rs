@@ -225,8 +225,14 @@ impl ShmDriver {
         Polled { completions: batch.len, busy }
     }
 
-    fn peer_of(&self, queue: QueueId) -> Option<usize> {
-        self.queues[queue.0].link.map(|link| self.links[link].peer)
+    fn peer_of(&self, queue: QueueId, gid: Option<Gid>) -> Option<usize> {
+        let queue = &self.queues[queue.0];
+        let link = match (gid, queue.datagrams.recent) {
+            (None, _) => queue.link?,
+            (Some(gid), Some(((recent, _), link))) if recent == gid => link,
+            (Some(gid), _) => return self.peers.by_gid.get(&gid).copied(),
+        };
+        Some(self.links[link].peer)
     }
 
     fn set_asleep(&mut self, asleep: bool) {
@@ -358,19 +364,26 @@ impl Driver for ShmDriver {
         Ok(())
     }
 
-    fn share(&mut self, queue: QueueId, key: LocalKey) -> bool {
-        let channel = self.peer_of(queue).and_then(|peer| self.peers[peer].channel.as_ref());
+    fn share(&mut self, queue: QueueId, gid: Option<Gid>, key: LocalKey) -> bool {
+        let channel = self.peer_of(queue, gid).and_then(|peer| self.peers[peer].channel.as_ref());
         channel.is_some_and(|channel| self.exports.lend(key, channel))
     }
 
-    fn reach(&mut self, queue: QueueId, key: LocalKey, at: u64, len: usize) -> Option<NonNull<u8>> {
-        let peer = self.peer_of(queue)?;
-        let found = self.peers[peer].reach(key, at, len).or_else(|_| {
+    fn reach(
+        &mut self,
+        queue: QueueId,
+        gid: Option<Gid>,
+        key: LocalKey,
+        at: u64,
+        len: usize,
+    ) -> Option<NonNull<u8>> {
+        let peer = self.peer_of(queue, gid)?;
+        let found = self.peers[peer].reach(key, at, len).ok().or_else(|| {
             // The arena was in the socket before anything named it.
             self.catch_up(peer);
-            self.peers[peer].reach(key, at, len)
+            self.peers.known.get(peer)?.reach(key, at, len).ok()
         });
-        NonNull::new(found.ok()?)
+        NonNull::new(found?)
     }
 }
 

@@ -16,7 +16,7 @@ use rustix::{
 };
 use slab::Slab;
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::BTreeMap,
     ops::{Index, IndexMut},
     os::fd::OwnedFd,
     time::Instant,
@@ -41,7 +41,7 @@ pub(super) struct Peers {
     pub callers: u64,
     pub known: Slab<Peer>,
     /// Those that are not lost.
-    pub by_gid: HashMap<Gid, usize>,
+    pub by_gid: BTreeMap<Gid, usize>,
     pub retry_at: Option<Instant>,
 }
 
