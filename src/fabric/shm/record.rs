@@ -7,8 +7,7 @@ pub(super) const SMALL: usize = 8 << 10;
 /// The largest piece of a larger message that is streamed through the ring.
 pub(super) const PIECE: usize = 16 << 10;
 pub(super) const LARGEST_MESSAGE: usize = 1 << 31;
-/// The words before a datagram's payload: its Q_Key, and then its group.
-pub(super) const DATAGRAM_PREFIX: usize = WORD;
+/// The words before the payload of a datagram to a group: its Q_Key, and then the group.
 pub(super) const GROUP_PREFIX: usize = 3 * WORD;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +22,8 @@ pub(super) enum Kind {
     Piece = 4,
     /// A part in the sender's pool; the body is its arena's key and its length, then its address.
     Reference = 5,
+    /// Its Q_Key takes the place of the immediate, or if it has one is the body's first word. A few
+    /// bytes of an endpoint's then fit into one cache line.
     Datagram = 6,
     GroupDatagram = 7,
 }
@@ -44,6 +45,12 @@ impl Header {
 
     pub fn new(kind: Kind, len: usize) -> Self {
         Self { kind, flags: 0, len, immediate: 0 }
+    }
+
+    /// The bytes that the Q_Key takes of the body of a [`Kind::Datagram`].
+    #[inline]
+    pub fn qkey_len(&self) -> usize {
+        usize::from(self.flags & Self::IMMEDIATE) * WORD
     }
 
     /// The bytes of the whole record.
@@ -87,7 +94,7 @@ impl Header {
             3 => (Kind::Begin, len == WORD),
             4 => (Kind::Piece, len > 0),
             5 => (Kind::Reference, len == 2 * WORD),
-            6 => (Kind::Datagram, len >= DATAGRAM_PREFIX),
+            6 => (Kind::Datagram, len >= Self::with_fields(Kind::Datagram, word).qkey_len()),
             7 => (Kind::GroupDatagram, len >= GROUP_PREFIX),
             _ => return Err("a record is of an unknown kind"),
         };

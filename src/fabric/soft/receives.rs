@@ -52,12 +52,6 @@ impl ReceiveQueue {
         receive.sge.address != 0 && receive.sge.len as usize >= len
     }
 
-    /// The next receive, which may be used only if it is plain.
-    #[inline]
-    pub fn next(&self) -> Option<&ReceiveRequest> {
-        self.posted.front()
-    }
-
     /// The next receives, though maybe not all of them. Only those that are plain may be used.
     #[inline]
     pub fn next_few(&self) -> &[ReceiveRequest] {

@@ -19,7 +19,7 @@ use std::{
 use zerocopy::IntoBytes;
 
 /// `VLSHM`, and the version of these messages and of all shared memory.
-const MAGIC: u64 = u64::from_le_bytes(*b"VLSHM\x03\0\0");
+const MAGIC: u64 = u64::from_le_bytes(*b"VLSHM\x04\0\0");
 const MOST_DESCRIPTORS: usize = 4;
 type Wire = [u64; 7];
 

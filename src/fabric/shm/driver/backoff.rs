@@ -25,6 +25,11 @@ impl Backoff {
         }
     }
 
+    #[inline]
+    pub fn awaits_answer(&self) -> bool {
+        self.looks.is_some()
+    }
+
     /// Comes before each look.
     #[inline]
     pub fn pause(&mut self) {

@@ -6,8 +6,8 @@ use super::{
         control::{End, Pairing, Role},
         errors::broken_protocol,
         groups::Destination,
-        link::with_immediate,
-        record::{DATAGRAM_PREFIX, GROUP_PREFIX, Header, Kind, State},
+        link::{datagram_header, with_immediate},
+        record::{GROUP_PREFIX, Header, Kind, State},
         ring::news,
     },
     Ending, GROUP_NUMBER, ShmDriver,
@@ -153,20 +153,18 @@ impl ShmDriver {
         };
         // SAFETY: the caller's promise.
         let gid = unsafe { route.as_ref() }.target.gid;
-        let (qkey, len) = (u64::from(qkey.get()), request.len as usize);
         if number != GROUP_NUMBER {
-            let header =
-                with_immediate(Header::new(Kind::Datagram, DATAGRAM_PREFIX + len), request);
+            let (header, prefix) = datagram_header(request, qkey.get());
             let link = self.link_to(queue, (gid, number))?;
             if self.holds_up(link, header) {
                 return Ok(false);
             }
             // SAFETY: the caller's promise.
-            unsafe { self.write_datagram(link, header, &[qkey], sges) };
+            unsafe { self.write_datagram(link, header, prefix.as_slice(), sges) };
             return Ok(true);
         }
         // SAFETY: the caller's promise is the same.
-        unsafe { self.send_to_group(queue, (gid, qkey), request, sges, pass) }
+        unsafe { self.send_to_group(queue, (gid, qkey.get().into()), request, sges, pass) }
     }
 
     /// # Safety

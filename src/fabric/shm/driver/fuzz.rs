@@ -38,10 +38,16 @@ fn record(input: &mut Input<'_>, liar: &End) -> Vec<u64> {
             let place = [total << 32 | u64::from(lent.key.get()), lent.address ^ input.number()];
             (Kind::Reference, 2 * WORD, place.to_vec())
         }
-        6 => (Kind::Datagram, WORD + len, body(&[liar.address.qkey.get().into()])),
+        // The first word is the Q_Key if it has an immediate, and else part of the payload.
+        6 => (
+            Kind::Datagram,
+            WORD + len,
+            body(&[FILLING << 32 | u64::from(liar.address.qkey.get())]),
+        ),
         _ => (Kind::GroupDatagram, 3 * WORD + len, body(&[total, input.number(), FILLING])),
     };
-    let header = Header { flags: input.below(4) as u8, ..Header::new(kind, len) }.encode();
+    let (flags, immediate) = (input.below(4) as u8, liar.address.qkey.get());
+    let header = Header { flags, immediate, ..Header::new(kind, len) }.encode();
     [vec![if input.below(16) == 15 { header ^ input.number() } else { header }], body].concat()
 }
 

@@ -3,8 +3,7 @@
 
 use super::{
     super::{
-        link::{Batch, Readiness, SendContext, with_immediate},
-        record::{DATAGRAM_PREFIX, Header, Kind},
+        link::{Readiness, SendContext, datagram_header},
         ring::bell,
     },
     ShmDriver,
@@ -92,11 +91,17 @@ impl ShmDriver {
                 }
                 Some(Polled { completions: 1, busy: true })
             }
-            Readiness::Datagrams => {
+            // An answer comes on another link than its message took.
+            Readiness::Datagrams if link.idle > 0 || self.backoff.awaits_answer() => {
+                let (peer, address) = (&self.peers[link.peer], &self.queues[link.queue].address);
+                let receives = &mut self.receives[link.receives].queue;
+                *slot = link.receive_one_datagram(peer.gid, address, receives)?;
+                link.idle = 0;
                 self.backoff.on_arrival();
-                let batch = &mut Batch { slots: completions, len: 0 };
-                self.receive_datagrams(index, batch)
-                    .then_some(Polled { completions: batch.len, busy: true })
+                if link.owes_report() {
+                    link.report_progress(peer);
+                }
+                Some(Polled { completions: 1, busy: true })
             }
             _ => None,
         }
@@ -125,10 +130,10 @@ impl ShmDriver {
             !queue.stopped && queue.datagrams.backlog.is_empty() && link.full_since.is_none();
         (is_clear && link.lost.is_none() && link.is_attached() && link.halves.peer_is_open())
             .then_some(())?;
-        let header = Header::new(Kind::Datagram, DATAGRAM_PREFIX + sge.len as usize);
-        let (header, sges) = (with_immediate(header, request), std::slice::from_ref(sge));
+        let ((header, prefix), sges) =
+            (datagram_header(request, qkey.get()), std::slice::from_ref(sge));
         // SAFETY: the caller keeps the memory valid.
-        let written = unsafe { link.halves.write(header, &[qkey.get().into()], sges) };
+        let written = unsafe { link.halves.write(header, prefix.as_slice(), sges) };
         link.halves.finish(&self.peers[link.peer]);
         self.backoff.on_send();
         link.halves.prefetch_next();

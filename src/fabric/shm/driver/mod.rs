@@ -126,12 +126,6 @@ impl ShmDriver {
         sges: &[Sge],
     ) -> Result<Posted, PartlyPosted> {
         let Some(index) = self.queues[queue.0].link else {
-            if let ([request], [sge]) = (chain, sges)
-                // SAFETY: the caller's promise is the same.
-                && let Some(posted) = unsafe { self.post_one_datagram(queue, request, sge) }
-            {
-                return Ok(posted);
-            }
             // SAFETY: the caller's promise is the same.
             return unsafe { self.post_unlinked(queue.0, first, chain, sges) }
                 .map(|()| Posted::InFlight);
@@ -281,9 +275,15 @@ impl Driver for ShmDriver {
         sges: &[Sge],
     ) -> Result<Posted, PartlyPosted> {
         if let ([request], [sge]) = (requests, sges)
-            && matches!((request.verb, request.segments), (Verb::Send, 1))
+            && request.segments == 1
             // SAFETY: the caller's promise is the same.
-            && let Some(posted) = unsafe { self.post_one(queue, first, request, sge) }
+            && let Some(posted) = unsafe {
+                match request.verb {
+                    Verb::Send => self.post_one(queue, first, request, sge),
+                    Verb::SendTo { .. } => self.post_one_datagram(queue, request, sge),
+                    _ => None,
+                }
+            }
         {
             return Ok(posted);
         }

@@ -92,22 +92,23 @@ impl ShmDriver {
     }
 
     /// Delivers plain datagrams of an open peer, and says whether there were any.
-    pub(super) fn receive_datagrams(&mut self, index: usize, batch: &mut Batch<'_>) -> bool {
+    fn receive_datagrams(&mut self, index: usize, batch: &mut Batch<'_>) -> bool {
         let link = &mut self.links[index];
         let (peer, address) = (&self.peers[link.peer], &self.queues[link.queue].address);
         let receives = &mut self.receives[link.receives].queue;
-        let (inbox, before) = (&mut Inbox { address, groups: &[], receives }, batch.len);
         // After a wait, a second one is unlikely, and looking for it would delay the first.
-        let most = if link.idle > 0 { 1 } else { batch.slots.len() - before };
-        let mut count = 0;
-        while count < most && link.receive_one_datagram(peer.gid, inbox, batch).is_some() {
-            count += 1;
+        let (before, end) =
+            (batch.len, if link.idle > 0 { batch.len + 1 } else { batch.slots.len() });
+        while batch.len < end
+            && let Some(completion) = link.receive_one_datagram(peer.gid, address, receives)
+        {
+            batch.push(completion);
         }
         if link.owes_report() {
             link.report_progress(peer);
         }
         link.note_activity();
-        count > 0
+        batch.len > before
     }
 
     /// Asks the peer of the idle link at `place` to ring the bell from now on. The link is polled

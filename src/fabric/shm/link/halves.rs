@@ -2,7 +2,7 @@
 
 use super::super::{
     peer::Peer,
-    record::{Header, State},
+    record::{Header, Kind, State},
     ring::{self, Fault, STATE, WORD, Words, Writer, news},
     segment::Half,
 };
@@ -106,7 +106,10 @@ impl Halves {
         // SAFETY: the record is aligned, has room for all this, and is not published yet.
         unsafe {
             record.cast::<u64>().write(header.encode());
-            record.cast::<u64>().add(1).copy_from_nonoverlapping(words.as_ptr(), words.len());
+            words
+                .iter()
+                .zip(1..)
+                .for_each(|(&word, place)| record.cast::<u64>().add(place).write(word));
             let payload = record.add(WORD + size_of_val(words));
             match sges {
                 [sge] if sge.len as usize == len => copy_raw(sge.as_ptr(), payload, len),
@@ -114,6 +117,16 @@ impl Halves {
             }
         }
         Ok(true)
+    }
+}
+
+/// The header of a datagram of `request`, and the words before its payload.
+#[inline(always)]
+pub(in super::super) fn datagram_header(request: &SendRequest, qkey: u32) -> (Header, Option<u64>) {
+    let header = with_immediate(Header::new(Kind::Datagram, request.len as usize), request);
+    match header.qkey_len() {
+        0 => (Header { immediate: qkey, ..header }, None),
+        len => (Header { len: header.len + len, ..header }, Some(qkey.into())),
     }
 }
 

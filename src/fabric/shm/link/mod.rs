@@ -13,7 +13,7 @@ mod small;
 
 pub(super) use context::SendContext;
 pub(super) use error::LinkError;
-pub(super) use halves::{Halves, with_immediate};
+pub(super) use halves::{Halves, datagram_header, with_immediate};
 pub(super) use receive_state::{Batch, Inbox, Pause};
 
 use super::{

@@ -4,14 +4,14 @@ use super::{
     super::{
         control::Role,
         peer::{Peer, Unreachable},
-        record::{DATAGRAM_PREFIX, GROUP_PREFIX, Header, Kind, LARGEST_MESSAGE, State, precedes},
+        record::{GROUP_PREFIX, Header, Kind, LARGEST_MESSAGE, State, precedes},
         ring::{ACCEPTED, LAP, WORD, Words, news},
     },
     COPY_BUDGET, Link, LinkError,
     receive_state::{Assembly, Batch, Inbox, Pause, ReceiveState},
 };
 use crate::{
-    address::{Gid, LocalKey, QueuePairNumber},
+    address::{Gid, LocalKey, QueuePairAddress, QueuePairNumber},
     copy::copy_raw,
     fabric::{
         Completion, GRH_LEN, Status, WorkId,
@@ -231,7 +231,6 @@ impl Link {
         receiving.awaited |= header.flags & Header::UNAWAITED == 0;
     }
 
-    #[inline(always)]
     fn receive_datagram(
         &mut self,
         header: Header,
@@ -243,63 +242,67 @@ impl Link {
     ) -> Result<Step, LinkError> {
         let word = |index: usize| self.halves.other.load(body + index * WORD, Relaxed);
         let (prefix, destination, wanted) = if header.kind == Kind::Datagram {
-            (DATAGRAM_PREFIX, inbox.address.gid, true)
+            (header.qkey_len(), inbox.address.gid, true)
         } else {
             let group = Gid::from_bytes(zerocopy::transmute!([word(1), word(2)]));
             (GROUP_PREFIX, group, inbox.groups.iter().any(|member| member.group == group))
         };
         let len = header.len - prefix;
-        if !wanted || word(0) as u32 != inbox.address.qkey.get() || len > inbox.address.mtu.bytes()
-        {
+        let qkey = if prefix == 0 { header.immediate } else { word(0) as u32 };
+        if !wanted || qkey != inbox.address.qkey.get() || len > inbox.address.mtu.bytes() {
             return Ok(Step::Next);
         }
         let (payload, grh) =
             (self.halves.other.bytes(body + prefix, len), synthetic_grh(source, destination, len));
-        let id = if let Some(receive) = inbox.receives.take_plain(GRH_LEN + len) {
-            // SAFETY: the receive holds both, and the payload lies in the segment.
-            unsafe {
-                receive.sge.as_ptr().cast::<[u8; GRH_LEN]>().write(grh);
-                copy_raw(payload, receive.sge.as_ptr().add(GRH_LEN), len);
-            }
-            receive.id
-        } else {
-            // What a sender left behind must not be kept for ever.
-            match self.take_receive(inbox.receives, state != State::Open || self.lost.is_some()) {
-                Ok(true) => self.expect_room(GRH_LEN + len, batch)?,
-                Ok(false) => return Ok(Step::Next),
-                Err(pause) => return Ok(Step::Pause(pause)),
-            }
-            let landing = &mut self.receiving.landing;
-            // SAFETY: the receive was just taken, and the payload lies in the segment.
-            unsafe {
-                landing.write(grh.as_ptr(), GRH_LEN);
-                landing.write(payload, len);
-            }
-            landing.id
-        };
-        self.receiving.starved_since = None;
-        let mut done = completion(id, self.pairing.local.number, header, GRH_LEN + len);
-        done.flags |= Completion::HAS_GRH;
-        done.source_number = self.pairing.remote.number;
-        batch.push(done);
+        // What a sender left behind must not be kept for ever.
+        match self.take_receive(inbox.receives, state != State::Open || self.lost.is_some()) {
+            Ok(true) => self.expect_room(GRH_LEN + len, batch)?,
+            Ok(false) => return Ok(Step::Next),
+            Err(pause) => return Ok(Step::Pause(pause)),
+        }
+        let landing = &mut self.receiving.landing;
+        // SAFETY: the receive was just taken, and the payload lies in the segment.
+        unsafe {
+            landing.write(grh.as_ptr(), GRH_LEN);
+            landing.write(payload, len);
+        }
+        batch.push(self.datagram_completion(self.receiving.landing.id, header, len));
         Ok(Step::Next)
     }
 
-    /// Delivers the next record of an open peer if that is a datagram and has a plain receive.
-    #[inline]
+    /// Delivers the next record of an open peer if that is a sound datagram and has a plain receive.
+    #[inline(always)]
     pub fn receive_one_datagram(
         &mut self,
         source: Gid,
-        inbox: &mut Inbox<'_>,
-        batch: &mut Batch<'_>,
-    ) -> Option<()> {
-        let (at, room) = self.receiving.reader.peek(&self.halves.other).ok()??;
-        let header = Header::decode(self.halves.other.load(at, Relaxed), room).ok()?;
-        let has_receive = ReceiveQueue::is_plain(inbox.receives.next()?, GRH_LEN + header.len);
-        (header.kind == Kind::Datagram && has_receive).then_some(())?;
-        self.receive_datagram(header, at + WORD, State::Open, source, inbox, batch).ok()?;
+        address: &QueuePairAddress,
+        receives: &mut ReceiveQueue,
+    ) -> Option<Completion> {
+        let other = &self.halves.other;
+        let (at, room) = self.receiving.reader.peek(other).ok()??;
+        let header = Header::decode(other.load(at, Relaxed), room).ok()?;
+        (header.kind == Kind::Datagram).then_some(())?;
+        let (prefix, len) = (header.qkey_len(), header.len - header.qkey_len());
+        let qkey =
+            if prefix == 0 { header.immediate } else { other.load(at + WORD, Relaxed) as u32 };
+        (qkey == address.qkey.get() && len <= address.mtu.bytes()).then_some(())?;
+        let receive = receives.take_plain(GRH_LEN + len)?;
+        let (payload, to) = (other.bytes(at + WORD + prefix, len), receive.sge.as_ptr());
+        // SAFETY: the receive holds both, and the payload lies in the segment.
+        unsafe {
+            to.cast::<[u8; GRH_LEN]>().write(synthetic_grh(source, address.gid, len));
+            copy_raw(payload, to.add(GRH_LEN), len);
+        }
         self.receiving.reader.advance(header.size());
-        Some(())
+        self.receiving.starved_since = None;
+        Some(self.datagram_completion(receive.id, header, len))
+    }
+
+    #[inline(always)]
+    fn datagram_completion(&self, id: WorkId, header: Header, len: usize) -> Completion {
+        let plain = completion(id, self.pairing.local.number, header, GRH_LEN + len);
+        let flags = plain.flags | Completion::HAS_GRH;
+        Completion { flags, source_number: self.pairing.remote.number, ..plain }
     }
 
     #[inline]
