@@ -12,7 +12,7 @@ use std::{
     time::Instant,
 };
 use transport::{
-    Link, Name, PeerIndex, Sender, Tail, Transport, Want,
+    Link, Name, PeerIndex, Sender, Tail, Transport, Verdict, Want,
     simulation::{Impairments, MILLISECOND, Network, SETTINGS},
     wire::{self, ACK_SOON, Body, Head, Header, Names},
 };
@@ -41,12 +41,6 @@ unsafe impl GlobalAlloc for Counting {
     }
 }
 
-impl AsRef<[u8]> for Head {
-    fn as_ref(&self) -> &[u8] {
-        self.bytes()
-    }
-}
-
 /// A user that costs next to nothing, so that the time is the protocol's. Its work is whether it has
 /// a message to send.
 struct Bare;
@@ -54,7 +48,7 @@ struct Bare;
 impl Link for Bare {
     type Work = bool;
     type Payload = ();
-    type Packet = Head;
+    type Packet = ();
 
     fn new(_: &[u8]) -> Option<Self> {
         Some(Self)
@@ -91,7 +85,7 @@ impl Sender<Bare> for LastSent {
     }
 
     fn transmit(&mut self, _: PeerIndex, _: &mut Bare, head: &[u8], _: Tail<'_, ()>) {
-        self.0 = wire::parse(head).map(|(header, body, _)| (header, body));
+        self.0 = wire::parse(head).map(|(header, body, _)| (*header, body));
     }
 }
 
@@ -114,7 +108,7 @@ impl Hub {
             let mut header = Header::addressed(0, hello.ack.get());
             header.ack = 1.into();
             let names = Names { to: 0.into(), from: name.identity.into(), incarnation: 1.into() };
-            hub.transport.receive(Head::new(header, Body::Hello(names)));
+            hub.transport.receive(Head::new(header, Body::Hello(names)).bytes());
             while hub.transport.next_change().is_some() {}
             hub.exchange(index);
         }
@@ -136,7 +130,7 @@ impl Hub {
         (header.flags, header.credit) = (ACK_SOON, 64);
         self.transport.common.now += 1_000;
         let answer = Head::new(header, Body::Data { sequence: sent.ack.get() });
-        assert!(self.transport.receive(answer).is_some(), "the answer is delivered");
+        assert_eq!(self.transport.receive(answer.bytes()), Verdict::Deliver(index));
         self.transport.release_acks();
         self.transport.expire();
         self.transport.flush(&mut LastSent(None));

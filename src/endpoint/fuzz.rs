@@ -8,7 +8,7 @@ use crate::{
     address::{QueuePairAddress, fuzz::sound_address},
     device::fuzz::{assert_all_buffers_return, finish, open, turn},
     fuzz_input::{Input, check_text, poll_once},
-    proto::endpoint::{Record, Request, transport::wire::DATA_HEADER_LEN},
+    proto::endpoint::{Record, Request},
     queue::Rc,
 };
 use std::{collections::VecDeque, pin::pin};
@@ -85,7 +85,7 @@ pub(crate) fn records(input: &mut Input<'_>) -> bool {
             }
             _ => {
                 let (record, len) = any_record(input, stranger.address());
-                let mut packet = vec![0; DATA_HEADER_LEN];
+                let mut packet = Vec::new();
                 record.write(&mut packet);
                 packet.resize((packet.len() + len).min(4096), 7);
                 let packet = finish(&device, pool.copy_from_slice(&packet)).unwrap();

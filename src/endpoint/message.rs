@@ -84,8 +84,8 @@ impl From<u64> for Filter {
 
 /// A message that has arrived. It derefs to its buffers, and can be sent on as it is.
 ///
-/// A small one is a slice of the packet that brought it, which returns to the pool with its last
-/// slice. When the pool is short it lies in ordinary memory instead, so any number may be kept.
+/// It may be a slice of a buffer that brought its neighbours too, which returns to the pool with its
+/// last slice. When the pool is short it lies in ordinary memory instead, so any number may be kept.
 #[derive(Debug)]
 pub struct Received<B = Buffer> {
     pub(super) buffers: B,

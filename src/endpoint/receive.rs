@@ -75,7 +75,9 @@ impl Endpoint {
         let mut fill = |stage: &mut Stage, filter: &Filter, shell: &mut Shell, io: &mut Io| {
             while let room @ 1.. = limit - (messages.len() - before) {
                 let next = match room == limit {
-                    true => Some(stage.attempt(filter, limit, shell, io)?),
+                    true => {
+                        stage.fill(filter, limit, shell, io)?.map(|()| stage.take()).transpose()
+                    }
                     false => shell.take_ready(filter, room).map(Ok),
                 };
                 match next {
@@ -156,22 +158,23 @@ impl Stage {
         }
     }
 
-    /// Starts one that is idle, and gives the messages once there are any.
+    /// Starts one that is idle, and is ready once it has messages. They stay here, as each layer that
+    /// returned them would copy them.
     #[inline(always)]
-    fn attempt(
+    fn fill(
         &mut self,
         filter: &Filter,
         most: usize,
         shell: &mut Shell,
         io: &mut Io,
-    ) -> Option<Result<Run>> {
-        if !matches!(self, Self::Posted(_)) {
+    ) -> Option<Result<()>> {
+        if matches!(self, Self::Idle) {
             self.restart(shell, io, filter, most);
         }
-        match *self {
-            Self::Posted(key) => shell.collect(io, key, drop).inspect(|_| *self = Self::Idle),
-            _ => self.take().map(Ok),
-        }
+        let Self::Posted(key) = *self else { return Some(Ok(())) };
+        let outcome = shell.collect(io, key, drop)?;
+        *self = Self::Idle;
+        Some(outcome.map(|run| *self = Self::Has(run)))
     }
 
     #[inline(never)]
@@ -226,16 +229,17 @@ impl<E: Borrow<Endpoint>> Receive<E> {
     #[inline]
     fn poll_next(&mut self, cx: &mut Context<'_>, most: usize) -> Poll<Result<Received>> {
         loop {
-            let mut run = match self.stage.take() {
-                Some(run) => run,
-                None => ready!(self.poll(cx, |stage, filter, shell, io| {
-                    stage.attempt(filter, most, shell, io)
-                }))?,
-            };
-            if let Some(first) = run.split_front(1) {
-                self.stage = Stage::Has(std::mem::replace(&mut run, first));
+            if !matches!(self.stage, Stage::Has(_)) {
+                ready!(
+                    self.poll(cx, |stage, filter, shell, io| stage.fill(filter, most, shell, io))
+                )?;
             }
-            if let Some(message) = run.into_message() {
+            if let Stage::Has(run) = &mut self.stage
+                && let Some(message) = run.split_front(1).and_then(Run::into_message)
+            {
+                return Poll::Ready(Ok(message));
+            }
+            if let Some(message) = self.stage.take().and_then(Run::into_message) {
                 return Poll::Ready(Ok(message));
             }
         }

@@ -180,6 +180,19 @@ impl<L: Label> Backlog<L> {
         self.large.add(id, len, parts);
     }
 
+    /// The next entries, as far as they are closed packs, or messages of which nothing has left. Each
+    /// comes with a message's label and length, and with its parts, last first.
+    #[inline]
+    pub fn next_whole(&self) -> impl Iterator<Item = (Option<(L, u32)>, &[SharedBuffer])> {
+        self.entries.iter().map_while(|(entry, _)| match entry {
+            Entry::Pack(pack) => Some((None, std::slice::from_ref(pack))),
+            Entry::Message { label, len, rest, begun: false } => {
+                Some((Some((*label, *len)), rest.parts()))
+            }
+            _ => None,
+        })
+    }
+
     /// The next frame with its bytes, and the charge of the entry if it ends one. The open pack
     /// leaves only with `flush`.
     #[inline]

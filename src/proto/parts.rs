@@ -32,6 +32,12 @@ impl Remainder {
         self.0.len()
     }
 
+    /// Last first.
+    #[inline]
+    pub fn parts(&self) -> &[SharedBuffer] {
+        &self.0
+    }
+
     pub fn parts_mut(&mut self) -> impl Iterator<Item = &mut SharedBuffer> {
         self.0.iter_mut()
     }

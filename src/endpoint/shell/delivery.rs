@@ -1,17 +1,23 @@
-//! The records of a packet that has come in its turn.
+//! A packet that has arrived, and its records once it is in its turn.
 
 use super::{
     super::Peer,
     inbox::{Body, Run},
+    rails::PACKET_SIZE,
+    reference::{Fetched, fetch},
     state::Shell,
     transfer::Transfer,
 };
 use crate::{
     buffers::Buffer,
+    fabric::GRH_LEN,
     poller::{Io, WaitQueue},
     proto::endpoint::{
         MAX_EAGER_LEN, MAX_MESSAGE_LEN, MAX_PAUSED_TAGS, RUN_LEN, Record,
-        transport::{PeerIndex, wire::DATA_HEADER_LEN},
+        transport::{
+            Ending, PeerIndex, Verdict,
+            wire::{DATA_HEADER_LEN, REFERENCE_HEADER_LEN},
+        },
     },
 };
 
@@ -19,15 +25,71 @@ use crate::{
 const MAX_CONTROL_RECORDS: usize = 1 << 18;
 
 impl Shell {
-    /// `None` if the packet breaks the protocol, or the system has no memory for its message.
+    /// Takes a datagram behind its GRH, and says whether that was a reference.
+    #[inline(always)]
+    pub fn read_packet(&mut self, io: &mut Io, mut packet: Buffer) -> bool {
+        let verdict = self.peers.receive(packet.get(GRH_LEN..).unwrap_or_default());
+        self.take_changes(io);
+        self.note_pool_use(io, PACKET_SIZE);
+        match verdict {
+            Verdict::Drop => {}
+            Verdict::Deliver(index) => {
+                packet.skip(GRH_LEN + DATA_HEADER_LEN);
+                if self.deliver(io, index, packet).is_none() {
+                    self.end_faulty(io, index);
+                }
+                if self.peers.common.credits.held > 0 {
+                    self.deliver_held(io, index);
+                }
+            }
+            Verdict::Hold(index, sequence) => self.hold(io, index, sequence, packet),
+            Verdict::Fetch { index, count, flags } => {
+                self.fetch_referenced(
+                    io,
+                    (index, count, flags),
+                    &packet[GRH_LEN + REFERENCE_HEADER_LEN..],
+                );
+                return true;
+            }
+        }
+        false
+    }
+
+    #[cold]
+    fn hold(&mut self, io: &mut Io, index: PeerIndex, sequence: u32, mut packet: Buffer) {
+        packet.skip(GRH_LEN + DATA_HEADER_LEN);
+        let common = &self.peers.common;
+        if self.is_short || common.credits.held >= common.settings.ring_depth / 2 {
+            packet.limit(packet.len());
+            io.allocator.move_out(&mut packet);
+        }
+        self.peers.hold(index, sequence, packet);
+    }
+
+    #[inline(never)]
+    fn deliver_held(&mut self, io: &mut Io, index: PeerIndex) {
+        while let Some(packet) = self.peers.next_held(index) {
+            if self.deliver(io, index, packet).is_none() {
+                self.end_faulty(io, index);
+            }
+        }
+    }
+
+    #[cold]
+    fn end_faulty(&mut self, io: &mut Io, index: PeerIndex) {
+        self.peers.end(index, Ending::Faulty);
+        self.take_changes(io);
+    }
+
+    /// Takes the records in `packet`. `None` if they break the protocol, or the system has no memory
+    /// for their message.
     #[inline(always)]
     pub fn deliver(&mut self, io: &mut Io, index: PeerIndex, mut packet: Buffer) -> Option<()> {
-        packet.skip(DATA_HEADER_LEN);
         let (source, peer) = (self.peers.handle(index), &mut self.peers[index]);
         if let Some(overflow) = &mut peer.overflow
             && Record::read(&packet)?.0.obeys_pause()
         {
-            overflow.admits_packet().then_some(())?;
+            overflow.admits_packets(1).then_some(())?;
         }
         let is_assembling = peer.is_assembling;
         while let Some((count, len, tag)) = Record::read_run(&packet) {
@@ -47,6 +109,37 @@ impl Shell {
             packet = rest;
         }
         self.deliver_other(io, source, &packet)
+    }
+
+    /// Copies the messages that stand for so many `packets`, or else has those sent.
+    #[inline(never)]
+    fn fetch_referenced(
+        &mut self,
+        io: &mut Io,
+        (index, packets, flags): (PeerIndex, u8, u8),
+        reference: &[u8],
+    ) {
+        let peer = &mut self.peers[index];
+        let (room, way) = ((packets.into(), peer.mtu().bytes()), self.rails.way_to(peer));
+        let Some(fetched) = way.and_then(|way| fetch(io, way, reference, room)) else {
+            return self.peers.ack_now(index);
+        };
+        self.peers.accept(index, packets, flags);
+        self.note_pool_use(io, usize::from(packets) * PACKET_SIZE);
+        let delivered = match fetched {
+            Fetched::Packs(packs) => {
+                packs.into_iter().flatten().try_for_each(|it| self.deliver(io, index, it))
+            }
+            Fetched::Run { tag, len, count, bytes } => {
+                let (source, peer) = (self.peers.handle(index), &mut self.peers[index]);
+                let is_admitted = !peer.is_assembling
+                    && peer.overflow.as_mut().is_none_or(|it| it.admits_packets(packets.into()));
+                is_admitted.then(|| self.arrive(io, source, tag, len, count, Body::Bytes(bytes)))
+            }
+        };
+        if delivered.is_none() {
+            self.end_faulty(io, index);
+        }
     }
 
     #[inline(always)]

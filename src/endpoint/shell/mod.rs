@@ -12,6 +12,7 @@ mod peers;
 mod pressure;
 mod rails;
 mod receiving;
+mod reference;
 mod sending;
 mod sessions;
 mod state;

@@ -3,14 +3,13 @@
 use super::{
     super::address::MAX_RAILS,
     channels::Direction,
-    rails::{Output, PACKET_SIZE},
+    rails::Output,
     state::{Phase, Shell},
 };
 use crate::{
     Error, ErrorKind,
-    fabric::{Completion, GRH_LEN},
+    fabric::Completion,
     poller::{Core, Flow, Io, Key, Owner, QueueEvent},
-    proto::endpoint::transport::Ending,
     qp::QueuePair,
 };
 
@@ -52,28 +51,12 @@ impl Shell {
                 let Ok(copy) = copy else { continue };
                 packet = copy;
             }
-            if self.closing.phase == Phase::Stopped || packet.len() < GRH_LEN {
+            if self.closing.phase == Phase::Stopped {
                 continue;
             }
-            packet.skip(GRH_LEN);
-            let (held, depth) =
-                (self.peers.common.credits.held, self.peers.common.settings.ring_depth);
-            if held > 0 && (self.is_short || held >= depth / 2) {
-                // It too may have to wait behind a gap.
-                packet.limit(packet.len());
-                io.allocator.move_out(&mut packet);
-            }
-            self.note_pool_use(io, PACKET_SIZE);
-            let in_turn = self.peers.receive(packet);
-            self.take_changes(io);
-            let Some((index, mut packet)) = in_turn else { continue };
-            loop {
-                if self.deliver(io, index, packet).is_none() {
-                    self.peers.end(index, Ending::Faulty);
-                    self.take_changes(io);
-                }
-                let Some(next) = self.peers.next_held(index) else { break };
-                packet = next;
+            // Copies take long, and meanwhile their sender can fill its window again.
+            if self.read_packet(io, packet) && self.peers.needs_flush() {
+                self.send_due(io);
             }
         }
     }
@@ -104,7 +87,8 @@ impl Shell {
     pub fn stage_packets(&mut self, io: &mut Io, keeps_pack: bool) {
         self.peers.read_acks();
         self.take_changes(io);
-        self.peers.flush(&mut Output { rails: &mut self.rails, io, keeps_pack });
+        let (rails, references) = (&mut self.rails, &mut self.references);
+        self.peers.flush(&mut Output { rails, references, io, keeps_pack });
         self.run_by(io, self.deadline());
     }
 
@@ -188,7 +172,7 @@ impl Owner for Shell {
     }
 
     fn run(&mut self, io: &mut Io) -> Flow {
-        (self.corked_in, self.burst) = (None, 0);
+        (self.corked_in, self.burst, self.corked_packets) = (None, 0, 0);
         self.follow_clock(io);
         self.peers.release_acks();
         self.take_changes(io);

@@ -1,8 +1,11 @@
 //! The shell's part of the transport's table of peers.
 
-use super::super::{
-    Peer,
-    address::{MAX_RAILS, RailAddress},
+use super::{
+    super::{
+        Peer,
+        address::{MAX_RAILS, RailAddress},
+    },
+    reference::Guard,
 };
 use crate::{
     Error, Result,
@@ -71,6 +74,8 @@ pub struct History {
 #[derive(Default)]
 pub struct Work {
     pub outbox: Outbox,
+    /// It vouches for the references in flight, and must go before their buffers do.
+    pub guard: Option<Guard>,
     /// The size of the packs in the outbox.
     pub pack_len: usize,
     /// The tag of a message of which some fragments have come, and a buffer with room for just all.
@@ -125,11 +130,14 @@ impl PeerState {
         self.first.address.mtu
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn destination(&mut self, rail: usize) -> &mut Destination {
-        let Some(place) = rail.checked_sub(1) else { return &mut self.first };
+        if rail == 0 { &mut self.first } else { &mut self.further()[rail - 1] }
+    }
+
+    fn further(&mut self) -> &mut [Destination] {
         let like_first = |_| Destination { route: None, ..self.first };
-        &mut self.further.get_or_insert_with(|| Box::new(std::array::from_fn(like_first)))[place]
+        &mut **self.further.get_or_insert_with(|| Box::new(std::array::from_fn(like_first)))
     }
 }
 
@@ -163,7 +171,12 @@ impl Link for PeerState {
         work.has_waiters
     }
 
+    fn on_end(&mut self, work: &mut Work) {
+        work.guard = None;
+    }
+
     fn on_idle(&mut self, work: &mut Work) {
+        work.guard = None;
         self.history.outboxes = self.history.outboxes.wrapping_add(1);
         (work.pack_len, work.has_waiters, work.reviewed, work.is_clogged) = Default::default();
     }

@@ -60,8 +60,9 @@ impl Shell {
             let is_clogged =
                 before.is_some_and(|it| !backlog.has_passed(it.0) && it.1 == oldest && !is_moving);
             if is_clogged && self.is_short {
-                let in_flight = active.flight.packets.iter_mut();
-                in_flight.for_each(|sent| io.allocator.move_out(&mut sent.payload.parts));
+                work.guard = None;
+                let in_flight = active.flight.packets.iter_mut().flat_map(|sent| &mut sent.payload);
+                in_flight.for_each(|payload| io.allocator.move_out(&mut payload.parts));
                 work.outbox.move_out(&io.allocator);
             }
             let was_clogged = std::mem::replace(&mut work.is_clogged, is_clogged);

@@ -3,6 +3,7 @@
 use super::{
     super::address::RailAddress,
     peers::{Destination, PeerState, Peers, Work},
+    reference::{References, Way},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -11,8 +12,8 @@ use crate::{
     fabric::{GRH_LEN, QueueSpec, Route, RouteTarget, Verb},
     poller::{Io, OwnerId, PendingRoute, Target},
     proto::endpoint::{
-        Payload,
-        transport::{PeerIndex, Sender, Tail, wire::DATA_HEADER_LEN},
+        Alike, Payload,
+        transport::{MAX_REFERENCED, PeerIndex, Referenced, Sender, Tail, wire::DATA_HEADER_LEN},
     },
     qp::{Chain, Keeper, QueuePair, QueueSettings, Refusal, Staged},
 };
@@ -135,8 +136,8 @@ pub struct Rails {
     bounce_buffers: VecDeque<SharedBuffer>,
     current: usize,
     stripe_left: usize,
-    /// Packets since the last doorbell.
-    pub staged: usize,
+    /// Packets wait for a doorbell.
+    has_staged: bool,
     resolving: Vec<(PeerIndex, usize, PendingRoute)>,
     /// Says which packets to drop.
     #[cfg(test)]
@@ -177,6 +178,11 @@ impl Rails {
         (peer.mtu().bytes().min(self.least_mtu) - DATA_HEADER_LEN, self.segments - 1)
     }
 
+    /// How the driver finds a peer's memory.
+    pub fn way_to(&self, peer: &mut PeerState) -> Option<Way> {
+        Some((self.all.first()?.qp.live_id().ok()?, peer.destination(0).address.gid))
+    }
+
     /// Whether all packets have left. One that went unsignalled was acknowledged, or given up.
     pub fn is_drained(&self) -> bool {
         let mut queues = self.all.iter().map(|rail| &rail.qp.sends);
@@ -186,9 +192,6 @@ impl Rails {
     /// Picks the rail for the next packet, if any has room.
     #[inline]
     pub fn has_room(&mut self) -> bool {
-        if self.bounce_buffers.front().is_some_and(|buffer| !buffer.0.is_unique()) {
-            return false;
-        }
         for _ in 0..=self.all.len() {
             let Some(rail) = self.all.get(self.current) else { break };
             if self.stripe_left > 0 && rail.qp.is_ready() && rail.qp.sends.room() > 0 {
@@ -200,14 +203,22 @@ impl Rails {
         false
     }
 
-    /// Sends a packet on the rail that [`Self::has_room`] picked: at once if it is `LONE`, or else
-    /// with the next doorbell. Without a route it is dropped.
-    #[inline]
+    /// An empty head for the next packet, on the rail that [`Self::has_room`] picked.
+    #[inline(always)]
+    pub fn next_head(&mut self) -> &mut Buffer {
+        let rail = &mut self.all[self.current];
+        let head = &mut rail.heads[rail.next_head];
+        head.clear();
+        head
+    }
+
+    /// Sends that head and `tail`: at once if the packet is `LONE`, or else with the next doorbell.
+    /// Without a route it is dropped.
+    #[inline(always)]
     pub fn transmit<const LONE: bool>(
         &mut self,
         io: &mut Io,
         (index, peer): (PeerIndex, &mut PeerState),
-        write_head: impl FnOnce(&mut Buffer),
         tail: &[SharedBuffer],
     ) {
         #[cfg(test)]
@@ -221,10 +232,7 @@ impl Rails {
             return;
         };
         let rail = &mut self.all[self.current];
-        let place = rail.next_head;
-        let head = &mut rail.heads[place];
-        head.clear();
-        write_head(head);
+        let head = &mut rail.heads[rail.next_head];
         let tail = if LONE {
             tail
         } else if head.len() + tail.iter().map(|part| part.len()).sum::<usize>() <= HEAD_SIZE {
@@ -240,15 +248,16 @@ impl Rails {
         // A refusal is a loss like any other. A rail that has failed is revived, or stops the endpoint.
         let sent = if LONE { rail.qp.send_now(io, packet) } else { rail.qp.stage(io, packet) };
         if sent.is_ok() {
-            rail.next_head = if place + 1 == rail.heads.len() { 0 } else { place + 1 };
+            rail.next_head =
+                if rail.next_head + 1 == rail.heads.len() { 0 } else { rail.next_head + 1 };
         }
         self.stripe_left -= 1;
-        self.staged += usize::from(!LONE);
+        self.has_staged |= !LONE;
     }
 
     #[inline]
     pub fn ring_doorbell(&mut self, io: &mut Io) {
-        if std::mem::take(&mut self.staged) > 0 {
+        if std::mem::take(&mut self.has_staged) {
             self.all.iter_mut().for_each(|rail| rail.qp.ring_doorbell(io));
         }
     }
@@ -315,6 +324,7 @@ impl Rails {
 /// The transport's way out.
 pub struct Output<'a> {
     pub rails: &'a mut Rails,
+    pub references: &'a mut References,
     pub io: &'a mut Io,
     /// A pack that is not full stays for more messages.
     pub keeps_pack: bool,
@@ -323,7 +333,8 @@ pub struct Output<'a> {
 impl Sender<PeerState> for Output<'_> {
     #[inline]
     fn has_room(&mut self) -> bool {
-        self.rails.has_room()
+        let bounce_buffer = self.rails.bounce_buffers.front();
+        bounce_buffer.is_none_or(|buffer| buffer.0.is_unique()) && self.rails.has_room()
     }
 
     #[inline]
@@ -336,6 +347,33 @@ impl Sender<PeerState> for Output<'_> {
         work.outbox.next_payload(self.rails.room(peer), paused, !self.keeps_pack)
     }
 
+    #[inline]
+    fn prepare_reference(
+        &mut self,
+        peer: &mut PeerState,
+        work: &mut Work,
+        packets: usize,
+    ) -> Option<Referenced> {
+        let (alike @ Alike { fragments, .. }, entries) =
+            work.outbox.next_alike(self.rails.room(peer))?;
+        // A reference counts only in its turn, and striping reorders packets.
+        (fragments <= MAX_REFERENCED && self.rails.all.len() == 1).then_some(())?;
+        let messages = match packets / fragments {
+            // Only a peer that has been sent references is worth the wait for a wider window.
+            0 => work.guard.as_ref().map(|_| 0)?,
+            most => {
+                let way = self.rails.way_to(peer)?;
+                self.references.prepare(self.io, way, &mut work.guard, alike, entries.take(most))?
+            }
+        };
+        Some(Referenced { messages, fragments })
+    }
+
+    #[inline]
+    fn next_referenced(&mut self, _: &mut PeerState, work: &mut Work) -> Option<Payload> {
+        work.outbox.take_whole()
+    }
+
     fn transmit(
         &mut self,
         to: PeerIndex,
@@ -343,17 +381,24 @@ impl Sender<PeerState> for Output<'_> {
         head: &[u8],
         tail: Tail<'_, Payload>,
     ) {
-        let (address, record, parts) = match tail {
-            Tail::Nothing => (None, &None, &[][..]),
-            Tail::Address => (Some(RailAddress::to_wire(&self.rails.addresses)), &None, &[][..]),
-            Tail::Payload(payload) => (None, &payload.record, &payload.parts[..]),
+        let (room, fragment) = (self.rails.room(peer).0, &mut None);
+        let payload = match tail {
+            Tail::Payload(payload) => Some(payload),
+            Tail::Fragment(message, number) => {
+                Some(&*fragment.insert(message.fragment(number, room)))
+            }
+            _ => None,
         };
-        let write = |to: &mut Buffer| {
-            to.extend_from_slice(head);
-            address.iter().for_each(|address| to.extend_from_slice(address));
-            record.iter().for_each(|record| record.write(to));
-        };
-        self.rails.transmit::<false>(self.io, (to, peer), write, parts);
+        let address =
+            matches!(tail, Tail::Address).then(|| RailAddress::to_wire(&self.rails.addresses));
+        let packet = self.rails.next_head();
+        packet.extend_from_slice(head);
+        address.iter().for_each(|address| packet.extend_from_slice(address));
+        if matches!(tail, Tail::Reference) {
+            packet.extend_from_slice(&self.references.prepared);
+        }
+        payload.iter().flat_map(|it| &it.record).for_each(|record| record.write(packet));
+        self.rails.transmit::<false>(self.io, (to, peer), payload.map_or(&[], |it| &it.parts));
     }
 }
 

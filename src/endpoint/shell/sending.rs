@@ -1,21 +1,17 @@
 //! What the calls that send and flush do under the lock.
 
-use super::{
-    super::Peer,
-    peers::{History, Work},
-    rails::HEAD_SIZE,
-    state::Shell,
-};
+use super::{super::Peer, peers::History, rails::HEAD_SIZE, state::Shell};
 use crate::{
     Error, ErrorKind, Failed, Result,
-    buffers::{Buffer, Gather},
+    address::Mtu,
+    buffers::Gather,
     error::ByteSize,
     poller::Io,
     proto::{
         Label, Mark, Packer, SOCKET_BUFFER,
         endpoint::{
             MAX_MESSAGE_LEN, PACK_LIMIT, RUN_LEN, Tag,
-            transport::{PeerIndex, Want, wire::DATA_HEADER_LEN},
+            transport::{PeerIndex, wire::DATA_HEADER_LEN},
         },
     },
 };
@@ -69,23 +65,23 @@ impl Shell {
         let len = message.byte_len();
         (len <= MAX_INLINE && is_usual && self.rails.has_room()).then_some(())?;
         self.follow_clock(io);
-        let is_clear = |work: &Work| {
-            work.outbox.want() < Want::Send
-                && work.paused_tags.is_empty()
-                && work.outbox.backlog.charged() < self.settings.send_backlog
-                && work.woken_at.is_none()
-        };
-        self.peers.send_now(to.index, is_clear, |peer, work, head| {
-            let write = |to: &mut Buffer| {
-                let (front, rest) =
-                    to.grow(DATA_HEADER_LEN + RUN_LEN + len).split_at_mut(DATA_HEADER_LEN);
-                front.copy_from_slice(head);
-                Tag(tag).write_header(len as u16, 1, rest);
-                slot.iter().for_each(|message| message.copy_to(&mut rest[RUN_LEN..]));
-            };
-            self.rails.transmit::<true>(io, (to.index, peer), write, &[]);
-            work.outbox.count_lone(tag, len as u16, slot.take())
-        })?;
+        let head = self.peers.begin_lone(
+            to.index,
+            #[inline(always)]
+            |work| {
+                work.outbox.is_empty()
+                    && work.paused_tags.is_empty()
+                    && work.outbox.backlog.charged() < self.settings.send_backlog
+                    && work.woken_at.is_none()
+            },
+        )?;
+        let packet = self.rails.next_head().grow(DATA_HEADER_LEN + RUN_LEN + len);
+        let (front, run) = packet.split_at_mut(DATA_HEADER_LEN);
+        front.copy_from_slice(head.bytes());
+        Tag(tag).write_header(len as u16, 1, run);
+        message.copy_to(&mut run[RUN_LEN..]);
+        self.rails.transmit::<true>(io, (to.index, &mut self.peers[to.index]), &[]);
+        self.peers.end_lone(to.index, |work| work.outbox.count_lone(tag, len as u16, slot.take()));
         self.take_changes(io);
         self.corked_in = Some(io.turns());
         self.counters.messages_sent += 1;
@@ -110,7 +106,7 @@ impl Shell {
                 return Ok(None);
             }
         }
-        self.push_out(io, to.0.index, before, false);
+        self.push_out(io, to.0.index, before);
         Ok(Some(()))
     }
 
@@ -147,7 +143,7 @@ impl Shell {
         };
         *batch = left.into();
         if batch.len() - packed < count {
-            self.push_out(io, to.0.index, before, true);
+            self.push_out(io, to.0.index, before);
         }
         if packed < batch.len() {
             batch.drain(..packed);
@@ -164,9 +160,9 @@ impl Shell {
         self.burst >= ENTRIES_A_TURN && std::mem::take(&mut self.burst) > 0
     }
 
-    /// Fails if nothing can be sent to `peer`, and otherwise gives the entries that are unsent.
+    /// Fails if nothing can be sent to `peer`, and otherwise gives its backlog's unsent entries and charge.
     #[inline]
-    fn begin_queueing(&mut self, io: &Io, peer: Peer) -> Result<usize> {
+    fn begin_queueing(&mut self, io: &Io, peer: Peer) -> Result<(usize, usize)> {
         self.check_running()?;
         let history = self.peers.history(peer)?;
         if history.is_gone || std::mem::take(&mut history.has_untold_loss) {
@@ -176,7 +172,8 @@ impl Shell {
             // The peer's time-out may start now.
             self.read_clock();
         }
-        Ok(self.peers.work(peer.index).outbox.backlog.unsent())
+        let backlog = &self.peers.work(peer.index).outbox.backlog;
+        Ok((backlog.unsent(), backlog.charged()))
     }
 
     /// Packs what it can from the front of `messages`, which is not empty.
@@ -248,25 +245,26 @@ impl Shell {
         self.note_pool_use(io, len);
     }
 
-    /// After messages were queued behind `before` unsent entries: the first of a turn leave now.
-    /// Of later ones, full packets do, and the rest leaves in the next turn.
+    /// After messages have joined a backlog that had so many `entries` and so much `charged`: the first
+    /// of a turn leave now. Later ones leave when they fill enough packets, or in the next turn.
     #[inline]
-    fn push_out(&mut self, io: &mut Io, index: PeerIndex, before: usize, ring: bool) {
+    fn push_out(&mut self, io: &mut Io, index: PeerIndex, (entries, charged): (usize, usize)) {
         let corked = self.corked_in.replace(io.turns()) == Some(io.turns());
         let work = self.peers.work(index);
-        let new_entries = work.outbox.backlog.unsent() - before;
+        let backlog = &work.outbox.backlog;
+        let (entries, bytes) = (backlog.unsent() - entries, backlog.charged() - charged);
         if work.woken_at.take().is_some() {
             self.wake_waiters(io, index, true);
         }
-        if !corked || new_entries > 0 {
-            self.burst += new_entries;
+        if !corked || entries > 0 {
             self.peers.touch(index);
+            self.burst += entries;
+            self.corked_packets += entries.max(bytes / Mtu::MAX.bytes());
+        }
+        if !corked || self.corked_packets >= PACKETS_A_DOORBELL {
+            self.corked_packets = 0;
             self.stage_packets(io, corked);
-            if !corked || ring || self.rails.staged >= PACKETS_A_DOORBELL {
-                self.rails.ring_doorbell(io);
-            } else {
-                io.run_soon(self.id);
-            }
+            self.rails.ring_doorbell(io);
         }
     }
 

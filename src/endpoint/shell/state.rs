@@ -6,6 +6,7 @@ use super::{
     inbox::Inbox,
     peers::{Peers, REVIEW_INTERVAL},
     rails::Rails,
+    reference::References,
     transfer::Transfer,
 };
 use crate::{
@@ -85,6 +86,7 @@ pub struct Shell {
     /// When the next [review](REVIEW_INTERVAL) is due.
     pub review_at: Option<Time>,
     pub rails: Rails,
+    pub references: References,
     pub channels: Channels,
     pub peers: Peers,
     pub events: EventLog<PeerEvent>,
@@ -95,6 +97,8 @@ pub struct Shell {
     pub corked_in: Option<u32>,
     /// The backlog entries that were added since it last ran.
     pub burst: usize,
+    /// The packets' worth of them that wait to share a doorbell.
+    pub corked_packets: usize,
     pub inbox: Inbox,
     /// The large messages that peers have announced.
     pub transfers: Slab<Transfer>,
@@ -127,6 +131,7 @@ impl Shell {
             timer: (Time::MAX, io.now()),
             review_at: None,
             rails,
+            references: References::default(),
             channels: Channels::new(settings.channel.clone(), settings.channel_limit, id),
             peers,
             events: EventLog::new(EVENTS_KEPT),
@@ -134,6 +139,7 @@ impl Shell {
             counters: EndpointCounters::default(),
             corked_in: None,
             burst: 0,
+            corked_packets: 0,
             inbox: Inbox::new(settings.unexpected_limit, io.allocator.limit() / 8),
             transfers: Slab::new(),
             is_short: false,

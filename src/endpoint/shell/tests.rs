@@ -7,10 +7,12 @@ use super::{
 };
 use crate::{
     Device, ErrorKind, Result,
-    proto::endpoint::{Record, Request, transport::wire::DATA_HEADER_LEN},
+    device::fuzz::finish,
+    proto::endpoint::{Record, Request},
     queue::Rc,
 };
 use futures::{executor::block_on, future::try_join};
+use std::time::{Duration, Instant};
 
 fn pair(data_queue_pairs: usize) -> Result<(Endpoint, Peer, Endpoint, Peer)> {
     let open = || Device::open("shm")?.endpoint().data_queue_pairs(data_queue_pairs).build();
@@ -48,6 +50,97 @@ fn messages_of_every_kind_survive_the_loss_of_a_fifth_of_the_packets() -> Result
         assert!(near.counters().packets_resent > 0);
     }
     Ok(())
+}
+
+/// Two endpoints that have greeted each other. The far one runs only when its device is turned.
+fn with_a_stopped_receiver(device: &Device) -> Result<(Endpoint, Peer, Endpoint, Peer)> {
+    let near = device.endpoint().build()?;
+    let far = Device::builder().name("shm").hosted().open()?.endpoint().build()?;
+    let (to_far, to_near) = (near.peer(far.address())?, far.peer(near.address())?);
+    finish(far.device(), try_join(near.ping(to_far), far.ping(to_near)))?;
+    Ok((near, to_far, far, to_near))
+}
+
+#[test]
+fn neighbours_of_several_packets_each_go_as_one_reference_where_the_peer_maps_the_pool()
+-> Result<()> {
+    let (near, to_far, far, _) = with_a_stopped_receiver(&Device::open("shm")?)?;
+    let part = |byte, len| block_on(near.device().pool().copy_from_slice(&vec![byte; len]));
+    let message = |serial| Ok((part(serial, 100)?, part(serial + 1, 16_000)?));
+    let mut batch = (0..3).map(message).collect::<Result<Vec<_>>>()?;
+    block_on(near.send_batch(to_far, 1, &mut batch))?;
+    finish(far.device(), near.flush(to_far))?;
+    assert_eq!(near.counters().data_packets_sent, 1);
+    for serial in 0..3 {
+        let expected = [vec![serial; 100], vec![serial + 1; 16_000]].concat();
+        assert!(*finish(far.device(), far.recv(1))? == expected);
+    }
+    Ok(())
+}
+
+#[test]
+fn full_packs_go_as_one_reference_and_come_singly_if_that_is_void() -> Result<()> {
+    for is_void in [false, true] {
+        let (near, to_far, far, _) = with_a_stopped_receiver(&Device::open("shm")?)?;
+        let message = |serial| block_on(near.device().pool().copy_from_slice(&[serial; 500]));
+        let mut batch = (0..30).map(message).collect::<Result<Vec<_>>>()?;
+        block_on(near.send_batch(to_far, 1, &mut batch))?;
+        // Three are full, and the fourth follows by itself.
+        assert_eq!(near.counters().data_packets_sent, 2);
+        near.with(|shell, _| drop(shell.peers.work(to_far.index).guard.take_if(|_| is_void)));
+        for serial in 0..30 {
+            assert!(*finish(far.device(), far.recv(1))? == [serial; 500]);
+        }
+        assert_eq!(near.counters().packets_resent > 0, is_void);
+        finish(far.device(), near.flush(to_far))?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_message_whose_reference_is_void_comes_in_fragments_and_keeps_its_place() -> Result<()> {
+    let (near, to_far, far, _) = with_a_stopped_receiver(&Device::open("shm")?)?;
+    let bytes: Vec<_> = (0..20_000).map(|n| (n % 251) as u8).collect();
+    block_on(near.send_copy(to_far, 1, &bytes))?;
+    near.with(|shell, _| shell.peers.work(to_far.index).guard.take().map(drop)).unwrap();
+    block_on(near.send_copy(to_far, 1, b"behind"))?;
+    assert!(*finish(far.device(), far.recv(1))? == bytes);
+    assert_eq!(*finish(far.device(), far.recv(1))?, b"behind");
+    finish(far.device(), near.flush(to_far))?;
+    assert!(near.counters().packets_resent >= 5);
+    Ok(())
+}
+
+#[test]
+fn a_reference_to_a_buffer_that_its_sender_has_taken_back_delivers_nothing() -> Result<()> {
+    let (near, to_far, far, to_near) = with_a_stopped_receiver(&Device::open("shm")?)?;
+    let message = block_on(near.device().pool().copy_from_slice(&[1; 20_000]))?.freeze();
+    block_on(near.send(to_far, 1, message.clone()))?;
+    assert_eq!(near.counters().data_packets_sent, 1);
+    near.forget(to_far);
+    message.try_into_mut().expect("the endpoint has let go").fill(2);
+    let received = finish(far.device(), far.recv(Filter::any().source(to_near)));
+    assert_eq!(received.unwrap_err().kind(), ErrorKind::PeerLost);
+    Ok(())
+}
+
+#[test]
+fn a_message_that_leaves_a_short_pool_while_its_reference_waits_arrives_unchanged() -> Result<()> {
+    let device = Device::builder().name("shm").pool_limit(1 << 20).open()?;
+    let (near, to_far, far, _) = with_a_stopped_receiver(&device)?;
+    let message = block_on(device.pool().copy_from_slice(&[1; 20_000]))?.freeze();
+    let _held: Vec<_> =
+        std::iter::from_fn(|| device.pool().try_alloc(30_000).ok()).take(12).collect();
+    block_on(near.send(to_far, 1, message.clone()))?;
+    assert_eq!(near.counters().data_packets_sent, 1);
+    let began = Instant::now();
+    while !message.0.is_unique() {
+        assert!(began.elapsed() < Duration::from_secs(20), "it never left the pool");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    message.try_into_mut().expect("it is unique").fill(2);
+    assert!(*finish(far.device(), far.recv(1))? == [1; 20_000]);
+    finish(far.device(), near.flush(to_far))
 }
 
 #[test]
@@ -102,7 +195,7 @@ fn records_about_transfers_that_do_not_exist_are_ignored() -> Result<()> {
 fn nothing_more_is_kept_of_a_peer_that_ignores_a_pause_however_often_it_returns() -> Result<()> {
     let endpoint = Device::open("shm")?.endpoint().unexpected_limit(0).build()?;
     let peer = endpoint.peer(endpoint.address())?;
-    let mut packet = vec![0; DATA_HEADER_LEN];
+    let mut packet = Vec::new();
     Record::Run { count: 1, len: 1000, tag: 0 }.write(&mut packet);
     packet.extend([0; 1000]);
     endpoint.with(|shell, io| {

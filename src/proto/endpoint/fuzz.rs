@@ -4,12 +4,12 @@ use super::{
     record::{Record, Request},
     transport::{
         Name, Settings, Time,
-        model::Node,
+        model::{Ledger, Node},
         wire::{self, Head},
     },
 };
 use crate::{address::fuzz::sound_address, fuzz_input::Input};
-use std::{collections::VecDeque, rc::Rc};
+use std::{cell::RefCell, collections::VecDeque, rc::Rc};
 
 const TIMEOUT: Time = 2_000_000_000;
 const MOST_TRAVELLING: usize = 256;
@@ -19,7 +19,7 @@ pub(crate) fn packet(input: &mut Input<'_>) -> bool {
     sound[..2].copy_from_slice(&[wire::VERSION, input.below(8) as u8]);
     let packet = input.like(&sound);
     let Some((header, body, rest)) = wire::parse(&packet) else { return false };
-    assert_eq!([Head::new(header, body).bytes(), rest].concat(), packet);
+    assert_eq!([Head::new(*header, body).bytes(), rest].concat(), packet);
     true
 }
 
@@ -87,7 +87,8 @@ pub(crate) fn sessions(input: &mut Input<'_>) -> bool {
     let (max_peers, ring_depth) = (input.pick(&[4, 2, 1]), input.pick(&[512, 16, 1]));
     let name = Name { identity: 0, incarnation: 1 };
     let settings = Settings { name, peer_timeout: TIMEOUT, max_peers, ring_depth };
-    let (ledger, may_forge) = (Rc::default(), input.flag());
+    let (ledger, may_forge) = (Rc::<RefCell<Ledger>>::default(), input.flag());
+    ledger.borrow_mut().fragments = input.pick(&[0, 5]);
     let nodes = std::array::from_fn(|number| Node::new(number, settings, &ledger));
     let mut network = Network { nodes, travelling: VecDeque::new(), now: 0 };
     while !input.is_empty() {

@@ -11,6 +11,6 @@ mod overflow;
 mod record;
 pub(crate) mod transport;
 
-pub(crate) use outbox::{Outbox, PACK_LIMIT, Payload};
+pub(crate) use outbox::{Alike, Outbox, PACK_LIMIT, Payload};
 pub(crate) use overflow::{ALLOWANCE, MAX_PAUSED_TAGS, Overflow};
 pub(crate) use record::{MAX_EAGER_LEN, MAX_MESSAGE_LEN, RUN_LEN, Record, Request, Tag};

@@ -5,7 +5,7 @@ use super::{
     transport::Want,
 };
 use crate::{
-    buffers::{Allocator, Gather},
+    buffers::{Allocator, Gather, SharedBuffer},
     proto::{Backlog, Outgoing, Parts, Remainder, Room},
 };
 use std::collections::VecDeque;
@@ -24,6 +24,33 @@ pub struct Payload {
     pub parts: Parts,
     /// If it ends an entry of the backlog: what that counts for.
     charge: Option<u32>,
+}
+
+impl Payload {
+    /// Packet `number` of a [whole](Outbox::take_whole) message, in packets of `bytes`.
+    pub fn fragment(&self, number: usize, bytes: usize) -> Self {
+        let (first, next) = (bytes - Record::FIRST_LEN, bytes - Record::NEXT_LEN);
+        let (record, start, len) = match number.checked_sub(1) {
+            None => (self.record, 0, first),
+            Some(between) => (Some(Record::Next), first + between * next, next),
+        };
+        let mut rest = Remainder::of(self.parts.clone());
+        rest.take(start, usize::MAX);
+        Self { record, parts: rest.take(len, usize::MAX), charge: None }
+    }
+}
+
+/// Messages of one tag and length, each of which takes so many packets.
+#[derive(Clone, Copy)]
+pub struct Alike {
+    pub tag: u64,
+    pub len: u32,
+    pub fragments: usize,
+}
+
+impl Alike {
+    /// Packs hold their own tags and lengths.
+    const PACKS: Self = Self { tag: 0, len: 0, fragments: 1 };
 }
 
 struct Large {
@@ -55,6 +82,12 @@ impl Outbox {
         } else {
             Want::Nothing
         }
+    }
+
+    /// Whether all has left.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.control.is_empty() && self.fragments.is_empty() && self.backlog.unsent() == 0
     }
 
     /// Whether another large message may be announced, within limits on their bytes and on their
@@ -116,6 +149,41 @@ impl Outbox {
         }
         self.fragments.retain(|(request, _)| request.id != id);
         self.backlog.large.finish(id)
+    }
+
+    /// The next entries that are alike, if they would take several packets: what each is, and their
+    /// parts, last first.
+    #[inline]
+    pub fn next_alike(
+        &self,
+        (bytes, most_parts): (usize, usize),
+    ) -> Option<(Alike, impl Iterator<Item = &[SharedBuffer]>)> {
+        (self.control.is_empty() && self.fragments.is_empty()).then_some(())?;
+        let mut entries = self.backlog.next_whole();
+        let (first, _) = entries.next()?;
+        let alike = match first {
+            None => entries.next()?.0.is_none().then_some(Alike::PACKS)?,
+            Some((Tag(tag), len)) if len as usize > bytes - RUN_LEN => {
+                let after_first = len as usize - (bytes - Record::FIRST_LEN);
+                Alike { tag, len, fragments: 1 + after_first.div_ceil(bytes - Record::NEXT_LEN) }
+            }
+            Some(_) => return None,
+        };
+        // One of more parts than a packet takes might need more packets.
+        let parts = move |(label, parts): (_, &[_])| label == first && parts.len() <= most_parts;
+        Some((alike, self.backlog.next_whole().take_while(move |&it| parts(it)).map(|it| it.1)))
+    }
+
+    /// Takes the first of those whole. A message is cut up only if it is [resent](Payload::fragment).
+    #[inline]
+    pub fn take_whole(&mut self) -> Option<Payload> {
+        let room = Room { whole: usize::MAX, parts: usize::MAX, ..Room::default() };
+        let (outgoing, parts, charge) = self.backlog.next(room, false)?;
+        let record = match outgoing {
+            Outgoing::Whole { label: Tag(tag), len } => Some(Record::First { len, tag }),
+            _ => None,
+        };
+        Some(Payload { record, parts, charge })
     }
 
     /// The next packet's worth, of up to `bytes` in up to `parts`. The open pack leaves only with

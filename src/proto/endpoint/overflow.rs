@@ -33,9 +33,9 @@ impl Overflow {
         self.packets.is_some()
     }
 
-    /// Counts a packet of messages, and says whether it can have left before the peer was paused.
-    pub fn admits_packet(&mut self) -> bool {
-        self.packets.iter_mut().for_each(|packets| *packets += 1);
+    /// Counts packets of messages, and says whether they can have left before the peer was paused.
+    pub fn admits_packets(&mut self, count: usize) -> bool {
+        self.packets.iter_mut().for_each(|packets| *packets += count);
         self.packets.is_none_or(|packets| packets <= MAX_WINDOW)
     }
 

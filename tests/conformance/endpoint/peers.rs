@@ -182,8 +182,8 @@ fn junk_short_and_foreign_packets_are_counted_and_dropped() {
             format!("{fabric}1://{place}?psn=0&mtu={mtu}&qkey={}&reads=0", 0x0123_4567);
         let stranger = pair.ends.near.queue_pair::<Ud>().build()?;
         let to = stranger.address_handle(&queue_pair.parse()?).await?;
-        let unknown_session = [&[0xe3, 1][..], &[0; 40]].concat();
-        for packet in [&[][..], &[0xe3], &unknown_session[..27], &[0xe9; 100], &unknown_session] {
+        let unknown_session = [&[0xe4, 1][..], &[0; 40]].concat();
+        for packet in [&[][..], &[0xe4], &unknown_session[..27], &[0xe3; 100], &unknown_session] {
             stranger.send_to(pair.ends.near.pool().copy_from_slice(packet).await?, &to).await?;
         }
         let dropped = || (pair.far.counters().junk_packets, pair.far.counters().foreign_packets);

@@ -1,10 +1,13 @@
 //! The packets to one peer that it has not acknowledged.
 
-use super::{Time, path::Path};
+use super::{Tail, Time, path::Path};
 use std::collections::VecDeque;
 
 pub struct Sent<P> {
-    pub payload: P,
+    /// A message that was sent by reference lies whole in its last packet, and its others have none.
+    pub payload: Option<P>,
+    /// Its number among those.
+    fragment: Option<u8>,
     /// Of its latest transmission.
     stamp: Time,
     resent: bool,
@@ -41,24 +44,48 @@ impl<P> Flight<P> {
 
     #[inline(always)]
     pub fn push(&mut self, payload: P, stamp: Time) {
-        self.packets.push_back(Sent { payload, stamp, resent: false });
+        self.packets.push_back(Sent {
+            payload: Some(payload),
+            fragment: None,
+            stamp,
+            resent: false,
+        });
+    }
+
+    /// Adds the packets that a message which is sent by reference stands for.
+    #[inline]
+    pub fn push_referenced(&mut self, message: P, fragments: usize, stamp: Time) {
+        let sent = |number| Sent {
+            payload: None,
+            fragment: (fragments > 1).then_some(number),
+            stamp,
+            resent: false,
+        };
+        self.packets.extend((0..fragments as u8 - 1).map(sent));
+        self.packets.push_back(Sent { payload: Some(message), ..sent(fragments as u8 - 1) });
     }
 
     /// The oldest lost packet and its place, which from now on counts as sent at `stamp`.
-    pub fn resend(&mut self, stamp: Time) -> Option<(usize, &P)> {
+    pub fn resend(&mut self, stamp: Time) -> Option<(usize, Tail<'_, P>)> {
         let place = self.lost.trailing_zeros() as usize;
         let sent = self.packets.get_mut(place)?;
         (sent.stamp, sent.resent) = (stamp, true);
         self.lost &= !(1 << place);
-        Some((place, &sent.payload))
+        let fragment = sent.fragment;
+        let payload = self.packets.range(place..).find_map(|sent| sent.payload.as_ref())?;
+        Some((
+            place,
+            fragment.map_or(Tail::Payload(payload), |it| Tail::Fragment(payload, it.into())),
+        ))
     }
 
     /// Takes the oldest `count` off.
     #[inline(always)]
     pub fn acknowledge(&mut self, count: usize, mut each: impl FnMut(&P)) {
         for _ in 0..count {
-            let Some(sent) = self.packets.pop_front() else { break };
-            each(&sent.payload);
+            let Some(sent) = self.packets.front() else { break };
+            sent.payload.iter().for_each(&mut each);
+            self.packets.pop_front();
         }
         if self.held | self.lost != 0 {
             self.held = self.held.unbounded_shr(count as u32);

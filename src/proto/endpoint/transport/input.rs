@@ -1,44 +1,52 @@
 //! What an arriving packet does.
 
 use super::{
-    Change, Ending, Link, MAX_WINDOW, PeerIndex, Time, Transport, Want,
+    Change, Ending, Link, MAX_REFERENCED, MAX_WINDOW, PeerIndex, Time, Transport, Verdict, Want,
     peer::{Active, Owed, Phase},
     wire::{self, ACK_NOW, ACK_SOON, Body, Header, PAUSE, REPEAT_SEEN},
 };
 
 impl<L: Link> Transport<L> {
-    /// Takes any bytes from anybody. A data packet comes back if it is in its turn, and then others
-    /// may follow from [`Self::next_held`]. Answers wait for [`Self::flush`].
+    /// Takes any bytes from anybody. Answers wait for [`Self::flush`].
     #[inline(always)]
-    pub fn receive(&mut self, packet: L::Packet) -> Option<(PeerIndex, L::Packet)> {
+    pub fn receive(&mut self, packet: &[u8]) -> Verdict {
         self.common.counters.received += 1;
         self.read_acks();
-        let Some((header, Body::Data { sequence }, _)) = wire::parse(packet.as_ref()) else {
-            self.receive_control(packet.as_ref());
-            return None;
+        let Some((header, Body::Data { sequence }, _)) = wire::parse(packet) else {
+            return self.receive_other(packet).unwrap_or(Verdict::Drop);
         };
-        let (index, now) = (self.session_of(&header)?, self.now());
-        self.unread_acks = Some((index, header, now));
-        let (peer, _) = &mut self.table[index.get()];
-        peer.echo = header.stamp.get();
-        if sequence != peer.expected {
-            self.hold(index, sequence, packet);
-            return None;
+        let Some(index) = self.note_data(header) else { return Verdict::Drop };
+        if sequence != self.peer(index).expected {
+            return Verdict::Hold(index, sequence);
         }
-        peer.expected = sequence.wrapping_add(1);
-        if header.flags & ACK_NOW != 0 {
+        self.accept(index, 1, header.flags);
+        Verdict::Deliver(index)
+    }
+
+    /// Notes a packet that brings data, in its turn or not, and gives its sender.
+    #[inline(always)]
+    fn note_data(&mut self, header: &Header) -> Option<PeerIndex> {
+        let index = self.session_of(header)?;
+        self.unread_acks = Some((index, *header, self.now()));
+        self.peer(index).echo = header.stamp.get();
+        Some(index)
+    }
+
+    /// Moves past the next `count` data packets, which came with these `flags`.
+    #[inline(always)]
+    pub fn accept(&mut self, index: PeerIndex, count: u8, flags: u8) {
+        let (peer, _) = &mut self.table[index.get()];
+        peer.expected = peer.expected.wrapping_add(count.into());
+        if flags & ACK_NOW != 0 {
             self.ack_now(index);
-        } else if header.flags & ACK_SOON != 0 && peer.owed == Owed::Nothing {
+        } else if flags & ACK_SOON != 0 && peer.owed == Owed::Nothing {
             peer.owed = Owed::Soon;
             self.deferred.push(index);
         }
-        Some((index, packet))
     }
 
     /// The packet that came early, and whose turn it is after the one that was just delivered.
-    #[inline(always)]
     pub fn next_held(&mut self, index: PeerIndex) -> Option<L::Packet> {
-        (self.common.credits.held > 0).then_some(())?;
         let packet = self.active(index)?.reorder.advance()?;
         let it = self.listed(index);
         it.common.credits.held -= 1;
@@ -46,8 +54,9 @@ impl<L: Link> Transport<L> {
         Some(packet)
     }
 
+    /// Keeps a data packet until its turn, unless that is past or too far ahead.
     #[cold]
-    fn hold(&mut self, index: PeerIndex, sequence: u32, packet: L::Packet) {
+    pub fn hold(&mut self, index: PeerIndex, sequence: u32, packet: L::Packet) {
         let it = self.listed(index);
         it.peer.owed = Owed::Now;
         match usize::try_from(sequence.wrapping_sub(it.peer.expected) as i32) {
@@ -83,16 +92,31 @@ impl<L: Link> Transport<L> {
     }
 
     #[inline(never)]
-    fn receive_control(&mut self, packet: &[u8]) {
-        let (header, body) = match wire::parse(packet) {
-            None => return self.common.counters.junk += 1,
-            Some((header, Body::Hello(names), at)) => return self.receive_hello(header, names, at),
-            Some((header, Body::Reset(names), _)) => return self.receive_reset(header, names),
-            Some((header, body, _)) => (header, body),
-        };
-        let Some(index) = self.session_of(&header) else { return };
+    fn receive_other(&mut self, packet: &[u8]) -> Option<Verdict> {
+        match wire::parse(packet) {
+            None => self.common.counters.junk += 1,
+            Some((header, Body::Hello(names), at)) => self.receive_hello(*header, names, at),
+            Some((header, Body::Reset(names), _)) => self.receive_reset(*header, names),
+            Some((header, Body::Reference { sequence, count }, _)) => {
+                let index = self.note_data(header)?;
+                if sequence == self.peer(index).expected
+                    && (1..=MAX_REFERENCED).contains(&count.into())
+                    && self.active(index).is_none_or(|it| it.reorder.held() == 0)
+                {
+                    return Some(Verdict::Fetch { index, count, flags: header.flags });
+                }
+                // The echo shows the sender that they are lost.
+                self.ack_now(index);
+            }
+            Some((header, body, _)) => self.receive_control(header, body),
+        }
+        None
+    }
+
+    fn receive_control(&mut self, header: &Header, body: Body) {
+        let Some(index) = self.session_of(header) else { return };
         let held = if let Body::Ack { held } = body { held } else { 0 };
-        self.note_acks(index, &header, held, self.now());
+        self.note_acks(index, header, held, self.now());
         let peer = self.listed(index).peer;
         match body {
             Body::Goodbye => self.end_with(index, Body::GoodbyeAck, Ending::Goodbye),

@@ -62,14 +62,31 @@ pub enum Change {
     Acknowledged,
 }
 
+/// What the user is to do with a packet that has arrived.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Drop,
+    /// Deliver its payload, and then those from [`next_held`](super::Transport::next_held).
+    Deliver(PeerIndex),
+    /// It has this sequence number and is not in its turn: pass it to [`hold`](super::Transport::hold).
+    Hold(PeerIndex, u32),
+    /// It refers to the payloads of `count` packets that are in their turn. Try to copy them, and tell
+    /// [`accept`](super::Transport::accept) or else [`ack_now`](super::Transport::ack_now).
+    Fetch {
+        index: PeerIndex,
+        count: u8,
+        flags: u8,
+    },
+}
+
 /// The user's part of a peer's entry in the table.
 pub trait Link: Sized {
     /// What the user needs only while the peer is active. It is lent from a pool.
     type Work: Default;
     /// What a data packet carries, which is kept until it is acknowledged.
     type Payload;
-    /// A packet that has arrived.
-    type Packet: AsRef<[u8]>;
+    /// A packet that has come ahead of its turn.
+    type Packet;
 
     /// The link to the address in a hello, unless that is malformed.
     fn new(address: &[u8]) -> Option<Self>;
@@ -81,6 +98,9 @@ pub trait Link: Sized {
 
     /// Called in the order of sending. Says whether to report [`Change::Acknowledged`].
     fn acknowledge(&mut self, work: &mut Self::Work, payload: &Self::Payload) -> bool;
+
+    /// The session is over, and the payloads that were not acknowledged are about to be dropped.
+    fn on_end(&mut self, _work: &mut Self::Work) {}
 
     /// Nothing is under way any more, and `work` goes back to the pool.
     fn on_idle(&mut self, _work: &mut Self::Work) {}
@@ -106,8 +126,32 @@ pub trait Sender<L: Link> {
         paused: bool,
     ) -> Option<L::Payload>;
 
+    /// Offers to send the next messages as one [`Tail::Reference`], from which the peer copies them
+    /// itself. They may stand for up to `packets`. With no messages it is to be asked after an ack.
+    fn prepare_reference(
+        &mut self,
+        _: &mut L,
+        _: &mut L::Work,
+        _packets: usize,
+    ) -> Option<Referenced> {
+        None
+    }
+
+    /// The next of those messages, whole.
+    fn next_referenced(&mut self, _: &mut L, _: &mut L::Work) -> Option<L::Payload> {
+        None
+    }
+
     /// Sends `head` followed by `tail`, or drops them.
     fn transmit(&mut self, to: PeerIndex, link: &mut L, head: &[u8], tail: Tail<'_, L::Payload>);
+}
+
+/// What a reference names.
+#[derive(Clone, Copy)]
+pub struct Referenced {
+    pub messages: usize,
+    /// The data packets that each stands for, up to [`MAX_REFERENCED`](super::MAX_REFERENCED).
+    pub fragments: usize,
 }
 
 /// What follows a packet's head.
@@ -116,4 +160,8 @@ pub enum Tail<'a, P> {
     /// This end's address.
     Address,
     Payload(&'a P),
+    /// What [`Sender::prepare_reference`] has just offered.
+    Reference,
+    /// That fragment, counted from 0, of a message whose reference was lost.
+    Fragment(&'a P, usize),
 }

@@ -8,6 +8,9 @@
 //! Nothing is sent again on a time-out. Each transmission has a stamp, which acks echo, and a packet
 //! is lost once a later one is known to have arrived without it. Silence only brings a probe, an
 //! empty packet whose echo gives that proof. So a peer that is merely slow gets nothing twice.
+//!
+//! Where a peer can read this end's memory, one *reference* is sent in place of several data packets.
+//! Those keep their sequence numbers and are what is resent, so delivery never depends on a reference.
 
 mod credits;
 mod flight;
@@ -28,6 +31,8 @@ mod tests;
 mod timers;
 pub mod wire;
 
-pub use link::{Change, Ending, Link, Name, PeerIndex, Sender, Tail, Time, Want};
+pub use link::{
+    Change, Ending, Link, Name, PeerIndex, Referenced, Sender, Tail, Time, Verdict, Want,
+};
 pub use state::{Settings, Transport};
-pub use wire::MAX_WINDOW;
+pub use wire::{MAX_REFERENCED, MAX_WINDOW};

@@ -3,8 +3,9 @@
 //! A node's address is its number. Each message is one packet: its session and its serial number.
 
 use super::{
-    Change, Ending, Link, MAX_WINDOW, Name, PeerIndex, Sender, Settings, Tail, Time, Transport,
-    Want, wire::DATA_HEADER_LEN,
+    Change, Ending, Link, MAX_WINDOW, Name, PeerIndex, Referenced, Sender, Settings, Tail, Time,
+    Transport, Verdict, Want,
+    wire::{DATA_HEADER_LEN, REFERENCE_HEADER_LEN},
 };
 use std::{cell::RefCell, collections::HashMap, rc::Rc};
 
@@ -15,17 +16,14 @@ pub struct Ledger {
     pub delivered: HashMap<u64, u64>,
     /// A packet has been forged, which voids the promise of order.
     pub forged: bool,
+    /// Unless it is 0, nodes send messages by reference in groups of so many, each as if those were the
+    /// fragments of one. A third of the references cannot be fetched.
+    pub fragments: u64,
     last_session: u64,
 }
 
 /// A packet or a payload. The count of the ledger's users shows how many of them are kept.
 pub struct Bytes(Vec<u8>, Rc<RefCell<Ledger>>);
-
-impl AsRef<[u8]> for Bytes {
-    fn as_ref(&self) -> &[u8] {
-        &self.0
-    }
-}
 
 /// What one node knows of another.
 #[derive(Default)]
@@ -41,8 +39,15 @@ pub struct Neighbour {
     pub pausing: bool,
 }
 
+const MESSAGE_LEN: usize = 16;
+
 fn message(session: u64, serial: u64) -> Vec<u8> {
     [session.to_le_bytes(), serial.to_le_bytes()].concat()
+}
+
+fn read_message(bytes: &[u8]) -> Option<(u64, u64)> {
+    let (&[session, serial], []) = bytes.as_chunks() else { return None };
+    Some((u64::from_le_bytes(session), u64::from_le_bytes(serial)))
 }
 
 impl Link for Neighbour {
@@ -65,8 +70,10 @@ impl Link for Neighbour {
     }
 
     fn acknowledge(&mut self, (): &mut (), Bytes(payload, ledger): &Bytes) -> bool {
-        assert_eq!(*payload, message(self.session, self.acknowledged), "acks come once, in order");
-        self.acknowledged += 1;
+        for sent in payload.chunks(MESSAGE_LEN) {
+            assert_eq!(sent, message(self.session, self.acknowledged), "acks come once, in order");
+            self.acknowledged += 1;
+        }
         let Ledger { delivered, forged, .. } = &*ledger.borrow();
         let has_arrived = delivered.get(&self.session) >= Some(&self.acknowledged);
         assert!(has_arrived || *forged, "only what has arrived is acknowledged");
@@ -88,6 +95,8 @@ struct Output<'a> {
     room: usize,
     ledger: &'a Rc<RefCell<Ledger>>,
     packets: Vec<(usize, Vec<u8>)>,
+    /// The first message of the reference that was offered last.
+    referenced: u64,
 }
 
 impl Sender<Neighbour> for Output<'_> {
@@ -102,8 +111,29 @@ impl Sender<Neighbour> for Output<'_> {
             link.session = self.ledger.borrow().last_session;
         }
         link.sent += 1;
-        assert!((link.sent - link.acknowledged) as usize <= MAX_WINDOW);
+        // A group counts as acknowledged only with its last.
+        let slack = self.ledger.borrow().fragments.saturating_sub(1);
+        assert!(link.sent - link.acknowledged <= MAX_WINDOW as u64 + slack);
         Some(Bytes(message(link.session, link.sent - 1), self.ledger.clone()))
+    }
+
+    fn prepare_reference(
+        &mut self,
+        link: &mut Neighbour,
+        (): &mut (),
+        packets: usize,
+    ) -> Option<Referenced> {
+        let fragments = self.ledger.borrow().fragments as usize;
+        let messages =
+            (link.queued as usize).checked_div(fragments).filter(|&groups| groups > 0)?;
+        self.referenced = link.sent;
+        Some(Referenced { messages: messages.min(packets / fragments), fragments })
+    }
+
+    fn next_referenced(&mut self, link: &mut Neighbour, (): &mut ()) -> Option<Bytes> {
+        let fragments = self.ledger.borrow().fragments;
+        let group = (0..fragments).flat_map(|_| self.next_payload(link, &mut (), false));
+        Some(Bytes(group.flat_map(|message| message.0).collect(), self.ledger.clone()))
     }
 
     fn transmit(&mut self, _: PeerIndex, link: &mut Neighbour, head: &[u8], tail: Tail<'_, Bytes>) {
@@ -112,6 +142,8 @@ impl Sender<Neighbour> for Output<'_> {
             Tail::Nothing => &[],
             Tail::Address => &self.from.to_le_bytes()[..],
             Tail::Payload(payload) => &payload.0,
+            Tail::Reference => &message(link.session, self.referenced),
+            Tail::Fragment(group, number) => &group.0[number * MESSAGE_LEN..][..MESSAGE_LEN],
         };
         self.packets.push((link.node, [head, tail].concat()));
     }
@@ -157,23 +189,41 @@ impl Node {
 
     pub fn receive(&mut self, packet: Vec<u8>, now: Time) {
         self.transport.common.now = now;
-        let mut next = self.transport.receive(Bytes(packet, self.ledger.clone()));
-        while let Some((index, Bytes(packet, ledger))) = next {
-            let (&[session, serial], []) = packet[DATA_HEADER_LEN..].as_chunks() else {
+        let mut next = None;
+        match self.transport.receive(&packet) {
+            Verdict::Drop => {}
+            Verdict::Deliver(index) => next = Some((index, Bytes(packet, self.ledger.clone()))),
+            Verdict::Hold(index, sequence) => {
+                self.transport.hold(index, sequence, Bytes(packet, self.ledger.clone()));
+            }
+            Verdict::Fetch { index, count, flags } => {
+                match read_message(&packet[REFERENCE_HEADER_LEN..]).filter(|it| it.1 % 3 != 0) {
+                    Some((session, first)) => {
+                        self.transport.accept(index, count, flags);
+                        (0..count)
+                            .for_each(|it| self.deliver(session, first.wrapping_add(it.into())));
+                    }
+                    None => self.transport.ack_now(index),
+                }
+            }
+        }
+        while let Some((index, Bytes(packet, _))) = next {
+            let Some((session, serial)) = read_message(&packet[DATA_HEADER_LEN..]) else {
                 self.transport.end(index, Ending::Faulty);
                 break;
             };
-            let Ledger { delivered, forged, .. } = &mut *ledger.borrow_mut();
-            let count = delivered.entry(u64::from_le_bytes(session)).or_default();
-            assert!(
-                *count == u64::from_le_bytes(serial) || *forged,
-                "messages come once, in order"
-            );
-            (*count, self.delivered) = (*count + 1, self.delivered + 1);
+            self.deliver(session, serial);
             next = self.transport.next_held(index).map(|packet| (index, packet));
         }
         self.take_changes();
         assert!(self.transport.common.credits.held <= MAX_WINDOW * self.transport.indices().len());
+    }
+
+    fn deliver(&mut self, session: u64, serial: u64) {
+        let Ledger { delivered, forged, .. } = &mut *self.ledger.borrow_mut();
+        let count = delivered.entry(session).or_default();
+        assert!(*count == serial || *forged, "messages come once, in order");
+        (*count, self.delivered) = (*count + 1, self.delivered + 1);
     }
 
     /// Handles its timers, and gives up to `room` packets that are due.
@@ -183,7 +233,7 @@ impl Node {
         self.take_changes();
         let Settings { name, max_peers, .. } = self.transport.common.settings;
         let (from, ledger) = (name.identity as u16, &self.ledger);
-        let mut output = Output { from, room, ledger, packets: Vec::new() };
+        let mut output = Output { from, room, ledger, packets: Vec::new(), referenced: 0 };
         self.transport.flush(&mut output);
         assert!(self.transport.deadline().is_none_or(|at| at > now), "it would spin");
         assert!(self.transport.indices().len() <= max_peers);

@@ -1,10 +1,10 @@
 //! What is sent to a peer, and when.
 
 use super::{
-    Link, MAX_WINDOW, PeerIndex, Sender, Tail, Time, Transport, Want,
+    Link, MAX_REFERENCED, MAX_WINDOW, PeerIndex, Referenced, Sender, Tail, Time, Transport, Want,
     credits::FIRST_CREDIT,
     path::LEAST_PROBE_DELAY,
-    peer::{Active, Owed, Phase},
+    peer::{Owed, Phase},
     state::{ActivePeer, STAMP_UNIT},
     wire::{ACK_NOW, ACK_SOON, Body, Head, Header, PAUSE, REPEAT_SEEN},
 };
@@ -46,28 +46,36 @@ impl<L: Link> Transport<L> {
         }
     }
 
-    /// Has `send` transmit a data packet behind the head that it is given, without a flush, if the peer
-    /// can take it at once and the user's state `is_clear`. There is room for a packet.
+    /// The head of a data packet that the caller sends without a flush, if the peer can take it at once
+    /// and the user's state `is_clear`. [`Self::end_lone`] must follow.
     #[inline(always)]
-    pub fn send_now(
+    pub fn begin_lone(
         &mut self,
         index: PeerIndex,
         is_clear: impl FnOnce(&L::Work) -> bool,
-        send: impl FnOnce(&mut L, &mut L::Work, &[u8]) -> L::Payload,
-    ) -> Option<()> {
+    ) -> Option<Head> {
         (self.peer(index).phase == Phase::Open).then_some(())?;
         let mut it = self.activate(index);
         let is_usual = !(it.active.watch.leaving || it.peer.paused || it.active.flight.has_lost());
-        (is_usual && it.has_credit() && is_clear(&it.active.work)).then_some(())?;
-        it.send_data(ACK_SOON, send);
-        // The packet is on its way, and the rest adds nothing to its latency. A timer that is nearly
-        // soon enough stays, as the delay varies with each round trip.
+        let has_room = it.active.flight.packets.len() < it.limit();
+        (is_usual && has_room && is_clear(&it.active.work)).then_some(())?;
+        let sequence = it.peer.next_sequence;
+        Some(Head::new(it.data_header(ACK_SOON), Body::Data { sequence }))
+    }
+
+    /// Keeps the payload of that packet. It is on its way, so this adds nothing to its latency.
+    #[inline(always)]
+    pub fn end_lone(&mut self, index: PeerIndex, payload: impl FnOnce(&mut L::Work) -> L::Payload) {
+        let mut it = self.activate(index);
+        it.number(1);
+        it.active.watch.unasked = 0;
+        it.active.flight.push(payload(&mut it.active.work), it.common.last_stamp);
+        // A timer that is nearly soon enough stays, as the delay varies with each round trip.
         let wait = it.active.timer.unwrap_or(Time::MAX).saturating_sub(it.common.now);
         if wait > LEAST_PROBE_DELAY && wait > 2 * it.peer.path.probe_delay() {
             self.touch(index);
         }
         self.read_acks();
-        Some(())
     }
 }
 
@@ -109,16 +117,22 @@ impl<L: Link> ActivePeer<'_, L> {
         self.active.flight.packets.len() < credit && self.has_window()
     }
 
+    /// How many packets may be under way while none is lost or held.
+    #[inline]
+    fn limit(&self) -> usize {
+        usize::from(self.peer.credit).min(self.peer.path.window())
+    }
+
     #[inline]
     fn resend(&mut self, sender: &mut impl Sender<L>) -> Option<()> {
         while self.active.flight.has_lost() && self.has_window() {
             sender.has_room().then_some(())?;
             let (header, flight) = (self.data_header(ACK_NOW), &mut self.active.flight);
             let oldest = self.peer.next_sequence.wrapping_sub(flight.packets.len() as u32);
-            let (place, payload) = flight.resend(self.common.last_stamp)?;
+            let (place, tail) = flight.resend(self.common.last_stamp)?;
             let head =
                 Head::new(header, Body::Data { sequence: oldest.wrapping_add(place as u32) });
-            sender.transmit(self.index, self.link, head.bytes(), Tail::Payload(payload));
+            sender.transmit(self.index, self.link, head.bytes(), tail);
             self.common.counters.resent += 1;
         }
         Some(())
@@ -126,41 +140,65 @@ impl<L: Link> ActivePeer<'_, L> {
 
     #[inline]
     fn send_new(&mut self, sender: &mut impl Sender<L>) -> Option<()> {
-        let least = if self.peer.paused { Want::SendUrgently } else { Want::Send };
-        let mut has_more = self.want() >= least;
-        while has_more && self.has_credit() {
+        while self.has_more() && self.has_credit() {
             sender.has_room().then_some(())?;
-            let payload =
-                sender.next_payload(self.link, &mut self.active.work, self.peer.paused)?;
-            has_more = self.want() >= least;
-            let ask_interval = usize::from(self.peer.credit).min(self.peer.path.window()) / 4;
-            let asks = usize::from(self.active.watch.unasked) + 1 >= ask_interval;
-            let flags = if has_more { ACK_NOW * u8::from(asks) } else { ACK_SOON };
-            let index = self.index;
-            self.send_data(flags, |link, _, head| {
-                sender.transmit(index, link, head, Tail::Payload(&payload));
-                payload
-            });
+            // A reference takes one place in the peer's ring, and so may go beyond the credit.
+            let room = MAX_REFERENCED.min(MAX_WINDOW - self.active.flight.packets.len());
+            let (work, paused) = (&mut self.active.work, self.peer.paused);
+            match (!paused).then(|| sender.prepare_reference(self.link, work, room)).flatten() {
+                Some(Referenced { messages: 0, .. }) => break,
+                Some(referenced) => self.send_reference(sender, referenced)?,
+                None => {
+                    let payload = sender.next_payload(self.link, work, paused)?;
+                    let sequence = self.number(1);
+                    let head = Head::new(self.new_data_header(1), Body::Data { sequence });
+                    sender.transmit(self.index, self.link, head.bytes(), Tail::Payload(&payload));
+                    self.active.flight.push(payload, self.common.last_stamp);
+                }
+            }
         }
         Some(())
     }
 
+    #[inline(never)]
+    fn send_reference(&mut self, sender: &mut impl Sender<L>, what: Referenced) -> Option<()> {
+        let count = what.messages * what.fragments;
+        let body = Body::Reference { sequence: self.number(count), count: count as u8 };
+        for _ in 0..what.messages {
+            let message = sender.next_referenced(self.link, &mut self.active.work)?;
+            // They are stamped ahead of the reference, so its echo without their ack shows their loss.
+            self.active.flight.push_referenced(message, what.fragments, self.common.last_stamp);
+        }
+        let head = Head::new(self.new_data_header(count), body);
+        sender.transmit(self.index, self.link, head.bytes(), Tail::Reference);
+        Some(())
+    }
+
+    #[inline]
+    fn has_more(&self) -> bool {
+        self.want() >= if self.peer.paused { Want::SendUrgently } else { Want::Send }
+    }
+
+    /// Gives the first sequence number of `count` packets that are about to join the flight.
     #[inline(always)]
-    fn send_data(
-        &mut self,
-        flags: u8,
-        send: impl FnOnce(&mut L, &mut L::Work, &[u8]) -> L::Payload,
-    ) {
-        let sequence = self.peer.next_sequence;
-        let head = Head::new(self.data_header(flags), Body::Data { sequence });
-        self.peer.next_sequence = sequence.wrapping_add(1);
-        let Active { flight, watch, work, .. } = self.active;
-        if flight.packets.is_empty() {
-            watch.since = self.common.now;
+    fn number(&mut self, count: usize) -> u32 {
+        if self.active.flight.packets.is_empty() {
+            self.active.watch.since = self.common.now;
             self.peer.expire_credit(self.common.now);
         }
-        watch.unasked = if flags == 0 { watch.unasked + 1 } else { 0 };
-        flight.push(send(self.link, work, head.bytes()), self.common.last_stamp);
+        let first = self.peer.next_sequence;
+        self.peer.next_sequence = first.wrapping_add(count as u32);
+        first
+    }
+
+    /// The header for `count` new packets. It asks for an ack four times in each window, and at the end.
+    #[inline(always)]
+    fn new_data_header(&mut self, count: usize) -> Header {
+        let unasked = usize::from(self.active.watch.unasked) + count;
+        let asks = unasked >= self.limit() / 4;
+        let flags = if self.has_more() { ACK_NOW * u8::from(asks) } else { ACK_SOON };
+        self.active.watch.unasked = if flags == 0 { unasked as u8 } else { 0 };
+        self.data_header(flags)
     }
 
     #[inline(always)]

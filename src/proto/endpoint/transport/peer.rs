@@ -74,6 +74,7 @@ pub struct Active<L: Link> {
     pub peer: Option<PeerIndex>,
     /// It is on the list of peers to serve.
     pub listed: bool,
+    /// It is dropped before the payloads in `flight`.
     pub work: L::Work,
     pub flight: Flight<L::Payload>,
     pub reorder: Reorder<L::Packet>,

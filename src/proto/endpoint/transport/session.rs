@@ -169,6 +169,7 @@ impl<L: Link> Transport<L> {
             let it = self.listed(index);
             it.common.credits.held -= std::mem::take(&mut it.active.reorder).len();
             it.common.pings -= usize::from(it.active.watch.ping.is_some());
+            it.link.on_end(&mut it.active.work);
             it.active.flight = Default::default();
             it.active.watch = Watch::new(Phase::Unpaired, it.common.now);
         }

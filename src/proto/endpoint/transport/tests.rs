@@ -33,9 +33,10 @@ fn check_deliveries(network: &Network, seed: u64) {
 
 #[test]
 fn loss_duplication_and_reordering_lose_no_message_and_no_peer() {
-    for seed in 0..40 {
+    for seed in 0..60 {
         let impairments = Impairments { loss: (seed % 5) as f64 * 0.05, ..STORM };
         let mut network = Network::new(3, SETTINGS, impairments, seed);
+        network.ledger.borrow_mut().fragments = [0, 5, MAX_REFERENCED as u64][seed as usize % 3];
         let mut sent = 0;
         for _ in 0..20 {
             let random = &mut network.random;
@@ -58,6 +59,7 @@ fn with_partitions_and_restarts_each_message_comes_once_in_order_or_its_peer_is_
         let settings = Settings { peer_timeout: 300 * MILLISECOND, ring_depth: 64, ..SETTINGS };
         let mut network =
             Network::new(3, settings, Impairments { stragglers: 0.05, ..STORM }, seed);
+        network.ledger.borrow_mut().fragments = seed % 2 * 5;
         for _ in 0..60 {
             let (one, other) = (network.random.usize(..3), network.random.usize(..3));
             match network.random.u8(..20) {

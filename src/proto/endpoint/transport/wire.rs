@@ -6,11 +6,15 @@ use zerocopy::{
 };
 
 /// The first byte of every packet: 0xE and the version.
-pub const VERSION: u8 = 0xe3;
+pub const VERSION: u8 = 0xe4;
 /// The most packets under way to one peer, which is also the size of its reorder buffer.
 pub const MAX_WINDOW: usize = 128;
+/// The most data packets that one reference stands for.
+pub const MAX_REFERENCED: usize = MAX_WINDOW / 2;
 /// What comes before the payload of a data packet.
 pub const DATA_HEADER_LEN: usize = size_of::<Header>() + size_of::<U32>();
+/// Likewise in a reference, which also has a count.
+pub const REFERENCE_HEADER_LEN: usize = DATA_HEADER_LEN + 1;
 
 /// Answer at once.
 pub const ACK_NOW: u8 = 1;
@@ -76,6 +80,11 @@ pub enum Body {
     Goodbye,
     /// The answer to a goodbye.
     GoodbyeAck,
+    /// It stands for `count` data packets from `sequence` on. Where their payloads lie follows.
+    Reference {
+        sequence: u32,
+        count: u8,
+    },
 }
 
 /// A header and its body, ready to be sent.
@@ -88,7 +97,7 @@ pub struct Head {
 impl Head {
     pub const MAX_LEN: usize = size_of::<Header>() + size_of::<Names>();
 
-    #[inline]
+    #[inline(always)]
     pub fn new(header: Header, body: Body) -> Self {
         let mut head = Self { bytes: [0; Self::MAX_LEN], len: size_of::<Header>() };
         let mut append = |kind, bytes: &[u8]| {
@@ -103,6 +112,10 @@ impl Head {
             Body::Reset(names) => append(4, names.as_bytes()),
             Body::Goodbye => 5,
             Body::GoodbyeAck => 6,
+            Body::Reference { sequence, count } => {
+                let [a, b, c, d] = sequence.to_le_bytes();
+                append(7, &[a, b, c, d, count])
+            }
         };
         let header = Header { version: VERSION, kind, ..header };
         head.bytes[..size_of::<Header>()].copy_from_slice(header.as_bytes());
@@ -117,7 +130,7 @@ impl Head {
 
 /// Splits a packet into its header, its body and what follows, unless it is junk.
 #[inline(always)]
-pub fn parse(packet: &[u8]) -> Option<(Header, Body, &[u8])> {
+pub fn parse(packet: &[u8]) -> Option<(&Header, Body, &[u8])> {
     #[inline]
     fn take<T: FromBytes>(bytes: &mut &[u8]) -> Option<T> {
         let value;
@@ -125,8 +138,7 @@ pub fn parse(packet: &[u8]) -> Option<(Header, Body, &[u8])> {
         Some(value)
     }
 
-    let mut rest = packet;
-    let header: Header = take(&mut rest)?;
+    let (header, mut rest) = Header::ref_from_prefix(packet).ok()?;
     let body = match (header.version, header.kind) {
         (VERSION, 1) => Body::Data { sequence: take::<U32>(&mut rest)?.get() },
         (VERSION, 2) => Body::Ack { held: take::<U128>(&mut rest)?.get() },
@@ -134,6 +146,9 @@ pub fn parse(packet: &[u8]) -> Option<(Header, Body, &[u8])> {
         (VERSION, 4) => Body::Reset(take(&mut rest)?),
         (VERSION, 5) => Body::Goodbye,
         (VERSION, 6) => Body::GoodbyeAck,
+        (VERSION, 7) => {
+            Body::Reference { sequence: take::<U32>(&mut rest)?.get(), count: take(&mut rest)? }
+        }
         _ => return None,
     };
     Some((header, body, rest))
