@@ -26,6 +26,8 @@ mod body;
 mod client;
 mod control;
 mod future;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod lending;
 mod outgoing;
 mod ready;

@@ -30,8 +30,6 @@ use std::{
     time::Instant,
 };
 
-/// The most requests whose replies leave together.
-const BATCH: usize = 64;
 /// Other tasks get to run after so many requests and polls of handlers.
 const WORK_A_POLL: usize = 256;
 /// The most of an error's text that goes to the caller.
@@ -165,7 +163,7 @@ where
             let Self { connection, waiting, messages, next_deadline, .. } = self;
             let next = connection.poll_with_lock(waiting, cx, |locked| match *next_deadline {
                 Some(at) if locked.io().is_past(at) => Some(Err(locked.io().now())),
-                _ => locked.recv(messages, BATCH).map(Ok),
+                _ => locked.recv(messages).map(Ok),
             });
             match next {
                 Poll::Ready(Ok(count)) => match count? {

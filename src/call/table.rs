@@ -15,9 +15,6 @@ use crate::{
 };
 use std::{collections::VecDeque, task::Waker, time::Instant};
 
-/// The most messages that are handled under one lock.
-const BATCH: usize = 64;
-
 /// A call whose future lives. Entries are filled and emptied in place, as moving them costs more than
 /// all the rest.
 #[derive(Default)]
@@ -149,7 +146,7 @@ impl Table {
     #[inline]
     pub fn receive(&mut self, connection: &mut Locked<'_, '_>, reader: Option<u32>) -> bool {
         let expired = self.next_deadline.filter(|&at| connection.io().is_past(at));
-        let arrived = (!self.has_ended).then(|| connection.recv(&mut self.messages, BATCH));
+        let arrived = (!self.has_ended).then(|| connection.recv(&mut self.messages));
         let arrived = arrived.flatten();
         if arrived.is_none() && expired.is_none() {
             return false;

@@ -16,6 +16,9 @@ use std::{
     task::{Context, Poll, Waker},
 };
 
+/// The most messages that are taken under one lock, and so the most whose replies leave together.
+const BATCH: usize = 64;
+
 /// A method that gives `None` has made the future that is being polled wait.
 pub(crate) struct Locked<'a, 'b> {
     session: &'a mut Session,
@@ -97,10 +100,10 @@ impl Locked<'_, '_> {
         self.session.relieve_pool_of(self.env, [body]);
     }
 
-    /// See [`Session::recv_any`].
+    /// Appends up to [`BATCH`] messages. See [`Session::recv_any`].
     #[inline]
-    pub fn recv(&mut self, messages: &mut Vec<Buffer>, limit: usize) -> Option<Result<usize>> {
-        self.session.recv_any(self.env, messages, limit)
+    pub fn recv(&mut self, messages: &mut Vec<Buffer>) -> Option<Result<usize>> {
+        self.session.recv_any(self.env, messages, BATCH)
     }
 
     /// See [`Session::has_one_lane`].

@@ -2,7 +2,7 @@
 //! tests here run them all on seeded bytes.
 
 use crate::{
-    address, connection, endpoint, fabric,
+    address, call, connection, endpoint, fabric,
     fuzz_input::{Check, Input},
     mad, memory, proto, queue,
 };
@@ -34,12 +34,14 @@ const FORMATS: &[Check] = &[
 ];
 /// The endpoint's state machine, on a hostile network.
 const SESSIONS: &[Check] = &[proto::endpoint::fuzz::sessions];
-/// A running connection and a running endpoint, whose peer sends what it likes.
+/// A running connection, endpoint, client or server, whose peer sends what it likes.
 const PROTOCOLS: &[Check] = &[
     connection::fuzz::frames,
     connection::fuzz::stream,
     connection::fuzz::transfers,
     endpoint::fuzz::records,
+    call::fuzz::server,
+    call::fuzz::client,
 ];
 /// A running shm driver, whose peer writes what it likes into shared memory.
 const SHM: &[Check] = &[fabric::fuzz::shm::link];
@@ -90,7 +92,7 @@ mod tests {
     }
 
     #[test]
-    fn connections_and_endpoints_outlast_a_hostile_peer() {
+    fn connections_endpoints_and_calls_outlast_a_hostile_peer() {
         hold_on_seeded_bytes(PROTOCOLS, 40, 100);
     }
 
