@@ -2,10 +2,12 @@
 
 use super::{
     super::{path, resources::Env},
-    copies::{Copies, Outgoing, Way},
+    copies::Copies,
     job::{JobId, Order, Outcome},
     jobs::{Jobs, MOST_NOTIFICATIONS},
     leases::Leases,
+    lender::Lender,
+    payload::{Outgoing, Way},
     rail::Task,
     rails::{Demand, RailTerms, Rails},
     route::Route,
@@ -43,6 +45,7 @@ pub(in crate::connection) struct Transfers {
     leases: Leases,
     rails: Rails,
     copies: Copies,
+    lender: Lender,
     striping: Striping,
     notifications: VecDeque<u64>,
     unreported_reads: u32,
@@ -91,7 +94,7 @@ impl Transfers {
     }
 
     pub fn has_frames(&self) -> bool {
-        self.has_records() || self.copies.has_frames(&self.jobs)
+        self.has_records() || self.lender.has_frames() || self.copies.has_frames(&self.jobs)
     }
 
     /// The bytes of this end's transfers that have landed.
@@ -103,6 +106,7 @@ impl Transfers {
     pub fn restart(&mut self) {
         self.channel.restart();
         self.copies.restart(&mut self.jobs);
+        self.lender = Lender::default();
     }
 
     /// The connection has failed. What rails still hold ends when they have stopped.
@@ -113,7 +117,7 @@ impl Transfers {
         }
         // The last answers may have come just ahead of the end.
         self.jobs.review(io, &mut self.rails, &mut self.channel);
-        self.copies.discard();
+        (self.copies, self.lender) = Default::default();
         self.jobs.fail(io, cause);
         self.jobs.review(io, &mut self.rails, &mut self.channel);
         self.striping.give_up(io, &mut self.leases, &mut self.channel);
@@ -214,11 +218,11 @@ impl Transfers {
             }
             Frame::Put { slice, lease, stretches, source } => {
                 let answer =
-                    Copies::on_put(env.io, way, &self.leases, (slice, lease), (stretches, source));
+                    Lender::on_put(env.io, way, &self.leases, (slice, lease), (stretches, source));
                 self.channel.push(answer);
             }
             Frame::Get { slice, lease, stretches } => {
-                self.copies.on_get(slice, lease, stretches)?
+                self.lender.on_get(slice, lease, stretches)?
             }
             Frame::Got { slice, len, source } => {
                 let parts = (&mut self.jobs, &mut self.channel);
@@ -235,11 +239,11 @@ impl Transfers {
         record: Record,
         events: &mut Vec<MessageEvent>,
     ) -> Result<(), Violation> {
-        let Self { channel, jobs, leases, rails, copies, .. } = self;
+        let Self { channel, jobs, leases, rails, copies, lender, .. } = self;
         match record {
             Record::Done(slice) => copies.on_answer(slice, true, jobs)?,
             Record::Refused(slice) => copies.on_answer(slice, false, jobs)?,
-            Record::Copied(slice) => copies.on_copied(slice, leases, channel),
+            Record::Copied(slice) => lender.on_copied(slice, leases, channel),
             Record::Notify(_) if self.notifications.len() == MOST_NOTIFICATIONS => {
                 return Err(Violation("too many notifications"));
             }
@@ -330,12 +334,12 @@ impl Transfers {
 
     /// The next frame of a slice, this end's or the peer's in turn.
     pub fn next_slice(&mut self, io: &mut Io, way: Way) -> Option<&mut Outgoing> {
-        let Self { copies, jobs, leases, channel, outgoing, serves_next, .. } = self;
+        let Self { copies, lender, jobs, leases, channel, outgoing, serves_next, .. } = self;
         let mut next = || {
             *serves_next = !*serves_next;
             match serves_next {
                 true => copies.request(io, way, jobs, outgoing),
-                false => copies.serve(io, way, leases, channel, outgoing),
+                false => lender.serve(io, way, leases, channel, outgoing),
             }
         };
         next().or_else(next).map(|()| outgoing)
