@@ -3,6 +3,7 @@
 use super::{
     EndpointAddress, Filter,
     address::{MAX_RAILS, RailAddress},
+    shell::{Fetched, fetch},
 };
 use crate::{
     address::{QueuePairAddress, fuzz::sound_address},
@@ -111,4 +112,34 @@ pub(crate) fn records(input: &mut Input<'_>) -> bool {
     drop((endpoint, other, stranger));
     assert_all_buffers_return(&device);
     delivered
+}
+
+/// No more is copied for a reference than its packets would have brought, whatever it says.
+pub(crate) fn reference(input: &mut Input<'_>) -> bool {
+    const MTU: usize = 4096;
+    let device = open();
+    let endpoint = device.endpoint().receive_depth(16).build().unwrap();
+    let peer = endpoint.peer(endpoint.address()).unwrap();
+    finish(&device, endpoint.ping(peer)).unwrap();
+    turn(&device);
+    // Either is three packets' worth.
+    let (len, count) = input.pick(&[(9000, 1), (500, 24)]);
+    let message = finish(&device, device.pool().copy_from_slice(&vec![7; len])).unwrap().freeze();
+    finish(&device, endpoint.send_batch(peer, 0, &mut vec![message; count])).unwrap();
+    let packets = input.pick(&[3, 3, 2, 1, 64]);
+    let fetched = endpoint.with(|shell, io| {
+        let way = shell.rails.way_to(&mut shell.peers[peer.index]).unwrap();
+        fetch(io, way, &input.like(&shell.references.prepared), (packets, MTU))
+    });
+    let copied = fetched.map(|fetched| match fetched {
+        Fetched::Run { len, count, bytes, .. } => {
+            assert!(count > 0 && bytes.len() == len as usize * usize::from(count));
+            bytes.len()
+        }
+        Fetched::Packs(packs) => packs.iter().flatten().map(|pack| pack.len()).sum(),
+    });
+    assert!(copied <= Some(packets * MTU));
+    drop(endpoint);
+    assert_all_buffers_return(&device);
+    copied.is_some()
 }

@@ -40,6 +40,7 @@ const PROTOCOLS: &[Check] = &[
     connection::fuzz::stream,
     connection::fuzz::transfers,
     endpoint::fuzz::records,
+    endpoint::fuzz::reference,
     call::fuzz::server,
     call::fuzz::client,
 ];

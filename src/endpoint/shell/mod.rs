@@ -22,5 +22,7 @@ mod transfer;
 
 pub(super) use channels::CHANNEL_DEPTH;
 pub(super) use inbox::{Body, Run};
+#[cfg(any(test, fuzzing))]
+pub(super) use reference::{Fetched, fetch};
 pub(super) use sending::check_len;
 pub(super) use state::{Phase, Settings, Shell};
