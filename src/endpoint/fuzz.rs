@@ -91,7 +91,7 @@ pub(crate) fn records(input: &mut Input<'_>) -> bool {
                 packet.resize((packet.len() + len).min(4096), 7);
                 let packet = finish(&device, pool.copy_from_slice(&packet)).unwrap();
                 let sound =
-                    endpoint.with(|shell, io| shell.deliver(io, peer.index, packet).is_some());
+                    endpoint.with(|shell, io| shell.deliver(io, peer.index, packet, 0).is_some());
                 if !sound {
                     break;
                 }

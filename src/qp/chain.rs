@@ -288,7 +288,7 @@ impl<'a> Chain<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn add_request(
         &mut self,
         limit: usize,

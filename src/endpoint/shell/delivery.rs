@@ -2,7 +2,7 @@
 
 use super::{
     super::Peer,
-    inbox::{Body, Run},
+    inbox::Body,
     rails::PACKET_SIZE,
     reference::{Fetched, fetch},
     state::Shell,
@@ -27,15 +27,14 @@ const MAX_CONTROL_RECORDS: usize = 1 << 18;
 impl Shell {
     /// Takes a datagram behind its GRH, and says whether that was a reference.
     #[inline(always)]
-    pub fn read_packet(&mut self, io: &mut Io, mut packet: Buffer) -> bool {
+    pub fn read_packet(&mut self, io: &mut Io, packet: Buffer) -> bool {
         let verdict = self.peers.receive(packet.get(GRH_LEN..).unwrap_or_default());
         self.take_changes(io);
         self.note_pool_use(io, PACKET_SIZE);
         match verdict {
             Verdict::Drop => {}
             Verdict::Deliver(index) => {
-                packet.skip(GRH_LEN + DATA_HEADER_LEN);
-                if self.deliver(io, index, packet).is_none() {
+                if self.deliver(io, index, packet, GRH_LEN + DATA_HEADER_LEN).is_none() {
                     self.end_faulty(io, index);
                 }
                 if self.peers.common.credits.held > 0 {
@@ -69,7 +68,7 @@ impl Shell {
     #[inline(never)]
     fn deliver_held(&mut self, io: &mut Io, index: PeerIndex) {
         while let Some(packet) = self.peers.next_held(index) {
-            if self.deliver(io, index, packet).is_none() {
+            if self.deliver(io, index, packet, 0).is_none() {
                 self.end_faulty(io, index);
             }
         }
@@ -81,34 +80,53 @@ impl Shell {
         self.take_changes(io);
     }
 
-    /// Takes the records in `packet`. `None` if they break the protocol, or the system has no memory
+    /// Takes the records that begin `at` that byte of `packet`. `None` if they break the protocol, or the system has no memory
     /// for their message.
     #[inline(always)]
-    pub fn deliver(&mut self, io: &mut Io, index: PeerIndex, mut packet: Buffer) -> Option<()> {
+    pub fn deliver(
+        &mut self,
+        io: &mut Io,
+        index: PeerIndex,
+        mut packet: Buffer,
+        mut at: usize,
+    ) -> Option<()> {
         let (source, peer) = (self.peers.handle(index), &mut self.peers[index]);
         if let Some(overflow) = &mut peer.overflow
-            && Record::read(&packet)?.0.obeys_pause()
+            && Record::read(packet.get(at..)?)?.0.obeys_pause()
         {
             overflow.admits_packets(1).then_some(())?;
         }
         let is_assembling = peer.is_assembling;
-        while let Some((count, len, tag)) = Record::read_run(&packet) {
-            packet.skip(RUN_LEN);
-            let total = usize::from(count) * usize::from(len);
-            (count > 0 && total <= packet.len() && !is_assembling).then_some(())?;
-            let (mut bytes, rest) = match total == packet.len() {
-                true => (packet, None),
-                false => (packet.split_to(total), Some(packet)),
-            };
-            if self.is_short {
-                bytes.limit(total);
-                io.allocator.move_out(&mut bytes);
+        while let Some((count, len, tag)) = Record::read_run(packet.get(at..)?) {
+            let (start, total) = (at + RUN_LEN, usize::from(count) * usize::from(len));
+            (count > 0 && start + total <= packet.len() && !is_assembling).then_some(())?;
+            packet.skip(start);
+            if total == packet.len() && !self.is_short {
+                self.arrive(io, source, tag, len.into(), count, Body::Bytes(packet));
+                return Some(());
             }
-            self.arrive(io, source, tag, len.into(), count, Body::Bytes(bytes));
-            let Some(rest) = rest else { return Some(()) };
-            packet = rest;
+            self.deliver_run(io, source, (count, len, tag), packet.split_to(total));
+            if packet.is_empty() {
+                return Some(());
+            }
+            at = 0;
         }
-        self.deliver_other(io, source, &packet)
+        self.deliver_other(io, source, &packet[at..])
+    }
+
+    /// Takes a run that shares its packet with others, or must not keep it.
+    #[inline(never)]
+    fn deliver_run(
+        &mut self,
+        io: &mut Io,
+        source: Peer,
+        (count, len, tag): (u8, u16, u64),
+        mut bytes: Buffer,
+    ) {
+        if self.is_short {
+            io.allocator.move_out(&mut bytes);
+        }
+        self.arrive(io, source, tag, len.into(), count, Body::Bytes(bytes));
     }
 
     /// Copies the messages that stand for so many `packets`, or else has those sent.
@@ -128,7 +146,7 @@ impl Shell {
         self.note_pool_use(io, usize::from(packets) * PACKET_SIZE);
         let delivered = match fetched {
             Fetched::Packs(packs) => {
-                packs.into_iter().flatten().try_for_each(|it| self.deliver(io, index, it))
+                packs.into_iter().flatten().try_for_each(|it| self.deliver(io, index, it, 0))
             }
             Fetched::Run { tag, len, count, bytes } => {
                 let (source, peer) = (self.peers.handle(index), &mut self.peers[index]);
@@ -145,8 +163,7 @@ impl Shell {
     #[inline(always)]
     fn arrive(&mut self, io: &mut Io, source: Peer, tag: u64, len: u32, count: u8, body: Body) {
         if self.closing.refusal.is_none() {
-            let (order, count) = (self.inbox.arrived, count.into());
-            self.inbox.arrive(io, &mut self.peers, Run { source, tag, order, len, count, body });
+            self.inbox.arrive(io, &mut self.peers, (source, tag), (len, count.into()), body);
         } else if let Body::Large(key) = body {
             self.remove_transfer(key);
         }

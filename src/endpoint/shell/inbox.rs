@@ -14,6 +14,7 @@ use crate::{
         matching::{Label, Message, Pattern, Posted, Unexpected},
         transport::PeerIndex,
     },
+    sync::fill,
 };
 use slab::Slab;
 use std::collections::VecDeque;
@@ -141,8 +142,27 @@ impl Inbox {
 
     /// Takes new messages.
     #[inline(always)]
-    pub fn arrive(&mut self, io: &mut Io, peers: &mut Peers, run: Run) {
-        self.arrived += u64::from(run.count);
+    pub fn arrive(
+        &mut self,
+        io: &mut Io,
+        peers: &mut Peers,
+        (source, tag): (Peer, u64),
+        (len, count): (u32, u16),
+        body: Body,
+    ) {
+        let order = self.arrived;
+        self.arrived += u64::from(count);
+        // Built only where it goes, the run is not copied on its way there.
+        let run = || Run { source, tag, order, len, count, body };
+        match self.posted.find(Label { source: source.index.0, tag }) {
+            Some(key) if count == 1 => self.settle(io, peers, key, Ok(run())),
+            _ => self.share_out(io, peers, run()),
+        }
+    }
+
+    /// Gives messages to the receives that wait for them, and queues the rest.
+    #[inline(never)]
+    fn share_out(&mut self, io: &mut Io, peers: &mut Peers, run: Run) {
         let Some(mut run) = self.serve_posted(io, peers, run) else { return };
         // Each entry may keep a whole packet's buffer.
         if self.charged.max(self.unexpected.all.len() * PACKET_SIZE) > self.pool_share
@@ -164,7 +184,6 @@ impl Inbox {
     }
 
     /// Gives a message to each receive that waits for one, and returns the rest.
-    #[inline(always)]
     fn serve_posted(&mut self, io: &mut Io, peers: &mut Peers, mut run: Run) -> Option<Run> {
         while let Some(key) = self.posted.find(run.label()) {
             let Some(first) = run.split_front(1) else {
@@ -193,7 +212,7 @@ impl Inbox {
             self.to_advance.push_back(key);
         }
         let receive = self.retire(peers, key);
-        receive.outcome = Some(outcome);
+        fill(&mut receive.outcome, Some(outcome));
         io.waiters.notify(&mut receive.waiters);
     }
 

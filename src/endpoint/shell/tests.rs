@@ -201,7 +201,7 @@ fn nothing_more_is_kept_of_a_peer_that_ignores_a_pause_however_often_it_returns(
     endpoint.with(|shell, io| {
         let mut deliver = || {
             let packet = io.allocator.copy_out(&packet).unwrap();
-            let in_order = shell.deliver(io, peer.index, packet).is_some();
+            let in_order = shell.deliver(io, peer.index, packet, 0).is_some();
             (in_order, shell.inbox.charged)
         };
         let first_fault = (0..5000).map(|_| deliver()).find(|(in_order, _)| !in_order);
