@@ -5,6 +5,7 @@ use crate::{
     Error, ErrorKind, Failed, Result,
     address::Mtu,
     buffers::Gather,
+    copy::prefetch_for_write,
     error::ByteSize,
     poller::Io,
     proto::{
@@ -20,7 +21,7 @@ use std::collections::VecDeque;
 /// Sends that follow one another ring the doorbell once for so many packets.
 const PACKETS_A_DOORBELL: usize = 8;
 /// A sender that never has to wait turns the poller after so many entries, to hear their acks.
-const ENTRIES_A_TURN: usize = 16;
+const ENTRIES_A_TURN: usize = 32;
 /// The longest message that fits into a packet's head.
 const MAX_INLINE: usize = HEAD_SIZE - DATA_HEADER_LEN - RUN_LEN;
 
@@ -212,6 +213,13 @@ impl Shell {
                 && len <= longest
                 && let Ok(Some(frame)) = io.allocator.take(room)
             {
+                if work.guard.is_some() {
+                    // A peer that copies from the pool has the frame's cache lines. Left to the stores,
+                    // they would come back a few at a time.
+                    (0..room)
+                        .step_by(64)
+                        .for_each(|at| prefetch_for_write(frame.as_ptr().wrapping_add(at)));
+                }
                 (packed, work.pack_len) = (add(backlog.start_pack(frame)), room);
             } else if len <= self.settings.eager_limit
                 || work.outbox.takes_large(tag, large_limit(io, work.is_clogged), limit)
