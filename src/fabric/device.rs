@@ -103,6 +103,11 @@ pub(crate) trait Fabric: Send + Sync + 'static {
         false
     }
 
+    /// Whether its drivers can [share](Driver::share) arenas with their peers.
+    fn shares_arenas(&self) -> bool {
+        false
+    }
+
     /// A driver for one poller. It adds its descriptors to `selector`.
     fn driver(&self, selector: Arc<Selector>) -> Result<Box<dyn Driver>>;
 

@@ -132,6 +132,7 @@ pub struct Rails {
     /// The bytes and the buffers that each takes in a packet.
     least_mtu: usize,
     segments: usize,
+    sends_references: bool,
     /// Bytes that the device does not know are copied into these, in turn. One is free if it is unique.
     bounce_buffers: VecDeque<SharedBuffer>,
     current: usize,
@@ -159,6 +160,9 @@ impl Rails {
         self.addresses.push(RailAddress::of(qp.address()));
         self.least_mtu = self.addresses.iter().map(|it| it.mtu).fold(Mtu::MAX, Ord::min).bytes();
         (self.owner, self.segments) = (owner, settings.spec.send_segments);
+        // A reference counts only in its turn, and striping reorders packets.
+        self.sends_references =
+            self.all.is_empty() && io.allocator.fabric().member(0).shares_arenas();
         self.all.push(Rail {
             qp,
             spec: settings.spec.clone(),
@@ -354,13 +358,11 @@ impl Sender<PeerState> for Output<'_> {
         work: &mut Work,
         packets: usize,
     ) -> Option<Referenced> {
+        self.rails.sends_references.then_some(())?;
         let (alike @ Alike { fragments, .. }, entries) =
             work.outbox.next_alike(self.rails.room(peer))?;
-        // A reference counts only in its turn, and striping reorders packets.
-        (fragments <= MAX_REFERENCED && self.rails.all.len() == 1).then_some(())?;
         let messages = match packets / fragments {
-            // Only a peer that has been sent references is worth the wait for a wider window.
-            0 => work.guard.as_ref().map(|_| 0)?,
+            0 => (fragments <= MAX_REFERENCED).then_some(0)?,
             most => {
                 let way = self.rails.way_to(peer)?;
                 self.references.prepare(self.io, way, &mut work.guard, alike, entries.take(most))?

@@ -79,17 +79,19 @@ fn neighbours_of_several_packets_each_go_as_one_reference_where_the_peer_maps_th
 }
 
 #[test]
-fn full_packs_go_as_one_reference_and_come_singly_if_that_is_void() -> Result<()> {
-    for is_void in [false, true] {
+fn full_packs_and_whole_packets_share_references_and_come_singly_if_those_are_void() -> Result<()> {
+    // Thirty of the first fill three packs, and a fourth follows by itself.
+    for ((count, len, packets), is_void) in
+        [(30, 500, 2), (8, 4000, 1)].into_iter().flat_map(|it| [(it, false), (it, true)])
+    {
         let (near, to_far, far, _) = with_a_stopped_receiver(&Device::open("shm")?)?;
-        let message = |serial| block_on(near.device().pool().copy_from_slice(&[serial; 500]));
-        let mut batch = (0..30).map(message).collect::<Result<Vec<_>>>()?;
+        let message = |serial| block_on(near.device().pool().copy_from_slice(&vec![serial; len]));
+        let mut batch = (0..count).map(message).collect::<Result<Vec<_>>>()?;
         block_on(near.send_batch(to_far, 1, &mut batch))?;
-        // Three are full, and the fourth follows by itself.
-        assert_eq!(near.counters().data_packets_sent, 2);
+        assert_eq!(near.counters().data_packets_sent, packets);
         near.with(|shell, _| drop(shell.peers.work(to_far.index).guard.take_if(|_| is_void)));
-        for serial in 0..30 {
-            assert!(*finish(far.device(), far.recv(1))? == [serial; 500]);
+        for serial in 0..count {
+            assert!(*finish(far.device(), far.recv(1))? == vec![serial; len]);
         }
         assert_eq!(near.counters().packets_resent > 0, is_void);
         finish(far.device(), near.flush(to_far))?;

@@ -75,6 +75,10 @@ impl Fabric for Shm {
         Ok(Route { target: *target, token: 0, _owner: Box::new(()) })
     }
 
+    fn shares_arenas(&self) -> bool {
+        true
+    }
+
     fn driver(&self, selector: Arc<Selector>) -> Result<Box<dyn Driver>> {
         Ok(Box::new(driver::ShmDriver::new(self.exports.clone(), selector)?))
     }

@@ -40,17 +40,13 @@ impl Payload {
     }
 }
 
-/// Messages of one tag and length, each of which takes so many packets.
+/// Messages of one tag and length, each of which takes so many packets. With a length of 0 they are
+/// packs, which hold their own.
 #[derive(Clone, Copy)]
 pub struct Alike {
     pub tag: u64,
     pub len: u32,
     pub fragments: usize,
-}
-
-impl Alike {
-    /// Packs hold their own tags and lengths.
-    const PACKS: Self = Self { tag: 0, len: 0, fragments: 1 };
 }
 
 struct Large {
@@ -161,14 +157,12 @@ impl Outbox {
         (self.control.is_empty() && self.fragments.is_empty()).then_some(())?;
         let mut entries = self.backlog.next_whole();
         let (first, _) = entries.next()?;
-        let alike = match first {
-            None => entries.next()?.0.is_none().then_some(Alike::PACKS)?,
-            Some((Tag(tag), len)) if len as usize > bytes - RUN_LEN => {
-                let after_first = len as usize - (bytes - Record::FIRST_LEN);
-                Alike { tag, len, fragments: 1 + after_first.div_ceil(bytes - Record::NEXT_LEN) }
-            }
-            Some(_) => return None,
-        };
+        let (tag, len) = first.map_or((0, 0), |(Tag(tag), len)| (tag, len));
+        let after_first = (len as usize).saturating_sub(bytes - Record::FIRST_LEN);
+        let alike =
+            Alike { tag, len, fragments: 1 + after_first.div_ceil(bytes - Record::NEXT_LEN) };
+        let is_several = alike.fragments > 1 || entries.next()?.0 == first;
+        (is_several && (len > 0 || first.is_none())).then_some(())?;
         // One of more parts than a packet takes might need more packets.
         let parts = move |(label, parts): (_, &[_])| label == first && parts.len() <= most_parts;
         Some((alike, self.backlog.next_whole().take_while(move |&it| parts(it)).map(|it| it.1)))
