@@ -234,7 +234,7 @@ impl<E: Borrow<Endpoint>> Receive<E> {
                     self.poll(cx, |stage, filter, shell, io| stage.fill(filter, most, shell, io))
                 )?;
             }
-            if let Stage::Has(run) = &mut self.stage
+            if let Stage::Has(run @ Run { count: 2.., .. }) = &mut self.stage
                 && let Some(message) = run.split_front(1).and_then(Run::into_message)
             {
                 return Poll::Ready(Ok(message));

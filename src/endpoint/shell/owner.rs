@@ -42,7 +42,10 @@ impl Shell {
             0 => self.follow_clock(io),
             _ => self.read_clock(),
         }
-        while let Some(arrival) = self.rails.all[rail].qp.next_arrival(io) {
+        let mut slot = None;
+        while self.rails.all[rail].qp.take_arrival(io, &mut slot)
+            && let Some(arrival) = slot.take()
+        {
             let (qp, mut packet) = (&mut self.rails.all[rail].qp, arrival.buffer);
             if qp.is_starved() {
                 // The pool may never replace this buffer. Without a copy the packet counts as lost.

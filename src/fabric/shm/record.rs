@@ -74,6 +74,14 @@ impl Header {
         (word as u8 == Kind::Whole as u8 && header.size() <= room).then_some(header)
     }
 
+    /// Likewise for a sound datagram to one queue pair.
+    #[inline]
+    pub fn decode_datagram(word: u64, room: usize) -> Option<Self> {
+        let header = Self::with_fields(Kind::Datagram, word);
+        let fits = header.len >= header.qkey_len() && header.size() <= room;
+        (word as u8 == Kind::Datagram as u8 && fits).then_some(header)
+    }
+
     #[inline]
     fn with_fields(kind: Kind, word: u64) -> Self {
         Self {

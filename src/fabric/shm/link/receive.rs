@@ -280,8 +280,7 @@ impl Link {
     ) -> Option<Completion> {
         let other = &self.halves.other;
         let (at, room) = self.receiving.reader.peek(other).ok()??;
-        let header = Header::decode(other.load(at, Relaxed), room).ok()?;
-        (header.kind == Kind::Datagram).then_some(())?;
+        let header = Header::decode_datagram(other.load(at, Relaxed), room)?;
         let (prefix, len) = (header.qkey_len(), header.len - header.qkey_len());
         let qkey =
             if prefix == 0 { header.immediate } else { other.load(at + WORD, Relaxed) as u32 };

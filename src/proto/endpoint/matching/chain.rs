@@ -57,7 +57,7 @@ impl<K: Copy + Hash + Eq> Chains<K> {
         self.links[entry] = Links { previous, next: next as u32 };
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, list: K, entry: usize) {
         let Links { previous, next } = self.links[entry];
         self.links[previous as usize].next = next;
