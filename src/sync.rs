@@ -133,8 +133,8 @@ impl<T: Default + Sync> PerProcess<T> {
     }
 }
 
-/// Assigns to a `slot` that is empty. A plain assignment would look for something to drop first, and so
-/// keep the value in memory meanwhile.
+/// Assigns to a `slot` that is empty, and would leak an old value. A plain assignment looks for something
+/// to drop first, and so keeps the new value in memory meanwhile.
 #[inline(always)]
 pub(crate) fn fill<T>(slot: &mut Option<T>, value: Option<T>) {
     debug_assert!(slot.is_none());

@@ -80,10 +80,7 @@ impl Buffer {
     #[track_caller]
     #[must_use = "use `Buf::advance` to drop the front"]
     pub fn split_to(&mut self, at: usize) -> Self {
-        let mut front = self.0.share();
-        front.limit(at);
-        self.0.skip(at);
-        Self(front)
+        Self(self.0.split_to(at))
     }
 
     /// Takes off all after the first `at` bytes of the capacity, with no copy.

@@ -137,6 +137,16 @@ impl Span {
         }
     }
 
+    /// Takes a view of the first `at` bytes of the capacity off the front, or panics if there are fewer.
+    #[inline]
+    #[track_caller]
+    pub(super) fn split_to(&mut self, at: usize) -> Self {
+        let Self { slot, start, len, .. } = *self;
+        self.skip(at);
+        self.count_up(1);
+        Self { slot, start, len: len.min(at as u32), capacity: at as u32 }
+    }
+
     /// Takes `count` views of `len` bytes off the front. Any that the caller leaves is leaked.
     #[inline]
     pub(super) fn split_run(

@@ -12,7 +12,8 @@ use std::{
     task::{Context, Poll, Waker, ready},
 };
 
-/// The session counts those who keep one, and lives until each has [released](Self::release) it.
+/// The session lives until all who keep one have [released](Self::release) it. A clone is not counted
+/// by itself: its maker tells the session.
 #[derive(Clone, Debug)]
 pub(super) struct Handle {
     pub device: Device,

@@ -162,7 +162,7 @@ impl SendQueue {
     ) -> Result<Result<bool, Error>, Refusal> {
         let (mut room, Staging { sges, limits, bytes, .. }) =
             ([MaybeUninit::uninit()], &mut self.chain);
-        // It is empty already, and the compiler now knows.
+        // It is empty already. Clearing lets the compiler assume that.
         sges.clear();
         let (requests, sges) = Chain::fill(&mut room, sges, limits, bytes, request)?;
         self.queued += 1;

@@ -1,7 +1,7 @@
 //! Handing messages to the program.
 
 use super::{super::resources::Env, state::Session};
-use crate::{Result, buffers::Buffer, proto::connection::Next, sync::fill};
+use crate::{Result, buffers::Buffer, proto::connection::Next};
 
 /// A reader that hands replies to other tasks lets them run after so many. Their next requests then
 /// keep the peer busy while it goes on, where one large batch would have each end wait for the other.
@@ -19,9 +19,10 @@ impl Session {
             env.io.waiters.register(&mut self.readers);
             return None;
         }
-        fill(slot, self.receiver.take_at_hand(env.budget(self.place)));
-        let Some(message) = slot else { return self.recv_other(env, slot) };
-        self.on_message_read(env, message.len());
+        let Some(len) = self.receiver.take_at_hand(slot, env.budget(self.place)) else {
+            return self.recv_other(env, slot);
+        };
+        self.on_message_read(env, len);
         Some(Ok(()))
     }
 

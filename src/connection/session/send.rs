@@ -56,7 +56,7 @@ impl Session {
             message.copy_to(room);
             *slot = None;
         } else if !self.may_post(env, shape) {
-            return self.send_behind_others(env, slot, shape, forced);
+            return self.send_through_backlog(env, slot, shape, forced);
         } else if self.burst.is_alone(env.io.turns()) {
             self.post(env, slot);
         } else {
@@ -67,7 +67,7 @@ impl Session {
     }
 
     #[cold]
-    fn send_behind_others(
+    fn send_through_backlog(
         &mut self,
         env: &mut Env<'_>,
         slot: &mut Option<impl Gather>,

@@ -8,7 +8,7 @@ use super::{
     resume::Resume,
     unpack::Unpacker,
 };
-use crate::buffers::Buffer;
+use crate::{buffers::Buffer, sync::fill};
 use std::collections::VecDeque;
 
 const ABOVE_LIMIT: Violation = Violation("a message above the agreed limit");
@@ -333,17 +333,24 @@ impl Receiver {
         self.is_all_read() && self.is_open()
     }
 
-    /// The next message, if it came alone or is amid a pack.
+    /// Puts the next message into the empty `slot` and gives its length, if it found nothing unread or
+    /// is amid a pack.
     #[inline(always)]
-    pub fn take_at_hand(&mut self, budget: &mut Budget) -> Option<Buffer> {
-        if let Some(first) = &self.first {
-            self.window.on_read(credits_for(first.len()), budget);
-            return self.first.take();
+    pub fn take_at_hand(
+        &mut self,
+        slot: &mut Option<Buffer>,
+        budget: &mut Budget,
+    ) -> Option<usize> {
+        if let Some(len) = self.first.as_ref().map(|first| first.len()) {
+            self.window.on_read(credits_for(len), budget);
+            fill(slot, self.first.take());
+            return Some(len);
         }
-        match self.frames.front_mut()? {
-            Unread::Pack(pack) if pack.has_several() => Some(pack.take()),
-            _ => None,
-        }
+        let Unread::Pack(pack) = self.frames.front_mut()? else { return None };
+        let message = pack.take_amid_run()?;
+        let len = message.len();
+        fill(slot, Some(message));
+        Some(len)
     }
 
     /// What is next, if it is neither that nor [idle](Self::is_idle).

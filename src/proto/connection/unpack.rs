@@ -74,14 +74,16 @@ impl Unpacker {
         }
     }
 
-    /// Whether the next message is not the last of its run.
-    #[inline]
-    pub fn has_several(&self) -> bool {
-        self.run_left > 1
+    /// The next message, unless it is the last of its run.
+    #[inline(always)]
+    pub fn take_amid_run(&mut self) -> Option<Buffer> {
+        (self.run_left > 1).then(|| {
+            self.run_left -= 1;
+            self.rest.split_to(self.run_len.into())
+        })
     }
 
     /// The next message of a pack that is not empty.
-    #[inline(always)]
     pub fn take(&mut self) -> Buffer {
         let message = self.rest.split_to(self.run_len.into());
         self.note_taken(1);
@@ -133,7 +135,7 @@ mod tests {
             let (mut unpacker, mut got) = (Unpacker::new(pack, longest).unwrap(), Vec::new());
             while !unpacker.is_empty() {
                 match random.usize(..9) {
-                    0 => got.push(unpacker.take()),
+                    0 => got.push(unpacker.take_amid_run().unwrap_or_else(|| unpacker.take())),
                     limit => _ = unpacker.take_many(limit, &mut got),
                 }
             }
