@@ -17,6 +17,7 @@ use support::{
 };
 use verbline::{
     Device, ErrorKind, Wait,
+    endpoint::Endpoint,
     memory::{Access, RemoteWindow},
     queue::{CmListener, ConnectOptions, QueuePair, Rc},
 };
@@ -229,6 +230,41 @@ fn a_thousand_queue_pairs_hold_no_descriptors() {
                 assert_eq!(support::serial_of(&pair.recv().await?), serial);
             }
             Ok(())
+        },
+    );
+}
+
+#[test]
+fn an_endpoint_out_of_descriptors_goes_on_with_a_peer_whose_pool_it_cannot_map() {
+    const SIZES: [usize; 4] = [16 << 10, 8, 16 << 10, 8 << 10];
+    async fn greet(other: &mut Peer) -> Outcome<(Endpoint, verbline::endpoint::Peer)> {
+        let endpoint = Device::open("shm")?.endpoint().build()?;
+        other.say(endpoint.address())?;
+        let peer = endpoint.peer(&other.hear()?)?;
+        endpoint.send_copy(peer, 0, b"hello").await?;
+        try_join(endpoint.recv(0), endpoint.flush(peer)).await?;
+        Ok((endpoint, peer))
+    }
+    in_two_processes(
+        async |receiver| {
+            let (endpoint, peer) = greet(receiver).await?;
+            receiver.meet()?;
+            for size in SIZES {
+                endpoint.send_copy(peer, 1, &pattern(1, size)).await?;
+                assert_eq!(*endpoint.recv(2).await?, *b"next");
+            }
+            endpoint.close().await?;
+            receiver.expect_success()
+        },
+        async |sender| {
+            let (endpoint, peer) = greet(sender).await?;
+            process::setrlimit(Resource::Nofile, Rlimit { current: Some(3), maximum: Some(3) })?;
+            sender.meet()?;
+            for size in SIZES {
+                assert!(endpoint.recv(1).await?[..] == pattern(1, size));
+                endpoint.send_copy(peer, 2, b"next").await?;
+            }
+            Ok(endpoint.close().await?)
         },
     );
 }

@@ -1,7 +1,7 @@
 //! What a device shares with its peers: arenas, and the windows onto them.
 
 use super::{
-    control::Channel,
+    control::{Channel, Need},
     segment::{Segment, Sharing},
     windows::{self, Window},
 };
@@ -61,10 +61,10 @@ struct Export {
 }
 
 impl Export {
-    fn lend(&mut self, channel: &Arc<Channel>) {
+    fn lend(&mut self, channel: &Arc<Channel>, need: Need) {
         self.borrowers.retain(|old| old.strong_count() > 0 && old.as_ptr() != Arc::as_ptr(channel));
         self.borrowers.push(Arc::downgrade(channel));
-        channel.lend(self.key, self.address, self.len, &self.descriptor);
+        channel.lend(self.key, need, (self.address, self.len), &self.descriptor);
     }
 }
 
@@ -95,14 +95,14 @@ impl Exports {
     }
 
     /// Makes sure that a peer can map an arena. False if it cannot be told at once.
-    pub fn lend(&self, key: LocalKey, channel: &Arc<Channel>) -> bool {
+    pub fn lend(&self, key: LocalKey, channel: &Arc<Channel>, need: Need) -> bool {
         if key == UNSHARED {
             return false;
         }
-        channel.has_lent(key) || {
+        channel.has_lent(key, need) || {
             let mut state = self.state.lock();
             let export = state.arenas.get_mut(arena_index(key)).filter(|export| export.key == key);
-            export.map(|export| export.lend(channel)).is_some() && channel.has_lent(key)
+            export.map(|export| export.lend(channel, need)).is_some() && channel.has_lent(key, need)
         }
     }
 
@@ -110,7 +110,7 @@ impl Exports {
     pub fn admit(&self, channel: &Arc<Channel>) {
         let mut state = self.state.lock();
         let windowed = state.arenas.iter_mut().filter(|(_, export)| export.windowed);
-        windowed.for_each(|(_, export)| export.lend(channel));
+        windowed.for_each(|(_, export)| export.lend(channel, Need::Required));
         state.visitors.push(channel.clone());
     }
 
@@ -136,7 +136,7 @@ impl Exports {
             Error::new(ErrorKind::ForeignBuffer, "cannot open a window on another device's memory")
         })?;
         if !std::mem::replace(&mut export.windowed, true) {
-            state.visitors.iter().for_each(|channel| export.lend(channel));
+            state.visitors.iter().for_each(|channel| export.lend(channel, Need::Required));
         }
         loop {
             let Some(key) = state.unused_keys.pop().map(RemoteKey::new) else {

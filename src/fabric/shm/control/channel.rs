@@ -3,7 +3,7 @@ use super::{
         ring::{WORD, Words},
         segment::Segment,
     },
-    Message,
+    Message, Need,
 };
 use crate::{
     Result,
@@ -16,7 +16,7 @@ use rustix::{
     io::Errno,
 };
 use std::{
-    collections::{BTreeSet, VecDeque},
+    collections::{BTreeMap, VecDeque},
     os::fd::{AsFd, OwnedFd},
     sync::{Arc, atomic::Ordering},
 };
@@ -36,7 +36,8 @@ pub(in super::super) struct Channel {
 #[derive(Default)]
 struct State {
     waiting: VecDeque<(Message, Option<Arc<OwnedFd>>)>,
-    lent: BTreeSet<LocalKey>,
+    /// `None` for an arena that the peer has declined.
+    lent: BTreeMap<LocalKey, Option<Need>>,
     retired: bool,
 }
 
@@ -92,27 +93,48 @@ impl Channel {
     }
 
     /// Whether the peer has the arena, or will find it in its socket.
-    pub fn has_lent(&self, key: LocalKey) -> bool {
+    pub fn has_lent(&self, key: LocalKey, need: Need) -> bool {
         let state = self.state.lock();
-        state.waiting.is_empty() && state.lent.contains(&key)
+        let lent_as = state.lent.get(&key).copied().flatten();
+        state.waiting.is_empty() && lent_as.is_some_and(|it| it == need || it == Need::Required)
     }
 
-    pub fn lend(&self, key: LocalKey, address: u64, len: u64, arena: &Arc<OwnedFd>) {
-        let mut state = self.state.lock();
-        if state.lent.insert(key) {
-            self.send_locked(&mut state, Message::Lend { key, address, len }, Some(arena.clone()));
+    pub fn lend(
+        &self,
+        key: LocalKey,
+        need: Need,
+        (address, len): (u64, u64),
+        arena: &Arc<OwnedFd>,
+    ) {
+        let state = &mut *self.state.lock();
+        match state.lent.get(&key) {
+            None => {}
+            Some(&lent_as) if need == Need::Optional || lent_as == Some(need) => return,
+            // The peer may yet decline it, or has.
+            Some(_) => self.recall_locked(state, key),
+        }
+        state.lent.insert(key, Some(need));
+        self.send_locked(state, Message::Lend { key, address, len, need }, Some(arena.clone()));
+    }
+
+    pub fn on_declined(&self, arena: LocalKey) {
+        if let Some(lent_as) = self.state.lock().lent.get_mut(&arena) {
+            lent_as.take_if(|need| *need == Need::Optional);
         }
     }
 
     pub fn recall(&self, arena: LocalKey) {
-        let mut state = self.state.lock();
-        if !state.lent.remove(&arena) {
+        self.recall_locked(&mut self.state.lock(), arena);
+    }
+
+    fn recall_locked(&self, state: &mut State, arena: LocalKey) {
+        if state.lent.remove(&arena).is_none() {
             return;
         }
         let lends = |message| matches!(message, Message::Lend { key, .. } if key == arena);
         match state.waiting.iter().position(|&(message, _)| lends(message)) {
             Some(unsent) => drop(state.waiting.remove(unsent)),
-            None => self.send_locked(&mut state, Message::Recall(arena), None),
+            None => self.send_locked(state, Message::Recall(arena), None),
         }
     }
 

@@ -83,6 +83,15 @@ impl Pairing {
     }
 }
 
+/// What follows if the hearer cannot map an arena.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in super::super) enum Need {
+    /// Its links to the sender end.
+    Required = 0,
+    /// It declines, and the bytes come another way.
+    Optional = 1,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in super::super) enum Message {
     /// The first. With the sender's bell, its table of windows, the hearer's visitor word, and the
@@ -101,8 +110,11 @@ pub(in super::super) enum Message {
         key: LocalKey,
         address: u64,
         len: u64,
+        need: Need,
     },
     Recall(LocalKey),
+    /// The sender cannot map an arena that is optional.
+    Decline(LocalKey),
     /// The sender hangs up for want of descriptors or memory. It also travels from the end that
     /// was dialled.
     Exhausted,
@@ -124,8 +136,11 @@ impl Message {
                 (2, pairing.encode(), [slot.into(), rnr_delay.as_micros() as u64])
             }
             Self::Refuse(pairing) => (3, pairing.encode(), [0; 2]),
-            Self::Lend { key, address, len } => (4, [key.get().into(), address, len], [0; 2]),
+            Self::Lend { key, address, len, need } => {
+                (4, [key.get().into(), address, len], [need as u64, 0])
+            }
             Self::Recall(key) => (5, [key.get().into(), 0, 0], [0; 2]),
+            Self::Decline(key) => (6, [key.get().into(), 0, 0], [0; 2]),
             Self::Exhausted => (7, [0; 3], [0; 2]),
             Self::ExhaustedFor(pairing) => (8, pairing.encode(), [0; 2]),
             Self::TurnedAway => (9, [0; 3], [0; 2]),
@@ -145,8 +160,12 @@ impl Message {
                 rnr_delay: Duration::from_micros(e.min(u32::MAX.into())),
             },
             3 => Self::Refuse(Pairing::decode([a, b, c])?),
-            4 => Self::Lend { key: LocalKey::new(a as u32), address: b, len: c },
+            4 => {
+                let need = if d == 0 { Need::Required } else { Need::Optional };
+                Self::Lend { key: LocalKey::new(a as u32), address: b, len: c, need }
+            }
             5 => Self::Recall(LocalKey::new(a as u32)),
+            6 => Self::Decline(LocalKey::new(a as u32)),
             7 => Self::Exhausted,
             8 => Self::ExhaustedFor(Pairing::decode([a, b, c])?),
             9 => Self::TurnedAway,
@@ -197,8 +216,10 @@ pub(in super::super) fn hear(socket: impl AsFd) -> Result<Incoming> {
             descriptors.extend(rights);
         }
     }
-    if received.flags.contains(ReturnFlags::CTRUNC) {
+    let message = Message::decode(wire).map_err(broken_protocol)?;
+    let is_optional = matches!(message, Message::Lend { need: Need::Optional, .. });
+    if received.flags.contains(ReturnFlags::CTRUNC) && !is_optional {
         return Err(Error::os("take a peer's shared memory", Errno::MFILE));
     }
-    Ok(Incoming::Message(Message::decode(wire).map_err(broken_protocol)?, descriptors))
+    Ok(Incoming::Message(message, descriptors))
 }

@@ -41,7 +41,7 @@ impl ShmDriver {
         Some(unsafe { self.follow_one(index, id, request, sge) })
     }
 
-    /// The part of posting that can wait until the message is on its way.
+    /// Finishes a published send if the link is inactive, or the peer must be rung or has closed.
     ///
     /// # Safety
     /// As for [`Self::post_one`], and the link has just published the request.

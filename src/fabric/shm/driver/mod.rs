@@ -17,7 +17,7 @@ mod tests;
 
 use super::{
     NAME,
-    control::Names,
+    control::{Names, Need},
     exports::Exports,
     groups::{self, Directory, Membership},
     link::{Batch, Link, LinkError, SendContext},
@@ -366,7 +366,9 @@ impl Driver for ShmDriver {
 
     fn share(&mut self, queue: QueueId, gid: Option<Gid>, key: LocalKey) -> bool {
         let channel = self.peer_of(queue, gid).and_then(|peer| self.peers[peer].channel.as_ref());
-        channel.is_some_and(|channel| self.exports.lend(key, channel))
+        // What a datagram names is sent again as data if the peer cannot reach it.
+        let need = if gid.is_some() { Need::Optional } else { Need::Required };
+        channel.is_some_and(|channel| self.exports.lend(key, channel, need))
     }
 
     fn reach(

@@ -4,7 +4,7 @@
 
 use super::{
     super::{
-        control::{self, Channel, Incoming, Message, VISITOR_LEN},
+        control::{self, Channel, Incoming, Message, Need, VISITOR_LEN},
         errors::broken_protocol,
         peer::Pages,
         ring::HALF_LEN,
@@ -268,16 +268,27 @@ impl ShmDriver {
                     self.activate(link);
                 }
             }
-            (Message::Lend { key, address, len }, [arena]) => {
-                let segment =
-                    Segment::open(arena, usize::try_from(len).unwrap_or(0), Sharing::Writable)?;
-                self.peers[peer].borrow_arena(key, address, segment);
+            (Message::Lend { key, address, len, need }, arena) => {
+                let len = usize::try_from(len).unwrap_or(0);
+                let segment = match arena {
+                    [arena] => Segment::open(arena, len, Sharing::Writable),
+                    _ => Err(broken_protocol("a loan has no arena")),
+                };
+                match (segment, need, &self.peers[peer].channel) {
+                    (Err(_), Need::Optional, Some(channel)) => {
+                        channel.send(Message::Decline(key), None)
+                    }
+                    (segment, ..) => self.peers[peer].borrow_arena(key, address, segment?),
+                }
                 // An access to a window may be waiting for it.
                 for link in self.links_to(peer) {
                     if self.links[link].has_sends() {
                         self.activate(link);
                     }
                 }
+            }
+            (Message::Decline(key), []) => {
+                self.peers[peer].channel.iter().for_each(|channel| channel.on_declined(key));
             }
             (Message::Recall(key), []) => self.peers[peer].return_arena(key),
             _ => return Err(broken_protocol("a control message is out of place")),

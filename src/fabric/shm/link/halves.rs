@@ -62,7 +62,7 @@ impl Halves {
         }
     }
 
-    /// Does that for what is published, unless the peer must be rung or pages faulted in.
+    /// Like [`Self::finish`], but false if the peer must be rung or pages faulted in.
     #[inline(always)]
     pub fn finish_quietly(&mut self) -> bool {
         !ring::is_awaited(&self.other, news::MESSAGES)

@@ -2,6 +2,7 @@
 
 use super::{
     super::{
+        control::Need,
         peer::Peer,
         record::{Header, Kind, PIECE, SMALL, State, precedes},
         ring::{ACCEPTED, Fault, WORD, Words},
@@ -49,7 +50,7 @@ impl Link {
     }
 
     /// Publishes a small send that has credit and nothing before it, by the shortest way. If it
-    /// does, [`Self::follow_covered`] comes next.
+    /// does, `complete_quietly` or [`Self::follow_covered`] must follow.
     ///
     /// # Safety
     /// The memory of `sge` is readable.
@@ -279,7 +280,13 @@ unsafe fn write_message(
         }
         progress.begun = true;
     }
-    let lend = |key| context.peer.channel.as_ref().is_some_and(|to| context.exports.lend(key, to));
+    let lend = |key| {
+        context
+            .peer
+            .channel
+            .as_ref()
+            .is_some_and(|to| context.exports.lend(key, to, Need::Required))
+    };
     loop {
         let mut cursor = progress.cursor;
         let Some(mut part) = cursor.advance(sges, usize::MAX) else { return Ok(true) };
