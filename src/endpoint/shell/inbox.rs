@@ -31,6 +31,8 @@ pub struct Run {
     pub order: u64,
     pub len: u32,
     pub count: u16,
+    /// The messages that were split off its front. It keeps their part of its buffer too.
+    taken: u16,
     pub body: Body,
 }
 
@@ -52,14 +54,23 @@ impl Run {
         if let Body::Bytes(bytes) = &self.body { bytes.len() } else { 0 }
     }
 
+    #[inline]
+    fn taken_len(&self) -> usize {
+        usize::from(self.taken) * self.len as usize
+    }
+
     /// Takes the first `most` messages off, if it has more.
     #[inline]
     pub fn split_front(&mut self, most: usize) -> Option<Self> {
         let count = u16::try_from(most).ok().filter(|&most| most < self.count)?;
         let Body::Bytes(bytes) = &mut self.body else { return None };
-        let front =
-            Self { count, body: Body::Bytes(bytes.split_to(most * self.len as usize)), ..*self };
-        self.count -= count;
+        let front = Self {
+            count,
+            taken: 0,
+            body: Body::Bytes(bytes.split_to(most * self.len as usize)),
+            ..*self
+        };
+        (self.count, self.taken) = (self.count - count, self.taken + count);
         self.order += u64::from(count);
         Some(front)
     }
@@ -126,6 +137,8 @@ pub struct Inbox {
     pub arrived: u64,
     /// What the unexpected messages count for.
     pub charged: usize,
+    /// The bytes that they keep of messages that were taken.
+    taken_len: usize,
     limit: usize,
     overflowing: Vec<PeerIndex>,
     /// Receives whose large message may be due for its next step. A stale key does no harm.
@@ -153,7 +166,7 @@ impl Inbox {
         let order = self.arrived;
         self.arrived += u64::from(count);
         // Built only where it goes, the run is not copied on its way there.
-        let run = || Run { source, tag, order, len, count, body };
+        let run = || Run { source, tag, order, len, count, taken: 0, body };
         match self.posted.find(Label { source: source.index.0, tag }) {
             Some(key) if count == 1 => self.settle(io, peers, key, Ok(run())),
             _ => self.share_out(io, peers, run()),
@@ -165,7 +178,8 @@ impl Inbox {
     fn share_out(&mut self, io: &mut Io, peers: &mut Peers, run: Run) {
         let Some(mut run) = self.serve_posted(io, peers, run) else { return };
         // Each entry may keep a whole packet's buffer.
-        if self.charged.max(self.unexpected.all.len() * PACKET_SIZE) > self.pool_share
+        let kept = (self.charged + self.taken_len).max(self.unexpected.all.len() * PACKET_SIZE);
+        if kept > self.pool_share
             && let Body::Bytes(bytes) = &mut run.body
         {
             bytes.limit(bytes.len());
@@ -240,8 +254,15 @@ impl Inbox {
     #[inline]
     pub fn take(&mut self, peers: &mut Peers, key: usize, most: usize) -> Run {
         let (run, charge) = match self.unexpected.all[key].split_front(most) {
-            Some(front) => (front, 0),
-            None => (self.unexpected.remove(key), ENTRY_CHARGE),
+            Some(front) => {
+                self.taken_len += front.byte_len();
+                (front, 0)
+            }
+            None => {
+                let last = self.unexpected.remove(key);
+                self.taken_len -= last.taken_len();
+                (last, ENTRY_CHARGE)
+            }
         };
         let charge = charge + run.byte_len();
         self.charged -= charge;
@@ -258,6 +279,7 @@ impl Inbox {
     fn charge(&mut self, peers: &mut Peers, run: &Run) {
         let (index, charge) = (run.source.index, run.byte_len() + ENTRY_CHARGE);
         self.charged += charge;
+        self.taken_len += run.taken_len();
         let Some(peer) = peers.get(run.source) else { return };
         peer.unexpected = peer.unexpected.saturating_add(charge as u32);
         if self.charged > self.limit && peer.unexpected as usize > ALLOWANCE {

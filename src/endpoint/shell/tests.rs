@@ -146,6 +146,32 @@ fn a_message_that_leaves_a_short_pool_while_its_reference_waits_arrives_unchange
 }
 
 #[test]
+fn the_last_messages_of_many_runs_keep_no_more_than_their_share_of_the_pool() -> Result<()> {
+    const LIMIT: usize = 64 << 20;
+    let near = Device::open("shm")?.endpoint().build()?;
+    let far = Device::builder().name("shm").pool_limit(LIMIT).open()?.endpoint().build()?;
+    let to_far = near.peer(far.address())?;
+    block_on(async {
+        near.ping(to_far).await?;
+        let message = near.device().pool().copy_from_slice(&[7; 16 << 10]).await?.freeze();
+        let before = far.device().pool().usage().in_use;
+        for tag in 0..200 {
+            near.send_batch(to_far, tag, &mut vec![message.clone(); 8]).await?;
+            near.flush(to_far).await?;
+            for _ in 0..7 {
+                far.recv(tag).await?;
+            }
+        }
+        let kept = far.device().pool().usage().in_use.saturating_sub(before);
+        assert!(kept < LIMIT / 6, "{kept} bytes");
+        for tag in 0..200 {
+            assert!(*far.recv(tag).await? == *message);
+        }
+        Ok(())
+    })
+}
+
+#[test]
 fn a_peer_that_sends_impossible_records_is_dropped_and_harms_no_other() -> Result<()> {
     let start = Record::First { len: 100, tag: 0 };
     for records in [
