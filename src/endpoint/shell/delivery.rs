@@ -1,23 +1,11 @@
-//! A packet that has arrived, and its records once it is in its turn.
+//! The records of a packet that has come in its turn.
 
-use super::{
-    super::Peer,
-    inbox::Body,
-    rails::PACKET_SIZE,
-    reference::{Fetched, fetch},
-    state::Shell,
-    transfer::Transfer,
-};
+use super::{super::Peer, inbox::Body, state::Shell, transfer::Transfer};
 use crate::{
     buffers::Buffer,
-    fabric::GRH_LEN,
     poller::{Io, WaitQueue},
     proto::endpoint::{
-        MAX_EAGER_LEN, MAX_MESSAGE_LEN, MAX_PAUSED_TAGS, RUN_LEN, Record,
-        transport::{
-            Ending, PeerIndex, Verdict,
-            wire::{DATA_HEADER_LEN, REFERENCE_HEADER_LEN},
-        },
+        MAX_EAGER_LEN, MAX_MESSAGE_LEN, MAX_PAUSED_TAGS, RUN_LEN, Record, transport::PeerIndex,
     },
 };
 
@@ -25,63 +13,8 @@ use crate::{
 const MAX_CONTROL_RECORDS: usize = 1 << 18;
 
 impl Shell {
-    /// Takes a datagram behind its GRH, and says whether that was a reference.
-    #[inline(always)]
-    pub fn read_packet(&mut self, io: &mut Io, packet: Buffer) -> bool {
-        let verdict = self.peers.receive(packet.get(GRH_LEN..).unwrap_or_default());
-        self.take_changes(io);
-        self.note_pool_use(io, PACKET_SIZE);
-        match verdict {
-            Verdict::Drop => {}
-            Verdict::Deliver(index) => {
-                if self.deliver(io, index, packet, GRH_LEN + DATA_HEADER_LEN).is_none() {
-                    self.end_faulty(io, index);
-                }
-                if self.peers.common.credits.held > 0 {
-                    self.deliver_held(io, index);
-                }
-            }
-            Verdict::Hold(index, sequence) => self.hold(io, index, sequence, packet),
-            Verdict::Fetch { index, count, flags } => {
-                self.fetch_referenced(
-                    io,
-                    (index, count, flags),
-                    &packet[GRH_LEN + REFERENCE_HEADER_LEN..],
-                );
-                return true;
-            }
-        }
-        false
-    }
-
-    #[cold]
-    fn hold(&mut self, io: &mut Io, index: PeerIndex, sequence: u32, mut packet: Buffer) {
-        packet.skip(GRH_LEN + DATA_HEADER_LEN);
-        let common = &self.peers.common;
-        if self.is_short || common.credits.held >= common.settings.ring_depth / 2 {
-            packet.limit(packet.len());
-            io.allocator.move_out(&mut packet);
-        }
-        self.peers.hold(index, sequence, packet);
-    }
-
-    #[inline(never)]
-    fn deliver_held(&mut self, io: &mut Io, index: PeerIndex) {
-        while let Some(packet) = self.peers.next_held(index) {
-            if self.deliver(io, index, packet, 0).is_none() {
-                self.end_faulty(io, index);
-            }
-        }
-    }
-
-    #[cold]
-    fn end_faulty(&mut self, io: &mut Io, index: PeerIndex) {
-        self.peers.end(index, Ending::Faulty);
-        self.take_changes(io);
-    }
-
-    /// Takes the records that begin `at` that byte of `packet`. `None` if they break the protocol, or the system has no memory
-    /// for their message.
+    /// Takes the records that begin `at` that byte of `packet`. `None` if they break the protocol, or
+    /// the system has no memory for their message.
     #[inline(always)]
     pub fn deliver(
         &mut self,
@@ -129,39 +62,8 @@ impl Shell {
         self.arrive(io, source, tag, len.into(), count, Body::Bytes(bytes));
     }
 
-    /// Copies the messages that stand for so many `packets`, or else has those sent.
-    #[inline(never)]
-    fn fetch_referenced(
-        &mut self,
-        io: &mut Io,
-        (index, packets, flags): (PeerIndex, u8, u8),
-        reference: &[u8],
-    ) {
-        let peer = &mut self.peers[index];
-        let (room, way) = ((packets.into(), peer.mtu().bytes()), self.rails.way_to(peer));
-        let Some(fetched) = way.and_then(|way| fetch(io, way, reference, room)) else {
-            return self.peers.ack_now(index);
-        };
-        self.peers.accept(index, packets, flags);
-        self.note_pool_use(io, usize::from(packets) * PACKET_SIZE);
-        let delivered = match fetched {
-            Fetched::Packs(packs) => {
-                packs.into_iter().flatten().try_for_each(|it| self.deliver(io, index, it, 0))
-            }
-            Fetched::Run { tag, len, count, bytes } => {
-                let (source, peer) = (self.peers.handle(index), &mut self.peers[index]);
-                let is_admitted = !peer.is_assembling
-                    && peer.overflow.as_mut().is_none_or(|it| it.admits_packets(packets.into()));
-                is_admitted.then(|| self.arrive(io, source, tag, len, count, Body::Bytes(bytes)))
-            }
-        };
-        if delivered.is_none() {
-            self.end_faulty(io, index);
-        }
-    }
-
     #[inline(always)]
-    fn arrive(&mut self, io: &mut Io, source: Peer, tag: u64, len: u32, count: u8, body: Body) {
+    pub fn arrive(&mut self, io: &mut Io, source: Peer, tag: u64, len: u32, count: u8, body: Body) {
         if self.closing.refusal.is_none() {
             self.inbox.arrive(io, &mut self.peers, (source, tag), (len, count.into()), body);
         } else if let Body::Large(key) = body {

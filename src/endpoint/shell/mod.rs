@@ -8,6 +8,7 @@ mod inbox;
 mod incoming;
 mod outgoing;
 mod owner;
+mod packets;
 mod peers;
 mod pressure;
 mod rails;

@@ -34,36 +34,6 @@ impl Shell {
         self.peers.needs_flush() || !self.inbox.to_advance.is_empty()
     }
 
-    /// Hands the packets that a rail has received to the transport.
-    #[inline(always)]
-    fn read_packets(&mut self, io: &mut Io, rail: usize) {
-        // The user is told a ping's time, which must be exact.
-        match self.peers.common.pings {
-            0 => self.follow_clock(io),
-            _ => self.read_clock(),
-        }
-        let mut slot = None;
-        while self.rails.all[rail].qp.take_arrival(io, &mut slot)
-            && let Some(arrival) = slot.take()
-        {
-            let (qp, mut packet) = (&mut self.rails.all[rail].qp, arrival.buffer);
-            if qp.is_starved() {
-                // The pool may never replace this buffer. Without a copy the packet counts as lost.
-                let copy = io.allocator.copy_out(&packet);
-                qp.repost(io, packet);
-                let Ok(copy) = copy else { continue };
-                packet = copy;
-            }
-            if self.closing.phase == Phase::Stopped {
-                continue;
-            }
-            // Copies take long, and meanwhile their sender can fill its window again.
-            if self.read_packet(io, packet) && self.peers.needs_flush() {
-                self.send_due(io);
-            }
-        }
-    }
-
     /// Sends what has fallen due. An ack that can wait does so until the next turn, when a reply
     /// may have carried it.
     #[inline(always)]

@@ -132,6 +132,7 @@ pub struct Rails {
     /// The bytes and the buffers that each takes in a packet.
     least_mtu: usize,
     segments: usize,
+    /// Peers can map the pool, and packets reach them in order.
     sends_references: bool,
     /// Bytes that the device does not know are copied into these, in turn. One is free if it is unique.
     bounce_buffers: VecDeque<SharedBuffer>,

@@ -182,7 +182,7 @@ impl Address {
     fn read(&self, io: &mut Io, (queue, peer): Way, to: &mut [u8]) -> Option<()> {
         let (key, address) = (LocalKey::new(self.key.get()), self.address.get());
         let from = io.driver.reach(queue, Some(peer), key, address, to.len())?;
-        // SAFETY: so many bytes are mapped there until the driver's next call, and no reference is made to them.
+        // SAFETY: so many bytes are mapped there until the driver's next call, and nothing borrows them.
         unsafe { copy_shared(from.as_ptr(), to.as_mut_ptr(), to.len()) };
         Some(())
     }
