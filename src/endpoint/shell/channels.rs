@@ -44,6 +44,10 @@ impl Channel {
 
     pub fn retire(&mut self, io: &mut Io) {
         self.peer = None;
+        if self.qp.stopped().is_some() {
+            // It is destroyed at its next event, and one that has stopped has none to come.
+            self.qp.set_deadline(io, io.now());
+        }
         self.fail(io);
     }
 

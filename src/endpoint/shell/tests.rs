@@ -278,6 +278,22 @@ fn a_failed_datagram_queue_pair_ends_all_with_its_cause_and_keeps_what_had_arriv
 }
 
 #[test]
+fn a_channel_that_failed_long_before_it_is_retired_is_destroyed() -> Result<()> {
+    let (near, to_far, far, to_near) = pair(1)?;
+    block_on(try_join(near.send_copy(to_far, 0, &[0; 50_000]), far.recv(0)))?;
+    far.with(|shell, io| shell.channels.all[0].fail(io));
+    // A queue pair that stops has one more event a second later.
+    std::thread::sleep(Duration::from_millis(1200));
+    far.forget(to_near);
+    let began = Instant::now();
+    while !far.with(|shell, _| shell.channels.all.is_empty()) {
+        assert!(began.elapsed() < Duration::from_secs(20), "it was never destroyed");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    Ok(())
+}
+
+#[test]
 fn the_shell_adds_little_to_an_idle_peer() {
     assert!(size_of::<PeerState>() <= 88, "{}", size_of::<PeerState>());
 }
