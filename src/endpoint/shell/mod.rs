@@ -7,6 +7,7 @@ mod delivery;
 mod inbox;
 mod incoming;
 mod outgoing;
+mod output;
 mod owner;
 mod packets;
 mod peers;

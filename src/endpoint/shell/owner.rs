@@ -3,7 +3,7 @@
 use super::{
     super::address::MAX_RAILS,
     channels::Direction,
-    rails::Output,
+    output::Output,
     state::{Phase, Shell},
 };
 use crate::{

@@ -2,8 +2,8 @@
 
 use super::{
     super::address::RailAddress,
-    peers::{Destination, PeerState, Peers, Work},
-    reference::{References, Way},
+    peers::{Destination, PeerState, Peers},
+    reference::Way,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -11,10 +11,7 @@ use crate::{
     buffers::{Buffer, Gathered, SharedBuffer},
     fabric::{GRH_LEN, QueueSpec, Route, RouteTarget, Verb},
     poller::{Io, OwnerId, PendingRoute, Target},
-    proto::endpoint::{
-        Alike, Payload,
-        transport::{MAX_REFERENCED, PeerIndex, Referenced, Sender, Tail, wire::DATA_HEADER_LEN},
-    },
+    proto::endpoint::transport::{PeerIndex, wire::DATA_HEADER_LEN},
     qp::{Chain, Keeper, QueuePair, QueueSettings, Refusal, Staged},
 };
 use std::{
@@ -133,7 +130,7 @@ pub struct Rails {
     least_mtu: usize,
     segments: usize,
     /// Peers can map the pool, and packets reach them in order.
-    sends_references: bool,
+    pub sends_references: bool,
     /// Bytes that the device does not know are copied into these, in turn. One is free if it is unique.
     bounce_buffers: VecDeque<SharedBuffer>,
     current: usize,
@@ -192,6 +189,12 @@ impl Rails {
     pub fn is_drained(&self) -> bool {
         let mut queues = self.all.iter().map(|rail| &rail.qp.sends);
         queues.all(|sends| sends.outstanding() == 0 || sends.ends_unsignalled())
+    }
+
+    /// Whether a packet in ordinary memory would find a bounce buffer.
+    #[inline]
+    pub fn can_bounce(&self) -> bool {
+        self.bounce_buffers.front().is_none_or(|buffer| buffer.0.is_unique())
     }
 
     /// Picks the rail for the next packet, if any has room.
@@ -323,85 +326,6 @@ impl Rails {
             self.bounce_buffers.clear();
         }
         self.all.is_empty()
-    }
-}
-
-/// The transport's way out.
-pub struct Output<'a> {
-    pub rails: &'a mut Rails,
-    pub references: &'a mut References,
-    pub io: &'a mut Io,
-    /// A pack that is not full stays for more messages.
-    pub keeps_pack: bool,
-}
-
-impl Sender<PeerState> for Output<'_> {
-    #[inline]
-    fn has_room(&mut self) -> bool {
-        let bounce_buffer = self.rails.bounce_buffers.front();
-        bounce_buffer.is_none_or(|buffer| buffer.0.is_unique()) && self.rails.has_room()
-    }
-
-    #[inline]
-    fn next_payload(
-        &mut self,
-        peer: &mut PeerState,
-        work: &mut Work,
-        paused: bool,
-    ) -> Option<Payload> {
-        work.outbox.next_payload(self.rails.room(peer), paused, !self.keeps_pack)
-    }
-
-    #[inline]
-    fn prepare_reference(
-        &mut self,
-        peer: &mut PeerState,
-        work: &mut Work,
-        packets: usize,
-    ) -> Option<Referenced> {
-        self.rails.sends_references.then_some(())?;
-        let (alike @ Alike { fragments, .. }, entries) =
-            work.outbox.next_alike(self.rails.room(peer))?;
-        let messages = match packets / fragments {
-            0 => (fragments <= MAX_REFERENCED).then_some(0)?,
-            most => {
-                let way = self.rails.way_to(peer)?;
-                self.references.prepare(self.io, way, &mut work.guard, alike, entries.take(most))?
-            }
-        };
-        Some(Referenced { messages, fragments })
-    }
-
-    #[inline]
-    fn next_referenced(&mut self, _: &mut PeerState, work: &mut Work) -> Option<Payload> {
-        work.outbox.take_whole()
-    }
-
-    fn transmit(
-        &mut self,
-        to: PeerIndex,
-        peer: &mut PeerState,
-        head: &[u8],
-        tail: Tail<'_, Payload>,
-    ) {
-        let (room, fragment) = (self.rails.room(peer).0, &mut None);
-        let payload = match tail {
-            Tail::Payload(payload) => Some(payload),
-            Tail::Fragment(message, number) => {
-                Some(&*fragment.insert(message.fragment(number, room)))
-            }
-            _ => None,
-        };
-        let address =
-            matches!(tail, Tail::Address).then(|| RailAddress::to_wire(&self.rails.addresses));
-        let packet = self.rails.next_head();
-        packet.extend_from_slice(head);
-        address.iter().for_each(|address| packet.extend_from_slice(address));
-        if matches!(tail, Tail::Reference) {
-            packet.extend_from_slice(&self.references.prepared);
-        }
-        payload.iter().flat_map(|it| &it.record).for_each(|record| record.write(packet));
-        self.rails.transmit::<false>(self.io, (to, peer), payload.map_or(&[], |it| &it.parts));
     }
 }
 
