@@ -9,6 +9,9 @@ use verbline::{
     queue::{ConnectOptions, Rc},
 };
 
+const PATH_TIMES_OUT: &str =
+    "under emulation the path can time out first, and a peer by hand cannot rejoin";
+
 fn require_queue_pairs(ends: &Ends) {
     if ends.near.fabric() == FabricKind::Net {
         skip("on TCP a connection has no queue pair");
@@ -109,7 +112,7 @@ fn a_peer_that_grants_credits_and_takes_no_frame_is_cut_off() {
         let listener = ends.far.listen(ends.listen_address()).await?;
         require_queue_pairs(&ends);
         if is_emulated() {
-            skip("under emulation the path can time out first, and a peer by hand cannot rejoin");
+            skip(PATH_TIMES_OUT);
         }
         let (deaf, connection) = Hand::connect(&ends, &listener, true).await?;
         let message = ends.far.pool().copy_from_slice(&[7; 3000]).await?.freeze();
@@ -179,7 +182,11 @@ fn a_peer_that_sends_cts_and_takes_no_large_message_is_cut_off() {
             }
             std::future::pending().await
         };
-        assert_fails!(smol::future::or(flood, answer).await, Protocol, "that it does not take");
+        let outcome = smol::future::or(flood, answer).await;
+        if is_emulated() && outcome.as_ref().is_err_and(|it| it.kind() == ErrorKind::PeerLost) {
+            skip(PATH_TIMES_OUT);
+        }
+        assert_fails!(outcome, Protocol, "that it does not take");
         Ok(())
     });
 }
