@@ -77,34 +77,29 @@ impl ShmDriver {
             return None;
         }
         self.backoff.pause();
-        match link.readiness() {
+        let completion = match link.readiness() {
             Readiness::Idle => {
                 link.idle += 1;
-                Some(Polled::default())
+                return Some(Polled::default());
             }
             Readiness::Messages if link.idle > 0 => {
-                *slot = link.receive_one(&mut self.receives[link.receives].queue)?;
-                link.idle = 0;
-                self.backoff.on_arrival();
-                if link.owes_report() {
-                    link.report_progress(&self.peers[link.peer]);
-                }
-                Some(Polled { completions: 1, busy: true })
+                link.receive_one(&mut self.receives[link.receives].queue)
             }
             // An answer comes on another link than its message took.
             Readiness::Datagrams if link.idle > 0 || self.backoff.awaits_answer() => {
-                let (peer, address) = (&self.peers[link.peer], &self.queues[link.queue].address);
-                let receives = &mut self.receives[link.receives].queue;
-                *slot = link.receive_one_datagram(peer.gid, address, receives)?;
-                link.idle = 0;
-                self.backoff.on_arrival();
-                if link.owes_report() {
-                    link.report_progress(peer);
-                }
-                Some(Polled { completions: 1, busy: true })
+                let (source, address) =
+                    (self.peers[link.peer].gid, &self.queues[link.queue].address);
+                link.receive_one_datagram(source, address, &mut self.receives[link.receives].queue)
             }
             _ => None,
+        };
+        *slot = completion?;
+        link.idle = 0;
+        self.backoff.on_arrival();
+        if link.owes_report() {
+            link.report_progress(&self.peers[link.peer]);
         }
+        Some(Polled { completions: 1, busy: true })
     }
 
     /// Posts a datagram of the one `sge` to the queue pair that the last went to, unless it declines.

@@ -248,8 +248,7 @@ impl Link {
             (GROUP_PREFIX, group, inbox.groups.iter().any(|member| member.group == group))
         };
         let len = header.len - prefix;
-        let qkey = if prefix == 0 { header.immediate } else { word(0) as u32 };
-        if !wanted || qkey != inbox.address.qkey.get() || len > inbox.address.mtu.bytes() {
+        if !wanted || !self.admits_datagram(header, body, prefix, inbox.address) {
             return Ok(Step::Next);
         }
         let (payload, grh) =
@@ -282,9 +281,7 @@ impl Link {
         let (at, room) = self.receiving.reader.peek(other).ok()??;
         let header = Header::decode_datagram(other.load(at, Relaxed), room)?;
         let (prefix, len) = (header.qkey_len(), header.len - header.qkey_len());
-        let qkey =
-            if prefix == 0 { header.immediate } else { other.load(at + WORD, Relaxed) as u32 };
-        (qkey == address.qkey.get() && len <= address.mtu.bytes()).then_some(())?;
+        self.admits_datagram(header, at + WORD, prefix, address).then_some(())?;
         let receive = receives.take_plain(GRH_LEN + len)?;
         let (payload, to) = (other.bytes(at + WORD + prefix, len), receive.sge.as_ptr());
         // SAFETY: the receive holds both, and the payload lies in the segment.
@@ -295,6 +292,24 @@ impl Link {
         self.receiving.reader.advance(header.size());
         self.receiving.starved_since = None;
         Some(self.datagram_completion(receive.id, header, len))
+    }
+
+    /// Whether a datagram has the Q_Key of `address` and fits its MTU. Its payload begins `prefix`
+    /// bytes into its `body`.
+    #[inline(always)]
+    fn admits_datagram(
+        &self,
+        header: Header,
+        body: usize,
+        prefix: usize,
+        address: &QueuePairAddress,
+    ) -> bool {
+        let qkey = if prefix == 0 {
+            header.immediate
+        } else {
+            self.halves.other.load(body, Relaxed) as u32
+        };
+        qkey == address.qkey.get() && header.len - prefix <= address.mtu.bytes()
     }
 
     #[inline(always)]
