@@ -58,7 +58,7 @@ impl Session<'_> {
 
     /// What they have counted since their restart.
     pub fn read_gauges(&self) -> Result<Extras> {
-        Ok(Gauges::read(self.settings, self.device)?.since(&self.gauges))
+        Ok(Gauges::read_at_end(self.settings, self.device)?.since(&self.gauges))
     }
 
     /// How many buffers of `size` each lane can have, of `wanted`, if all take at most `bytes`.

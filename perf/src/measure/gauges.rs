@@ -3,6 +3,7 @@
 use super::outcome::Extras;
 use crate::settings::{Settings, device::read_port_file};
 use anyhow::{Context, Result};
+use std::time::Duration;
 use verbline::Device;
 
 /// A reading of those that the flags ask for.
@@ -24,6 +25,18 @@ impl Gauges {
             Ok((name.clone(), text.parse().with_context(|| format!("-W: {name} is no counter"))?))
         });
         Ok(Self { cpu: cpu.transpose()?, counters: counters.collect::<Result<_>>()? })
+    }
+
+    /// The reading at the end of a run. The kernel caches `hw_counters` for their `lifespan`, so this
+    /// waits for that, and a tick more.
+    pub fn read_at_end(settings: &Settings, device: &Device) -> Result<Self> {
+        let reading = Self::read(settings, device)?;
+        if !reading.counters.iter().any(|(name, _)| name.starts_with("hw_counters")) {
+            return Ok(reading);
+        }
+        let lifespan: u64 = read_port_file(device, "hw_counters/lifespan")?.parse()?;
+        std::thread::sleep(Duration::from_millis(lifespan + 20));
+        Ok(Self { cpu: reading.cpu, ..Self::read(settings, device)? })
     }
 
     /// What has changed since `earlier`.
